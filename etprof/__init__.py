@@ -1,0 +1,44 @@
+"""Per-layer latency and error of a PyTorch model on ExecuTorch, next to the PyTorch profiler.
+
+Names are imported on first use, so that opening a saved result never pays for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from etprof.errors import EtprofError
+
+if TYPE_CHECKING:
+    from etprof.formats.folder import Artifacts as Artifacts
+    from etprof.records.recipe import Recipe as Recipe
+    from etprof.results.profile import Profile as Profile
+    from etprof.workflows.inspect import inspect as inspect
+    from etprof.workflows.load import load as load
+    from etprof.workflows.profile import profile as profile
+    from etprof.workflows.steps import generate_etdump as generate_etdump
+    from etprof.workflows.steps import generate_etrecord as generate_etrecord
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Artifacts": "formats.folder",
+    "Profile": "results.profile",
+    "Recipe": "records.recipe",
+    "generate_etdump": "workflows.steps",
+    "generate_etrecord": "workflows.steps",
+    "inspect": "workflows.inspect",
+    "load": "workflows.load",
+    "load_ipython_extension": "magic",
+    "profile": "workflows.profile",
+}
+__all__ = ["EtprofError", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'etprof' has no attribute {name!r}")
+    return getattr(import_module(f"etprof.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

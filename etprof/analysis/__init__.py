@@ -1,0 +1,1 @@
+"""Records in, tables out. Pure functions, with neither torch nor executorch."""

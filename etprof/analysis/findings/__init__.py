@@ -1,0 +1,22 @@
+"""What is wrong with a model, and what to change. A rule is one function from tables to findings."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from etprof.analysis.findings.finding import SEVERITIES, Rule
+from etprof.analysis.layers import frame
+
+if TYPE_CHECKING:
+    from etprof.analysis.tables import Tables
+
+RULES: list[Rule] = []
+_BLANK = {"code": "", "severity": "", "layer": "", "module": "", "message": "", "fix": "", "cost": 0.0}
+
+
+def table(tables: "Tables") -> pd.DataFrame:
+    """The gravest first, and among equals the costliest."""
+    found = [finding for rule in RULES for finding in rule(tables)]
+    found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
+    return frame([asdict(finding) for finding in found], _BLANK)

@@ -1,0 +1,209 @@
+"""The layer table, and the kernel and operator tables that hang from it."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from etprof.analysis import operators
+from etprof.analysis.attribution import Attribution, Kernel
+from etprof.records.graph import Call
+from etprof.records.measurement import LayerError, Measurement, Trace
+from etprof.records.program import PORTABLE
+
+NAN = math.nan
+UNACCOUNTED = "(unaccounted)"
+ERRORS = ["sqnr_db", "sqnr_drop_db", "local_sqnr_db", "backend_sqnr_db", "max_abs_error"]
+_TIMES = ["et_ms", "et_cycles", "fallback_ms", "torch_ms"]
+_LAYER = {
+    **dict.fromkeys(["layer", "module", "op", "category", "kind"], ""),
+    "fused": (),
+    "backend": "",
+    **dict.fromkeys([*_TIMES, *ERRORS, "macs", "weight_bytes"], NAN),
+    "shape": None,
+    **dict.fromkeys(["source", "precision", "near"], ""),
+}
+_KERNEL = {
+    **dict.fromkeys(["name", "layer", "module", "backend"], ""),
+    **dict.fromkeys(["et_ms", "et_cycles", "p10_ms", "p90_ms", "start_ms", "start_cycles"], NAN),
+    "instruction": 0,
+}
+_TORCH_OP = {"name": "", "layer": "", "module": "", **dict.fromkeys(["torch_ms", "p10_ms", "p90_ms", "start_ms"], NAN)}
+
+Row = dict[str, Any]
+
+
+def frame(rows: Sequence[Row], blank: Row) -> pd.DataFrame:
+    """A table with the columns of `blank` first, and their types even when it is empty."""
+    table = pd.DataFrame([blank | row for row in rows] or [blank]).iloc[: len(rows)]
+    return table.astype({column: float for column, value in blank.items() if isinstance(value, float)})
+
+
+def percentiles(samples: Sequence[Sequence[float]]) -> np.ndarray:
+    """The 10th, 50th and 90th percentile of each series; NaN for one with no value."""
+    if not samples or not len(samples[0]):
+        return np.full((len(samples), 3), NAN)
+    values = np.array(samples, float)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return (np.nanpercentile if np.isnan(values).any() else np.percentile)(values, [10, 50, 90], axis=1).T
+
+
+def median(samples: Sequence[float]) -> float:
+    return float(percentiles([samples])[0, 1])
+
+
+def scales(trace: Trace | None) -> tuple[float, float]:
+    """Milliseconds and cycles for one unit of the trace."""
+    if trace is None:
+        return NAN, NAN
+    per_ms = trace.clock_hz / 1e3 if trace.clock_hz else NAN
+    return (1 / per_ms, 1.0) if trace.unit == "cycles" else (1.0, per_ms)
+
+
+def _total(values: Sequence[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return math.fsum(known) if known else NAN
+
+
+def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
+    modules = {call.id: call.module for call in measurement.calls}
+    leads = _leads(attribution)
+    ms, cycles = scales(measurement.trace)
+    numbers: Counter[str] = Counter()
+    rows = []
+    spreads = percentiles([kernel.event.durations for kernel in attribution.kernels])
+    for kernel, (low, middle, high) in zip(attribution.kernels, spreads):
+        if kernel.calls:
+            layer = leads[kernel.calls[0]]
+        else:  # an id with no colon, which no call can have
+            label = kernel.overhead or "unmatched"
+            layer = f"({label})#{numbers[label]}"
+            numbers[label] += 1
+        event = kernel.event
+        rows.append(
+            {"name": kernel.name, "layer": layer, "module": modules.get(layer, ""), "backend": kernel.backend}
+            | {"et_ms": middle * ms, "et_cycles": middle * cycles, "p10_ms": low * ms, "p90_ms": high * ms}
+            | {"start_ms": event.start * ms, "start_cycles": event.start * cycles, "instruction": event.instruction}
+            | event.details
+        )
+    return frame(rows, _KERNEL)
+
+
+def torch_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
+    leads = _leads(attribution)
+    rows = [
+        {"name": op.name, "layer": leads.get(op.call, op.call), "module": op.module, "start_ms": op.start}
+        | {"torch_ms": middle, "p10_ms": low, "p90_ms": high}
+        for op, (low, middle, high) in zip(measurement.eager, percentiles([op.durations for op in measurement.eager]))
+    ]
+    return frame(rows, _TORCH_OP)
+
+
+def _leads(attribution: Attribution) -> dict[str, str]:
+    return {member: lead for lead, members in attribution.groups.items() for member in members}
+
+
+def layer_table(
+    measurement: Measurement, attribution: Attribution, kernels: pd.DataFrame, torch_ops: pd.DataFrame
+) -> pd.DataFrame:
+    calls = {call.id: call for call in measurement.calls}
+    leads = _leads(attribution)
+    own: dict[str, list[tuple[Kernel, float, float]]] = defaultdict(list)
+    for kernel, layer, ms, cycles in zip(attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]):
+        own[layer].append((kernel, ms, cycles))
+    eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
+    errors = _errors(measurement, attribution)
+
+    # A call with no kernel has no place in the run, so it follows the call before it in the graph.
+    followers: dict[str, list[str]] = defaultdict(list)
+    anchor = ""
+    for call in measurement.calls:
+        lead = leads.get(call.id, call.id)
+        if lead in own:
+            anchor = lead
+        elif lead == call.id:
+            followers[anchor].append(lead)
+
+    rows = []
+    for layer in [*followers[""], *(each for timed in list(own) for each in (timed, *followers[timed]))]:
+        row = _times(own[layer]) if layer in own else {"backend": attribution.untimed.get(layer, "")}
+        if layer in calls:
+            group = [calls[member] for member in attribution.groups.get(layer, [layer])]
+            row |= _described(calls[layer], group) | errors.get(layer, {}) | {"torch_ms": eager.get(layer, NAN)}
+            row["kind"] = "layer" if layer in attribution.groups else "removed"
+        else:
+            kernel = own[layer][0][0]
+            kind = "overhead" if kernel.overhead else "unmatched"
+            category = kind if kernel.overhead else operators.category(kernel.op)
+            near = leads.get(kernel.near, kernel.near)
+            row |= {"op": kernel.overhead or kernel.op, "category": category, "kind": kind, "near": near}
+        rows.append(row | {"layer": layer})
+    if measurement.trace:
+        rows.append(_unaccounted(measurement.trace, kernels))
+    return frame(rows, _LAYER)
+
+
+def _times(kernels: list[tuple[Kernel, float, float]]) -> Row:
+    backends = {kernel.backend for kernel, _, _ in kernels}
+    outside = [ms for kernel, ms, _ in kernels if kernel.backend == PORTABLE]
+    et_ms = _total([ms for _, ms, _ in kernels])
+    return {
+        "backend": backends.pop() if len(backends) == 1 else "mixed",
+        "et_ms": et_ms,
+        "et_cycles": _total([cycles for _, _, cycles in kernels]),
+        "fallback_ms": _total(outside) if outside else 0 * et_ms,
+    }
+
+
+def _described(lead: Call, group: list[Call]) -> Row:
+    return {
+        "module": lead.module,
+        "op": lead.op,
+        "category": operators.category(lead.op),
+        "fused": tuple(call.id for call in group if call is not lead),
+        "macs": _total([call.macs for call in group]),
+        "weight_bytes": sum(call.weight_bytes for call in group),
+        "shape": group[-1].shape,
+        "source": lead.source,
+        "precision": lead.precision,
+    }
+
+
+def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Row:
+    """What is left of the run's median. Medians of parts can add up to a little more, and then nothing is left."""
+    total = median(trace.totals)
+    left = {
+        column: float(np.maximum(total * scale - kernels[column].sum(), 0))
+        for column, scale in zip(("et_ms", "et_cycles"), scales(trace))
+    }
+    return {"layer": UNACCOUNTED, "op": "unaccounted", "category": "overhead", "kind": "overhead"} | left
+
+
+def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Row]:
+    """Each group's error is that of its last tensor. Its inputs are found through calls that were removed."""
+    measured: dict[str, LayerError] = {error.call: error for error in measurement.errors}
+    leads = _leads(attribution)
+    arriving: dict[str, list[float]] = defaultdict(list)  # by group
+    leaving: dict[str, list[float]] = {}  # by call
+    for call in measurement.calls:
+        lead = leads.get(call.id)
+        outside = [source for source in call.inputs if lead is None or leads.get(source) != lead]
+        inputs = [sqnr for source in outside for sqnr in leaving.get(source, [NAN])]
+        if lead is None:
+            leaving[call.id] = [float(np.min(inputs))] if inputs else []
+        else:
+            arriving[lead] += inputs
+            leaving[call.id] = [measured[call.id].sqnr_db if call.id in measured else NAN]
+
+    rows = {}
+    for lead, members in attribution.groups.items():
+        if error := measured.get(members[-1]):
+            worst = float(np.min(arriving[lead], initial=math.inf))
+            drop = worst - error.sqnr_db if math.isfinite(worst) and error.sqnr_db < math.inf else NAN
+            values = error.sqnr_db, drop, error.local_sqnr_db, error.backend_sqnr_db, error.max_abs_error
+            rows[lead] = dict(zip(ERRORS, values))
+    return rows

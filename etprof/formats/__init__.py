@@ -1,0 +1,1 @@
+"""Files in, records out. Nothing here evaluates or unpickles what it reads."""

@@ -1,0 +1,15 @@
+"""An Ethos-U delegate's blob: blocks, each with a 16-byte name and a size, as backends/arm/arm_vela.py packs them."""
+
+_HEADER = 32
+
+
+def read(blob: memoryview) -> tuple[int, int]:
+    """The bytes of its weights, and of the scratch memory that it needs."""
+    blocks, at = {}, 0
+    while at + _HEADER <= len(blob):
+        size = int.from_bytes(blob[at + 16 : at + 20], "little")
+        blocks[bytes(blob[at : at + 16]).rstrip(b"\0")] = blob[at + _HEADER : at + _HEADER + size]
+        at += _HEADER + size + -size % 16
+    stated = blocks.get(b"scratch_size")
+    scratch = len(blocks.get(b"scratch_data", b"")) if stated is None else int.from_bytes(stated[:8], "little")
+    return len(blocks.get(b"weight_data", b"")), scratch

@@ -1,0 +1,125 @@
+"""Bounds-checked reading of flatbuffers by field position, one table at a time or a whole column at once."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+# ExecuTorch's ScalarType, as torch spells it, with the size of an element.
+SCALAR_TYPES = {
+    0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8), 5: ("float16", 2),
+    6: ("float32", 4), 7: ("float64", 8), 11: ("bool", 1), 12: ("qint8", 1), 13: ("quint8", 1), 14: ("qint32", 4),
+    15: ("bfloat16", 2), 16: ("quint4x2", 1), 17: ("quint2x4", 1), 22: ("bits16", 2), 23: ("float8_e5m2", 1),
+    24: ("float8_e4m3fn", 1), 25: ("float8_e5m2fnuz", 1), 26: ("float8_e4m3fnuz", 1), 27: ("uint16", 2),
+    28: ("uint32", 4), 29: ("uint64", 8),
+}  # fmt: skip
+ELEMENT_BYTES = dict(SCALAR_TYPES.values())
+_OUTSIDE = "an offset points outside the file, so it is cut short or corrupt"
+
+
+def _unpack(code: str, data: memoryview, at: int) -> Any:
+    if not 0 <= at <= len(data) - struct.calcsize(code):
+        raise ValueError(_OUTSIDE)
+    return struct.unpack_from("<" + code, data, at)[0]
+
+
+class Table:
+    """A field is named by its position in the schema. A union takes two: its type, then its value."""
+
+    def __init__(self, data: memoryview, at: int) -> None:
+        self.data, self.at = data, at
+        self._vtable = at - _unpack("i", data, at)
+        self._fields = (_unpack("H", data, self._vtable) - 4) // 2
+
+    @classmethod
+    def at_offset(cls, data: memoryview, pointer: int = 0) -> "Table":
+        return cls(data, pointer + _unpack("I", data, pointer))
+
+    def _place(self, field: int) -> int:
+        offset = _unpack("H", self.data, self._vtable + 4 + 2 * field) if field < self._fields else 0
+        return offset and self.at + offset
+
+    def number(self, field: int, code: str, default: int = 0) -> Any:
+        place = self._place(field)
+        return _unpack(code, self.data, place) if place else default
+
+    def optional(self, field: int) -> "Table | None":
+        place = self._place(field)
+        return Table.at_offset(self.data, place) if place else None
+
+    def table(self, field: int) -> "Table":
+        table = self.optional(field)
+        if table is None:
+            raise ValueError("a required field is missing, so the file is corrupt")
+        return table
+
+    def span(self, field: int, size: int) -> tuple[int, int]:
+        """Where a vector's elements start, and how many there are."""
+        place = self._place(field)
+        return _span(self.data, place + _unpack("I", self.data, place), size) if place else (0, 0)
+
+    def numbers(self, field: int, code: str) -> tuple[Any, ...]:
+        start, count = self.span(field, struct.calcsize(code))
+        return struct.unpack_from(f"<{count}{code}", self.data, start)
+
+    def raw(self, field: int) -> memoryview:
+        start, count = self.span(field, 1)
+        return self.data[start : start + count]
+
+    def text(self, field: int) -> str:
+        return str(self.raw(field), "utf-8", "replace")
+
+    def tables(self, field: int) -> list["Table"]:
+        start, count = self.span(field, 4)
+        return [Table.at_offset(self.data, start + 4 * index) for index in range(count)]
+
+
+def _span(data: memoryview, at: int, size: int) -> tuple[int, int]:
+    count = _unpack("I", data, at)
+    if at + 4 + count * size > len(data):
+        raise ValueError(_OUTSIDE)
+    return at + 4, count
+
+
+class Column:
+    """Many tables of one type. Each read is one numpy gather, which is what makes large dumps quick."""
+
+    def __init__(self, data: memoryview, pointers: np.ndarray) -> None:
+        self._data = data
+        self._at = self._follow(pointers)
+        self._vtable = self._at - self._gather("<i4", self._at)
+        self._size = self._gather("<u2", self._vtable)
+
+    def _gather(self, dtype: str, at: np.ndarray) -> np.ndarray:
+        count = len(self._data) - np.dtype(dtype).itemsize + 1
+        if at.size and not 0 <= at.min() <= at.max() < count:
+            raise ValueError(_OUTSIDE)
+        return np.ndarray(count, dtype, self._data, strides=(1,))[at]
+
+    def _follow(self, pointers: np.ndarray) -> np.ndarray:
+        return pointers + self._gather("<i4", pointers)  # flatcc shares strings, by offsets that wrap around
+
+    def places(self, field: int) -> np.ndarray:
+        """Where each table holds `field`, or 0."""
+        listed = self._size > 4 + 2 * field
+        offsets = self._gather("<u2", np.where(listed, self._vtable + 4 + 2 * field, 0)) * listed
+        return np.where(offsets > 0, self._at + offsets, 0)
+
+    def numbers(self, field: int, dtype: str, default: int = 0) -> np.ndarray:
+        places = self.places(field)
+        return np.where(places > 0, self._gather(dtype, places), default)
+
+    def texts(self, field: int, codes: dict[str, int]) -> np.ndarray:
+        """Each table's string as its number in `codes`, which grows as needed. An absent string is ""."""
+        places = self.places(field)
+        present = places > 0
+        starts = self._follow(places[present]) + 4
+        ends = starts + self._gather("<u4", starts - 4)
+        if ends.size and (ends.max() > len(self._data) or (ends - starts).max() > 1 << 16):
+            raise ValueError(_OUTSIDE)
+        data, result = self._data, np.full(len(places), codes.setdefault("", len(codes)))
+        result[present] = [
+            codes.setdefault(str(data[start:end], "utf-8", "replace"), len(codes))
+            for start, end in zip(starts.tolist(), ends.tolist())
+        ]
+        return result

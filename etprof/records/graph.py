@@ -1,0 +1,72 @@
+"""The model's graph, and what ties a lowered program to it."""
+
+import math
+from dataclasses import dataclass, field
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The node of the first export that a node descends from."""
+
+    graph: int
+    name: str
+    target: str
+
+
+@dataclass(frozen=True)
+class GraphNode:
+    """A node of an exported graph, read from an ETRecord or from a live program."""
+
+    name: str
+    target: str  # as in "aten.conv2d.default"; "input" and "weight" for placeholders
+    origin: Origin
+    inputs: tuple[str, ...] = ()  # tensor arguments, in order
+    module: str = ""
+    stack_trace: str = ""
+    shape: Shape | None = None  # of its first output
+    dtype: str = ""
+    handle: int | None = None
+    quantization: tuple[float, int] | None = None  # scale and zero point, of a static quantize or dequantize node
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What an ETRecord says of one method."""
+
+    source: tuple[GraphNode, ...]  # before lowering; empty where the record has none
+    edge: tuple[GraphNode, ...]
+    instructions: dict[int, tuple[int, ...]]  # instruction index to debug handles
+    delegates: dict[int, str]  # instruction index to backend
+    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)  # then event id to handles
+    recipe: str = ""  # `Recipe.to_json()`, in the records that etprof writes
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operator call of the float model."""
+
+    id: str
+    module: str
+    op: str
+    node: str  # its name in the first export
+    inputs: tuple[str, ...] = ()  # ids of the calls that it reads
+    shape: Shape | None = None
+    dtype: str = ""
+    macs: float = math.nan
+    weight_bytes: int = 0  # of the float model's weights that no earlier call reads
+    source: str = ""
+    constant: bool = False  # no input of the model reaches it
+    precision: str = ""  # what its weights are in the lowered program: "float32", "float16" or "quantized"
+
+
+@dataclass(frozen=True)
+class Links:
+    """Which calls stand behind the instructions of a method."""
+
+    calls: dict[int, str] = field(default_factory=dict)  # debug handle to call id
+    instructions: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    delegates: dict[int, str] = field(default_factory=dict)
+    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)  # call id to the partitioner's reason

@@ -1,0 +1,142 @@
+"""Everything that was measured of one program. All tables follow from it."""
+
+import math
+from dataclasses import dataclass, field
+
+from etprof.records.graph import Call, Links
+from etprof.records.program import Method, Program
+from etprof.records.recipe import Recipe
+
+Samples = tuple[float, ...]  # one value a run, NaN where that run has none
+Fact = bool | int | float | str | None
+
+HOST, DEVICE, ESTIMATE = "host", "device", "estimate"
+
+
+@dataclass(frozen=True)
+class Event:
+    """One timed span of a run, over all runs."""
+
+    instruction: int
+    name: str
+    durations: Samples
+    start: float = math.nan  # the median, from the start of the run
+    call: str = ""  # a backend that estimates knows the layer itself
+    overhead: str = ""  # or that the lowering added this work
+    details: dict[str, float | str] = field(default_factory=dict)  # become columns of the kernel table
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The timed runs of an ETDump, or a backend's estimate in the same form."""
+
+    events: tuple[Event, ...]
+    totals: Samples
+    unit: str = "ms"  # or "cycles"
+    origin: str = HOST
+    clock_hz: float | None = None
+    load: float = math.nan
+    name: str = ""  # of the dump, or of what made the estimate
+
+
+@dataclass(frozen=True)
+class EagerOp:
+    """An outermost operator that the PyTorch profiler saw, in milliseconds."""
+
+    name: str
+    module: str
+    call: str  # "" where the exported graph has no such call
+    durations: Samples
+    start: float = math.nan
+
+
+@dataclass(frozen=True)
+class LayerError:
+    call: str
+    sqnr_db: float
+    max_abs_error: float
+    local_sqnr_db: float = math.nan
+    backend_sqnr_db: float = math.nan
+    backend_steps: float = math.nan  # the root mean square of the backend's error, in quantization steps
+    non_finite: int = 0  # values that are NaN or infinite in the runtime alone
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """An activation with a static scale, and the values that met its quantizer."""
+
+    call: str  # the call that made it; "" for an input of the model
+    name: str
+    scale: float
+    zero_point: int
+    low: float  # the range that it can represent
+    high: float
+    levels: int
+    levels_used: int
+    clipped: float  # share of values outside the range
+    seen_low: float
+    seen_high: float
+    sqnr_db: float  # of rounding and clipping this tensor alone
+    unclipped_sqnr_db: float  # of rounding alone
+    bulk: float  # the magnitude that all but a few channels, or a few values, stay under
+    bulk_sqnr_db: float  # of the typical channel
+    histogram: tuple[int, ...]  # over the range, in equal bins
+    readers: tuple[str, ...] = ()  # ids of the calls that read it
+    group: int = -1  # tensors that share one observer have one number
+    joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """The simulated output SQNR with only `module` quantized, and with all but `module` quantized."""
+
+    module: str
+    alone_sqnr_db: float
+    float_sqnr_db: float
+    gain_db: float
+    macs: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of modules kept in float that `tune` tried. Without `et_ms` it was only simulated."""
+
+    keep_float: tuple[str, ...]
+    float_macs_pct: float
+    simulated_sqnr_db: float
+    sqnr_db: float = math.nan
+    et_ms: float = math.nan
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    title: str
+    recipe: Recipe = field(default_factory=Recipe)
+    program: Program | None = None  # holds the profiled method first
+    calls: tuple[Call, ...] = ()
+    links: Links = field(default_factory=Links)
+    trace: Trace | None = None
+    board: Trace | None = None  # a device's dump, beside an estimate
+    timings: dict[str, Samples] = field(default_factory=dict)  # untraced runs in ms: "et", "torch" and baselines
+    eager: tuple[EagerOp, ...] = ()
+    errors: tuple[LayerError, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    quantization: tuple[QuantizedTensor, ...] = ()
+    sensitivity: tuple[Sensitivity, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    facts: dict[str, Fact] = field(default_factory=dict)  # further entries of the summary
+    notes: tuple[str, ...] = ()
+    environment: dict[str, Fact] = field(default_factory=dict)
+
+    @property
+    def method(self) -> Method | None:
+        return self.program.methods[0] if self.program else None

@@ -1,0 +1,85 @@
+"""What a .pte holds."""
+
+from dataclasses import dataclass
+
+PORTABLE = "portable"
+XNNPACK = "xnnpack"
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or an output of a method."""
+
+    dtype: str  # a tensor's, as torch spells it; or the kind of a non-tensor: "Int", "Double", "Bool", "Null"
+    shape: tuple[int, ...] | None = None  # None for a non-tensor; the upper bound where `dynamic`
+    dim_order: tuple[int, ...] = ()
+    dynamic: bool = False
+    frozen: bool | int | float | str | None = None  # a scalar is fixed at export, and must still be passed
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return "None" if self.dtype == "Null" else repr(self.frozen)
+        return f"{self.dtype}{' up to ' if self.dynamic else ''}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class DelegateNode:
+    """One node of an XNNPACK graph."""
+
+    kind: str  # the schema's name, less "XNN"
+    handle: int | None  # None where the backend's own passes inserted it
+    producers: tuple[int, ...] = ()  # indices of the nodes that it reads
+    overhead: str = ""  # "transpose", "quantize" or "dequantize" where the lowering added it
+    clamps: bool = False  # it has an activation folded in, which may run as a kernel of its own
+    argument: int | None = None  # which argument of the delegate call it writes
+    elements: int = 0  # of its output
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str  # an operator, a delegate's id, or "move", "jump" or "free"
+    backend: str = PORTABLE
+    nodes: tuple[DelegateNode, ...] = ()
+    scratch_bytes: int = 0  # the workspace that a delegate declares
+    writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to touch
+    feeders: tuple[int, ...] = ()  # indices of the instructions that wrote its other arguments
+
+    @property
+    def delegated(self) -> bool:
+        return self.backend != PORTABLE
+
+    @property
+    def control(self) -> bool:
+        return self.name in ("move", "jump", "free")
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    """A tensor with a place in the arena. `first` and `last` are instruction indices."""
+
+    value: Value
+    bytes: int
+    memory: int
+    offset: int
+    first: int
+    last: int
+    role: str  # "input", "state", "output" or "activation"
+    argument: int | None = None  # its position among the arguments of instruction `first`, which writes it
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    instructions: tuple[Instruction, ...]
+    tensors: tuple[PlannedTensor, ...] = ()
+    arena_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    bytes: int
+    weight_bytes: int
+    methods: tuple[Method, ...]
+    needs_ptd: bool = False  # some of its weights are in a separate file

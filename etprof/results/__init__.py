@@ -1,0 +1,1 @@
+"""What users hold: a `Profile`, and a `Comparison` of several."""

@@ -1,0 +1,1 @@
+"""Wiring: each public function joins capture, analysis and results."""
