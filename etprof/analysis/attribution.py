@@ -110,7 +110,9 @@ def _delegate(
     if backend != XNNPACK:
         inner = [event for event in inner if not any(_holds(event, other) for other in inner)]
     if outer and inner and _exceeds(inner, outer):
-        notes.append(f"The {backend} delegate's own events outlast its call, so they use another unit and are left out.")
+        notes.append(
+            f"The {backend} delegate's own events outlast its call, so they use another unit and are left out."
+        )
         inner = []
     if backend == XNNPACK and inner:
         return _xnnpack(inner, instruction, links, notes)
@@ -224,20 +226,16 @@ def _groups(calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str
     return dict(groups)
 
 
-def writer(measurement: Measurement, index: int, argument: int | None) -> str:
-    """The call whose result instruction `index` writes to an argument, or "" if that is not certain."""
-    assert measurement.method
-    instruction, links = measurement.method.instructions[index], measurement.links
-    for node, owner in zip(instruction.nodes, _producing_calls(instruction.nodes, links)):
-        if node.argument == argument:
-            return owner
-    covered = set(filter(None, map(links.calls.get, links.instructions.get(index, ()))))
-    return covered.pop() if len(covered) == 1 else ""
-
-
-def _producing_calls(nodes: Sequence[DelegateNode], links: Links) -> list[str]:
+def writers(measurement: Measurement, index: int, count: int) -> list[str]:
+    """The call behind each of the `count` results of an instruction, or "" where that is not certain."""
+    links, method = measurement.links, measurement.method
+    nodes = method.instructions[index].nodes if method else ()
+    if not nodes:
+        covered = set(filter(None, map(links.calls.get, links.instructions.get(index, ()))))
+        return [covered.pop() if len(covered) == 1 else ""] * count
     owners = node_calls(nodes, links)
-    for index, node in enumerate(nodes):
-        if node.overhead:
-            owners[index] = owners[node.producers[0]] if node.producers else ""
-    return owners
+    for number, node in enumerate(nodes):
+        if node.overhead:  # what it writes is its producer's result
+            owners[number] = owners[node.producers[0]] if node.producers else ""
+    results = sorted((node.argument, owner) for node, owner in zip(nodes, owners) if node.argument is not None)
+    return [owner for _, owner in results] if len(results) == count else [""] * count

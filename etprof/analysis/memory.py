@@ -31,7 +31,9 @@ def live_bytes(measurement: Measurement) -> list[int]:
     for step in range(max(len(method.instructions), 1)):
         live.update(starting[step])
         total, reach = 0, (-1, 0)
-        for memory, offset, size in sorted((t.memory, t.offset, t.bytes) for t in map(method.tensors.__getitem__, live)):
+        for memory, offset, size in sorted(
+            (t.memory, t.offset, t.bytes) for t in map(method.tensors.__getitem__, live)
+        ):
             start = max(offset, reach[1]) if memory == reach[0] else offset
             total += max(offset + size - start, 0)
             reach = max(reach, (memory, offset + size))
@@ -51,7 +53,10 @@ def table(measurement: Measurement, groups: dict[str, list[str]]) -> pd.DataFram
     peak = totals.index(max(totals)) if totals else 0
     rows = []
     for tensor in measurement.method.tensors if measurement.method else ():
-        call = "" if tensor.argument is None else attribution.writer(measurement, tensor.first, tensor.argument)
+        call = ""
+        if measurement.method and tensor.argument is not None:
+            writes = measurement.method.instructions[tensor.first].writes
+            call = attribution.writers(measurement, tensor.first, len(writes))[writes.index(tensor.argument)]
         layer = leads.get(call, call)
         rows.append(
             {"layer": layer, "module": modules.get(layer, ""), "role": tensor.role, "bytes": tensor.bytes}

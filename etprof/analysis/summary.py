@@ -24,6 +24,8 @@ def figures(measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFram
     et_ms, torch_ms = median(untraced) if untraced else traced_ms, median(measurement.timings.get("torch", ()))
 
     time = kernels["et_ms"].fillna(kernels["et_cycles"])
+    if not time.sum():  # XNNPACK counts whole microseconds, and a tiny model's kernels can all read 0
+        time = time + 1
     unmatched = kernels["layer"].isin(layers.loc[layers["kind"] == "unmatched", "layer"])
     all_timed = not time.isna().any()
     matrix = layers[layers["precision"] != ""]
@@ -43,7 +45,8 @@ def figures(measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFram
         "scratch_bytes": max((each.scratch_bytes for each in method.instructions), default=0) if method else NAN,
         "delegated_pct": 100 * ratio(time[kernels["backend"] != PORTABLE].sum(), time.sum()) if all_timed else NAN,
         "attributed_pct": 100 * ratio(time[~unmatched].sum(), time.sum()),
-        "quantized_macs_pct": 100 * ratio(matrix.loc[matrix["precision"] == "quantized", "macs"].sum(), matrix["macs"].sum()),
+        "quantized_macs_pct": 100
+        * ratio(matrix.loc[matrix["precision"] == "quantized", "macs"].sum(), matrix["macs"].sum()),
         "estimated": origin == ESTIMATE,
         "threads": measurement.environment.get("threads") if untraced or origin == HOST else None,
         "runs": len(trace.totals) if trace and origin != ESTIMATE else len(untraced),
@@ -84,8 +87,14 @@ def gaps(measurement: Measurement, layers: pd.DataFrame) -> list[str]:
     if trace and trace.origin == DEVICE and trace.unit == "ms":
         notes.append("A dump does not state its unit. If the runner counts cycles, pass time_unit='cycles'.")
     if trace and trace.origin != HOST and "torch" in measurement.timings:
-        notes.append("There is no speed-up: PyTorch was timed on the host, and the runtime's times are not from that run.")
-    if loose := [op.module for op in measurement.eager if not op.call and "attention" in op.name + "attention" * ("encoder" in op.name)]:
+        notes.append(
+            "There is no speed-up: PyTorch was timed on the host, and the runtime's times are not from that run."
+        )
+    if loose := [
+        op.module
+        for op in measurement.eager
+        if not op.call and "attention" in op.name + "attention" * ("encoder" in op.name)
+    ]:
         notes.append(
             f"PyTorch runs {loose[0] or 'the model'}{' and others' * (len(loose) > 1)} as one fused operator. Its time "
             "is in by_module, and torch_ms is NaN for its parts."

@@ -1,6 +1,7 @@
 """ETDump: timings, and the tensors of a debug buffer. Field positions follow etdump_schema_flatcc.fbs."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,9 @@ def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = N
 def _blocks(file: Path) -> list[Table]:
     data = files.mapped(file)
     if data[8:12] != b"ED00":
-        raise files.refusal(file, "it lacks the size prefix of an ETDump", "write the buffer of get_etdump_data() whole")
+        raise files.refusal(
+            file, "it lacks the size prefix of an ETDump", "write the buffer of get_etdump_data() whole"
+        )
     stated = int.from_bytes(data[:4], "little") + 4
     if stated > len(data):
         cause = f"it is cut short: its header says {stated:,} bytes, and there are {len(data):,}"
@@ -149,3 +152,19 @@ def tensor_from_bytes(
     """A copy of a tensor's elements. numpy has no bfloat16, which is the upper half of a float32."""
     array = np.ndarray(shape, "uint16" if dtype == "bfloat16" else dtype, data, offset, strides or None).copy()
     return (array.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else array
+
+
+def keep_runs(path: Path, kept: Sequence[bool]) -> None:
+    """Drop warm-up runs from a dump that the runtime has just written, so that every reader sees only timed ones.
+
+    The runs are the last blocks. Only the list of blocks is rewritten; what it no longer names is never read.
+    """
+    data = bytearray(path.read_bytes())
+    start, count = Table.at_offset(memoryview(data), 4).span(1, 4)
+    if count < len(kept):
+        return
+    pointers = np.frombuffer(data, "<u4", count, start)
+    chosen = np.flatnonzero([True] * (count - len(kept)) + list(kept))
+    pointers[: len(chosen)] = pointers[chosen] + 4 * (chosen - np.arange(len(chosen)))
+    data[start - 4 : start] = len(chosen).to_bytes(4, "little")
+    path.write_bytes(data)

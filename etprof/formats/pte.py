@@ -21,16 +21,25 @@ def backend_name(delegate_id: str) -> str:
     return _BACKENDS.get(delegate_id, delegate_id)
 
 
-def read(path: files.FilePath, method: str | None = None) -> Program:
-    """The program, with `method` first. The default is "forward", or the only method that computes anything."""
+def read_all(path: files.FilePath) -> Program:
     file = files.expect(path, "pte")
     with files.reading(file):
-        program = _Reader(file, files.mapped(file)).program()
+        return _Reader(file, files.mapped(file)).program()
+
+
+def read(path: files.FilePath, method: str | None = None, strict: bool = True) -> Program:
+    """The program, with `method` first. The default is "forward", or the only method that computes anything.
+
+    Unless `strict`, any method will do for a default.
+    """
+    program = read_all(path)
     names = [each.name for each in program.methods]
     working = [each.name for each in program.methods if each.instructions] or names
-    wanted = method or (working[0] if len(working) == 1 else "forward")
+    wanted = method or (working[0] if len(working) == 1 or not (strict or "forward" in names) else "forward")
     if wanted not in names:
-        raise EtprofError("Choosing the method", f"{file.name} has no method {wanted!r}", f"method= one of {names}")
+        raise EtprofError(
+            "Choosing the method", f"{Path(path).name} has no method {wanted!r}", f"method= one of {names}"
+        )
     return replace(program, methods=tuple(sorted(program.methods, key=lambda each: each.name != wanted)))
 
 

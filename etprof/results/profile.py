@@ -34,7 +34,9 @@ class Profile(Tables):
         """The stock `Inspector` over this profile's files. It evaluates text in an ETRecord: trust the file first."""
         purpose, artifacts, trace = "Opening the Inspector", self.artifacts, self.measurement.trace
         dump = artifacts.need("etdump", purpose, "run the program, or pass a dump to with_etdump")
-        optional = {name: artifacts.need(name, purpose, "") for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}}
+        optional = {
+            name: artifacts.need(name, purpose, "") for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}
+        }
         with stage(purpose, "use this profile's own tables: the stock Inspector cannot read every program"):
             from executorch.devtools.inspector import Inspector, TimeScale
 
@@ -56,9 +58,7 @@ class Profile(Tables):
             raise EtprofError(purpose, f"none were captured for {row!r}", "a layer that has a value in `sqnr_db`")
         return pair
 
-    def with_etdump(
-        self, path: files.FilePath, *, time_unit: str = "ns", clock_hz: float | None = None
-    ) -> "Profile":
+    def with_etdump(self, path: files.FilePath, *, time_unit: str = "ns", clock_hz: float | None = None) -> "Profile":
         """This profile with a device's times in place of the host's, or beside an estimate."""
         measurement, trace = self.measurement, etdump.read(path, time_unit, clock_hz)
         belonging.check_dump(trace, measurement.method, measurement.links)
@@ -69,14 +69,14 @@ class Profile(Tables):
             measurement = replace(measurement, trace=trace, timings=timings)
         return Profile(measurement, replace(self.artifacts, etdump=files.existing(path).resolve(), debug_buffer=None))
 
-    def saved(self, path: files.FilePath) -> saved.SavedProfile:
+    def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""
         paths = {name: saved.relative(file, path) for name, file in self.artifacts.paths().items()}
         return saved.SavedProfile(self.measurement, paths)
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Profile":
-        """The inverse of `saved`. The tables are built now, so that a damaged file fails here and not later."""
+        """The inverse of `entry_for`. The tables are built now, so that a damaged file fails here and not later."""
         folder = Path(path).expanduser().resolve().parent
         with files.reading(path, "save the result again"):
             paths: dict[str, Any] = {name: (folder / file).resolve() for name, file in entry.files.items()}
@@ -86,7 +86,7 @@ class Profile(Tables):
 
     def save(self, path: files.FilePath) -> Path:
         """Write the raw samples and the environment as JSON, which `etprof.load` reads."""
-        return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": self.saved(path)}))
+        return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": self.entry_for(path)}))
 
     @property
     def plot(self) -> "Plots":

@@ -1,0 +1,1 @@
+"""Runs things: export, quantization, lowering, the runtime, the PyTorch profiler and the probe."""

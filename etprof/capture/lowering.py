@@ -1,0 +1,116 @@
+"""From the float model to a .pte and its ETRecord."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from etprof.capture import graph, recipes
+from etprof.capture.backends.backend import Backend
+from etprof.capture.recipes import Job
+from etprof.errors import EtprofError, stage
+from etprof.formats import etrecord
+from etprof.formats.folder import Folder
+from etprof.records.graph import Lowering
+
+_ADVICE = (
+    "backend='portable' to tell the backend's faults from the model's, or rewrite the operator that the error names"
+)
+
+
+@dataclass
+class Build:
+    job: Job
+    built: ExportedProgram  # as quantized
+    edge: ExportedProgram  # before partitioning; the probe is made from it
+    manager: Any
+    lowering: Lowering
+    refusals: dict[str, str]
+
+
+def build(job: Job, built: ExportedProgram | None = None) -> Build:
+    source = job.subject.nodes
+    built = built or recipes.apply(job)
+    with stage("Lowering", _ADVICE):
+        from executorch.exir import to_edge_transform_and_lower
+
+        if any(map(graph.converts, built.graph.nodes)):
+            import executorch.kernels.quantized  # noqa: F401  (the out variants of quantize operators)
+        with job.backend.refusals() as refusals:
+            lowered = to_edge_transform_and_lower(
+                built, partitioner=job.backend.partitioners(), compile_config=_unchecked(), generate_etrecord=True
+            )
+        manager = _finish(lowered)
+        edge = manager.get_etrecord().edge_dialect_program
+        maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
+        return Build(job, built, edge, manager, etrecord.lowering(source, graph.nodes(edge), *maps), refusals)
+
+
+def relower(edge: ExportedProgram, backend: Backend) -> Any:
+    """An `ExecutorchProgramManager` from a graph that is already in the edge dialect."""
+    from executorch.exir import EdgeProgramManager
+
+    lowered = EdgeProgramManager(edge, compile_config=_unchecked())
+    for partitioner in backend.partitioners():
+        lowered = lowered.to_backend(partitioner)
+    return _finish(lowered)
+
+
+def _unchecked() -> Any:
+    """The verifier refuses quantized and half-precision operators that backends take."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def _finish(lowered: Any) -> Any:
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    # The runtime starts a mutable buffer at zero unless its value is stored.
+    program = lowered.exported_program()
+    held, signature = program.constants | program.state_dict, program.graph_signature
+    mutated = set(signature.buffers_to_mutate.values())
+    stored = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in mutated and held[buffer].any()]
+    return lowered.to_executorch(
+        ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(stored)] if stored else [])
+    )
+
+
+def lowering_of(manager: Any, method: str) -> Lowering:
+    """For a program that the user lowered. Each delegate keeps the graph that it was made from."""
+    try:
+        record = manager.get_etrecord()
+    except RuntimeError:
+        source, edge = None, manager.exported_program(method)
+    else:
+        source, edge = record.exported_program if method == "forward" else None, record.edge_dialect_program
+        edge = edge[method] if isinstance(edge, dict) else edge
+    maps = manager.debug_handle_map[method], manager.delegate_map[method]
+    return etrecord.lowering(graph.nodes(source) if source else (), graph.nodes(edge), *maps)
+
+
+def write_pte(manager: Any, folder: Folder, suffix: str = ".pte") -> Path:
+    with folder.create(suffix) as path, path.open("wb") as stream:
+        manager.write_to_file(stream)
+    return folder.file(suffix)
+
+
+def write_etrecord(made: Build, folder: Folder) -> Path:
+    """The record's first graph is the float model's, so that it names the layers that quantization folds away."""
+    record, subject = made.manager.get_etrecord(), made.job.subject
+    record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
+    record.update_representative_inputs(subject.tracing_example.flat())
+    try:
+        with folder.create(".etrecord") as path:
+            record.save(path)
+            with zipfile.ZipFile(path, "a") as archive:
+                archive.comment = (etrecord.COMMENT_PREFIX + made.job.recipe.to_json().encode())[
+                    : zipfile.ZIP_MAX_COMMENT
+                ]
+    except EtprofError as error:
+        advice = "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
+        raise EtprofError(error.stage, error.cause, advice) from error.__cause__
+    return folder.file(".etrecord")
