@@ -1,0 +1,1 @@
+"""Tables in; figures, widgets, HTML, text and traces out."""

@@ -1,0 +1,48 @@
+"""Renders the templates. Every value is escaped, and loses its control characters and absolute paths."""
+
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from etprof.views import wording
+from etprof.views.charts.shapes import COLOURS
+
+
+def render(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+def macros() -> Any:
+    """The macros of macros.html, to call from Python."""
+    return _environment().get_template("macros.html").module
+
+
+@cache
+def asset(name: str) -> Markup:
+    """A style sheet or a script of this package, to put in a page as it is."""
+    return Markup(resources.files("etprof.views").joinpath("templates", name).read_text(encoding="utf-8"))
+
+
+def _harmless(value: Any) -> Any:
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    text = wording.pathless(value)
+    return text if text.isprintable() else "\n".join(map(wording.printable, text.split("\n")))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("etprof.views"),
+        autoescape=True,
+        finalize=_harmless,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {"asset": asset, "colours": COLOURS, "show": wording.show, "count": wording.count}
+    return environment

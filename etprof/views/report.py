@@ -1,0 +1,82 @@
+"""The HTML report, and the summary that a notebook cell shows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from etprof.analysis.tables import Tables
+from etprof.views import grids, markup, rows, verdict
+from etprof.views.charts import accuracy, footprint, timing
+from etprof.views.rows import Row
+from etprof.views.wording import known
+
+SIGNATURE = r'<meta name="generator" content="etprof">'
+
+_BARS = 12
+_CELL_BARS = 5
+_RANGES = ["tensor", "low", "high", "seen_low", "seen_high", "levels_used", "levels", "clipped_pct", "sqnr_db"]
+
+
+def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dict[str, Any]:
+    """What the cell, the explorer and the report all lead with."""
+    return {
+        "title": tables.title,
+        "build": verdict.build(tables),
+        "sentences": verdict.sentences(tables, table),
+        "figures": verdict.headline(tables),
+        "findings": tables.findings.to_dict("records"),
+        "source": verdict.per_layer_source(tables),
+        "costliest": timing.latency(tables, table, "layer", 1, top),
+        "methods": verdict.program(tables),
+        "size": verdict.weights(tables),
+        "has_layers": rows.has_layers(tables),
+        "notes": tables.notes,
+    }
+
+
+def cell(tables: Tables) -> str:
+    return markup.render("cell.html", **overview(tables, rows.of(tables)))
+
+
+def page(tables: Tables) -> str:
+    table, names = rows.of(tables), grids.headings(tables)
+    depth, memory = rows.telling_depth(table), tables.memory
+    at_peak = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
+    return markup.render(
+        "report.html",
+        **overview(tables, table, _BARS),
+        rollups=[timing.latency(tables, table, by, depth, 8) for by in ("module", "op", "category")],
+        timeline=timing.timeline(tables),
+        error=accuracy.error(tables, table),
+        outputs=grids.grid(tables.outputs),
+        ranges=grids.grid(tables.quantization[[*_RANGES, "scale", "zero_point", "shares_with"]]),
+        sensitivity=accuracy.sensitivity(tables, _BARS),
+        tradeoff=accuracy.tradeoff(tables),
+        trials=grids.grid(tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}),
+        tree=_tree(table, "", rows.total(row.time for row in table)),
+        unit=tables.unit,
+        names=names,
+        with_torch=verdict.side_by_side(tables),
+        with_errors=any(known(row.sqnr_db) for row in table),
+        layers=grids.layers(tables),
+        kernels=grids.grid(tables.kernels, names, hide=grids.KERNEL_PLACES),
+        memory=footprint.memory(tables),
+        at_peak=grids.grid(at_peak[["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]]),
+        weights=footprint.weights(tables, table, depth, 8),
+        summary=grids.summary(tables),
+        environment=grids.pairs(tables.environment),
+    )
+
+
+def _tree(table: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
+    """A module with most of the time starts unfolded."""
+    return [
+        {
+            "row": row,
+            "name": row.name.removeprefix(module).lstrip(".") if module and row.name.startswith(module) else row.name,
+            "share": 100 * row.time / whole if whole > 0 else rows.NAN,
+            "widths": {part: round(100 * time / whole, 2) for part, time in row.parts.items()},
+            "open": row.time > whole / 2 and row.kind == "layer",
+            "children": _tree(row.members, row.module, whole) if row.members else [],
+        }
+        for row in rows.children(table, module)
+    ]

@@ -1,0 +1,140 @@
+"""How every view names a figure and writes its value. A key's suffix gives its unit, so a new one needs no entry."""
+
+import math
+import re
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+MISSING = "–"
+
+LABELS = {
+    "et_ms": "ExecuTorch",
+    "et_cycles": "Cycles",
+    "et_pct": "Share",
+    "torch_ms": "PyTorch",
+    "fallback_ms": "Portable kernels",
+    "speedup": "Speed-up over eager",
+    "traced_ms": "Sum of the layer table",
+    "load_ms": "Load time",
+    "p10_ms": "10th percentile",
+    "p90_ms": "90th percentile",
+    "sqnr_db": "SQNR",
+    "sqnr_drop_db": "SQNR drop",
+    "local_sqnr_db": "Local SQNR",
+    "backend_sqnr_db": "Backend SQNR",
+    "alone_sqnr_db": "Only it quantized",
+    "float_sqnr_db": "Only it in float",
+    "min_sqnr_db": "SQNR target",
+    "pte_bytes": "Program size",
+    "weight_bytes": "Weights",
+    "arena_bytes": "Arena",
+    "peak_bytes": "Planned peak",
+    "scratch_bytes": "Delegate scratch",
+    "bytes": "Size",
+    "delegated_pct": "Kernel time in delegates",
+    "attributed_pct": "Kernel time attributed",
+    "float_macs_pct": "MACs in float",
+    "keep_float": "Kept in float",
+    "ram_bytes": "Total RAM",
+    "mac_utilization_pct": "MAC utilisation",
+    "bound": "Bound by",
+    "system_config": "System configuration",
+    "measured_cycles": "Cycles measured on the board",
+    "op": "Operator",
+    "near": "Next to",
+}
+_CAPITALS = {"sqnr": "SQNR", "sram": "SRAM", "macs": "MACs", "cpu": "CPU", "npu": "NPU", "mse": "MSE", "rms": "RMS"}
+_CAPITALS |= {"executorch": "ExecuTorch", "os": "OS", "etprof": "etprof", "tosa": "TOSA", "numpy": "NumPy"}
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FOLDERS = re.compile(r"(?<![\w.~/\\<)\]])(?:file://)?(?:/|[A-Za-z]:[\\/]|\\\\)(?:[^\s/\\'\"]+[/\\]+)+")
+
+
+def number(value: float) -> str:
+    """Three significant digits, with no exponent in the everyday range."""
+    size = abs(value)
+    if not size or not 1e-4 <= size < 1e12:
+        return f"{value:.3g}"
+    return f"{value:,.{max(2 - math.floor(math.log10(float(f'{size:.3g}'))), 0)}f}"
+
+
+def _scaled(value: float, units: tuple[str, ...], step: int) -> str:
+    power = next((power for power in range(len(units)) if abs(value) < step ** (power + 1)), len(units) - 1)
+    return f"{number(value / step**power) if power else f'{value:.0f}'} {units[power]}".strip()
+
+
+def _decibels(value: float) -> str:
+    return "exact" if value == math.inf else "−∞ dB" if value == -math.inf else f"{value:z.1f} dB"
+
+
+_UNITS: dict[str, Callable[[float], str]] = {
+    "ms": lambda value: f"{number(value)} ms",
+    "cycles": lambda value: f"{value:,.0f}",
+    "bytes": lambda value: _scaled(value, ("B", "KiB", "MiB", "GiB"), 1024),
+    "pct": lambda value: "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%",
+    "db": _decibels,
+    "drop_db": lambda value: "∞ dB" if value == math.inf else _decibels(value),
+    "gain_db": lambda value: "∞ dB" if value == math.inf else _decibels(value),
+    "hz": lambda value: _scaled(value, ("Hz", "kHz", "MHz", "GHz"), 1000),
+    "macs": lambda value: _scaled(value, ("", "k", "M", "G", "T"), 1000),
+    "speedup": lambda value: f"{value:.2f}×",
+    "agreement": lambda value: f"{value:.1%}",
+    "accuracy": lambda value: f"{value:.1%}",
+    "cosine": lambda value: f"{value:.6f}",
+}
+
+
+def label(key: str) -> str:
+    words = re.sub(r"_(ms|bytes|pct|db|hz)$", "", key).split("_")
+    first, *rest = (_CAPITALS.get(word, word if place else word.capitalize()) for place, word in enumerate(words))
+    return LABELS.get(key) or " ".join([first, *rest])
+
+
+def known(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return not math.isnan(value)
+    return bool(value) if isinstance(value, str | tuple | list) else value is not None
+
+
+def show(key: str, value: Any) -> str:
+    """`value` with the unit that `key` ends in."""
+    if key == "shape" and isinstance(value, tuple):
+        return "×".join(map(str, value)) or "scalar"
+    if not known(value):
+        return MISSING
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, tuple | list):
+        return ", ".join(map(str, value))
+    if not isinstance(value, Real):
+        return str(value)
+    words = key.split("_")
+    if unit := _UNITS.get("_".join(words[-2:])) or _UNITS.get(words[-1]):
+        return unit(float(value))
+    return f"{value:,.0f}" if float(value).is_integer() and abs(float(value)) < 1e12 else number(float(value))
+
+
+def duration(value: float, unit: str) -> str:
+    return show(unit, value) + " cycles" * (unit == "cycles" and known(value))
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def printable(text: str) -> str:
+    """With escapes for the characters that would steer a terminal or reorder a line."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def pathless(text: str) -> str:
+    """With each absolute path cut down to its file's name."""
+    return _FOLDERS.sub("", text) if "/" in text or "\\" in text else text
+
+
+def shortened(name: str, width: int) -> str:
+    """Names differ most at their ends, so the cut is near the start."""
+    name, head = printable(name), width // 5
+    return name if len(name) <= width else f"{name[:head]}…{name[head + 1 - width :]}"
