@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from etprof.formats.folder import Artifacts as Artifacts
     from etprof.records.recipe import Recipe as Recipe
     from etprof.results.profile import Profile as Profile
+    from etprof.workflows.doctor import doctor as doctor
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.profile import profile as profile
     from etprof.workflows.steps import generate_etdump as generate_etdump
     from etprof.workflows.steps import generate_etrecord as generate_etrecord
+    from etprof.workflows.tune import sensitivity as sensitivity
+    from etprof.workflows.tune import tune as tune
 
 __version__ = "0.1.0"
 
@@ -24,6 +27,9 @@ _HOMES = {
     "Artifacts": "formats.folder",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
+    "doctor": "workflows.doctor",
+    "sensitivity": "workflows.tune",
+    "tune": "workflows.tune",
     "generate_etdump": "workflows.steps",
     "generate_etrecord": "workflows.steps",
     "inspect": "workflows.inspect",
@@ -31,7 +37,7 @@ _HOMES = {
     "load_ipython_extension": "magic",
     "profile": "workflows.profile",
 }
-__all__ = ["EtprofError", *_HOMES]  # noqa: PLE0604
+__all__ = ["EtprofError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -112,9 +112,9 @@ def layer_table(
 ) -> pd.DataFrame:
     calls = {call.id: call for call in measurement.calls}
     leads = _leads(attribution)
-    own: dict[str, list[tuple[Kernel, float, float]]] = defaultdict(list)
+    own: dict[str, list[tuple[Kernel, float, float]]] = {}
     for kernel, layer, ms, cycles in zip(attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]):
-        own[layer].append((kernel, ms, cycles))
+        own[layer] = [*own.pop(layer, ()), (kernel, ms, cycles)]  # a layer's place in the run is where it ends
     eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
     errors = _errors(measurement, attribution)
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from etprof.formats import files
 from etprof.formats.etdump import tensor_from_bytes
 from etprof.formats.flatbuffer import SCALAR_TYPES, Table
+from etprof.formats.folder import Folder
 
 _SCALARS = {2: "q", 3: "?", 4: "d"}
 
@@ -17,16 +19,20 @@ class Case:
     expected: list[Any]
 
 
-def read(path: files.FilePath) -> tuple[memoryview, dict[str, list[Case]]]:
-    """The .pte's bytes, and the cases of each method."""
+def unpack(path: files.FilePath, folder: Folder) -> tuple[Path, dict[str, list[Case]]]:
+    """The .pte, written to `folder`, and the cases of each method."""
     file = files.expect(path, "bpte")
     with files.reading(file):
         data = files.mapped(file)
         if data[4:8] != b"BP08":
             raise files.refusal(file, "its bundle format is not the current one, BP08", "bundle the program again")
         root = Table.at_offset(data)
-        return root.raw(2), {
-            suite.text(0): [Case(*(list(map(_value, case.tables(side))) for side in (0, 1))) for case in suite.tables(1)]
+        with folder.create(".pte") as program:
+            program.write_bytes(root.raw(2))
+        return folder.file(".pte"), {
+            suite.text(0): [
+                Case(*(list(map(_value, case.tables(side))) for side in (0, 1))) for case in suite.tables(1)
+            ]
             for suite in root.tables(1)
         }
 

@@ -28,7 +28,7 @@ def measure(
 ) -> None:
     tapped, ranges, failure = None, None, ""
     with ExitStack() as stack:
-        if target.build or target.lowering:
+        if target.probed and (target.build or target.lowering):
             try:
                 with stage("Building the probe", ""):
                     tapped, ranges = _start_probe(subject, target, threads, stack)

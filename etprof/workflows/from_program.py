@@ -114,10 +114,8 @@ def _files(model: Any, folder: Folder) -> tuple[Artifacts, dict[str, list[bundle
                     shutil.move(weights, path)
         return Artifacts(lowering.write_pte(model, folder), ptd=weights and folder.file(".ptd")), {}
     if files.kind_of(model) == "bpte":
-        data, cases = bundled.read(model)
-        with folder.create(".pte") as path:
-            path.write_bytes(data)
-        return Artifacts(folder.file(".pte")), cases
+        program, cases = bundled.unpack(model, folder)
+        return Artifacts(program), cases
     return Artifacts(files.expect(model, "pte").resolve()), {}
 
 

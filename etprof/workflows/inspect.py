@@ -7,11 +7,11 @@ from typing import Any
 from etprof.analysis import belonging, calls
 from etprof.analysis.recipes import likely_recipe
 from etprof.errors import EtprofError
+from etprof.formats import bundled, files
 from etprof.formats import etdump as dumps
 from etprof.formats import etrecord as records
-from etprof.formats import files
 from etprof.formats import pte as programs
-from etprof.formats.folder import Artifacts
+from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Links, Lowering
 from etprof.records.measurement import Measurement, Trace
 from etprof.results.profile import Profile
@@ -44,6 +44,9 @@ def inspect(
     `reference`, the float model, and its `args` add PyTorch's times and the errors: from the `debug_buffer` that the
     dump was written with, or else from running the .pte here.
     """
+    if pte is not None and files.kind_of(pte) == "bpte":
+        folder = Folder(out, Path(pte).stem)
+        pte, _ = bundled.unpack(pte, folder)
     given = {"pte": pte, "etrecord": etrecord, "etdump": etdump, "ptd": ptd}
     paths: dict[str, Any] = {
         kind: files.expect(path, kind).resolve() for kind, path in given.items() if path is not None

@@ -101,16 +101,16 @@ def measure(
             if not target.runs:
                 return
             try:
-                runners[name] = runner = stack.enter_context(_runner(target, settings.threads))
+                runners[name] = started = stack.enter_context(runner(target, settings.threads))
             except EtprofError as error:
                 if not target.measurement.trace:
                     raise
                 settings.notes.append(f"There are no errors, because {error.cause}. Pass debug_buffer= to add them.")
                 return
-            if target.measurement.trace is None and isinstance(runner, Runtime):
-                first_ms.extend(runner.time(inputs, 1))
-                timers[name, "et"] = partial(runner.time, inputs)
-                timers[name, "traced"] = partial(runner.time, inputs, traced=True)
+            if target.measurement.trace is None and isinstance(started, Runtime):
+                first_ms.extend(started.time(inputs, 1))
+                timers[name, "et"] = partial(started.time, inputs)
+                timers[name, "traced"] = partial(started.time, inputs, traced=True)
 
         settings.progress("Timing")
         each(start)
@@ -148,7 +148,7 @@ def only(results: Mapping[str, Profile | EtprofError]) -> Profile:
     return result
 
 
-def _runner(target: Target, threads: int) -> Any:
+def runner(target: Target, threads: int) -> Any:
     pte, program = target.artifacts.pte, target.measurement.program
     assert pte and program
     if target.build:

@@ -21,6 +21,7 @@ class Target:
     folder: Folder
     build: lowering.Build | None = None
     lowering: Lowering | None = None  # of a program lowered elsewhere, if its layers are those of the reference
+    probed: bool = True  # False where only the outputs' errors are wanted
     runs: bool = True  # False where only the float model is left to measure
 
 

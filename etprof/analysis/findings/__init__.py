@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from etprof.analysis.findings import accuracy, ranges, speed
 from etprof.analysis.findings.finding import SEVERITIES, Rule
 from etprof.analysis.layers import frame
 
 if TYPE_CHECKING:
     from etprof.analysis.tables import Tables
 
-RULES: list[Rule] = []
+RULES: list[Rule] = [
+    accuracy.backend_mismatch,
+    accuracy.non_finite,
+    accuracy.weak_reference,
+    ranges.shared_observer,
+    ranges.outlier_range,
+    ranges.clipping,
+    ranges.left_in_float,
+    speed.fallback,
+    speed.conversion_overhead,
+    speed.slower_than_pytorch,
+    speed.noisy_timing,
+]
 _BLANK = {"code": "", "severity": "", "layer": "", "module": "", "message": "", "fix": "", "cost": 0.0}
 
 

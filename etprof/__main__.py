@@ -1,0 +1,3 @@
+from etprof.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,31 @@
+"""The command line. A command is one module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from etprof import __version__
+from etprof.errors import EtprofError
+
+COMMANDS = {"profile": "profile", "inspect": "inspect", "report": "report", "check": "gate", "doctor": "doctor"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="etprof", description="Per-layer latency and error on ExecuTorch.")
+    parser.add_argument("--version", action="version", version=f"etprof {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, home in COMMANDS.items():
+        module = import_module(f"{__name__}.{home}")
+        summary = (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=module.run)
+        module.configure(command)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except EtprofError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

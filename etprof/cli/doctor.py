@@ -1,0 +1,18 @@
+"""Check that torch and executorch fit, that the tracer records, and which backends run."""
+
+import argparse
+
+import etprof
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no arguments."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = etprof.doctor()
+    for check in checks:
+        print(f"{check.status:8}{check.name}: {check.detail}")
+        if check.fix:
+            print(f"{'':8}Try: {check.fix}")
+    return int(any(check.status == "FAILED" for check in checks))
