@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import operators
+from etprof.analysis import ethos_u_board, operators
 from etprof.analysis.attribution import Attribution, Kernel
 from etprof.records.graph import Call
 from etprof.records.measurement import LayerError, Measurement, Trace
@@ -74,7 +74,7 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
     leads = _leads(attribution)
     ms, cycles = scales(measurement.trace)
     numbers: Counter[str] = Counter()
-    rows = []
+    rows, board = [], ethos_u_board.by_instruction(measurement)
     spreads = percentiles([kernel.event.durations for kernel in attribution.kernels])
     for kernel, (low, middle, high) in zip(attribution.kernels, spreads):
         if kernel.calls:
@@ -89,6 +89,7 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
             | {"et_ms": middle * ms, "et_cycles": middle * cycles, "p10_ms": low * ms, "p90_ms": high * ms}
             | {"start_ms": event.start * ms, "start_cycles": event.start * cycles, "instruction": event.instruction}
             | event.details
+            | board.get(event.instruction, {})
         )
     return frame(rows, _KERNEL)
 
@@ -116,7 +117,7 @@ def layer_table(
     for kernel, layer, ms, cycles in zip(attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]):
         own[layer] = [*own.pop(layer, ()), (kernel, ms, cycles)]  # a layer's place in the run is where it ends
     eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
-    errors = _errors(measurement, attribution)
+    errors, details = _errors(measurement, attribution), _details(kernels)
 
     # A call with no kernel has no place in the run, so it follows the call before it in the graph.
     followers: dict[str, list[str]] = defaultdict(list)
@@ -141,7 +142,7 @@ def layer_table(
             category = kind if kernel.overhead else operators.category(kernel.op)
             near = leads.get(kernel.near, kernel.near)
             row |= {"op": kernel.overhead or kernel.op, "category": category, "kind": kind, "near": near}
-        rows.append(row | {"layer": layer})
+        rows.append(row | details.get(layer, {}) | {"layer": layer})
     if measurement.trace:
         rows.append(_unaccounted(measurement.trace, kernels))
     return frame(rows, _LAYER)
@@ -157,6 +158,25 @@ def _times(kernels: list[tuple[Kernel, float, float]]) -> Row:
         "et_cycles": _total([cycles for _, _, cycles in kernels]),
         "fallback_ms": _total(outside) if outside else 0 * et_ms,
     }
+
+
+def _details(kernels: pd.DataFrame) -> dict[str, Row]:
+    """By layer, the columns that a backend adds to its kernels.
+
+    A size is the largest, a percentage the mean over time, a word that of the longest kernel, and the rest add up.
+    """
+    time = kernels["et_ms"].fillna(kernels["et_cycles"])
+    columns = {}
+    for name in (name for name in kernels.columns if name not in _KERNEL):
+        values = kernels[name].dropna()
+        layer, weight = kernels["layer"][values.index], time[values.index]
+        if not pd.api.types.is_numeric_dtype(values):
+            columns[name] = values[weight.sort_values(ascending=False, kind="stable").index].groupby(layer).first()
+        elif name.endswith("_pct"):
+            columns[name] = (values * weight).groupby(layer).sum() / weight.groupby(layer).sum()
+        else:
+            columns[name] = values.groupby(layer).agg("max" if name.endswith("_bytes") else "sum")
+    return dict(pd.DataFrame(columns).to_dict("index"))
 
 
 def _described(lead: Call, group: list[Call]) -> Row:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import memory
+from etprof.analysis import ethos_u_board, memory
 from etprof.analysis.layers import NAN, UNACCOUNTED, median, scales
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
 from etprof.records.program import PORTABLE
@@ -50,7 +50,7 @@ def figures(measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFram
         "estimated": origin == ESTIMATE,
         "threads": measurement.environment.get("threads") if untraced or origin == HOST else None,
         "runs": len(trace.totals) if trace and origin != ESTIMATE else len(untraced),
-    } | measurement.facts
+    } | (measurement.facts | ethos_u_board.figures(measurement))
 
 
 def _worst(values: list[float]) -> float:
@@ -61,7 +61,9 @@ def timing_source(measurement: Measurement) -> str:
     trace, environment = measurement.trace, measurement.environment
     eager = " PyTorch's times were measured on the host." if measurement.eager else ""
     if trace and trace.origin == ESTIMATE:
-        return f"Runtime times are estimates by {trace.name}, not measurements.{eager}"
+        unknown = sum(math.isnan(event.durations[0]) for event in trace.events)
+        scope = f" They are the NPU's alone: the time of {unknown} CPU operator{'s' * (unknown > 1)} is unknown."
+        return f"Runtime times are estimates by {trace.name}, not measurements.{scope * bool(unknown)}{eager}"
     if trace and trace.origin == DEVICE:
         return f"Runtime times come from the dump {trace.name}, with tracing on.{eager}"
     if trace or measurement.timings:
@@ -73,7 +75,7 @@ def timing_source(measurement: Measurement) -> str:
 
 def gaps(measurement: Measurement, layers: pd.DataFrame) -> list[str]:
     """Why columns are empty, and what would fill them."""
-    trace, notes = measurement.trace, []
+    trace, notes = measurement.trace, ethos_u_board.notes(measurement)
     if not measurement.links.instructions and not layers["kind"].eq("layer").any():
         notes.append("Kernels have no layer names. Pass etrecord=, the program's ETRecord, to add them.")
     elif not measurement.links.instructions and trace and trace.origin != ESTIMATE:

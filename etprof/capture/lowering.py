@@ -38,11 +38,14 @@ def build(job: Job, built: ExportedProgram | None = None) -> Build:
 
         if any(map(graph.converts, built.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (the out variants of quantize operators)
-        with job.backend.refusals() as refusals:
-            lowered = to_edge_transform_and_lower(
+
+        def partition() -> Any:
+            return to_edge_transform_and_lower(
                 built, partitioner=job.backend.partitioners(), compile_config=_unchecked(), generate_etrecord=True
             )
-        manager = _finish(lowered)
+
+        with job.backend.refusals() as refusals:
+            manager = job.backend.compile(partition, _finish)
         edge = manager.get_etrecord().edge_dialect_program
         maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
         return Build(job, built, edge, manager, etrecord.lowering(source, graph.nodes(edge), *maps), refusals)
@@ -52,10 +55,13 @@ def relower(edge: ExportedProgram, backend: Backend) -> Any:
     """An `ExecutorchProgramManager` from a graph that is already in the edge dialect."""
     from executorch.exir import EdgeProgramManager
 
-    lowered = EdgeProgramManager(edge, compile_config=_unchecked())
-    for partitioner in backend.partitioners():
-        lowered = lowered.to_backend(partitioner)
-    return _finish(lowered)
+    def partition() -> Any:
+        lowered = EdgeProgramManager(edge, compile_config=_unchecked())
+        for partitioner in backend.partitioners():
+            lowered = lowered.to_backend(partitioner)
+        return lowered
+
+    return backend.compile(partition, _finish, probe=True)
 
 
 def _unchecked() -> Any:

@@ -6,6 +6,7 @@ parent until its input closes.
 
 import ctypes
 import gc
+import importlib
 import os
 import pickle
 import sys
@@ -72,6 +73,10 @@ class Worker:
             self.loaded[True][0].write_etdump_result_to_file(path)
         self.unload(True)
         return recorded
+
+    def function(self, module: str, name: str, *arguments: Any) -> Any:
+        """Call into another library that can abort, such as a backend's simulator."""
+        return getattr(importlib.import_module(module), name)(*arguments)
 
     def _values(self, inputs: list[Input]) -> list[Any]:
         values = []

@@ -69,6 +69,11 @@ class Table:
     def text(self, field: int) -> str:
         return str(self.raw(field), "utf-8", "replace")
 
+    def texts(self, field: int) -> list[str]:
+        start, count = self.span(field, 4)
+        spans = (_span(self.data, at + _unpack("I", self.data, at), 1) for at in range(start, start + 4 * count, 4))
+        return [str(self.data[at : at + size], "utf-8", "replace") for at, size in spans]
+
     def tables(self, field: int) -> list["Table"]:
         start, count = self.span(field, 4)
         return [Table.at_offset(self.data, start + 4 * index) for index in range(count)]

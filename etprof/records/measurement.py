@@ -95,6 +95,15 @@ class QuantizedTensor:
 
 
 @dataclass(frozen=True)
+class PeakTensor:
+    """A tensor that is in an NPU's SRAM when that is fullest."""
+
+    call: str  # the call that made it, where that is known
+    role: str  # the "output" of that call, "transposed" for it or "inner"; the partition's "input"; or "weights"
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Sensitivity:
     """The simulated output SQNR with only `module` quantized, and with all but `module` quantized."""
 
@@ -126,6 +135,7 @@ class Measurement:
     links: Links = field(default_factory=Links)
     trace: Trace | None = None
     board: Trace | None = None  # a device's dump, beside an estimate
+    peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
     timings: dict[str, Samples] = field(default_factory=dict)  # untraced runs in ms: "et", "torch" and baselines
     eager: tuple[EagerOp, ...] = ()
     errors: tuple[LayerError, ...] = ()

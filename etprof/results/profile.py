@@ -58,11 +58,18 @@ class Profile(Tables):
             raise EtprofError(purpose, f"none were captured for {row!r}", "a layer that has a value in `sqnr_db`")
         return pair
 
-    def with_etdump(self, path: files.FilePath, *, time_unit: str = "ns", clock_hz: float | None = None) -> "Profile":
-        """This profile with a device's times in place of the host's, or beside an estimate."""
-        measurement, trace = self.measurement, etdump.read(path, time_unit, clock_hz)
+    def with_etdump(
+        self, path: files.FilePath, *, time_unit: str | None = None, clock_hz: float | None = None
+    ) -> "Profile":
+        """This profile with a device's times in place of the host's, or beside an estimate.
+
+        `time_unit` is "ns" by default, and "cycles" beside an estimate, since that is what an NPU's board counts.
+        """
+        measurement = self.measurement
+        estimated = measurement.trace is not None and measurement.trace.origin == ESTIMATE
+        trace = etdump.read(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
         belonging.check_dump(trace, measurement.method, measurement.links)
-        if measurement.trace and measurement.trace.origin == ESTIMATE:
+        if estimated:
             measurement = replace(measurement, board=trace)
         else:
             timings = {side: samples for side, samples in measurement.timings.items() if side != "et"}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from etprof.analysis.findings import accuracy, ranges, speed
+from etprof.analysis.findings import accuracy, npu, ranges, speed
 from etprof.analysis.findings.finding import SEVERITIES, Rule
 from etprof.analysis.layers import frame
 
@@ -20,6 +20,8 @@ RULES: list[Rule] = [
     ranges.outlier_range,
     ranges.clipping,
     ranges.left_in_float,
+    npu.sram_over_budget,
+    npu.cpu_io_quantization,
     speed.fallback,
     speed.conversion_overhead,
     speed.slower_than_pytorch,

@@ -8,8 +8,8 @@ from etprof.errors import EtprofError
 from etprof.records.program import XNNPACK
 from etprof.records.recipe import Recipe
 
-BACKENDS = {"xnnpack": "xnnpack", "portable": "xnnpack"}
-_EXAMPLES = "'xnnpack', 'portable', or a list of partitioners"
+BACKENDS = {"xnnpack": "xnnpack", "portable": "xnnpack", "ethos-u.*": "ethos_u"}
+_EXAMPLES = "'xnnpack', 'portable', an NPU such as 'ethos-u55-128', or a list of partitioners"
 
 
 def resolve(recipe: Recipe) -> Backend:

@@ -38,6 +38,13 @@ class Backend:
         """Around a lowering: by the name of a node's origin, why it stayed outside the delegate."""
         yield {}
 
+    def compile(self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False) -> Any:
+        """Take the two steps of a lowering: to an `EdgeProgramManager` with delegates, and from it to the program.
+
+        A `probe` is only ever given to `runner`.
+        """
+        return finish(partition())
+
     def runner(self, manager: Any, pte: Path, program: Program, threads: int) -> AbstractContextManager[Runner]:
         """For a program that this backend lowered, be it the one that ships or a probe."""
         return Runtime(pte, program, threads)
