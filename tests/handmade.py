@@ -17,7 +17,7 @@ from etprof.records.measurement import (
     Trace,
     Trial,
 )
-from etprof.records.program import XNNPACK, Instruction, Method, PlannedTensor, Program, Value
+from etprof.records.program import PORTABLE, XNNPACK, Instruction, Method, PlannedTensor, Program, Value
 from etprof.records.recipe import Recipe
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_{$"
@@ -46,7 +46,8 @@ def chain(modules=MODULES, title="Net"):
         described = {"shape": IMAGE.shape, "macs": 1e3, "weight_bytes": 1024 * (index + 1), "source": f"net.py:{index}"}
         calls.append(Call(call, module, op, f"n{index}", tuple(ids[index - 1 : index]), **described))
         portable = op == "layer_norm"
-        instructions.append(Instruction("aten::layer_norm") if portable else Instruction("XnnpackBackend", XNNPACK))
+        name, backend = ("aten::layer_norm", PORTABLE) if portable else ("XnnpackBackend", XNNPACK)
+        instructions.append(Instruction(name, backend, writes=(1,)))
         events.append(Event(index, f"Kernel {op} #{index}", runs(time), start, call))
         eager.append(EagerOp(f"aten::{op}", module, call, runs(2 * time), 2 * (start - 0.5)))
         errors.append(LayerError(call, 40.0 - 3 * index, 0.1, 45.0 - index))

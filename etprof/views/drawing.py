@@ -92,7 +92,7 @@ def _bars(ax: Axes, chart: Bars) -> None:
 
 
 def _marks(ax: Axes, chart: Chart, inches: float) -> None:
-    room = (inches - 1.2 - 2.8 * bool(chart.margin)) * (_CHARACTERS_AN_INCH - 1)
+    room = (inches - 1.2 - 3.4 * bool(chart.margin)) * (_CHARACTERS_AN_INCH - 1)
     for place, (start, end, name) in enumerate(chart.sections):
         ax.axvspan(start, end, color="#888888", alpha=0.09 * (place % 2), linewidth=0)
         fitted = printable(chart.fitting(name, end - start, room))
@@ -110,14 +110,14 @@ def _marks(ax: Axes, chart: Chart, inches: float) -> None:
         ax.plot(*zip(*line.points), color=COLOURS[line.colour], linewidth=1.2)
     for colour in dict.fromkeys(dot.colour for dot in chart.dots):
         across, up = zip(*((dot.x, dot.y) for dot in chart.dots if dot.colour == colour))
-        size, marker = 7 if len(chart.dots) > 200 else 24, "D" if colour == "local" else "o"
-        ax.scatter(across, up, size * (0.7 if marker == "D" else 1), COLOURS[colour], marker=marker, lw=0, zorder=3)
+        size, marker = 10 if len(chart.dots) > 200 else 36, "D" if colour == "local" else "o"
+        ax.scatter(across, up, size * (0.5 if marker == "D" else 1), COLOURS[colour], marker=marker, lw=0, zorder=3)
     for dot in chart.dots:
         if dot.tag:
             side = "right" if chart.x.percent(dot.x) > 50 else "left"
             ax.annotate(dot.tag, (dot.x, dot.y), (0, -6), textcoords="offset points", ha=side, va="top", **_SMALL)
     for drawn, axis in ((ax.xaxis, chart.x), (ax.yaxis, chart.y)):
-        names = [shortened(name, _NAME - 6) for _, name in axis.ticks]
+        names = [shortened(name, _NAME) for _, name in axis.ticks]
         drawn.set_ticks([value for value, _ in axis.ticks], names, **_LITERAL)
         drawn.set_label_text(axis.label, fontsize=9, **_LITERAL)
     for height, remark in chart.margin:

@@ -135,6 +135,10 @@ def pathless(text: str) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """Names differ most at their ends, so the cut is near the start."""
-    name, head = printable(name), width // 5
-    return name if len(name) <= width else f"{name[:head]}…{name[head + 1 - width :]}"
+    """The longest words are cut first, since it is the numbers that tell a model's layers apart."""
+    whole = name = printable(name)
+    for letters in range(24, 2, -1):
+        if len(name) <= width:
+            return name
+        name = re.sub(rf"([A-Za-z_]{{{letters}}})[A-Za-z_]{{2,}}", r"\1…", whole)
+    return name if len(name) <= width else f"{whole[: width // 2]}…{whole[width // 2 + 1 - width :]}"

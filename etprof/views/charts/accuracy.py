@@ -10,6 +10,7 @@ from etprof.analysis.tables import Tables
 from etprof.views import rows
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, Line, axis
 from etprof.views.rows import Row
+from etprof.views.verdict import ROUNDING_DB
 from etprof.views.wording import count, known, number, shortened, show
 
 _ERRORS = {"drift": "sqnr_db", "local": "local_sqnr_db"}
@@ -17,14 +18,20 @@ ERROR_LEGEND = {"drift": "SQNR: drift so far", "local": "Local SQNR: this layer 
 
 
 def decibel_axis(values: Iterable[float], label: str = "SQNR (dB)") -> tuple[Axis, Callable[[float], float]]:
-    """An axis with a tick of its own for each infinity among `values`, and the place of a value on it."""
+    """An axis with a tick of its own for each infinity among `values`, and the place of a value on it.
+
+    Beside real error, values that differ only by rounding share the top tick, or they would flatten the rest.
+    """
     found = set(values)
-    finite = [value for value in found if math.isfinite(value)]
-    inner = axis(label, min(finite) - 1, max(finite) + 1, 0.04) if finite else Axis(label)
-    gap = 0.12 * (inner.high - inner.low)
-    bottom, top = inner.low - gap * (-math.inf in found), inner.high + gap * (math.inf in found)
-    ends = [(bottom, "−∞")] * (-math.inf in found) + [(top, "exact")] * (math.inf in found)
-    outer = Axis(label, bottom - gap, top + gap / 2, [*inner.ticks, *ends])
+    lossy = any(-math.inf < value < ROUNDING_DB - 20 for value in found)
+    cap = ROUNDING_DB if lossy else math.inf
+    scaled, above = [value for value in found if -math.inf < value < cap], {value for value in found if value >= cap}
+    inner = axis(label, min(scaled) - 1, max(scaled) + 1, 0.04) if scaled else Axis(label)
+    gap = 0.14 * (inner.high - inner.low)
+    bottom, top = inner.low - gap * (-math.inf in found), inner.high + gap * bool(above)
+    ends = [(bottom, "−∞")] * (-math.inf in found)
+    ends += [(top, "exact" if above == {math.inf} else f"≥ {cap}")] * bool(above)
+    outer = Axis(label, bottom - gap, top + gap, [*inner.ticks, *ends])
     return outer, lambda value: min(max(value, bottom), top)
 
 
@@ -55,7 +62,8 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
         sections.append((start, start := start + len(list(run)), module))
     return Chart(
         title,
-        caption="Higher is closer to the float model; 6 dB is one bit. The lowest point is named.",
+        caption="Higher is closer to the float model; 6 dB is one bit."
+        + f" The lowest is {show('db', worst)}, at {lowest.name}." * (worst < math.inf),
         x=axis("Layers with a measured error, in run order", 0.5, len(measured) + 0.5, whole=True),
         y=y,
         legend={colour: name for colour, name in ERROR_LEGEND.items() if any(dot.colour == colour for dot in dots)},

@@ -28,25 +28,26 @@ def memory(tables: Tables) -> Chart:
     floors = dict(zip(sizes.index, itertools.accumulate(sizes, initial=0)))
     (unit, scale), totals = _unit(sizes.sum()), live_bytes(tables.measurement)
     boxes, margin, reach = [], [], 0.0
-    for place, tensor in enumerate(table.sort_values(["memory", "offset"], kind="stable").itertuples()):
+    for tensor in table.sort_values(["memory", "offset"], kind="stable").itertuples():
         name = tensor.layer or f"({tensor.role})"
+        across, up = min(0.002 * len(totals), 0.15), min(0.008 * sizes.sum(), tensor.bytes / 4)  # gaps between boxes
         box = Box(
             "peak" if tensor.at_peak else "memory",
             *(tensor.first_use - 0.5, (floors[tensor.memory] + tensor.offset) / scale),
-            *(tensor.last_use - tensor.first_use + 1, tensor.bytes / scale),
+            *(tensor.last_use - tensor.first_use + 1 - across, (tensor.bytes - up) / scale),
             tip=f"{name}\n{tensor.dtype} {show('shape', tensor.shape)}, {show('bytes', tensor.bytes)}",
             name=name if tensor.bytes >= 1.5 * _LABELLED_SHARE * sizes.sum() else "",
-            pale=place % 2 == 1,
         )
         boxes.append(box)
         if tensor.at_peak and tensor.bytes >= _LABELLED_SHARE * sizes.sum() and box.y >= reach:
-            margin.append((box.y + box.height / 2, f"{shortened(name, 36)} · {show('bytes', tensor.bytes)}"))
+            margin.append((box.y + box.height / 2, f"{shortened(name, 44)} · {show('bytes', tensor.bytes)}"))
             reach = box.y + box.height
     steps = [(step + side, live / scale) for step, live in enumerate(totals) for side in (-0.5, 0.5)]
     peak = f"At the peak, instruction {totals.index(max(totals))}, {show('bytes', max(totals))} are live"
+    single = "The whole program is one instruction. " * (len(totals) == 1)
     return Chart(
         title,
-        caption=f"{peak} in an arena of {show('bytes', tables.summary['arena_bytes'])}. {LEFT_OUT}",
+        caption=f"{single}{peak} in an arena of {show('bytes', tables.summary['arena_bytes'])}. {LEFT_OUT}",
         x=axis("Instruction", -0.5, len(totals) - 0.5, whole=True),
         y=axis(f"Place in the arena ({unit})", 0, 1.05 * sizes.sum() / scale),
         legend={"peak": "Live at the peak"}
@@ -55,6 +56,7 @@ def memory(tables: Tables) -> Chart:
         lines=[Line("local", steps)],
         boxes=boxes,
         margin=margin,
+        inches=1.4 if single else 3.0,
     )
 
 

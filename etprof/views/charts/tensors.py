@@ -33,7 +33,7 @@ def histograms(reference: np.ndarray, actual: np.ndarray) -> Chart:
         y=Axis("Count (log scale)", y.low, y.high, ticks),
         legend={"torch": "Float model", "delegate": "Runtime"},
         lines=lines,
-        inches=1.3,
+        inches=1.6,
     )
 
 
@@ -64,5 +64,5 @@ def channels(reference: np.ndarray, actual: np.ndarray, op: str) -> Chart:
         y=y,
         legend={"drift": "SQNR of one channel"},
         dots=[Dot("drift", number, place(sqnr), f"channel {number}: {show('db', sqnr)}") for sqnr, number in shown],
-        inches=1.3,
+        inches=1.6,
     )

@@ -162,5 +162,5 @@ def spread(tables: Tables, row: Row) -> Chart:
         y=axis(_time_label(tables), 0, 1.1 * max(dot.y for dot in dots)),
         legend=legend(tables, {dot.colour for dot in dots}),
         dots=dots,
-        inches=1.3,
+        inches=1.6,
     )

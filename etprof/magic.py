@@ -1,0 +1,58 @@
+"""`%etprof model(x)`, after `%load_ext etprof`."""
+
+import ast
+import re
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.magic import needs_local_scope, no_var_expand
+
+from etprof.errors import EtprofError, stage
+
+if TYPE_CHECKING:
+    from etprof.results.profile import Profile
+
+_STAGE = "Reading the %etprof line"
+_USAGE = "one call, after any flags: %etprof --recipe int8 model(x, mask=m)"
+_NAMES = ("recipe", "backend", "out")  # taken as written, so that a variable called `int8` changes nothing
+_EXPRESSIONS = ("calibration", "samples", "threads", "runs", "dynamic_shapes", "clock_hz", "sram_budget")
+_FLAG = re.compile(r"""\s*--([\w-]+)(?:=|\s+)(\{.*?\}(?=\s)|"[^"]*"|'[^']*'|\S+)""")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    @no_var_expand
+    @needs_local_scope
+    def etprof(line: str, local_ns: dict[str, Any] | None = None) -> "Profile":
+        """Profile one call of a model on ExecuTorch: %etprof [--recipe int8] [--threads 2] model(x, mask=m)
+
+        --recipe, --backend and --out take a word, or a Python expression in braces. --calibration, --samples,
+        --threads, --runs, --dynamic-shapes, --clock-hz and --sram-budget take a Python expression, in braces if
+        it has spaces. `result = %etprof model(x)` keeps the profile.
+        """
+        model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
+        from etprof.workflows.profile import profile  # torch is slow to import, and a typo should not wait for it
+
+        return profile(model, args, kwargs, **options)
+
+    shell.register_magic_function(etprof, "line")
+
+
+def parse(line: str, namespace: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+    """The model, its arguments and keywords, and the options of `profile`. The model is not called."""
+    options = {}
+    with stage(_STAGE, _USAGE):
+        while flag := _FLAG.match(line):
+            name, value, line = flag[1].replace("-", "_"), flag[2], line[flag.end() :]
+            if name not in _NAMES + _EXPRESSIONS:
+                flags = ", ".join(f"--{each.replace('_', '-')}" for each in _NAMES + _EXPRESSIONS)
+                raise EtprofError(_STAGE, f"there is no flag --{flag[1]}", f"one of {flags}")
+            word = name in _NAMES and not value.startswith("{")
+            options[name] = value.strip("'\"") if word else eval(re.sub(r"^\{(.*)\}$", r"\1", value), namespace)
+        call = ast.parse(line.strip() or "None", mode="eval").body
+        if not isinstance(call, ast.Call):
+            raise EtprofError(_STAGE, f"{line.strip()!r} is not a call", _USAGE)
+        model = eval(ast.unparse(call.func), namespace)
+        call.func = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
+        args, kwargs = eval(ast.unparse(call), namespace)
+    if getattr(model, "__name__", "") == "forward":
+        model = getattr(model, "__self__", model)
+    return model, args, kwargs, options

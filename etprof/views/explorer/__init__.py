@@ -1,0 +1,40 @@
+"""The ipywidgets explorer. Its panels are the report's HTML, which is quick to draw and follows the theme."""
+
+import ipywidgets as widgets
+
+from etprof.analysis.tables import Tables
+from etprof.views import markup, report, rows, verdict
+from etprof.views.charts import accuracy, timing
+from etprof.views.explorer import detail
+from etprof.views.explorer.browser import Browser, error_measure, latency_measure, panel
+
+
+def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
+    table, macros = rows.of(tables), markup.macros()
+    picked = panel("", "etprof-detail")
+
+    def pick(row: rows.Row) -> None:
+        picked.value = detail.render(tables, row, tensors)
+
+    error = accuracy.error(tables, table)
+    pages = {
+        "Overview": [panel(markup.render("overview.html", **report.overview(tables, table)))],
+        "Latency": [Browser(tables, table, latency_measure(tables, table), pick).box],
+        "Error": [panel(macros.chart(error))],
+        "Timeline": [panel(macros.chart(timing.timeline(tables)))],
+    }
+    if not error.why:
+        pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
+    tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
+    source = panel(macros.caption(verdict.per_layer_source(tables)))
+
+    def turn(_: object = None) -> None:
+        page = tabs.titles[tabs.selected_index or 0]
+        picked.layout.display = None if page in ("Latency", "Error") else "none"
+        source.layout.display = "none" if page == "Overview" else None  # the overview states it itself
+
+    tabs.observe(turn, "selected_index")
+    turn()
+    style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
+    app = widgets.VBox([widgets.HTML(f"<style>{style}</style>", layout={"display": "none"}), tabs, source, picked])
+    return app.add_class("etprof-explorer")

@@ -1,0 +1,56 @@
+"""Everything that is known of one layer."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from etprof.analysis.layers import UNACCOUNTED
+from etprof.analysis.tables import Tables
+from etprof.errors import EtprofError
+from etprof.views import grids, markup
+from etprof.views.charts import tensors as tensor_charts
+from etprof.views.charts import timing
+from etprof.views.charts.shapes import Chart
+from etprof.views.rows import Row
+
+Tensors = Callable[[str], tuple[np.ndarray, np.ndarray]]
+
+_KINDS = {
+    "removed": "It ran in PyTorch, and the lowering removed it.",
+    "overhead": "The lowering added this work; the model has no such layer.",
+    "unmatched": "This kernel could not be tied to a layer with certainty.",
+    "eager": "PyTorch runs this as one operator, which is no layer of the exported model. Compare its module instead.",
+}
+
+
+def render(tables: Tables, row: Row, tensors: Tensors) -> str:
+    names = grids.headings(tables) | {"weight_bytes": "Float weights"}
+    kernels, ops, findings = tables.kernels, tables.torch_ops, tables.findings
+    if row.layer:
+        facts = tables.layers[tables.layers["layer"] == row.layer].drop(columns=["layer", "kind"]).iloc[0].to_dict()
+        facts["fallback_ms"] = facts["fallback_ms"] or None
+    else:
+        facts = {"module": row.module, "op": row.op, "torch_ms": row.torch_ms}
+        ops = ops[(ops["module"] == row.module) & (ops["torch_ms"] == row.torch_ms)]
+    pairs = list(grids.pairs(facts, names).items())
+    half = (len(pairs) + 1) // 2
+    return markup.render(
+        "detail.html",
+        name=row.name,
+        remark="The part of the run that no kernel accounts for." if row.layer == UNACCOUNTED else _KINDS.get(row.kind),
+        findings=findings[findings["layer"] == row.layer].to_dict("records") if row.layer else [],
+        facts=[dict(pairs[:half]), dict(pairs[half:])],
+        kernels=grids.grid(kernels[kernels["layer"] == row.layer], names, hide=("layer", *grids.KERNEL_PLACES)),
+        operators=grids.grid(ops[ops["layer"] == row.layer], names, hide=("layer", "module", "start_ms")),
+        charts=[timing.spread(tables, row), *_tensors(row, tensors)] if row.layer else [],
+    )
+
+
+def _tensors(row: Row, tensors: Tensors) -> list[Chart]:
+    if row.kind != "layer":
+        return []
+    try:
+        reference, actual = tensors(row.layer)
+    except EtprofError as error:
+        return [Chart("Values", str(error))]
+    return [tensor_charts.histograms(reference, actual), tensor_charts.channels(reference, actual, row.op)]

@@ -1,0 +1,79 @@
+import handmade
+import matplotlib
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from etprof import EtprofError
+from etprof.results.profile import Profile
+
+PLOTS = ["latency", "error", "timeline", "memory", "weights", "quantization", "sensitivity", "tradeoff"]
+
+
+def words(figure):
+    return " ".join(" ".join(each.get_text().split()) for each in figure.findobj(Text))
+
+
+@pytest.mark.parametrize("case", handmade.CASES)
+def test_every_plot_has_marks_or_says_why_and_names_its_source(case):
+    profile = Profile(handmade.CASES[case]())
+    for name in PLOTS:
+        figure = getattr(profile.plot, name)()
+        (ax,) = figure.axes
+        assert ax.has_data() or ax.texts[-1].get_text().endswith("."), name
+        assert profile.timing_source in words(figure), name
+
+
+@pytest.mark.parametrize("name", PLOTS[:-1])
+def test_a_hostile_name_is_drawn_as_text(name):
+    figure = getattr(Profile(handmade.tuned((handmade.HOSTILE, "=1+1", handmade.HOSTILE + "2"))).plot, name)()
+    assert figure._repr_png_().startswith(b"\x89PNG")  # as mathtext, the name would not parse
+    assert handmade.HOSTILE in words(figure)
+
+
+def test_latency_bars_are_as_long_as_the_times_and_the_rest_is_counted():
+    figure = Profile(handmade.chain()).plot.latency(by="module", top=2)
+    (ax,) = figure.axes
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["block", "head"]
+    assert [bar.get_width() for bar in ax.patches] == [6, 3, 18, 5, 10]  # delegate, portable, PyTorch; then head's
+    assert "Not shown: 3 more, with 2.00 ms (12.5%)" in words(figure)
+
+
+@pytest.mark.parametrize("name", ["latency", "timeline"])
+def test_an_estimate_does_not_share_an_axis_with_pytorch(name):
+    (ax,) = getattr(Profile(handmade.estimated(None)).plot, name)().axes
+    assert ax.get_xlabel() == "Estimated time (cycles)"
+    assert not any("PyTorch" in entry.get_text() for entry in ax.get_legend().texts)
+
+
+def test_pytorchs_fused_operators_are_owned_up_to():
+    assert "PyTorch spends 7.00 ms in operators" in words(Profile(handmade.fused_attention()).plot.latency())
+
+
+def test_infinities_have_ticks_of_their_own():
+    (ax,) = Profile(handmade.extreme()).plot.error().axes
+    ticks = dict(zip((label.get_text() for label in ax.get_yticklabels()), ax.get_yticks()))
+    assert list(ax.collections[0].get_offsets()[:, 1]) == [ticks["exact"], 30, ticks["−∞"], ticks["−∞"]]
+
+
+@pytest.mark.parametrize("case", ["tuned", "empty"])
+def test_plots_draw_on_the_users_axes(case):
+    figure, profile = Figure((12, 12)), Profile(handmade.CASES[case]())
+    for name, ax in zip(PLOTS, figure.subplots(4, 2).flat):
+        assert getattr(profile.plot, name)(ax=ax) is figure
+    figure.draw_without_rendering()
+    assert len(figure.axes) == len(PLOTS)
+
+
+def test_the_users_settings_and_open_figures_are_untouched():
+    from matplotlib import pyplot
+
+    before = matplotlib.rcParams.copy(), pyplot.get_fignums()
+    Profile(handmade.chain()).plot.latency()._repr_png_()
+    assert (matplotlib.rcParams.copy(), pyplot.get_fignums()) == before
+
+
+@pytest.mark.parametrize("options", [{"by": "kernel"}, {"by": "module", "depth": -1}, {"top": 0}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(EtprofError, match=list(options)[-1]):
+        Profile(handmade.chain()).plot.latency(**options)
