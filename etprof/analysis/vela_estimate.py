@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from etprof.analysis import operators
+from etprof.analysis.tosa_tensors import PERMUTES, Owner, owners
 from etprof.formats import tosa
 from etprof.formats.etdump import OPERATOR
 from etprof.formats.vela import Operation, Report
 from etprof.records.graph import Call
 from etprof.records.measurement import ESTIMATE, Event, Fact, Measurement, PeakTensor, Trace
 
-_PERMUTES = {"permute", "transpose", "t", "movedim", "swapaxes", "numpy_T", "mT", "pixel_shuffle", "pixel_unshuffle"}
+_UNKNOWN = Owner(None, "inner")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Partition:
     """The work of one delegate call."""
 
     graph: bytes  # in TOSA
-    handles: dict[str, int]  # the debug handle behind each tensor of the graph, in graph order
+    handles: dict[str, int]  # the debug handle behind each tensor of the graph
     report: Report
 
 
@@ -78,22 +79,26 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
     )
 
 
-def _events(index: int, partition: Partition, calls: dict[int, Call], macs_per_cycle: int) -> list[Event]:
+def _owners(partition: Partition, calls: dict[int, Call]) -> tuple[list[Owner], dict[str, Owner]]:
+    """Of the operators by their place, and of the tensors by their name."""
+    main, *others = tosa.blocks(partition.graph)
+    named = owners(main, {name: calls[handle] for name, handle in partition.handles.items() if handle in calls})
     # Vela does not say which block an operator is in, so with control flow on the NPU no place is certain.
-    blocks = tosa.results(partition.graph)
-    results = dict(enumerate(blocks[0])) if len(blocks) == 1 else {}
+    return [] if others else [named.get(each.result, _UNKNOWN) for each in main.operators], named
+
+
+def _events(index: int, partition: Partition, calls: dict[int, Call], macs_per_cycle: int) -> list[Event]:
+    by_place: dict[int | None, Owner] = dict(enumerate(_owners(partition, calls)[0]))
     events = []
     for operation in partition.report.operations:
-        result = "" if operation.source is None else results.get(operation.source, "")
-        call = calls.get(partition.handles.get(result, -1))
-        if operation.fused and not operation.cycles and call and call.op in operators.CLAMPS:
-            continue  # with no kernel of its own, it joins its producer's row
-        # Arm's passes and Vela both put an inserted transpose down to the layer next to it.
-        moves = "Transpose" in (operation.name, operation.source_name) and not operation.macs
-        overhead = "transpose" if moves and not (call and call.op in _PERMUTES) else ""
-        name = operation.name + " (fused)" * operation.fused
-        details = _details(operation, macs_per_cycle)
-        events.append(Event(index, name, (float(operation.cycles),), 0, call.id if call else "", overhead, details))
+        owner = by_place.get(operation.source, _UNKNOWN)
+        call, op = (owner.call.id, owner.call.op) if owner.call else ("", "")
+        # Vela inserts transposes of its own, and puts them down to the operator that needs them.
+        added = owner.role == "transposed" or (operation.name == "Transpose" and bool(op) and op not in PERMUTES)
+        if operation.fused and not operation.cycles and (added or op in operators.CLAMPS):
+            continue  # a clamp with no kernel of its own joins its producer's row
+        name, details = operation.name + " (fused)" * operation.fused, _details(operation, macs_per_cycle)
+        events.append(Event(index, name, (float(operation.cycles),), 0, call, "transpose" * added, details))
     return events
 
 
@@ -112,15 +117,10 @@ def _at_peak(partition: Partition, calls: dict[int, Call]) -> tuple[PeakTensor, 
     report = partition.report
     step = max(report.operations, key=lambda operation: operation.sram_bytes).step if report.operations else -1
     live = {tensor.address: tensor for tensor in report.tensors if tensor.first <= step <= tensor.last}
-    makers = {name: calls[handle] for name, handle in partition.handles.items() if handle in calls}
-    copies = {name for name in tosa.transposed(partition.graph) if name in makers and makers[name].op not in _PERMUTES}
-    last = {call.id: name for name, call in makers.items() if name not in copies}
-    roles = dict.fromkeys(last.values(), "output") | dict.fromkeys(copies, "transposed")
-    roles |= dict.fromkeys(tosa.inputs(partition.graph), "input")
-    found = []
+    found, named = [], _owners(partition, calls)[1]
     for tensor in sorted(live.values(), key=lambda tensor: -tensor.bytes):
-        role = "weights" if tensor.weights else roles.get(tensor.name, "inner")
-        found.append(PeakTensor(makers[tensor.name].id if tensor.name in makers else "", role, tensor.bytes))
+        owner = Owner(None, "weights") if tensor.weights else named.get(tensor.name, _UNKNOWN)
+        found.append(PeakTensor(owner.call.id if owner.call else "", owner.role, tensor.bytes))
     return tuple(found)
 
 

@@ -3,29 +3,34 @@
 import io
 import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from etprof.formats.flatbuffer import Table
 
-_TRANSPOSE = 61
+CONCAT, RESHAPE, SLICE, TRANSPOSE = 55, 57, 59, 61
 
 
-def results(graph: bytes) -> list[list[str]]:
-    """For each block, the name of each operator's first result. Vela refers to operators by their place here."""
-    return [[next(iter(operator.texts(4)), "") for operator in block.tables(1)] for block in _blocks(graph)]
+@dataclass(frozen=True)
+class Operator:
+    code: int
+    inputs: tuple[str, ...]
+    result: str  # the name of its first output
 
 
-def transposed(graph: bytes) -> set[str]:
-    """The names of the tensors that transposes make."""
-    operators = (operator for block in _blocks(graph) for operator in block.tables(1))
-    return {operator.texts(4)[0] for operator in operators if operator.number(0, "I") == _TRANSPOSE}
+@dataclass(frozen=True)
+class Block:
+    inputs: tuple[str, ...]
+    operators: tuple[Operator, ...]
 
 
-def inputs(graph: bytes) -> list[str]:
-    return _blocks(graph)[0].texts(3)
+def blocks(graph: bytes) -> list[Block]:
+    """The main block comes first. Control flow adds others."""
+    tables = (block for region in Table.at_offset(memoryview(graph)).tables(1) for block in region.tables(1))
+    return [Block(tuple(block.texts(3)), tuple(map(_operator, block.tables(1)))) for block in tables]
 
 
-def _blocks(graph: bytes) -> list[Table]:
-    return [block for region in Table.at_offset(memoryview(graph)).tables(1) for block in region.tables(1)]
+def _operator(table: Table) -> Operator:
+    return Operator(table.number(0, "I"), tuple(table.texts(3)), next(iter(table.texts(4)), ""))
 
 
 def compression_ratio(graphs: Sequence[bytes]) -> float:

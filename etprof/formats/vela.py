@@ -15,7 +15,6 @@ class Operation:
 
     name: str
     source: int | None  # the place, in its TOSA block, of the operator that it was made from
-    source_name: str
     cycles: int
     compute_cycles: int  # what it would take if it never waited for memory
     macs: int
@@ -64,9 +63,8 @@ def read(folder: Path) -> Report:
         place = int(source["ext_key"]) if source.get("ext_key", "").isdigit() else None
         figures = (int(row[column]) for column in ("op_cycles", "npu_cycles", "mac_count", "staging_usage"))
         cycles, compute, macs, sram = figures
-        made_from = place, source.get("operator", "")
         operations.append(
-            Operation(row["operator"], *made_from, cycles, compute, macs, sram, steps[row["id"]], row["id"] in fused)
+            Operation(row["operator"], place, cycles, compute, macs, sram, steps[row["id"]], row["id"] in fused)
         )
     return Report(
         tuple(operations),
