@@ -9,15 +9,21 @@ from typing import TYPE_CHECKING, Any
 from etprof.errors import EtprofError
 
 if TYPE_CHECKING:
+    from etprof.analysis.tolerances import tolerances as tolerances
     from etprof.formats.folder import Artifacts as Artifacts
     from etprof.records.recipe import Recipe as Recipe
+    from etprof.results.comparison import Comparison as Comparison
+    from etprof.results.history import history as history
     from etprof.results.profile import Profile as Profile
+    from etprof.workflows.compare import compare as compare
     from etprof.workflows.doctor import doctor as doctor
+    from etprof.workflows.gate import check as check
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.profile import profile as profile
     from etprof.workflows.steps import generate_etdump as generate_etdump
     from etprof.workflows.steps import generate_etrecord as generate_etrecord
+    from etprof.workflows.sweep import sweep as sweep
     from etprof.workflows.tune import sensitivity as sensitivity
     from etprof.workflows.tune import tune as tune
 
@@ -25,17 +31,23 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Artifacts": "formats.folder",
+    "Comparison": "results.comparison",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
+    "check": "workflows.gate",
+    "compare": "workflows.compare",
     "doctor": "workflows.doctor",
-    "sensitivity": "workflows.tune",
-    "tune": "workflows.tune",
     "generate_etdump": "workflows.steps",
     "generate_etrecord": "workflows.steps",
+    "history": "results.history",
     "inspect": "workflows.inspect",
     "load": "workflows.load",
     "load_ipython_extension": "magic",
     "profile": "workflows.profile",
+    "sensitivity": "workflows.tune",
+    "sweep": "workflows.sweep",
+    "tolerances": "analysis.tolerances",
+    "tune": "workflows.tune",
 }
 __all__ = ["EtprofError", *_HOMES]
 

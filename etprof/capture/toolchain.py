@@ -10,6 +10,7 @@ import os
 import platform
 import random
 import re
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -67,7 +68,21 @@ def environment(threads: int | None) -> dict[str, Fact]:
         "cores": os.cpu_count(),
         "threads": threads,
         "date": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "commit": _commit(),
     }
+
+
+def _commit() -> str | None:
+    """The tag or commit of the working directory. `git describe --dirty` would lock and rewrite the index."""
+
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
+
+    try:
+        return git("describe", "--tags", "--always") + "-dirty" * bool(git("status", "--porcelain", "-uno"))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
 
 
 @contextmanager

@@ -91,9 +91,13 @@ class Profile(Tables):
             _ = profile.summary, profile.findings, profile.memory, profile.quantization, profile.outputs, profile.notes
         return profile
 
-    def save(self, path: files.FilePath) -> Path:
-        """Write the raw samples and the environment as JSON, which `etprof.load` reads."""
-        return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": self.entry_for(path)}))
+    def save(self, path: files.FilePath, *, label: str | None = None) -> Path:
+        """Write the raw samples and the environment as JSON, which `etprof.load` reads. `label` is for a history."""
+        entry = self.entry_for(path)
+        if label is not None:
+            labelled = replace(self.measurement, environment=self.environment | {"label": str(label)})
+            entry = replace(entry, measurement=labelled)
+        return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": entry}))
 
     @property
     def plot(self) -> "Plots":

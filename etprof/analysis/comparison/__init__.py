@@ -1,0 +1,1 @@
+"""Several profiles side by side."""

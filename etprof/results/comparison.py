@@ -1,0 +1,109 @@
+"""Several variants' results side by side. Views are imported when first used."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etprof.analysis.comparison.tables import ComparisonTables
+from etprof.analysis.comparison.variants import check_names
+from etprof.errors import EtprofError
+from etprof.formats import files, saved
+from etprof.results.profile import Profile
+
+if TYPE_CHECKING:
+    from etprof.views.comparison.plots import Plots
+
+
+def profile_of(given: Profile | files.FilePath) -> Profile:
+    """A profile, or the one saved at a path."""
+    if isinstance(given, Profile):
+        return given
+    if isinstance(given, Comparison):
+        raise EtprofError("Reading the arguments", "a comparison is not one profile", 'one variant: comparison["int8"]')
+    document = saved.read(given)
+    if document.kind != "profile" or "" not in document.profiles:
+        raise files.refusal(given, "it does not hold one profile", 'save one variant: comparison["int8"].save(...)')
+    return Profile.restored(document.profiles[""], given)
+
+
+class Comparison(ComparisonTables):
+    """Named profiles, or paths of saved ones. An `EtprofError` stands for a variant that failed."""
+
+    def __init__(self, variants: Mapping[str, Profile | files.FilePath | EtprofError]) -> None:
+        advice = 'a mapping from names to profiles, as in Comparison({"before": a, "after": b})'
+        if not isinstance(variants, Mapping):
+            raise EtprofError("Reading the arguments", f"the variants are a {type(variants).__name__}", advice)
+        check_names(variants, "variants", advice)
+        self._profiles = {name: profile_of(v) for name, v in variants.items() if not isinstance(v, EtprofError)}
+        super().__init__({name: self._profiles.get(name) or str(each) for name, each in variants.items()})
+
+    def __getitem__(self, name: str) -> Profile:
+        if name in self.failures:
+            raise EtprofError(f"The variant {name!r}", self.failures[name])
+        if name not in self._profiles:
+            raise EtprofError("Finding the variant", f"there is no {name!r}", f"one of {list(self.variants)}")
+        return self._profiles[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variants)
+
+    def __len__(self) -> int:
+        return len(self.variants)
+
+    def save(self, path: files.FilePath) -> Path:
+        """Write every variant's raw samples as one JSON file, which `etprof.load` reads."""
+        entries = {name: profile.entry_for(path) for name, profile in self._profiles.items()}
+        document = saved.Document("etprof", saved.VERSION, "comparison", entries, self.failures, tuple(self.variants))
+        return saved.write(path, document)
+
+    @classmethod
+    def restored(cls, document: saved.Document, path: files.FilePath) -> "Comparison":
+        """The inverse of `save`."""
+        with files.reading(path, "save the result again"):
+            found: dict[str, Any] = {name: Profile.restored(entry, path) for name, entry in document.profiles.items()}
+            found |= {name: _Saved("", cause) for name, cause in document.failures.items()}
+            return cls({name: found[name] for name in document.order} | found)
+
+    @property
+    def plot(self) -> "Plots":
+        from etprof.views.comparison.plots import Plots
+
+        return Plots(self)
+
+    def explore(self) -> Any:
+        """The ipywidgets explorer: the overview, the layers that differ, and each variant's own explorer."""
+        from etprof.views.comparison import explorer
+
+        return explorer.explore(self, lambda name: self[name].explore())
+
+    def to_html(self, path: files.FilePath) -> Path:
+        """Write the report: one file that needs neither a network nor Python."""
+        from etprof.views.comparison import report
+
+        return files.write_text(path, report.page(self), report.SIGNATURE)
+
+    def to_markdown(self, path: files.FilePath | None = None) -> str:
+        """The table and the largest per-layer differences, for a pull request. Also written to `path`, if given."""
+        from etprof.views.comparison import text
+
+        content = text.markdown(self)
+        if path is not None:
+            files.write_text(path, content, text.SIGNATURE)
+        return content
+
+    def __repr__(self) -> str:
+        from etprof.views.comparison import text
+
+        return text.summary(self)
+
+    def _repr_html_(self) -> str:
+        from etprof.views.comparison import report
+
+        return report.cell(self)
+
+
+class _Saved(EtprofError):
+    """A file holds a failure's whole message."""
+
+    def __str__(self) -> str:
+        return self.cause

@@ -1,0 +1,1 @@
+"""Views of several profiles: a comparison, a history and the gate's verdict."""

@@ -1,0 +1,51 @@
+"""The gate's verdict, for a terminal or a test report."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from etprof.analysis.gate import Change
+from etprof.views.wording import count, printable, show
+
+NAMES = {
+    "et_ms": "Time",
+    "sqnr_db": "SQNR",
+    "pte_bytes": "Program size",
+    "arena_bytes": "Arena",
+    "et_cycles": "Cycles",
+    "sram_peak_bytes": "SRAM",
+}
+_LAYERS = 5
+
+
+def text(judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> str:
+    failed = sum(change.exceeds(limit) for change, limit in judged)
+    lines = [f"FAILED: {failed} of {count(len(judged), 'limit')} exceeded" if failed else "Passed"]
+    lines += [line for change, limit in judged for line in _lines(change, limit)]
+    return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in notes)]))
+
+
+def _lines(change: Change, limit: float) -> Iterator[str]:
+    figure = change.figure
+    if figure == "sqnr_db":
+        amount = f"{'a rise' if change.change < 0 else 'a drop'} of {show('drop_db', abs(change.change))}"
+        amount += f", limit {limit:g} dB"
+    else:
+        amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
+        amount += f" ± {change.noise:.1f}% after allowing for the machine" * bool(change.noise) + f", limit {limit:g}%"
+    unsure = "; over it, but within the noise" * (change.change > limit and not change.exceeds(limit))
+    values = f"{show(figure, change.baseline)} to {show(figure, change.new)}"
+    yield f"  {'FAIL' if change.exceeds(limit) else 'ok  '}  {NAMES[figure]}: {values} ({amount}{unsure})"
+    for layer, part in list(change.layers.items())[:_LAYERS]:
+        yield f"          {layer}: {_part(figure, part)}"
+    if len(change.layers) > _LAYERS:
+        yield f"          and {count(len(change.layers) - _LAYERS, 'more layer')}"
+
+
+def _part(figure: str, part: float) -> str:
+    if figure == "sqnr_db":
+        return f"its own SQNR {'fell' if part > 0 else 'rose'} by {show('drop_db', abs(part))}"
+    if figure == "pte_bytes":
+        return f"{show('bytes', abs(part))} {'more' if part > 0 else 'less'} of float weights"
+    if math.isinf(part):
+        return "not counted"
+    return f"{'adds' if part > 0 else 'saves'} {abs(part):.1f}% of the baseline's total"
