@@ -52,7 +52,8 @@ def page(tables: Tables) -> str:
         sensitivity=accuracy.sensitivity(tables, _BARS),
         tradeoff=accuracy.tradeoff(tables),
         trials=grids.grid(tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}),
-        tree=_tree(table, "", rows.total(row.time for row in table)),
+        tree=_tree(_top_level(table), "", rows.total(row.time for row in table)),
+        resolution=verdict.resolution(tables),
         unit=tables.unit,
         names=names,
         with_torch=verdict.side_by_side(tables),
@@ -67,7 +68,12 @@ def page(tables: Tables) -> str:
     )
 
 
-def _tree(table: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
+def _top_level(table: Sequence[Row]) -> list[Row]:
+    """The root's own calls fold too: a transformer has dozens, and they would bury its modules."""
+    return [group if len(group.members) > 1 else group.members[0] for group in rows.grouped(table, "module")]
+
+
+def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
     """A module with most of the time starts unfolded."""
     return [
         {
@@ -76,7 +82,7 @@ def _tree(table: Sequence[Row], module: str, whole: float) -> list[dict[str, Any
             "share": 100 * row.time / whole if whole > 0 else rows.NAN,
             "widths": {part: round(100 * time / whole, 2) for part, time in row.parts.items()},
             "open": row.time > whole / 2 and row.kind == "layer",
-            "children": _tree(row.members, row.module, whole) if row.members else [],
+            "children": _tree(rows.children(row.members, row.module), row.module, whole) if row.members else [],
         }
-        for row in rows.children(table, module)
+        for row in level
     ]

@@ -10,6 +10,7 @@ import numpy as np
 from etprof.analysis.layers import UNACCOUNTED
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.program import XNNPACK
 from etprof.views import rows
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, label, show
@@ -53,6 +54,13 @@ def per_layer_source(tables: Tables) -> str:
     eager = " and from torch.profiler" if tables.measurement.eager else ""
     headline = ", so they need not add up to the untraced headline" if "et" in tables.measurement.timings else ""
     return f"{tables.timing_source} Per-layer times are medians from traced runs{eager}{headline}."
+
+
+def resolution(tables: Tables) -> str:
+    """Why a kernel reads 0, if one does."""
+    kernels = tables.kernels
+    zeros = origin(tables) == HOST and (kernels.loc[kernels["backend"] == XNNPACK, "et_ms"] == 0).any()
+    return "XNNPACK counts whole microseconds, so a shorter kernel reads 0." if zeros else ""
 
 
 def build(tables: Tables) -> str:
@@ -128,11 +136,11 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     whole = rows.total(row.time for row in table)
     timed = [row for row in rows.ranked(table, "time") if row.time > 0 and row.layer != UNACCOUNTED]
     if not timed:
-        return ""
+        return resolution(tables)
     kind = {ESTIMATE: "estimated", HOST: "traced"}.get(origin(tables) or "", "dump's")
     top = ", then ".join(f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in timed[:3])
     portable = 100 * sum(row.parts.get("portable", 0) for row in table) / whole
-    outside = f" Portable kernels, outside any delegate, take {portable:.0f}%." if portable >= 5 else ""
+    outside = f" Portable kernels, outside any delegate, take {portable:.0f}% of the run." if portable >= 5 else ""
     rest = sum(row.time for row in table if row.layer == UNACCOUNTED)
     between = f" No kernel accounts for {100 * rest / whole:.0f}%." if rest > 0.1 * whole else ""
     return f"The costliest in the {kind} run is {top}.{outside}{between}"

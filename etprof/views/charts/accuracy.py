@@ -112,7 +112,8 @@ def quantization(tables: Tables, top: int | None) -> Chart:
     some = f"The {len(shown)} of {len(table)} tensors with the lowest SQNR, in run order. " * (len(shown) < len(table))
     return Chart(
         title,
-        caption=f"{some}Heights are square roots of counts. The SQNR is that of quantizing this tensor alone.",
+        caption=f"{some}Heights are square roots of counts. "
+        "On the right are the range, the levels used, and the SQNR of quantizing this tensor alone.",
         x=Axis("Place in the tensor's own range (%)", -10, 110, [(each, str(each)) for each in range(0, 101, 25)]),
         y=Axis("", 0, len(shown), ticks),
         legend={"delegate": "Values", "drift": "Smallest to largest"} | ({"local": "Clipped"} if dots else {}),

@@ -61,7 +61,7 @@ def latency(tables: Tables, table: Sequence[Row], by: str, depth: int | None, to
     if by == "module" and not rows.has_layers(tables):
         return Bars(title, "No kernel is tied to a module. That takes the program's ETRecord and its .pte.")
     shown, rest = groups[:top], rows.merged("", groups[top:] if top else [])
-    remarks = []
+    remarks = [verdict.resolution(tables)] if any(row.time == 0 and row.kind == "layer" for row in shown) else []
     if rest.time > 0:
         eager = f", and {show('ms', rest.torch_ms)} in PyTorch" * (verdict.side_by_side(tables) and rest.torch_ms > 0)
         share = show("pct", 100 * rest.time / whole)
@@ -129,7 +129,7 @@ def timeline(tables: Tables) -> Chart:
     ]
     return Chart(
         title,
-        caption=placement(tables),
+        caption=f"{placement(tables)} {verdict.resolution(tables)}".strip(),
         x=axis(_time_label(tables), 0, max(box.x + box.width for box in boxes)),
         y=Axis("", 0, len(tracks), [(level + 0.5, name) for level, name in enumerate(tracks)]),
         legend=legend(tables, {box.colour for box in boxes}),

@@ -1,0 +1,33 @@
+import re
+import runpy
+from pathlib import Path
+
+import nbformat
+import pytest
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.mark.slow
+@every_notebook
+def test_a_tutorial_runs_from_top_to_bottom(path):
+    cells = code_cells(runpy.run_path(str(FOLDER / "run.py"))["executed"](path))
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+
+
+@every_notebook
+def test_a_tutorial_is_committed_with_its_results_and_nothing_of_the_machine(path):
+    cells = code_cells(nbformat.read(path, as_version=4))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert outputs and all(cell.execution_count for cell in cells), "run notebooks/run.py on it"
+    for output in outputs:
+        data = output.get("data", {})
+        text = "".join([output.get("text", ""), data.get("text/plain", ""), data.get("text/html", "")])
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        assert not any("widget" in kind for kind in data)
+        assert not re.search(r"(?<![\w.])/(home|root|Users|tmp|var|work|opt)/", text)
