@@ -92,7 +92,7 @@ class Changes:
             raise EtprofError("Checking", "the baseline's runs took no time", _ADVICE["et_ms"])
         found = gate_timing.slowdown(self._new, self._old)
         remark = (
-            "There are no PyTorch times for unchanged work, so a machine that was slower throughout reads as a slowdown."
+            "There are no PyTorch times for unchanged work, so a slower machine reads as a slowdown."
             if math.isnan(found.drift)
             else f"PyTorch took {found.drift:.2f} times as long as in the baseline for the work that did not change."
         )

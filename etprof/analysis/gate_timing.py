@@ -28,11 +28,11 @@ class Level:
     @classmethod
     def of(cls, samples: Sequence[float] | np.ndarray, tick: float = 0.0) -> "Level":
         values = np.asarray(samples, float)
-        values = values[~np.isnan(values)]
+        values = np.sort(values[~np.isnan(values)])
         if not values.size:
             return cls()
-        fastest, low, quartile = map(float, np.percentile(values, [0, 10, 25]))
-        return cls(low, max(quartile - fastest, tick, _FEW_NOISE * low * (values.size < _FEW)))
+        low, fastest = float(np.percentile(values, 10)), values[: max(_FEW, values.size // 10 + 1)]
+        return cls(low, max(float(np.ptp(fastest)), tick, _FEW_NOISE * low * (values.size < _FEW)))
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def _row(name: str, good: Mapping[str, Tables]) -> dict[str, Any]:
         "speedup_vs_fp32": versus_fp32,
         "speedup_vs_first": _speedup(own, first),
         "size_vs_fp32": ratio(summary["pte_bytes"], fp32_bytes),
-        "compression_ratio": ratio(fp32_bytes, summary["pte_bytes"]),
+        "compression_vs_fp32": ratio(fp32_bytes, summary["pte_bytes"]),
+        "compression_ratio": summary.get("compression_ratio", NAN),  # Arm's, of the TOSA graph
         "compiled_ms": compiled,
         "speedup_vs_compiled": ratio(compiled, et_ms),
         "quantized_eager_ms": eager_q,

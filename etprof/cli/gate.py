@@ -1,0 +1,31 @@
+"""Fail if a saved profile is worse than a baseline."""
+
+from argparse import ArgumentParser, Namespace
+
+import etprof
+
+_LIMITS = {
+    "slowdown": "time, beyond the machine's noise",
+    "sqnr_drop": "any output's SQNR",
+    "size_growth": "the size of the .pte",
+    "memory_growth": "the planned arena",
+    "cycles_growth": "cycles, from an Ethos-U estimate or a dump",
+    "sram_growth": "peak SRAM, from an Ethos-U estimate",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("new", metavar="NEW.json", help="the saved profile to judge")
+    parser.add_argument("--baseline", metavar="OLD.json", required=True, help="the saved profile to hold it against")
+    for name, figure in _LIMITS.items():
+        unit = "DB" if name == "sqnr_drop" else "PERCENT"
+        parser.add_argument(f"--max-{name.replace('_', '-')}", type=float, metavar=unit, help=f"limit on {figure}")
+
+
+def run(arguments: Namespace) -> int:
+    limits = {f"max_{name}": getattr(arguments, f"max_{name}") for name in _LIMITS}
+    if all(limit is None for limit in limits.values()):
+        raise etprof.EtprofError("Reading the arguments", "no limit was given", "--max-slowdown 10, or see --help")
+    verdict = etprof.check(arguments.new, arguments.baseline, **limits)
+    print(verdict)
+    return 0 if verdict else 1
