@@ -40,9 +40,11 @@ def sram_over_budget(tables: "Tables") -> Iterator[Finding]:
         message += f" Also over: {', '.join(others[:_LISTED])}"
         message += f" and {len(others) - _LISTED} more." if len(others) > _LISTED else "."
     fix = (
-        f"Shrink those tensors by {math.ceil(100 * (1 - budget / peak))}%, with fewer channels, an earlier stride or a "
-        f"smaller input. Or trade cycles for memory: options={{'vela_flags': ['--arena-cache-size={budget}']}}."
+        f"Shrink those tensors by {math.ceil(100 * (1 - budget / peak))}%, with an earlier stride, a smaller input or "
+        "fewer channels (Vela stores them in groups of 16)."
     )
+    if not any("--arena-cache-size" in flag for flag in tables.measurement.recipe.options.get("vela_flags", ())):
+        fix += f" Or try trading cycles for memory: options={{'vela_flags': ['--arena-cache-size={budget}']}}."
     module = layers.loc[layers["layer"] == layer, "module"]
     yield Finding("sram-over-budget", "error", layer, next(iter(module), ""), message, fix, 100 * (peak / budget - 1))
 
