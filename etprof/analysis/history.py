@@ -5,8 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from etprof.analysis import gate_timing
 from etprof.analysis.comparison import clocks, variants
 from etprof.analysis.gate import Changes
+from etprof.analysis.layers import NAN, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 
@@ -25,7 +27,8 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
         environment, series = profile.environment, _series(profile)
         label = environment.get("label") or environment.get("commit") or file.removesuffix(".json")
         row = {"series": series, "label": str(label), "date": dates[file]}
-        row |= {figure: profile.summary[figure] for figure in STEPS} | _moves(profile, last.get(series))
+        row |= {figure: profile.summary[figure] for figure in STEPS} | {"p10_ms": _judged_ms(profile)}
+        row |= _moves(profile, last.get(series))
         rows.append(row | {"times": clocks.origin(profile), "commit": environment.get("commit") or "", "file": file})
         last[series] = profile
     return pd.DataFrame(rows)
@@ -33,6 +36,14 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
 
 def _date(profile: Tables) -> pd.Timestamp:
     return pd.to_datetime(str(profile.environment.get("date")), utc=True, errors="coerce")
+
+
+def _judged_ms(profile: Tables) -> float:
+    """The level at which the gate reads the samples. A median can rise while this falls."""
+    scale = 1.0 if clocks.untraced_on_host(profile) else scales(profile.measurement.trace)[0]
+    return (
+        NAN if profile.summary["estimated"] else scale * gate_timing.Level.of(gate_timing.samples(profile)).value or NAN
+    )
 
 
 def _series(profile: Tables) -> str:

@@ -48,7 +48,7 @@ def groups(profiles: Iterable[Tables]) -> dict[str, str]:
 def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     """One row for each variant and merged layer, with its differences from the first variant."""
     merged = groups(profiles.values())
-    members = defaultdict(list)
+    members: dict[str, list[str]] = defaultdict(list)
     for call, layer in merged.items():
         members[layer] += [call] * (call != layer and layer not in _LOOSE.values())
     own = {name: _rows(tables, merged) for name, tables in profiles.items()}
@@ -61,8 +61,8 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
         for layer, fused in members.items():
             new, old = own[name].get(layer, {"kind": "absent"}), own[first].get(layer, {"kind": "absent"})
             row = {"variant": name, "layer": layer, "fused": tuple(fused)} | new
-            if call := described.get(layer):
-                row |= {"module": call.module, "op": call.op}
+            if lead := described.get(layer):
+                row |= {"module": lead.module, "op": lead.op}
             for column in ("et_ms", "et_cycles") * timed:
                 if column in new or column in old:
                     row[_DELTAS[column]] = _time(new, column) - _time(old, column)

@@ -18,7 +18,7 @@ MUTED = "#707070"
 
 _COLOURS = [COLOURS[name] for name in ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")]
 _MARKERS = "osD^vPX"
-_NEAR_EXACT_DB = 80
+_NEAR_EXACT_DB = 100
 
 
 def figure(title: str, caption: str, inches: float) -> Figure:
@@ -46,7 +46,15 @@ def style(number: int) -> dict[str, Any]:
 def legend(ax: Axes, entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
     """The names are set afterwards, since a legend drops one that starts with an underscore."""
     keys = [Line2D([], [], linestyle="", **look) for _, look in entries]
-    made = ax.legend(keys, ["-"] * len(keys), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8.5)
+    made = ax.legend(
+        keys,
+        ["-"] * len(keys),
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        fontsize=8.5,
+        labelspacing=0.8,
+    )
     for text, (name, _) in zip(made.get_texts(), entries):
         text.set(text=name, **LITERAL)
 
@@ -55,7 +63,7 @@ def sqnr_axis(ax: Axes, values: Iterable[float]) -> Callable[[float], float]:
     """Where each SQNR goes. Float32's 120 dB would squash the rest, so it sits on a top line of its own."""
     known = [value for value in values if not math.isnan(value)]
     finite = [value for value in known if math.isfinite(value)]
-    usual = [value for value in finite if value < _NEAR_EXACT_DB] or finite or [0.0, _NEAR_EXACT_DB]
+    usual = [value for value in finite if value < _NEAR_EXACT_DB] or [0.0, _NEAR_EXACT_DB - 10.0]
     scale = axis("", min(usual) - 1, max(usual) + 1, 0.08)
     step = (scale.high - scale.low) / 8
     low, high, ticks = scale.low, scale.high, list(scale.ticks)

@@ -45,7 +45,10 @@ def time_of(tables: Tables) -> float:
 
 
 def time_text(tables: Tables) -> str:
-    return duration(time_of(tables), tables.unit) + _SOURCE.get(clocks.origin(tables), "")
+    """An estimate has no time for a layer that runs on the CPU."""
+    layers = tables.layers
+    partial = tables.summary["estimated"] and (layers["kind"].eq("layer") & layers["et_cycles"].isna()).any()
+    return "≥ " * bool(partial) + duration(time_of(tables), tables.unit) + _SOURCE.get(clocks.origin(tables), "")
 
 
 def main(comparison: ComparisonTables) -> Grid:
@@ -147,7 +150,7 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
 
     def bar(name: str, time: float) -> Bar:
         colour = "limit" if name == comparison.baseline else "delegate"
-        return Bar({colour: time} if known(time) else {}, f"{duration(time, first.unit)}  {shortened(name, 18)}")
+        return Bar({colour: time} if known(time) else {}, f"{duration(time, first.unit)} · {shortened(name, 18)}")
 
     left_out = [name for name in comparison.succeeded if name not in names]
     caption = f"The {len(slowest)} costliest of {len(times)} rows. " * (len(slowest) < len(times))

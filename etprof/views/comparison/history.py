@@ -13,6 +13,7 @@ from etprof.views.grids import Column, Grid
 from etprof.views.wording import printable, shortened, show
 
 _PANELS = {"et_ms": "Time (ms)", "et_cycles": "Cycles", "sqnr_db": "SQNR (dB)", "pte_bytes": "Size (KiB)"}
+_HEADINGS = NAMES | {"p10_ms": "10th percentile"}
 _RINGS = {"worse": {"markeredgecolor": COLOURS["local"]}, "better": {"markeredgecolor": COLOURS["drift"]}}
 _RING = {"marker": "o", "markersize": 13, "markerfacecolor": "none", "markeredgewidth": 1.6}
 
@@ -22,10 +23,13 @@ def plot(table: pd.DataFrame) -> Figure:
     points = list(zip(table["label"], table.groupby(["series", "label"]).cumcount()))
     places = {point: index for index, point in enumerate(dict.fromkeys(points))}
     table = table.assign(place=[places[point] for point in points], pte_bytes=table["pte_bytes"] / 1024)
-    table["et_ms"] = table["et_ms"].where(table["times"] != "estimate")  # an estimate is shown as its cycles
+    # The line follows what was judged. An estimate has no such level, and is shown as its cycles.
+    table = table.assign(et_ms=table["p10_ms"], median=table["et_ms"].where(table["p10_ms"].notna()))
     panels = [figure for figure in _PANELS if table[figure].notna().any()] or ["et_ms"]
-    caption = "Times are medians, measured on the host unless the series says otherwise. A ring marks a move beyond "
-    caption += "the noise, from the point before. A dotted step is a change of machine, and its time is not judged."
+    caption = (
+        "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless the series says "
+        "otherwise. A ring marks a move beyond the noise. A dotted step is a change of machine: its time is not judged."
+    )
     made = canvas.figure("History", caption, 1.6 + 1.5 * len(panels))
     axes = made.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     styles = {name: canvas.style(number + 1) for number, name in enumerate(table["series"].unique())}
@@ -35,13 +39,15 @@ def plot(table: pd.DataFrame) -> Figure:
         for name, own in table.groupby("series", sort=False):
             across, up = own["place"].tolist(), own[figure].map(height).tolist()
             ax.plot(across, up, linestyle="", markersize=5, **styles[name])
+            if figure == "et_ms":
+                ax.vlines(across, up, own["median"], styles[name]["color"], alpha=0.3, linewidth=3)
             for end, row in enumerate(own.itertuples()):
                 step, dashes = slice(max(end - 1, 0), end + 1), ":" if row.other_machine else "-"
                 ax.plot(across[step], up[step], linestyle=dashes, linewidth=1.2, color=styles[name]["color"])
                 for way in (way for way in _RINGS if figure in getattr(row, way)):
                     ax.plot(across[end], up[end], **_RING, **_RINGS[way])
-        if figure != "sqnr_db" and table[figure].max() > 0:
-            ax.set_ylim(0, 1.2 * table[figure].max())
+        if figure != "sqnr_db" and (most := table["median" if figure == "et_ms" else figure].max()) > 0:
+            ax.set_ylim(0, 1.2 * most)
     ticks = range(0, len(places), -(-len(places) // 30))
     labels = [shortened(label, 24) for label, _ in places]
     turned = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} | canvas.LITERAL
@@ -55,7 +61,8 @@ def text(table: pd.DataFrame, notes: Sequence[str]) -> str:
     blocks = []
     for name, own in table.groupby("series", sort=False):
         figures = [figure for figure in _PANELS if own[figure].notna().any()]
-        columns = [Column("label", "Label", False), *(Column(figure, NAMES[figure], True) for figure in figures)]
+        figures[1:1] = ["p10_ms"] * bool(own["p10_ms"].count())
+        columns = [Column("label", "Label", False), *(Column(figure, _HEADINGS[figure], True) for figure in figures)]
         rows = [
             [(cell, "") for cell in (row["label"], *(show(figure, row[figure]) for figure in figures), _moved(row))]
             for _, row in own.iterrows()

@@ -42,16 +42,16 @@ class Plots:
         axes = [ax] if ax else list(made.subplots(1, len(panels), squeeze=False, sharey=True)[0])
         height = canvas.sqnr_axis(axes[0], (good[name].summary["sqnr_db"] for name in shown))
         sizes = {name: size for name in shown if known(size := good[name].summary["pte_bytes"])}
-        for each, names in zip(axes, panels):
-            canvas.tidy(each, self._clock_label(names[0]), "Output SQNR (dB)" * (each is axes[0]))
+        for panel, names in zip(axes, panels):
+            canvas.tidy(panel, self._clock_label(names[0]), "Output SQNR (dB)" * (panel is axes[0]))
             for name in sorted(names, key=lambda name: -sizes.get(name, 0)):
                 area = max(_AREA * sizes.get(name, 0) / max(sizes.values(), default=1), _LEAST_AREA)
                 point = content.time_of(good[name]), height(good[name].summary["sqnr_db"])
-                each.scatter(*point, area, self._styles[name]["color"], alpha=0.85, edgecolors="white", zorder=3)
+                panel.scatter(*point, area, self._styles[name]["color"], alpha=0.85, edgecolors="white", zorder=3)
                 number = str(shown.index(name) + 1)
                 offset = (area**0.5 / 2 + 2, 0)
-                each.annotate(number, point, offset, textcoords="offset points", va="center", fontsize=8.5)
-            each.set_xlim(0, 1.15 * max(content.time_of(good[name]) for name in names) or 1)
+                panel.annotate(number, point, offset, textcoords="offset points", va="center", fontsize=8.5)
+            panel.set_xlim(0, 1.15 * max(content.time_of(good[name]) for name in names) or 1)
         entries = [(self._entry(n, name), self._styles[name] | {"marker": "o"}) for n, name in enumerate(shown, 1)]
         canvas.legend(axes[-1], entries)
         return made
@@ -91,8 +91,8 @@ class Plots:
         canvas.tidy(ax, "", "SQNR (dB)")
         height = canvas.sqnr_axis(ax, rows["sqnr_db"])
         for name, own in rows.groupby("variant", sort=False):
-            look = self._styles[name] | {"markersize": 4 if len(layers) < 80 else 1.5, "linewidth": 1.2}
-            ax.plot(own["layer"].map(place), own["sqnr_db"].map(height), **look)
+            size = 4 if len(layers) < 80 else 1.5
+            ax.plot(own["layer"].map(place), own["sqnr_db"].map(height), markersize=size, lw=1.2, **self._styles[name])
         ticks = range(0, len(layers), -(-len(layers) // 24))
         names = [shortened(layers[tick], 30) for tick in ticks]
         ax.set_xticks(ticks, names, rotation=45, ha="right", rotation_mode="anchor", fontsize=7.5, **canvas.LITERAL)

@@ -1,0 +1,42 @@
+"""Runs of a four-layer model, built by hand, for the gate and the history."""
+
+from dataclasses import replace
+
+import handmade
+
+import etprof
+
+MODULES = ("a", "b", "c", "d")  # 1, 2, 3 and 4 ms
+
+
+def run(et=1.0, torch=1.0, layers=None, grown=False, spikes=False, **environment):
+    """`et` and `torch` multiply all of one side's times, and `layers` those of single modules on the runtime.
+
+    Layers that have `grown` also have more MACs, and are as much slower in PyTorch. With `spikes`, two runs in three
+    are interrupted.
+    """
+    m, factors = handmade.chain(MODULES), {handmade.layer_id(name): each for name, each in (layers or {}).items()}
+    work = factors if grown else {}
+
+    def samples(ms):
+        return tuple(ms * (1 + number / 3000) * (2 if spikes and number % 3 else 1) for number in range(30))
+
+    def total(series):
+        return tuple(map(sum, zip(*(each.durations for each in series))))
+
+    events = [replace(e, durations=samples(et * factors.get(e.call, 1) * e.durations[1])) for e in m.trace.events[1:]]
+    eager = [replace(op, durations=samples(torch * work.get(op.call, 1) * op.durations[1])) for op in m.eager]
+    return etprof.Profile(
+        replace(
+            m,
+            calls=tuple(replace(call, macs=call.macs * work.get(call.id, 1)) for call in m.calls),
+            trace=replace(m.trace, events=tuple(events), totals=total(events)),
+            eager=tuple(eager),
+            timings={"et": total(events), "torch": total(eager)},
+            environment=m.environment | environment,
+        )
+    )
+
+
+def changed(profile, **fields):
+    return etprof.Profile(replace(profile.measurement, **fields))

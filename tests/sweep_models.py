@@ -1,0 +1,16 @@
+"""Models for sweeps, in a module that other processes can import."""
+
+import os
+import time
+
+
+def linear(width, log, gate):
+    """Appends its width and its process to `log`. All calls but the first wait while the file `gate` exists."""
+    import torch
+
+    first = not log.read_text()
+    with log.open("a") as stream:
+        stream.write(f"{width} {os.getpid()}\n")
+    while not first and gate.exists():
+        time.sleep(0.05)
+    return torch.nn.Linear(width, 4), torch.ones(1, width)

@@ -1,0 +1,62 @@
+import io
+
+import handmade
+import pytest
+from matplotlib.figure import Figure
+
+import etprof
+
+FAILURE = etprof.EtprofError("Lowering", f"/home/someone/net.py: {handmade.HOSTILE}")
+
+
+def compared(**cases):
+    return etprof.Comparison({name: etprof.Profile(handmade.CASES[case]()) for name, case in cases.items()})
+
+
+@pytest.mark.parametrize("names", [list(handmade.CASES), list(handmade.CASES)[::-1], ["dump in cycles", "chain"], []])
+def test_every_view_names_every_variant(names, tmp_path):
+    given = {name: etprof.Profile(handmade.CASES[name]()) for name in names} | {"broken": FAILURE}
+    comparison = etprof.Comparison(given)
+    page = comparison.to_html(tmp_path / "page.html").read_text()
+    for text in (repr(comparison), comparison._repr_html_(), comparison.to_markdown(), page):
+        assert all(name in text for name in given)
+    comparison.plot.latency().savefig(io.BytesIO())
+
+
+def test_names_stay_text(tmp_path):
+    name = f"_{handmade.HOSTILE} | `x`"
+    comparison = etprof.Comparison({"a": compared(a="hostile")["a"], name: compared(a="hostile")["a"], "c": FAILURE})
+    for html in (comparison._repr_html_(), comparison.to_html(tmp_path / "page.html").read_text()):
+        assert "<img src=x" not in html and "&lt;img src=x" in html and "/home/" not in html
+    markdown = comparison.to_markdown(tmp_path / "table.md")
+    assert f"| `` _{handmade.HOSTILE} \\| `x` `` |" in markdown and "/home/" not in markdown
+    assert all("<img" not in line for line in markdown.splitlines() if line.startswith("<"))
+    assert comparison.plot.error().axes[0].get_legend().get_texts()[1].get_text().startswith("_<img src=x")
+
+
+def test_an_estimate_is_labelled_and_never_shares_an_axis_with_the_host():
+    comparison = compared(host="chain", npu="estimate")
+    assert "≥ 12.5 ms (estimate)" in repr(comparison)
+    host, npu = comparison.plot().axes
+    assert "host" in host.get_xlabel() and "estimate" in npu.get_xlabel()
+    assert "another source: npu" in comparison.plot.latency().get_supxlabel()
+
+
+def test_plots_draw_into_given_axes():
+    plots, figure = compared(a="chain", b="extreme").plot, Figure()
+    for draw, ax in zip((plots.tradeoff, plots.latency, plots.error), figure.subplots(3)):
+        assert draw(ax=ax) is figure and ax.has_data()
+
+
+def test_the_explorer_shows_the_variant_that_is_chosen():
+    tabs = compared(a="chain", b="tuned", c="hostile").explore().children[1]
+    page = tabs.children[tabs.titles.index("Differences")]
+    page.children[0].value = "c"
+    assert "Time, c" in page.children[1].value and "<img src=x" not in page.children[1].value
+
+
+def test_a_file_of_the_users_is_not_overwritten(tmp_path):
+    (readme := tmp_path / "README.md").write_text("mine")
+    with pytest.raises(etprof.EtprofError, match="did not make"):
+        compared(a="chain").to_markdown(readme)
+    assert readme.read_text() == "mine"
