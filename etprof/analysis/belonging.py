@@ -1,6 +1,7 @@
 """Checks that a dump, a program and an ETRecord are of one build. None of the files says so itself."""
 
 import math
+import re
 from collections import Counter, defaultdict
 
 from etprof.analysis import alignment, operators
@@ -76,6 +77,14 @@ def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
         if lowering.delegates.get(index) == XNNPACK and len(held) != count and not split:
             evidence = f"instruction {index} has {count} matrix kernels in one and {len(held)} in the other"
             raise _refuse("dump", "ETRecord", evidence)
+    integer = any(alignment.is_heavy(event.name) and re.search(r"\bQ[A-Z]+[48]", event.name) for event in trace.events)
+    quantized = {node.name for node in lowering.edge if operators.conversion(node.target)}
+    if (
+        kernels
+        and integer != any(_matrix(node) and quantized.intersection(node.inputs[1:]) for node in lowering.edge)
+        and integer != bool(quantized)
+    ):
+        raise _refuse("dump", "ETRecord", "only one of them is quantized")
     for event in trace.events:
         if event.name.startswith(NATIVE):
             _check_operator(f"aten::{event.name.removeprefix(NATIVE)}", event.instruction, lowering, nodes, "dump")
@@ -90,7 +99,9 @@ def check_record(lowering: Lowering, method: Method) -> None:
     inputs = Counter(node.shape for node in lowering.edge if node.target == "input")
     stated = Counter(value.shape for value in method.inputs if value.shape is not None)
     if static and inputs and stated - inputs:
-        raise _refuse(".pte", "ETRecord", f"the .pte takes {', '.join(map(str, method.inputs))}, and the ETRecord does not")
+        raise _refuse(
+            ".pte", "ETRecord", f"the .pte takes {', '.join(map(str, method.inputs))}, and the ETRecord does not"
+        )
     for index, instruction in enumerate(method.instructions):
         if not instruction.delegated:
             _check_operator(instruction.name, index, lowering, nodes, ".pte")
@@ -102,9 +113,13 @@ def check_record(lowering: Lowering, method: Method) -> None:
             ops = {operators.short_name(each.target) for each in edge}
             sizes = {math.prod(each.shape or ()) for each in edge}
             wrong_op = ops and node.kind in _EDGE_OPS and not ops & (_EDGE_OPS[node.kind] | operators.BATCH_NORMS)
-            wrong_size = static and sizes and node.kind in alignment.HEAVY and node.elements not in sizes and _any_matrix(edge)
+            wrong_size = (
+                static and sizes and node.kind in alignment.HEAVY and node.elements not in sizes and _any_matrix(edge)
+            )
             if node.handle not in handles or wrong_op or wrong_size:
-                raise _refuse(".pte", "ETRecord", f"the .pte has a {node.kind} where the ETRecord has another operator or size")
+                raise _refuse(
+                    ".pte", "ETRecord", f"the .pte has a {node.kind} where the ETRecord has another operator or size"
+                )
         if instruction.nodes:
             held = {node.handle for node in instruction.nodes}
             if any(handle not in held and len(nodes[handle]) == 1 and _matrix(nodes[handle][0]) for handle in handles):
@@ -113,9 +128,16 @@ def check_record(lowering: Lowering, method: Method) -> None:
 
 def _check_operator(name: str, index: int, lowering: Lowering, nodes: dict[int, list[GraphNode]], other: str) -> None:
     op = operators.short_name(name)
-    ops = {operators.short_name(node.target) for handle in lowering.instructions.get(index, ()) for node in nodes[handle]}
+    ops = {
+        operators.short_name(node.target) for handle in lowering.instructions.get(index, ()) for node in nodes[handle]
+    }
     # Later passes add copies, views and conversions under a neighbour's handle, so only real work must agree.
-    if ops and op not in ops and "branch" not in ops and operators.category(op) not in ("data movement", "other", "creation"):
+    if (
+        ops
+        and op not in ops
+        and "branch" not in ops
+        and operators.category(op) not in ("data movement", "other", "creation")
+    ):
         raise _refuse(other, "ETRecord", f"instruction {index} is {op} in one and {min(ops)} in the other")
 
 

@@ -11,7 +11,9 @@ from etprof.analysis import operators
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering
 
-_NOT_A_CALL = re.compile(r"^(input|weight|branch)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_")
+_NOT_A_CALL = re.compile(
+    r"^(input|weight|branch)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"
+)
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -37,6 +39,14 @@ def link(lowering: Lowering, reference: Sequence[GraphNode] = ()) -> tuple[tuple
         calls = [*fresh.values(), *rest]
 
     handles = {n.handle: ids[_key(n)] for n in lowering.edge if n.handle is not None and _key(n) in ids}
+    by_name = {node.name: node for node in lowering.edge}
+    for node in lowering.edge:
+        if (
+            _writes_back(node)
+            and node.handle is not None
+            and (call := handles.get(by_name[node.inputs[-1]].handle or -1))
+        ):
+            handles.setdefault(node.handle, call)
     precision = _precisions(lowering.edge, ids)
     links = Links(handles, lowering.instructions, lowering.delegates, lowering.delegate_events)
     return tuple(replace(call, precision=precision.get(call.id, "")) for call in calls), links, same
@@ -54,6 +64,11 @@ def _computes(node: GraphNode) -> bool:
     return not (_NOT_A_CALL.search(node.target) or operators.conversion(node.target))
 
 
+def _writes_back(node: GraphNode) -> bool:
+    """Lowering ends an in-place call on an input or a buffer with a copy, which is part of that call."""
+    return operators.short_name(node.target) == "copy" and len(node.inputs) == 2
+
+
 def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> tuple[list[Call], list[Key]]:
     """One call for each origin in `source`, then for each that only `edge` has."""
     graphs = Counter(node.origin.graph for node in source or edge if _computes(node))
@@ -63,7 +78,7 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> tuple[list
     for graph in (source, edge):
         parts: dict[Key, list[GraphNode]] = defaultdict(list)
         for node in graph:
-            if _computes(node) and _key(node) not in calls:
+            if _computes(node) and _key(node) not in calls and not (graph is edge and _writes_back(node)):
                 parts[_key(node)].append(node)
         for key, nodes in parts.items():
             first, last = nodes[0], nodes[-1]

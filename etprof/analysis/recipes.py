@@ -25,7 +25,7 @@ def likely_recipe(record: Lowering) -> Recipe:
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
     backends = sorted(set(record.delegates.values())) or [PORTABLE]
     return Recipe(
-        base if stated.base in (None, CUSTOM) else stated.base,
+        base if stated.base in (None, CUSTOM, "fp32") else stated.base,
         backends[0] if stated.backend in (None, CUSTOM) else stated.backend,
         stated.keep_float,
         stated.options,

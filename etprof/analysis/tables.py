@@ -56,7 +56,8 @@ class Tables:
     @cached_property
     def outputs(self) -> pd.DataFrame:
         rows = [{"output": o.name, "shape": o.shape, "dtype": o.dtype} | o.metrics for o in self.measurement.outputs]
-        return layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
+        table = layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
+        return table.astype(dict.fromkeys(table.columns.intersection(["samples", "worst_sample", "non_finite"]), int))
 
     @cached_property
     def quantization(self) -> pd.DataFrame:

@@ -49,7 +49,8 @@ class Outputs:
 
     def result(self) -> tuple[Output, ...]:
         return tuple(
-            Output(name, got.shape, str(got.dtype), sums.result()) for name, (sums, got) in self._found.items()
+            Output(name, got.shape, str(got.dtype), {k: float(v) for k, v in sums.result().items()})
+            for name, (sums, got) in self._found.items()
         )
 
 

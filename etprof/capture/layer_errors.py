@@ -40,11 +40,12 @@ class LayerErrors:
 
     def _compare(self, program: ExportedProgram, batch: Batch, outputs: Sequence[Any], against: str) -> None:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
+        inputs = dict(zip(*(each.graph_signature.user_inputs for each in (program, self._built or program))))
 
         def visit(node: Node, value: Any) -> Any:
-            if against == "backend" and self._ranges:
-                self._ranges.see(node, value)
             tap = taps.get(node.name)
+            if against == "drift" and self._ranges:
+                self._ranges.see(tap.built or "" if tap else inputs.get(node.name, ""), value)
             if tap is None or tuple(value.shape) != np.shape(outputs[tap.output]):
                 return value
             actual = outputs[tap.output]

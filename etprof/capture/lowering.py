@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from etprof.capture import graph, recipes
+from etprof.capture import graph, recipes, shortcuts
 from etprof.capture.backends.backend import Backend
 from etprof.capture.recipes import Job
 from etprof.errors import EtprofError, stage
@@ -34,17 +34,22 @@ def build(job: Job, built: ExportedProgram | None = None) -> Build:
     source = job.subject.nodes
     built = built or recipes.apply(job)
     with stage("Lowering", _ADVICE):
-        from executorch.exir import to_edge_transform_and_lower
+        from executorch.exir import to_edge, to_edge_transform_and_lower
 
         if any(map(graph.converts, built.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (the out variants of quantize operators)
 
         def partition() -> Any:
-            return to_edge_transform_and_lower(
-                built, partitioner=job.backend.partitioners(), compile_config=_unchecked(), generate_etrecord=True
-            )
+            options = {"compile_config": _unchecked(), "generate_etrecord": True}
+            try:
+                return to_edge_transform_and_lower(built, partitioner=job.backend.partitioners(), **options)
+            except RuntimeError:
+                # It keeps a Linear whole for the delegate, even inside a `cond`, where no delegate takes it.
+                if not any(map(graph.branches, built.graph.nodes)):
+                    raise
+                return _partitioned(to_edge(built, **options), job.backend)
 
-        with job.backend.refusals() as refusals:
+        with job.backend.refusals() as refusals, job.backend.shortcuts(built), shortcuts.one_operator_scan():
             manager = job.backend.compile(partition, _finish)
         edge = manager.get_etrecord().edge_dialect_program
         maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
@@ -56,12 +61,16 @@ def relower(edge: ExportedProgram, backend: Backend) -> Any:
     from executorch.exir import EdgeProgramManager
 
     def partition() -> Any:
-        lowered = EdgeProgramManager(edge, compile_config=_unchecked())
-        for partitioner in backend.partitioners():
-            lowered = lowered.to_backend(partitioner)
-        return lowered
+        return _partitioned(EdgeProgramManager(edge, compile_config=_unchecked()), backend)
 
-    return backend.compile(partition, _finish, probe=True)
+    with backend.shortcuts(edge), shortcuts.one_operator_scan():
+        return backend.compile(partition, _finish, probe=True)
+
+
+def _partitioned(lowered: Any, backend: Backend) -> Any:
+    for partitioner in backend.partitioners():
+        lowered = lowered.to_backend(partitioner)
+    return lowered
 
 
 def _unchecked() -> Any:

@@ -89,6 +89,7 @@ class Ranges:
     def __init__(self, built: ExportedProgram, calls: Sequence[Call]) -> None:
         self._ids = {call.node: call.id for call in calls}
         self._seen: dict[Node, _Seen] = {}
+        self._quantizers: dict[str, list[Node]] = defaultdict(list)
         channels_first: dict[Node, bool] = {}
         for node in built.graph.nodes:
             op = operators.short_name(graph.target(node))
@@ -107,12 +108,13 @@ class Ranges:
                 channels_first[node] = sources[0] if sources else len(graph.shape_of(node) or ()) == 4
             if graph.is_static_quantize(node) and node.args[4] - node.args[3] < 1 << 16:
                 self._seen[node] = _Seen(node, channels_first.get(node, False))
+                twins = self._quantizers[_producer(node).name]
+                twins += [node] * all(twin.args[1:] != node.args[1:] for twin in twins)
 
-    def see(self, node: Node, value: Any) -> None:
-        """Called with each node's value before the runtime's replaces it."""
-        for user in node.users:
-            if user in self._seen and user.args[0] is node:
-                self._seen[user].add(value)
+    def see(self, name: str, value: Any) -> None:
+        """The float model's value for a node of the quantized graph. The runtime's would blame harm done upstream."""
+        for quantize in self._quantizers.get(name, ()):
+            self._seen[quantize].add(value)
 
     def result(self) -> tuple[QuantizedTensor, ...]:
         seen = {node: sums for node, sums in self._seen.items() if sums.channels is not None}
@@ -122,7 +124,7 @@ class Ranges:
         # Tensors share an observer if one operator touches both and their scales are the very same.
         touching: dict[Node, list[Node]] = defaultdict(list)
         for node in seen:
-            for each in (_producer(node), *graph.readers(node)):
+            for each in (_producer(node), *_readers(node)):
                 touching[each].append(node)
         for each, nodes in touching.items():
             for first, second in ((a, b) for a in nodes for b in nodes if a is not b and a.args[1:5] == b.args[1:5]):
@@ -141,7 +143,7 @@ class Ranges:
             QuantizedTensor(
                 call=self._id(_producer(node)),
                 name=_producer(node).name,
-                readers=self._named(graph.readers(node)),
+                readers=self._named(_readers(node)),
                 group=group[node],
                 joins=self._named([*joins[node], *by_group[group[node]]]),
                 **sums.figures(),
@@ -157,6 +159,12 @@ class Ranges:
 
 
 def _producer(node: Node) -> Node:
-    while graph.converts(node):
+    while graph.converts(node) or operators.short_name(graph.target(node)) == "dropout":
         node = node.args[0]
     return node
+
+
+def _readers(node: Node) -> list[Node]:
+    """Like `_producer`, this looks through dropout, which does nothing in eval mode."""
+    found = graph.readers(node)
+    return [each for reader in found for each in ([reader] if _producer(reader) is reader else _readers(reader))]

@@ -26,10 +26,13 @@ def build(subject: Subject, record: Lowering, recipe: Recipe | None) -> lowering
     for node in record.edge:
         if node.quantization and operators.conversion(node.target) == "quantize":
             scales[node.origin.name].append(node.quantization)
-    for quantize in filter(graph.is_static_quantize, built.graph.nodes) if built is not subject.program else ():
-        if stated := scales[graph.origin(quantize).name]:
-            scale = stated.pop(0)
-            for each in (quantize, *quantize.users):
-                each.args = (each.args[0], *scale, *each.args[3:])
+    quantizers = [node for node in built.graph.nodes if graph.is_static_quantize(node) and built is not subject.program]
+    stated = {node: found.pop(0) for node in quantizers if (found := scales[graph.origin(node).name])}
+    # Lowering drops the quantize node after a dropout. It shared an observer, so it follows those with its scale.
+    shared = {node.args[1:3]: scale for node, scale in stated.items()}
+    for quantize in quantizers:
+        scale = stated.get(quantize) or shared.get(quantize.args[1:3], quantize.args[1:3])
+        for each in (quantize, *quantize.users):
+            each.args = (each.args[0], *scale, *each.args[3:])
     built.graph_module.recompile()
     return lowering.build(job, built)

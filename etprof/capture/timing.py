@@ -7,7 +7,7 @@ from typing import TypeVar
 from etprof.errors import EtprofError
 
 DEFAULT_RUNS, FEWEST_RUNS, MAX_RUNS = 50, 5, 100_000
-_BUDGET_MS = 4000  # for one timer, when the user leaves the number of runs open
+_BUDGET_MS = 2000  # for one timer, when the user leaves the number of runs open
 _TURNS, _RUNS_PER_TURN = 10, 3
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
 

@@ -33,7 +33,10 @@ def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = N
         duration = (end - start) * scale
         is_run, is_load = (name == (names.index(n) if n in names else -1) for n in (EXECUTE, _LOAD))
         if not is_run.any():
-            advice = "build the runtime with EXECUTORCH_ENABLE_EVENT_TRACER=ON, and run a method before the dump"
+            advice = (
+                "build the runtime with EXECUTORCH_ENABLE_EVENT_TRACER=ON, and run a method before the dump. For a "
+                "float16 or bfloat16 model, record without a debug buffer, which spoils the dump"
+            )
             raise files.refusal(file, "the dump records no run of a method", advice)
 
         # An event is logged as it ends, so it belongs to the next `Method::execute` of its block.
@@ -50,18 +53,17 @@ def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = N
 
 def _blocks(file: Path) -> list[Table]:
     data = files.mapped(file)
-    if data[8:12] != b"ED00":
-        raise files.refusal(
-            file, "it lacks the size prefix of an ETDump", "write the buffer of get_etdump_data() whole"
-        )
-    stated = int.from_bytes(data[:4], "little") + 4
+    prefix = 4 * (data[4:6] != b"ED")  # the runtime starts a dump with its size; the stock Python serializer does not
+    if data[prefix + 4 : prefix + 8] != b"ED00":
+        raise files.refusal(file, "its format is not ED00, the one that etprof reads", "upgrade etprof")
+    stated = int.from_bytes(data[:4], "little") + 4 if prefix else len(data)
     if stated > len(data):
         cause = f"it is cut short: its header says {stated:,} bytes, and there are {len(data):,}"
         raise files.refusal(file, cause, "copy it from the device again")
     if stated < len(data) and np.frombuffer(data[stated:], np.uint8).any():
         cause = f"its header says {stated:,} bytes, and other data follows them"
         raise files.refusal(file, cause, "keep one dump to a file")
-    root = Table.at_offset(data, 4)
+    root = Table.at_offset(data, prefix)
     _within_limit(file, root.span(1, 4)[1])
     blocks = root.tables(1)
     _within_limit(file, sum(block.span(3, 4)[1] for block in blocks))

@@ -62,9 +62,11 @@ def kind_of(path: FilePath) -> str:
             if re.match(magic, head, re.DOTALL):
                 return kind
         if head.startswith(b"PK"):
-            if not zipfile.is_zipfile(stream):
+            entries = zipfile.ZipFile(stream).infolist() if zipfile.is_zipfile(stream) else []
+            # Without its end, an ETRecord can pass for the last archive of weights that is stored inside it.
+            if not any(entry.header_offset == 0 for entry in entries):
                 raise refusal(file, "it is a zip archive that is cut short or corrupt", "copy or make it again")
-            names = zipfile.ZipFile(stream).namelist()
+            names = [entry.filename for entry in entries]
             if "ETRECORD_V0" in names:
                 return "etrecord"
             if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):

@@ -33,7 +33,7 @@ class Table:
 
     @classmethod
     def at_offset(cls, data: memoryview, pointer: int = 0) -> "Table":
-        return cls(data, pointer + _unpack("I", data, pointer))
+        return cls(data, pointer + _unpack("i", data, pointer))
 
     def _place(self, field: int) -> int:
         offset = _unpack("H", self.data, self._vtable + 4 + 2 * field) if field < self._fields else 0
@@ -56,7 +56,7 @@ class Table:
     def span(self, field: int, size: int) -> tuple[int, int]:
         """Where a vector's elements start, and how many there are."""
         place = self._place(field)
-        return _span(self.data, place + _unpack("I", self.data, place), size) if place else (0, 0)
+        return _span(self.data, place + _unpack("i", self.data, place), size) if place else (0, 0)
 
     def numbers(self, field: int, code: str) -> tuple[Any, ...]:
         start, count = self.span(field, struct.calcsize(code))

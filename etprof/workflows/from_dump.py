@@ -72,6 +72,8 @@ def _compare_buffer(subject: Subject, target: Target, request: from_model.Reques
     taps, values = [], []
     for step, tensors in logged.items():
         assert step is not None
+        if step in measurement.links.delegates:  # a delegate logs its inputs first
+            tensors = tensors[-(len(measurement.method.instructions[step].writes) if measurement.method else 1) :]
         for call, tensor in zip(attribution.writers(measurement, step, len(tensors)), tensors):
             end = ends.get(call)
             results = exits.get(end.node, []) if end and last_step.get(end.id) == step else []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from etprof.analysis import calls
+from etprof.analysis.recipes import likely_recipe
 from etprof.capture import lowering
 from etprof.capture.recipes import Job
 from etprof.errors import EtprofError
@@ -49,5 +50,11 @@ def built(job: Job, folder: Folder) -> Target:
         and not any(n.dtype == "float32" for n in made.lowering.source)
     ):
         notes.append("The recipe fp16 changed nothing: the model has no float32 tensor.")
-    measurement = Measurement(job.subject.title, job.recipe.named(), pte.read(file), found, links, notes=tuple(notes))
+    recipe = job.recipe.named()
+    if recipe.base == "fp32" and (own := likely_recipe(made.lowering).base) != "fp32":
+        recipe = replace(recipe, base=own)
+        notes.append(
+            f"The model is already {own}, and is its own reference. Pass reference= to compare it with float32."
+        )
+    measurement = Measurement(job.subject.title, recipe, pte.read(file), found, links, notes=tuple(notes))
     return Target(measurement, Artifacts(file, record, recipe=job.recipe), folder, made)

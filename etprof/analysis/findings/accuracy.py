@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from etprof.analysis.findings.finding import Finding
+from etprof.records.program import XNNPACK
+from etprof.records.recipe import CUSTOM
 
 if TYPE_CHECKING:
     from etprof.analysis.tables import Tables
@@ -57,10 +59,9 @@ def non_finite(tables: "Tables") -> Iterator[Finding]:
     where = f"{layer} is the first layer with" if first else f"Output {outputs[0].name} has"
     count = counts[layer] if first else int(outputs[0].metrics["non_finite"])
     fix = "Check this layer's inputs for a division by zero or an overflow, and compare with backend='portable'."
-    if tables.recipe.base == "fp16":
-        fix = (
-            f"float16 ends at 65504. Use recipe={keeping(tables, module)}, adding the modules that read it, or rescale."
-        )
+    if tables.recipe.base == "fp16" and first:
+        readers = [call.module for call in tables.measurement.calls if {layer, *first.fused}.intersection(call.inputs)]
+        fix = f"float16 ends at 65504. Rescale this layer, or use recipe={keeping(tables, module, *readers)}."
     message = f"{where} NaN or infinity where the float model differs: {count:,} values."
     yield Finding("non-finite", "error" if outputs else "warning", layer, module, message, fix, 300)
 
@@ -79,8 +80,12 @@ def weak_reference(tables: "Tables") -> Iterator[Finding]:
             )
 
 
-def keeping(tables: "Tables", *modules: str) -> str:
-    """The code for the profile's recipe with `modules` kept in float as well."""
+def keeping(tables: "Tables", *modules: str, **options: object) -> str:
+    """The code for the profile's recipe, with `modules` kept in float and `options` set as well."""
     recipe = tables.measurement.recipe
-    base = "your_quantizer" if recipe.base == "custom" else repr(recipe.base)
-    return f"etprof.Recipe({base}, keep_float={list(dict.fromkeys([*recipe.keep_float, *modules]))!r})"
+    backend = recipe.backend if recipe.backend not in (XNNPACK, CUSTOM) else None
+    kept, options = list(dict.fromkeys([*recipe.keep_float, *modules])), {**recipe.options, **options}
+    given = "".join(
+        f", {k}={v!r}" for k, v in {"backend": backend, "keep_float": kept, "options": options}.items() if v
+    )
+    return f"etprof.Recipe({'your_quantizer' if recipe.base == CUSTOM else repr(recipe.base)}{given})"

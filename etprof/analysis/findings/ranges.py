@@ -52,7 +52,6 @@ def _starved(tables: "Tables") -> Iterator[tuple[Any, Any]]:
 def shared_observer(tables: "Tables") -> Iterator[Finding]:
     for row, wide in _starved(tables):
         join, ratio = row.joins[0], _span(wide) / _span(row)
-        modules = [row.module, *(_module(tables, each) for each in row.readers)]
         yield Finding(
             "shared-observer",
             _severity(tables, row.sqnr_db < _CRUSHED_DB),
@@ -61,7 +60,7 @@ def shared_observer(tables: "Tables") -> Iterator[Finding]:
             f"{row.tensor} uses {row.levels_used} of its {row.levels} levels ({row.sqnr_db:.1f} dB), because {join} makes "
             f"it share one observer with {wide.tensor}, whose range is {ratio:.0f} times as wide.",
             f"Give each input of {join} an observer of its own, or rescale {wide.module or wide.tensor} so that the two "
-            f"ranges match. etprof.tune finds what to keep in float instead; start from {keeping(tables, *filter(None, modules))}.",
+            "ranges match.",
             20 * math.log10(ratio),
         )
 
@@ -124,10 +123,9 @@ def left_in_float(tables: "Tables") -> Iterator[Finding]:
         share, worst = 100 * rows["macs"].sum() / heavy["macs"].sum(), rows.sort_values("macs").iloc[-1]
         fix = f"The quantizer has no rule for {op}. Write it with nn.Linear or nn.Conv2d, or pass a quantizer that has."
         if op.startswith(("conv", "linear")) and recipe.base in ("int8-dynamic", "8da4w"):
-            fix = f"{recipe.base} takes only Linears" + (
-                " whose width its group size divides" * (recipe.base == "8da4w")
+            fix = (
+                f"{recipe.base} covers few convolutions, and only Linears of a width that suits it. Use recipe='int8'."
             )
-            fix += ". Use recipe='int8'."
         if share >= _HEAVY_PCT:
             message = f"{len(rows)} {op} layer{'s' * (len(rows) > 1)}, with {share:.0f}% of the MACs, stayed in float."
             yield Finding("left-in-float", "warning", worst["layer"], worst["module"], message, fix, share)

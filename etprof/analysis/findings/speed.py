@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from etprof.analysis import operators
+from etprof.analysis.findings.accuracy import keeping
 from etprof.analysis.findings.finding import Finding
 from etprof.analysis.layers import UNACCOUNTED
 from etprof.records.measurement import HOST
@@ -107,7 +108,7 @@ def conversion_overhead(tables: "Tables") -> Iterator[Finding]:
             what, cause, fix = (
                 "Layout transposes",
                 "Convolutions run channels-last, so each input, output or other operator between them forces one",
-                "Take channels_last input, with recipe=etprof.Recipe(..., options={'channels_last': True}), and avoid "
+                f"Take channels_last input, with recipe={keeping(tables, channels_last=True)}, and avoid "
                 "reshapes and fallback operators between convolutions.",
             )
         message = (

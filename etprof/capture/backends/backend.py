@@ -1,7 +1,7 @@
 """What a backend has to say about itself. The defaults are those of one that runs on this machine."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +32,10 @@ class Backend:
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
         raise NotImplementedError
+
+    def shortcuts(self, program: Any) -> AbstractContextManager[None]:
+        """Around the lowering of `program`: skips work that cannot change the result."""
+        return nullcontext()
 
     @contextmanager
     def refusals(self) -> Iterator[dict[str, str]]:

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
-from etprof.capture import graph
+from etprof.capture import graph, shortcuts
 from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
@@ -26,7 +26,7 @@ class Xnnpack(Backend):
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
         config = xnnpack.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=dynamic)
-        return xnnpack.XNNPACKQuantizer().set_global(config)
+        return shortcuts.without_training_patterns(xnnpack.XNNPACKQuantizer().set_global(config))
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         if not hasattr(quantizer, "set_filter_function"):
@@ -34,6 +34,9 @@ class Xnnpack(Backend):
             raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
         own = quantizer.filter_fn or (lambda node: True)
         return copy.copy(quantizer).set_filter_function(lambda node: own(node) and not kept(node))
+
+    def shortcuts(self, program: Any) -> AbstractContextManager[None]:
+        return nullcontext() if self._partitioners == [] else shortcuts.no_hopeless_xnnpack_patterns(program)
 
     @contextmanager
     def refusals(self) -> Iterator[dict[str, str]]:

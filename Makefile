@@ -1,0 +1,53 @@
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+INSTALL := $(UV) pip install --quiet --compile-bytecode
+# Two test processes: lowering is single-threaded, and timing tests compare layers within one run.
+PYTEST := -m pytest -n 2 --dist loadfile
+export ETPROF_SAMPLES ?= $(wildcard $(abspath ../shared/samples))
+
+.PHONY: demo lab test lint test-slow test-install test-1.5 zoo bench
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py out/demo.html
+
+lab: .venv/ready
+	$(BIN)/jupyter lab notebooks
+
+test: lint
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/ready
+	$(BIN)/python $(PYTEST) --dist load -m slow
+
+test-install: $(UV)
+	PYTHON=$(PYTHON) tests/install.sh
+
+test-1.5: .venv-1.5/ready
+	.venv-1.5/bin/python $(PYTEST)
+
+zoo: .venv/ready
+	$(BIN)/python benchmarks/zoo.py
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/bench.py
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+.venv/ready: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(INSTALL) --python .venv --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-1.5/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-1.5
+	$(INSTALL) --python .venv-1.5 'executorch==1.5.1' 'torch==2.14.*' --editable '.[test,dask]'
+	touch $@

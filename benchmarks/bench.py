@@ -1,0 +1,84 @@
+"""etprof against the stock flow, in turns and as whole processes. Prints the table of docs/performance.md.
+
+Usage: bench.py [--rounds N] [PART ...], where a part is profile, inspect, report, scaling or timing.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+EVENTS = 240_000
+
+
+def measured(*command):
+    """The seconds, and the peak resident megabytes of the process and its children together."""
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(0.02)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(log.read().decode())
+    return time.perf_counter() - start, peak / 1e6
+
+
+def job(name, *arguments):
+    return Path(__file__).with_name("bench_jobs.py"), name, *arguments
+
+
+def printed(*command):
+    return [float(word) for word in subprocess.check_output([sys.executable, *map(str, command)]).split()]
+
+
+def versus(work, ours, theirs, rounds):
+    results = [(measured(*ours), measured(*theirs)) for _ in range(rounds)]
+    (time_a, memory_a), (time_b, memory_b) = (map(statistics.median, zip(*side)) for side in zip(*results))
+    print(f"| {work} | {time_a:.2f} s, {memory_a:,.0f} MB | {time_b:.2f} s, {memory_b:,.0f} MB | ", end="")
+    print(f"{time_a / time_b:.3f} | {memory_a / memory_b:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=["profile", "inspect", "report", "scaling", "timing"])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    os.environ["TQDM_DISABLE"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        print("| Work | etprof | Stock | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
+        if {"profile", "report"} & {*options.parts}:
+            versus("ResNet-34, every column", job("profile", folder), job("stock", folder), options.rounds)
+            report = "-m", "etprof", "report", f"{folder}/profile.json", "-o", f"{folder}/report.html"
+            versus(
+                "`etprof report`, against `import executorch.devtools`",
+                report,
+                ("-c", "import executorch.devtools"),
+                options.rounds,
+            )
+        if "inspect" in options.parts:
+            measured(*job("dump", folder, EVENTS))
+            versus(f"`inspect` on {EVENTS:,} events", job("inspect", folder), job("inspector", folder), options.rounds)
+        if "scaling" in options.parts:
+            print("\n| Ten times the | Seconds | Added MB | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
+            for what, size in (("layers", 20), ("runs", 50), ("samples", 20)):
+                (t1, m1), (t10, m10) = (printed(*job("scale", what, count)) for count in (size, 10 * size))
+                print(
+                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} | {m1:.0f} to {m10:.0f} | {t10 / t1:.1f} | {m10 / m1:.1f} |"
+                )
+        if "timing" in options.parts:
+            et, eager = printed(*job("timing"))
+            print(f"\nAgainst a plain loop timed in the same turns: `et_ms` {et:+.1f}%, `torch_ms` {eager:+.1f}%.")
+
+
+if __name__ == "__main__":
+    main()

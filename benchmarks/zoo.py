@@ -1,0 +1,163 @@
+"""Profiles real architectures in fp32 and int8, and writes the table of docs/zoo.md.
+
+Usage: zoo.py [NAME ...]. With names, only those rows are printed and nothing is written.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import timm
+import torch
+import torchvision
+import transformers as hf
+from torch import nn
+
+import etprof
+from etprof.capture import toolchain
+
+TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
+MARK = "<!-- `make zoo` writes what follows -->"
+TEXT = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+WORDS = {"vocab_size": 1000}
+
+
+def image(size=96):
+    return lambda: {"args": (torch.randn(1, 3, size, size),)}
+
+
+def tokens(**constants):
+    mask = torch.tensor([[1] * 20 + [0] * 4])
+    return lambda: {"kwargs": {"input_ids": torch.randint(1000, (1, 24)), "attention_mask": mask, **constants}}
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.head = nn.Embedding(1000, 64), nn.LSTM(64, 64, 2), nn.Linear(64, 1000)
+
+    def forward(self, words):
+        return self.head(self.lstm(self.embed(words))[0])
+
+
+def vision(name, size=96, **options):
+    return lambda: torchvision.models.get_model(name, weights=None, **options), image(size)
+
+
+def from_timm(name, size=96, **options):
+    return lambda: timm.create_model(name, **options), image(size)
+
+
+def from_transformers(config, inputs, auto=hf.AutoModel):
+    return lambda: auto.from_config(config), inputs
+
+
+WHISPER = hf.WhisperConfig(encoder_layers=2, decoder_layers=1, max_source_positions=100)
+SEGFORMER = hf.SegformerConfig(depths=[1, 1, 1, 1])
+YOLOS = hf.YolosConfig(**TEXT, image_size=[96, 96], num_detection_tokens=10)
+MODELS = {
+    "torchvision AlexNet": vision("alexnet"),
+    "torchvision SqueezeNet 1.1": vision("squeezenet1_1"),
+    "torchvision ResNet-18": vision("resnet18"),
+    "torchvision MobileNetV2": vision("mobilenet_v2"),
+    "torchvision MobileNetV3-small": vision("mobilenet_v3_small"),
+    "torchvision ShuffleNetV2": vision("shufflenet_v2_x0_5"),
+    "torchvision Faster R-CNN (detector)": (
+        vision("fasterrcnn_mobilenet_v3_large_320_fpn", weights_backbone=None)[0],
+        lambda: {"args": ([torch.rand(3, 96, 96)],)},
+    ),
+    "timm ResNet-10t": from_timm("resnet10t", zero_init_last=False),
+    "timm ConvNeXt-atto": from_timm("convnext_atto", depths=(1, 1, 1, 1)),
+    "timm LCNet": from_timm("lcnet_035"),
+    "timm EfficientNet (test size)": from_timm("test_efficientnet"),
+    "timm ViT-tiny": from_timm("vit_tiny_patch16_224", img_size=96, depth=2),
+    "timm Swin-tiny": from_timm("swin_tiny_patch4_window7_224", 56, img_size=56, depths=(2, 1), num_heads=(3, 6)),
+    "timm MLP-Mixer": (lambda: timm.models.MlpMixer(img_size=96, num_blocks=2, embed_dim=128), image()),
+    "timm PoolFormer": from_timm("poolformer_s12", depths=(1, 1, 1, 1)),
+    "transformers BERT": from_transformers(hf.BertConfig(**TEXT, **WORDS), tokens()),
+    "transformers DistilBERT": from_transformers(hf.DistilBertConfig(dim=96, n_layers=2, **WORDS), tokens()),
+    "transformers ALBERT": from_transformers(hf.AlbertConfig(**TEXT, **WORDS), tokens()),
+    "transformers GPT-2": from_transformers(
+        hf.GPT2Config(n_embd=96, n_layer=2, **WORDS), tokens(use_cache=False), hf.AutoModelForCausalLM
+    ),
+    "transformers Llama": from_transformers(
+        hf.LlamaConfig(**TEXT, **WORDS, num_key_value_heads=2), tokens(use_cache=False), hf.AutoModelForCausalLM
+    ),
+    "transformers T5 encoder": from_transformers(
+        hf.T5Config(d_model=128, d_ff=256, num_layers=2, **WORDS), tokens(), hf.AutoModelForTextEncoding
+    ),
+    "transformers Whisper encoder": (
+        lambda: hf.AutoModel.from_config(WHISPER).encoder,
+        lambda: {"args": (torch.randn(1, 80, 200),)},
+    ),
+    "transformers wav2vec 2.0": from_transformers(
+        hf.Wav2Vec2Config(**TEXT, conv_dim=(64,) * 7), lambda: {"args": (torch.randn(1, 4000),)}
+    ),
+    "transformers DINOv2": from_transformers(hf.Dinov2Config(**TEXT, image_size=98), image(98)),
+    "transformers YOLOS (detector)": from_transformers(YOLOS, image(), hf.AutoModelForObjectDetection),
+    "transformers SegFormer (segmenter)": from_transformers(SEGFORMER, image(), hf.AutoModelForSemanticSegmentation),
+    "torch LSTM language model": (LanguageModel, lambda: {"args": (torch.randint(1000, (6, 1)),)}),
+}
+
+
+def settled(model, inputs):
+    """With their initial batch norm statistics, untrained models give almost zero, and SQNR would mean nothing."""
+    model.eval()
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.train().momentum = None
+    if any(module.training for module in model.modules()):
+        (first,) = inputs()["args"]
+        with torch.no_grad():
+            model(first if isinstance(first, list) else torch.randn(8, *first.shape[1:]))
+    return model.eval()
+
+
+def stock_runs(model, example, recipe):
+    """Whether ExecuTorch's own API gets this model to run, asked only where etprof fails."""
+    from stock import lowered, runtime_module
+
+    try:
+        with toolchain.session(1):
+            program = lowered(model, example.get("args", ()), example.get("kwargs"), recipe == "int8")
+            runtime_module(program.buffer).forward(torch.utils._pytree.tree_leaves(list(example.values())))
+    except Exception:
+        return False
+    return True
+
+
+def row(name, recipe):
+    torch.manual_seed(0)
+    make, inputs = MODELS[name]
+    model, example = settled(make(), inputs), inputs()
+    calibration = [next(iter(inputs().values())) for _ in range(4)]
+    start = time.perf_counter()
+    try:
+        profile = etprof.profile(model, **example, recipe=recipe, calibration=calibration, runs=5)
+    except etprof.EtprofError as error:
+        stock = "runs it" if stock_runs(model, example, recipe) else "fails too"
+        cause = error.cause.splitlines()[0][:90].replace("|", "/")
+        return f"| {name} | {recipe} | | | | | | {error.stage} failed (the stock flow {stock}): `{cause}` |"
+    summary, layers = profile.summary, profile.layers[profile.layers["kind"] == "layer"]
+    mismatches = profile.findings.loc[profile.findings["code"] == "backend-mismatch", "layer"]
+    remarks = [f"`backend-mismatch` at `{layer}`" for layer in mismatches[:2]]
+    remarks += [note for note in profile.notes if note.startswith("There ")]
+    cells = [len(layers), f"{summary['attributed_pct']:.1f}", f"{100 * layers['sqnr_db'].notna().mean():.0f}"]
+    cells += [f"{summary['sqnr_db']:.0f}", f"{time.perf_counter() - start:.0f}", "; ".join(remarks)]
+    return f"| {name} | {recipe} | {' | '.join(map(str, cells))} |"
+
+
+def main(wanted):
+    lines = [
+        "| Model | Recipe | Layers | Attributed, % | Layers with an SQNR, % | Output SQNR, dB | Seconds | Remarks |",
+        "|---|---|--:|--:|--:|--:|--:|---|",
+    ]
+    for name in MODELS:
+        for recipe in ("fp32", "int8") if not wanted or any(word in name for word in wanted) else ():
+            lines.append(row(name, recipe))
+            print(lines[-1], flush=True)
+    if not wanted:
+        TABLE.write_text(TABLE.read_text().partition(MARK)[0] + "\n".join([MARK, "", *lines, ""]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
