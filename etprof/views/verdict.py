@@ -19,7 +19,7 @@ ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
 _SAME_SPEED = 1.05
 _HEADLINE = ("pte_bytes", "arena_bytes", "measured_cycles", "sram_peak_bytes", "flash_bytes", "ram_bytes")
 _SETTINGS = ("memory_mode", "system_config")
-_RUNTIME = {HOST: "traced", DEVICE: "device dump", ESTIMATE: "estimate"}
+_RUNTIME = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
 
 
 @dataclass(frozen=True)

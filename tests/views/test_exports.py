@@ -39,7 +39,7 @@ def test_slices_whose_medians_overlap_are_set_in_sequence():
 
 
 def test_a_trace_in_cycles_says_so():
-    assert list(tracks(handmade.dump("cycles"))) == ["ExecuTorch (device dump): kernels; 1 µs stands for 1 cycle"]
+    assert list(tracks(handmade.dump("cycles"))) == ["ExecuTorch (dump): kernels; 1 µs stands for 1 cycle"]
 
 
 def test_names_stay_text_in_a_spreadsheet_and_numbers_stay_numbers():

@@ -26,7 +26,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
     if not error.why:
         pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
     tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
-    source = panel(macros.caption(verdict.per_layer_source(tables)))
+    source = panel(macros.caption(f"{verdict.per_layer_source(tables)} {verdict.resolution(tables)}"))
 
     def turn(_: object = None) -> None:
         page = tabs.titles[tabs.selected_index or 0]
