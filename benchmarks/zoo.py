@@ -1,6 +1,6 @@
 """Profiles real architectures in fp32 and int8, and writes the table of docs/zoo.md.
 
-Usage: zoo.py [NAME ...]. With names, only those rows are printed and nothing is written.
+Usage: zoo.py [NAME ...]. With names, only those rows are done again.
 """
 
 import sys
@@ -18,6 +18,10 @@ from etprof.capture import toolchain
 
 TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
 MARK = "<!-- `make zoo` writes what follows -->"
+HEADER = (
+    "| Model | Recipe | Layers | Attributed, % | Layers with an SQNR, % | Output SQNR, dB | Seconds | Remarks |\n"
+    "|---|---|--:|--:|--:|--:|--:|---|"
+)
 TEXT = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
 WORDS = {"vocab_size": 1000}
 
@@ -147,16 +151,13 @@ def row(name, recipe):
 
 
 def main(wanted):
-    lines = [
-        "| Model | Recipe | Layers | Attributed, % | Layers with an SQNR, % | Output SQNR, dB | Seconds | Remarks |",
-        "|---|---|--:|--:|--:|--:|--:|---|",
-    ]
-    for name in MODELS:
-        for recipe in ("fp32", "int8") if not wanted or any(word in name for word in wanted) else ():
-            lines.append(row(name, recipe))
-            print(lines[-1], flush=True)
-    if not wanted:
-        TABLE.write_text(TABLE.read_text().partition(MARK)[0] + "\n".join([MARK, "", *lines, ""]))
+    text, _, table = TABLE.read_text().partition(MARK)
+    rows = {tuple(line[2:].split(" | ")[:2]): line for line in table.splitlines()}
+    keys = [(name, recipe) for name in MODELS for recipe in ("fp32", "int8")]
+    for key in (key for key in keys if not wanted or any(word in key[0] for word in wanted)):
+        rows[key] = row(*key)
+        print(rows[key], flush=True)
+        TABLE.write_text("\n".join([text + MARK, "", HEADER, *(rows[each] for each in keys if each in rows), ""]))
 
 
 if __name__ == "__main__":

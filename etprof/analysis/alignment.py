@@ -70,6 +70,11 @@ def is_heavy(kernel: str) -> bool:
     return family(kernel) in _HEAVY_KERNELS
 
 
+def is_integer(kernel: str) -> bool:
+    """Whether it is a matrix kernel with quantized data, as "QS8" or "QC4W" in its name says."""
+    return is_heavy(kernel) and bool(re.search(r"\bQ[A-Z]+[48]", kernel))
+
+
 def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> list[set[int | None]] | None:
     """For each kernel, the nodes that it may be (None: no node). None if they cannot be the same graph's."""
     names = [family(kernel) for kernel in kernels]
@@ -118,7 +123,9 @@ def _moves(state: State, names: list[str], nodes: Sequence[DelegateNode]) -> Ite
         return
     if node and name in KERNELS.get(node.kind, ()):
         yield (k + 1, n + 1), 0, n
-    elif node and node.kind not in HEAVY and name not in _HEAVY_KERNELS and not (name in _KNOWN and node.kind in KERNELS):
+    elif (
+        node and node.kind not in HEAVY and name not in _HEAVY_KERNELS and not (name in _KNOWN and node.kind in KERNELS)
+    ):
         yield (k + 1, n + 1), _UNKNOWN_NAME, n
     if name in KERNELS["Clamp"] and n and nodes[n - 1].clamps and names[k - 1] in KERNELS.get(nodes[n - 1].kind, ()):
         yield (k + 1, n), 0, n - 1
@@ -129,7 +136,7 @@ def _moves(state: State, names: list[str], nodes: Sequence[DelegateNode]) -> Ite
 def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
     """Whether these can be the kernels of this graph, allowing a few that XNNPACK's own rewrites would explain."""
     candidates = align(kernels, nodes)
-    if candidates is None:
+    if candidates is None or any(map(is_integer, kernels)) != any(node.integer for node in nodes):
         return False
     used = set().union(*candidates)
     strays = sum(choices == {None} for choices in candidates)

@@ -1,5 +1,6 @@
 """Ties each timed kernel to a call of the float model, and finds the calls that were fused."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from etprof.records.measurement import Event, Measurement
 from etprof.records.program import PORTABLE, XNNPACK, DelegateNode, Instruction
 
 _RUNTIME_EVENTS = (OPERATOR, DELEGATE)
+_CONTROL_FLOW = ("cond", "map_impl", "scan", "while_loop")
 _OPAQUE = "delegate"  # the backend of a delegate call, when only the dump is known
 
 
@@ -47,7 +49,7 @@ def attribute(measurement: Measurement) -> Attribution:
             if not each.control:
                 events[index] = [Event(index, DELEGATE if each.delegated else OPERATOR, ())]
 
-    result = Attribution()
+    result, branches = Attribution(), _branches(measurement)
     for index, found in events.items():
         instruction = instructions.get(index) or _guess(found, links.delegates.get(index))
         covered = tuple(dict.fromkeys(filter(None, map(links.calls.get, links.instructions.get(index, ())))))
@@ -57,6 +59,8 @@ def attribute(measurement: Measurement) -> Attribution:
             kernels = _delegate(found, instruction, links, covered, measurement.calls, result.notes)
         else:
             kernels = [_operator(found, instruction, covered, result.kernels)]
+        if index in branches:
+            kernels = [each if each.overhead else replace(each, calls=(branches[index],)) for each in kernels]
         if any(not (kernel.calls or kernel.overhead) for kernel in kernels):
             handles = {node.handle for node in instruction.nodes} if len(kernels) > 1 else set()
             doubtful = {links.calls.get(handle or -1) for handle in handles}
@@ -64,9 +68,22 @@ def attribute(measurement: Measurement) -> Attribution:
         result.kernels += kernels
     if not links.instructions and not any(kernel.calls for kernel in result.kernels):
         result.untimed = {call.id: "" for call in measurement.calls}
+    if not branches:
+        result.untimed |= {call.id: "" for call in measurement.calls if call.op in _CONTROL_FLOW}
     result.groups = _groups(measurement.calls, result.kernels, result.untimed)
     result.notes = list(dict.fromkeys(result.notes))
     return result
+
+
+def _branches(measurement: Measurement) -> dict[int, str]:
+    """The call of each instruction inside a `cond` or a loop. Those have no handles, but come in the calls' order."""
+    instructions = measurement.method.instructions if measurement.method else ()
+    stretches = itertools.groupby(range(len(instructions)), lambda index: index in measurement.links.instructions)
+    loose = [list(indices) for mapped, indices in stretches if not mapped]
+    bodies = [indices for indices in loose if any(instructions[index].name == "jump" for index in indices)]
+    owners = [call.id for call in measurement.calls if call.op in _CONTROL_FLOW]
+    certain = len(bodies) == len(owners) and measurement.links.calls
+    return {index: owner for indices, owner in zip(bodies, owners) for index in indices if certain}
 
 
 def _guess(events: list[Event], backend: str | None) -> Instruction:

@@ -1,7 +1,6 @@
 """Checks that a dump, a program and an ETRecord are of one build. None of the files says so itself."""
 
 import math
-import re
 from collections import Counter, defaultdict
 
 from etprof.analysis import alignment, operators
@@ -33,7 +32,7 @@ def _refuse(first: str, second: str, evidence: str) -> EtprofError:
     return EtprofError("Matching the files", cause, "pass files of one export, and the method= that was run")
 
 
-def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
+def check_dump(trace: Trace, method: Method | None, links: Links, control_flow: bool = False) -> None:
     names = defaultdict(list)
     for event in trace.events:
         names[event.instruction].append(event.name)
@@ -43,9 +42,8 @@ def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
         needed = {index for index, each in enumerate(method.instructions) if not (each.control or branches)}
     elif links.instructions:
         expected = {index: links.delegates.get(index, PORTABLE) for index in range(max(links.instructions) + 1)}
-        gaps = len(expected) > len(links.instructions)  # control flow has no entry, and may come last
-        expected |= {index: PORTABLE for index in names if gaps and index not in expected}
-        needed = set() if gaps else set(links.delegates)
+        expected |= dict.fromkeys(names.keys() - expected.keys(), PORTABLE) if control_flow else {}
+        needed = set(links.delegates)
     else:
         return
     other = ".pte" if method else "ETRecord"
@@ -54,7 +52,8 @@ def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
     for index, found in names.items():
         if index not in expected:
             raise _refuse("dump", other, f"the dump runs instruction {index}, and the {other} has {len(expected)}")
-        if (OPERATOR if expected[index] != PORTABLE else DELEGATE) in found:
+        stated = method or index in links.instructions
+        if stated and (OPERATOR if expected[index] != PORTABLE else DELEGATE) in found:
             raise _refuse("dump", other, f"only one of them has a delegate at instruction {index}")
         if not method:
             continue
@@ -69,7 +68,11 @@ def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
 def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
     """Without the .pte, the matrix operators of each XNNPACK delegate can still be counted."""
     nodes = _by_handle(lowering)
-    kernels = Counter(e.instruction for e in trace.events if alignment.is_heavy(e.name))
+    links = Links({}, lowering.instructions, lowering.delegates)
+    check_dump(trace, None, links, any(node.target.startswith("higher_order") for node in lowering.edge))
+    kernels = Counter(
+        e.instruction for e in trace.events if alignment.is_heavy(e.name) and e.instruction in lowering.delegates
+    )
     for index, count in kernels.items():
         held = {node.name for handle in lowering.instructions.get(index, ()) for node in nodes[handle] if _matrix(node)}
         shared = Counter(handle for handles in lowering.instructions.values() for handle in set(handles))
@@ -77,7 +80,7 @@ def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
         if lowering.delegates.get(index) == XNNPACK and len(held) != count and not split:
             evidence = f"instruction {index} has {count} matrix kernels in one and {len(held)} in the other"
             raise _refuse("dump", "ETRecord", evidence)
-    integer = any(alignment.is_heavy(event.name) and re.search(r"\bQ[A-Z]+[48]", event.name) for event in trace.events)
+    integer = any(alignment.is_integer(event.name) for event in trace.events)
     quantized = {node.name for node in lowering.edge if operators.conversion(node.target)}
     if (
         kernels
@@ -92,6 +95,8 @@ def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
 
 def check_record(lowering: Lowering, method: Method) -> None:
     delegates = {index: each.backend for index, each in enumerate(method.instructions) if each.delegated}
+    if any(each.name == "jump" for each in method.instructions):  # the record leaves out what is inside a branch
+        delegates = {index: backend for index, backend in delegates.items() if index in lowering.instructions}
     if delegates != lowering.delegates or max(lowering.instructions, default=-1) >= len(method.instructions):
         raise _refuse(".pte", "ETRecord", "their instructions differ")
     nodes = _by_handle(lowering)
@@ -105,6 +110,8 @@ def check_record(lowering: Lowering, method: Method) -> None:
     for index, instruction in enumerate(method.instructions):
         if not instruction.delegated:
             _check_operator(instruction.name, index, lowering, nodes, ".pte")
+        if index not in delegates:
+            continue
         handles = set(lowering.instructions.get(index, ()))
         for node in instruction.nodes:
             if node.handle is None or node.overhead:
@@ -132,12 +139,7 @@ def _check_operator(name: str, index: int, lowering: Lowering, nodes: dict[int, 
         operators.short_name(node.target) for handle in lowering.instructions.get(index, ()) for node in nodes[handle]
     }
     # Later passes add copies, views and conversions under a neighbour's handle, so only real work must agree.
-    if (
-        ops
-        and op not in ops
-        and "branch" not in ops
-        and operators.category(op) not in ("data movement", "other", "creation")
-    ):
+    if ops and op not in ops and operators.category(op) not in ("data movement", "other", "creation"):
         raise _refuse(other, "ETRecord", f"instruction {index} is {op} in one and {min(ops)} in the other")
 
 

@@ -11,9 +11,7 @@ from etprof.analysis import operators
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering
 
-_NOT_A_CALL = re.compile(
-    r"^(input|weight|branch)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"
-)
+_NOT_A_CALL = re.compile(r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_")
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 

@@ -97,9 +97,6 @@ def _flatten(program: ExportedProgram, prefix: str, arguments: Sequence[str], fo
                 name = "input" if node.name in given else "weight"
             writers[node.name] = prefix + node.name
             found.append(_record(node, prefix + node.name, name, inputs))
-            for inner in (inner for branch in branches(node) for inner in branch.graph.nodes):
-                if handle := inner.meta.get("debug_handle"):
-                    found.append(GraphNode(f"{node.name}/{inner.name}", "branch", origin(node), handle=handle))
     return []
 
 

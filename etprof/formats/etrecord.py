@@ -7,6 +7,7 @@ not imported. None of that is needed to name layers.
 import json
 import re
 import zipfile
+from dataclasses import replace
 from typing import Any
 
 from etprof.errors import EtprofError
@@ -67,10 +68,13 @@ def lowering(
     def many(value: Any) -> tuple[int, ...]:
         return tuple(int(each) for each in (value if isinstance(value, list | tuple) else [value]) if each is not None)
 
+    instructions = {int(index): many(value) for index, value in handles.items()}
+    if any(re.search(r"[._]out$", node.target) for node in edge):
+        edge = tuple(_before_emission(node, instructions) for node in edge)
     return Lowering(
         source,
         edge,
-        {int(index): many(value) for index, value in handles.items()},
+        instructions,
         {int(index): pte.backend_name(entry["name"]) for index, entry in delegates.items()},
         {
             int(index): {str(event): many(value) for event, value in (entry["delegate_map"] or {}).items()}
@@ -78,6 +82,18 @@ def lowering(
         },
         recipe,
     )
+
+
+def _before_emission(node: GraphNode, instructions: dict[int, tuple[int, ...]]) -> GraphNode:
+    """`to_executorch` works in place, and leaves each kernel's instruction index where its debug handle was."""
+    if (
+        node.handle is None
+        or "/" in node.name
+        or not re.fullmatch(r"\w+\.\w+\.\w+", node.target)
+        or "memory." in node.target
+    ):
+        return node
+    return replace(node, handle=next(iter(instructions.get(node.handle, ())), None))
 
 
 class _Graph:
@@ -112,23 +128,14 @@ class _Graph:
             inner = _Graph(self.graph_id, f"{self.prefix}{name}/")
             self.nodes += inner.read(json.loads(arguments[0]["as_string"])["original_module"], inputs)
             self.writers |= dict(zip(outputs, inner.outputs))
+        elif target.endswith("memory.alloc"):
+            return
         elif target.endswith("getitem") and inputs:
             self.writers |= dict.fromkeys(outputs, inputs[0])
         else:
             static = "quantize_per_tensor.default" in target
             scale = (arguments[1]["as_float"], arguments[2]["as_int"]) if static else None
             self._add(name, target, outputs, inputs, node["metadata"], scale)
-            for branch in (each["as_graph"] for each in arguments if each.get("as_graph")):
-                for inner_node in branch["graph"]["nodes"]:
-                    self._branch_node(inner_node, self.nodes[-1])
-
-    def _branch_node(self, node: Json, owner: GraphNode) -> None:
-        """What runs inside `cond` and its kin is part of that one call."""
-        if handle := node["metadata"].get("debug_handle"):
-            name = f"{owner.name}/{handle}"
-            self.nodes.append(
-                GraphNode(name, "branch", owner.origin, (), owner.module, "", owner.shape, owner.dtype, int(handle))
-            )
 
     def _add(
         self, name: str, target: str, outputs: list[str], inputs: list[str], metadata: Json, scale: Any = None

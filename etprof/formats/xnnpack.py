@@ -8,10 +8,11 @@ from etprof.records.program import DelegateNode
 
 _INSERTED = 65535  # the debug handle of a node that the backend's own passes made
 _QUANTIZED = {3, 4, 9, 11}  # the activation datatypes qint8, quint8, qdint8 and qpint8
+_FLOAT = {1, 2, 13, 14}
 _EXTERNAL_OUTPUT = 2
 
 # The members of XNodeUnion in order, each with the fields that hold its inputs and its output.
-_UNARY, _BINARY, _CONV, _POOL = ((0,), 1), ((0, 1), 2), ((15,), 18), ((10,), 11)
+_UNARY, _BINARY, _CONV, _POOL = ((0,), 1), ((0, 1), 2), ((15, 16), 18), ((10,), 11)
 _KINDS = [
     ("Add", _BINARY), ("FullyConnected", ((0, 1), 3)), ("Softmax", _UNARY), ("Sigmoid", _UNARY),
     ("StaticTranspose", ((2,), 3)), ("Clamp", _UNARY), ("Conv2d", _CONV), ("Div", _BINARY),
@@ -61,5 +62,8 @@ def read(blob: memoryview) -> tuple[tuple[DelegateNode, ...], set[str], int]:
         argument = result.number(4, "I") if result.number(5, "I") & _EXTERNAL_OUTPUT else None
         writers[output] = len(nodes)
         elements = math.prod(result.numbers(2, "I"))
-        nodes.append(DelegateNode(kind, handle, producers, overhead, bool(node.optional(3)), argument, elements))
+        matrix = kind.endswith(("Conv2d", "ConvTranspose2d", "FullyConnected", "MatrixMultiply"))
+        integer = matrix and any(values[value].number(0, "h") not in _FLOAT for value in inputs)
+        clamps = bool(node.optional(3))
+        nodes.append(DelegateNode(kind, handle, producers, overhead, clamps, argument, elements, integer))
     return tuple(nodes), {entry.text(2) for entry in graph.tables(8)} - {""}, inline

@@ -33,6 +33,7 @@ class DelegateNode:
     clamps: bool = False  # it has an activation folded in, which may run as a kernel of its own
     argument: int | None = None  # which argument of the delegate call it writes
     elements: int = 0  # of its output
+    integer: bool = False  # a matrix operator with quantized operands
 
 
 @dataclass(frozen=True)

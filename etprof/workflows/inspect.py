@@ -104,7 +104,6 @@ def _read(artifacts: Artifacts, trace: Trace | None, method: str | None) -> tupl
             if own:
                 belonging.check_record(lowered, own)
             elif trace:
-                belonging.check_dump(trace, None, links)
                 belonging.check_dump_against_record(trace, lowered)
     if trace and own:
         belonging.check_dump(trace, own, measurement.links)

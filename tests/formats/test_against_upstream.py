@@ -53,7 +53,7 @@ def test_a_dump_written_by_the_stock_serializer(tmp_path_factory, runs):
 
     path = tmp_path_factory.mktemp("dump") / "a.etdp"
     body = serialize_to_etdump_flatcc(flatcc.ETDumpFlatCC(0, [block(*run) for run in runs]))
-    path.write_bytes(body)
+    path.write_bytes(len(body).to_bytes(4, "little") * (len(runs) % 2) + body)  # with the runtime's prefix, or not
     trace = etdump.read(path, "cycles")
     assert [(each.instruction, each.name) for each in trace.events] == [(0, "gémm"), (0, "7"), (1, "OPERATOR_CALL")]
     assert np.array([each.durations for each in trace.events]).T.tolist() == runs

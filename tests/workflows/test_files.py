@@ -70,6 +70,20 @@ def test_each_usual_etrecord_names_the_layers(stock, way):
     assert profile.summary["attributed_pct"] == 100
 
 
+def test_a_manager_that_to_executorch_has_changed_in_place_still_names_portable_layers(tmp_path):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.devtools import generate_etrecord
+    from executorch.exir import to_edge_transform_and_lower
+
+    model = Lambda(lambda m, x: m.b(m.a(x).relu().erf().cumsum(1)).atan(), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    edge = to_edge_transform_and_lower(torch.export.export(model, (randn(1, 4),)), partitioner=[XnnpackPartitioner()])
+    program = edge.to_executorch()
+    generate_etrecord(tmp_path / "record", edge, program)
+    live = etprof.profile(program, randn(1, 4), runs=1)
+    for profile in (live, etprof.inspect(live.artifacts.etdump, tmp_path / "record", live.artifacts.pte)):
+        assert profile.kernels["layer"].tolist() == ["a:linear#0", ":erf#0", ":cumsum#0", "b:linear#0", ":atan#0"]
+
+
 def test_a_stock_quantized_program_gets_layer_errors_from_its_reference():
     model, x = convnet()
     program = stock_program(stock_quantized(model, (x,), batches(x)), (x,))
