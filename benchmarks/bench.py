@@ -73,7 +73,8 @@ def main():
             for what, size in (("layers", 20), ("runs", 50), ("samples", 20)):
                 (t1, m1), (t10, m10) = (printed(*job("scale", what, count)) for count in (size, 10 * size))
                 print(
-                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} | {m1:.0f} to {m10:.0f} | {t10 / t1:.1f} | {m10 / m1:.1f} |"
+                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} | {m1:.0f} to {m10:.0f} "
+                    f"| {t10 / t1:.1f} | {m10 / m1:.1f} |"
                 )
         if "timing" in options.parts:
             et, eager = printed(*job("timing"))

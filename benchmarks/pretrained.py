@@ -48,7 +48,8 @@ def rows(name, comparison):
 
 def main(parts):
     print(
-        "| Model | Recipe | `et_ms` | `torch_ms` | Attributed, % | Unaccounted, % | Output, dB | Worst layer, dB | Errors |"
+        "| Model | Recipe | `et_ms` | `torch_ms` | Attributed, % | Unaccounted, % "
+        "| Output, dB | Worst layer, dB | Errors |"
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|---|")
     if "resnet" in parts:
@@ -64,7 +65,8 @@ def main(parts):
         tuned = etprof.tune(model, kwargs=batches[0], calibration=batches, min_sqnr_db=18)
         linears = tuned.layers.query("op == 'linear'")["precision"]
         print(
-            f"\ntune took {time.perf_counter() - start:.0f} s, and left {linears.eq('quantized').sum()} of {len(linears)} Linears in int8."
+            f"\ntune took {time.perf_counter() - start:.0f} s, "
+            f"and left {linears.eq('quantized').sum()} of {len(linears)} Linears in int8."
         )
         print(tuned.trials.dropna(subset="et_ms").drop(columns="keep_float").to_string(), tuned.recipe, sep="\n")
 

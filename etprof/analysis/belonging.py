@@ -101,7 +101,7 @@ def check_record(lowering: Lowering, method: Method) -> None:
         raise _refuse(".pte", "ETRecord", "their instructions differ")
     nodes = _by_handle(lowering)
     static = not any(value.dynamic for value in method.inputs)
-    inputs = Counter(node.shape for node in lowering.edge if node.target == "input")
+    inputs = Counter(node.shape or () for node in lowering.edge if node.target == "input")
     stated = Counter(value.shape for value in method.inputs if value.shape is not None)
     if static and inputs and stated - inputs:
         raise _refuse(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import ethos_u_board, memory
-from etprof.analysis.layers import NAN, UNACCOUNTED, median, scales
+from etprof.analysis import ethos_u_board, memory, operators
+from etprof.analysis.layers import NAN, median, scales
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
 from etprof.records.program import PORTABLE
 
@@ -92,16 +92,16 @@ def gaps(measurement: Measurement, layers: pd.DataFrame) -> list[str]:
         notes.append(
             "There is no speed-up: PyTorch was timed on the host, and the runtime's times are not from that run."
         )
-    if loose := [
-        op.module
-        for op in measurement.eager
-        if not op.call and "attention" in op.name + "attention" * ("encoder" in op.name)
-    ]:
+    if loose := [op.module for op in measurement.eager if not op.call and _fuses_a_module(op.name)]:
         notes.append(
             f"PyTorch runs {loose[0] or 'the model'}{' and others' * (len(loose) > 1)} as one fused operator. Its time "
             "is in by_module, and torch_ms is NaN for its parts."
         )
-    lost = layers[(layers["kind"] == "unmatched") & (layers["layer"] != UNACCOUNTED)]
+    lost = layers[layers["kind"] == "unmatched"]
     if measurement.links.instructions and trace and len(lost):
         notes.append(f"{len(lost)} of the runtime's kernels could not be tied to a layer with certainty.")
     return notes
+
+
+def _fuses_a_module(name: str) -> bool:
+    return operators.category(operators.short_name(name)) == "attention"

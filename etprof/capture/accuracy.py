@@ -37,7 +37,7 @@ class Outputs:
                 continue
             reference, got = np.asarray(to_numpy(value)), np.asarray(got)
             if reference.shape != got.shape and not reference.size == got.size == 1:
-                cause = f"output {name} has shape {list(reference.shape)} in the reference, and {list(got.shape)} in the program"
+                cause = f"output {name} is {list(reference.shape)} in the reference, and {list(got.shape)} as run"
                 raise EtprofError("Comparing the outputs", cause, advice)
             sums, _ = self._found.setdefault(name, (OutputMetrics(self._metrics), got))
             with stage(

@@ -1,5 +1,6 @@
 """PyTorch's own time for the model: whole, and by operator from `torch.profiler`."""
 
+import math
 import os
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from etprof.capture.export import Subject
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
 
+_PROFILED_SHARE = 0.4  # of the runs; reading the profiler's events can cost more than running the model
 _RUN, _MODULE = "etprof run", "etprof module "
 
 Run = list[tuple[str, str, float, float]]  # module, operator, start and duration in ms
@@ -63,17 +65,18 @@ class Profiler:
         self._aliases = {name: first.setdefault(id(module), name) for name, module in named}
         self._names = first
 
-    def record(self, count: int) -> None:
-        """The first run under the profiler is slower, and is dropped."""
+    def record(self, count: int) -> list[float]:
+        """Takes a turn like a timer, but keeps its runs to itself. The first is slow, and is dropped."""
         subject = self._subject
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with _no_native_log(), self._module_ranges(), profile:
-            for _ in range(count + 1):
+            for _ in range(math.ceil(count * _PROFILED_SHARE) + 1):
                 batch = subject.example.copy()
                 with torch.profiler.record_function(_RUN):
                     self._forward(batch)
                 subject.reset()
         self._runs += self._outermost(profile.profiler.kineto_results.events())[1:]
+        return []
 
     def _forward(self, batch: Any) -> None:
         if not self._subject.given:

@@ -145,6 +145,9 @@ def subject(model: Any, example: Batch | None, title: str = "", **options: Any) 
         if example is None and given.example_inputs:
             example = inputs.example(*given.example_inputs)
             notes.append("No inputs were given, so the exported program's own example was used.")
+        keywords = given.call_spec.in_spec.child(1).context
+        if example and example.kwargs.keys() == {*keywords}:  # the graph takes them in the order that export saw
+            example = Batch(example.args, {name: example.kwargs[name] for name in keywords})
         with stage("Reading the exported program", "export the model again with this version of torch"):
             model = given.module()
         notes.append("PyTorch's times are those of the exported graph. Pass the nn.Module to time the model itself.")

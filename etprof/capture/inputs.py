@@ -47,8 +47,9 @@ class Batch:
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self.flat() if isinstance(leaf, torch.Tensor)]
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        return Batch(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)), self.label)
+    def map(self, change: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> "Batch":
+        args, kwargs = pytree.tree_map_only(kind, change, (self.args, self.kwargs))
+        return Batch(args, kwargs, self.label)
 
     def copy(self) -> "Batch":
         """For a model that may write to its inputs."""
@@ -64,16 +65,12 @@ def example(args: Any, kwargs: Mapping[str, Any] | None) -> Batch | None:
     if not isinstance(kwargs or {}, Mapping):
         raise EtprofError("Reading the inputs", f"kwargs is a {type(kwargs).__name__}", "pass a dict of keyword inputs")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    batch = _as_tensors(Batch(args, dict(kwargs or {})))
+    batch = Batch(args, dict(kwargs or {})).map(torch.tensor, np.ndarray)
     if elsewhere := {str(tensor.device) for tensor in batch.tensors()} - {"cpu"}:
         raise EtprofError(
             "Reading the inputs", f"an input is on {min(elsewhere)}", "move the model and inputs to the CPU"
         )
     return batch.map(lambda tensor: tensor.detach().clone())
-
-
-def _as_tensors(batch: Batch) -> Batch:
-    return Batch(*pytree.tree_map_only(np.ndarray, torch.tensor, (batch.args, batch.kwargs)), batch.label)
 
 
 def made_up(method: Method) -> Batch:
@@ -88,6 +85,16 @@ def made_up(method: Method) -> Batch:
         return Batch(
             tuple(v.frozen if v.shape is None else value(v.shape, getattr(torch, v.dtype)) for v in method.inputs)
         )
+
+
+def ordered(batch: Batch, method: Method) -> Batch:
+    """`batch` with its keywords in the program's order, which is the one that they had at export."""
+    if len(batch.kwargs) < 2:
+        return batch
+    if batch.kwargs.keys() != {*method.keywords}:
+        cause = f"the program was exported with the keywords {list(method.keywords)}, and got {list(batch.kwargs)}"
+        raise EtprofError("Reading the inputs", cause, "pass the inputs as they were passed to export")
+    return Batch(batch.args, {name: batch.kwargs[name] for name in method.keywords})
 
 
 def parameter_names(model: Any) -> list[str]:
@@ -134,7 +141,7 @@ class Data:
         count = self.dropped = 0
         with stage(f"Reading {self._name}", "pass an iterable of batches, each shaped like the example input"):
             for number, item in enumerate(self._source):
-                for batch in self._sized(_as_tensors(self._arranged(item, number)), number):
+                for batch in self._sized(self._arranged(item, number).map(torch.tensor, np.ndarray), number):
                     count += 1
                     yield batch
         if not count:

@@ -139,8 +139,13 @@ def _8da4w(job: Job) -> ExportedProgram:
     config = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(size))
     held = dict(module.named_parameters(remove_duplicate=False))
     for number, node in enumerate(module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)):
-        weight, bias = (each and held.get(each.target, False) for each in (*node.args[1:], None)[:2])
-        if weight is False or bias is False or weight.shape[1] % size or job.kept(node):
+        if not all(each is None or each.target in held for each in node.args[1:]) or job.kept(node):
+            continue
+        weight, bias = (
+            held[node.args[1].target],
+            held.get(node.args[-1].target) if node.args[2:] and node.args[2] else None,
+        )
+        if weight.shape[1] % size:
             continue
         linear = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
         linear.weight, linear.bias = torch.nn.Parameter(weight.detach()), bias

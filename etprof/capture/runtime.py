@@ -97,6 +97,7 @@ class Runtime(Worker):
         operators = {each.name for each in method.instructions if not (each.delegated or each.control)}
         bfloat16 = any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs))
         super().__init__(threads, bfloat16 or not all(name.startswith(_BUILT_IN) for name in operators))
+        self._threads = threads
         self._source = str(pte), ptd and str(ptd), method.name
         self._kept: list[bool] = []  # for each traced run, whether it was timed or a warm-up
         try:
@@ -136,7 +137,7 @@ class Runtime(Worker):
         if not self.call("Writing the ETDump", "check the folder's free space", "dump", str(path)):
             cause = "this build of executorch has no event tracer, so its trace is empty"
             raise EtprofError("Tracing", cause, f"use a Linux wheel: {toolchain.INSTALL}")
-        etdump.keep_runs(path, self._kept)
+        etdump.finish(path, self._kept, f"{toolchain.cpu()}, threads={self._threads}")
         self._kept = []
 
 

@@ -1,4 +1,4 @@
-"""Skips work in the toolchain that cannot change the program. A test holds the .pte to the stock flow's, byte for byte."""
+"""Skips toolchain work that cannot change the program. A test holds the .pte to the stock flow's, byte for byte."""
 
 import functools
 from collections.abc import Iterator

@@ -43,7 +43,7 @@ class Simulation(Interpreter):
     def _owner(self, node: Node) -> str:
         """A ReLU that ends a pattern, or a reshape that inherits its input's observer, follows the layer before it."""
         specs = [spec for spec in node.meta[_ANNOTATION].input_qspec_map.values() if spec is not None]
-        source = next(iter(node.all_input_nodes), None)
+        source: Any = next(iter(node.all_input_nodes), None)
         while source in self._observers:
             source = source.args[0]
         follows = not specs or (len(specs) == 1 and hasattr(specs[0], "edge_or_node"))

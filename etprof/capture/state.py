@@ -20,8 +20,9 @@ class Snapshot:
         changed = False
         for table, saved in self._tables:
             changed |= any(isinstance(v, torch.Tensor) and table.get(name) is not v for name, v in saved.items())
-            table.clear()
             table.update(saved)
+            for name in table.keys() - saved.keys():
+                del table[name]
         return self.restore_values() or changed
 
     def restore_values(self) -> bool:

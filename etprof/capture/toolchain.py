@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -56,15 +57,19 @@ def check_pair() -> str:
     return f"executorch {executorch} with torch {torch}"
 
 
-def environment(threads: int | None) -> dict[str, Fact]:
+def cpu() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor()
+
+
+def environment(threads: int | None) -> dict[str, Fact]:
     return {
         "etprof": __version__,
         **{package: version(package) for package in ("executorch", "torch", "torchao")},
         "python": platform.python_version(),
         "os": f"{platform.system()} {platform.machine()}",
-        "cpu": model[1] if model else platform.processor(),
+        "cpu": cpu(),
         "cores": os.cpu_count(),
         "threads": threads,
         "date": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -127,13 +132,13 @@ def _silence(stack: ExitStack) -> None:
 
 
 class _Muted(io.TextIOBase):
-    """Drops text during a session. A log handler made on import keeps its stream for good, so then it passes text on."""
+    """Drops text during a session. Afterwards it passes text on, for log handlers that kept it."""
 
     open: set["_Muted"] = set()
 
-    def __init__(self, stream: io.TextIOBase | object) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.open.add(self)
 
     def write(self, text: str) -> int:
-        return len(text) if self in self.open else self._stream.write(text)  # type: ignore[attr-defined]
+        return len(text) if self in self.open else self._stream.write(text)

@@ -14,6 +14,7 @@ from etprof.records.measurement import DEVICE, Event, Trace
 MAX_EVENTS = 20_000_000
 MS_PER_TICK = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "cycles": 1.0}
 EXECUTE, OPERATOR, DELEGATE, NATIVE = "Method::execute", "OPERATOR_CALL", "DELEGATE_CALL", "native_call_"
+_STAMP = b"\0recorded by etprof on "
 _LOAD = "Program::load_method"
 
 
@@ -132,7 +133,7 @@ def read_tensors(path: files.FilePath, debug_buffer: files.FilePath) -> dict[int
                 output, single, many = value.optional(7), value.optional(1), value.optional(2)
                 tensors = [single] if single else many.tables(0) if many else []
                 key = None if output and output.number(0, "?") else debug.number(1, "i", -1)
-                logged.setdefault(key, []).extend([_tensor(tensor, buffer) for tensor in tensors] or [None])
+                logged.setdefault(key, []).extend((_tensor(each, buffer) for each in tensors) if tensors else [None])
             if logged:
                 return logged
     raise files.refusal(file, "it logs no tensors, so no debug buffer belongs to it", "leave debug_buffer out")
@@ -152,14 +153,17 @@ def tensor_from_bytes(
     data: memoryview, dtype: str, shape: tuple[int, ...], strides: list[int] | None, offset: int = 0
 ) -> np.ndarray:
     """A copy of a tensor's elements. numpy has no bfloat16, which is the upper half of a float32."""
-    array = np.ndarray(shape, "uint16" if dtype == "bfloat16" else dtype, data, offset, strides or None).copy()
+    array: np.ndarray = np.ndarray(
+        shape, "uint16" if dtype == "bfloat16" else dtype, data, offset, strides or None
+    ).copy()
     return (array.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else array
 
 
-def keep_runs(path: Path, kept: Sequence[bool]) -> None:
+def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
     """Drop warm-up runs from a dump that the runtime has just written, so that every reader sees only timed ones.
 
     The runs are the last blocks. Only the list of blocks is rewritten; what it no longer names is never read.
+    Nor is `machine`, which goes at the end, by any reader but `stamp`.
     """
     data = bytearray(path.read_bytes())
     start, count = Table.at_offset(memoryview(data), 4).span(1, 4)
@@ -169,4 +173,13 @@ def keep_runs(path: Path, kept: Sequence[bool]) -> None:
     chosen = np.flatnonzero([True] * (count - len(kept)) + list(kept))
     pointers[: len(chosen)] = pointers[chosen] + 4 * (chosen - np.arange(len(chosen)))
     data[start - 4 : start] = len(chosen).to_bytes(4, "little")
+    data += _STAMP + machine.encode()
+    data += bytes(-len(data) % 8)
+    data[:4] = (len(data) - 4).to_bytes(4, "little")
     path.write_bytes(data)
+
+
+def stamp(path: Path) -> str:
+    """The machine and thread count that etprof recorded a dump with; "" for anyone else's dump."""
+    _, found, machine = bytes(files.mapped(path)[-1024:]).rpartition(_STAMP)
+    return machine.rstrip(b"\0").decode(errors="replace") if found else ""

@@ -1,5 +1,6 @@
 """A .pte's methods, instructions and memory plan. Field positions follow schema/program.fbs."""
 
+import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -107,7 +108,16 @@ class _Reader:
         inputs, outputs = plan.numbers(3, "i"), plan.numbers(4, "i")
         instructions, tensors = _follow_tensors(values, steps, inputs, outputs)
         takes, gives = (tuple(_value(*values[index]) for index in side) for side in (inputs, outputs))
-        return Method(plan.text(0), takes, gives, instructions, tensors, sum(plan.numbers(8, "q")[1:]))
+        arena = sum(plan.numbers(8, "q")[1:])
+        return Method(plan.text(0), takes, gives, instructions, tensors, arena, _keywords(plan.optional(1)))
+
+
+def _keywords(containers: Table | None) -> tuple[str, ...]:
+    """The inputs' structure is torch's JSON for (args, kwargs). Old programs, and constant methods, have none."""
+    if not containers or not containers.text(0).startswith("["):
+        return ()
+    parts = json.loads(containers.text(0))[1]["children_spec"]
+    return tuple(map(str, json.loads(parts[1]["context"]))) if parts[1:] and parts[1]["type"] == "builtins.dict" else ()
 
 
 def _value(kind: int, body: Table) -> Value:
@@ -164,10 +174,10 @@ def _follow_tensors(
             continue
         value = _value(_TENSOR, body)
         role = "state" if index in state else "input" if index in inputs else "activation"
-        first, argument = writer[index] if role == "activation" and index in writer else (0, None)
+        first, place_in_call = writer[index] if role == "activation" and index in writer else (0, None)
         final = end if role == "state" or index in returned else last.get(index, 0)
         role = "output" if role == "activation" and index in returned else role
         size = math.prod(value.shape or ()) * ELEMENT_BYTES[value.dtype]
         offset = place.number(1, "I") + (place.number(2, "I") << 32)
-        planned.append(PlannedTensor(value, size, place.number(0, "I"), offset, first, final, role, argument))
+        planned.append(PlannedTensor(value, size, place.number(0, "I"), offset, first, final, role, place_in_call))
     return tuple(instructions), tuple(sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input")))

@@ -76,6 +76,7 @@ class Method:
     instructions: tuple[Instruction, ...]
     tensors: tuple[PlannedTensor, ...] = ()
     arena_bytes: int = 0
+    keywords: tuple[str, ...] = ()  # of the inputs that export was given by name; they come last, in this order
 
 
 @dataclass(frozen=True)

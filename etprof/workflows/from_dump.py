@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from etprof.analysis import attribution
-from etprof.capture import accuracy, graph, inputs
+from etprof.capture import accuracy, graph, inputs, toolchain
 from etprof.capture.export import Subject
 from etprof.capture.layer_errors import LayerErrors
 from etprof.capture.probe import Tap
@@ -12,7 +12,7 @@ from etprof.errors import stage
 from etprof.formats import etdump
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering
-from etprof.records.measurement import Measurement
+from etprof.records.measurement import HOST, Measurement
 from etprof.results.profile import Profile
 from etprof.workflows import errors, from_model, from_program, measure
 from etprof.workflows.target import Target
@@ -30,6 +30,8 @@ def profile(
     if request.example is None and measurement.method and not artifacts.debug_buffer:
         request.example = inputs.made_up(measurement.method)
         measurement = replace(measurement, notes=(from_program.MADE_UP,), facts={"inputs_made_up": True})
+    if request.example and measurement.method:
+        request.example = inputs.ordered(request.example, measurement.method)
     with (
         from_model.subject_of(reference, request) as subject,
         Folder(request.out, measurement.title).discarded_on_failure() as folder,
@@ -45,6 +47,11 @@ def profile(
         else:
             settings.notes.append("Pass pte= to run the program here, or debug_buffer=, to add the errors.")
         target.runs = bool(artifacts.pte and not artifacts.debug_buffer)
+        trace, here = measurement.trace, f"{toolchain.cpu()}, threads={request.threads}"
+        if target.runs and trace and trace.unit == "ms" and artifacts.etdump and etdump.stamp(artifacts.etdump) == here:
+            # `generate_etdump` made it on this machine, so untraced runs here belong beside it.
+            target.measurement = replace(target.measurement, trace=replace(trace, origin=HOST))
+            settings.runs = settings.runs or len(trace.totals)
         return measure.only(measure.measure(subject, {"": target}, settings))
 
 
@@ -69,7 +76,8 @@ def _compare_buffer(subject: Subject, target: Target, request: from_model.Reques
         if call in ends
     }
     exits = graph.exits(subject.program) if target.lowering else {}
-    taps, values = [], []
+    taps: list[Tap] = []
+    values: list[Any] = []
     for step, tensors in logged.items():
         assert step is not None
         if step in measurement.links.delegates:  # a delegate logs its inputs first

@@ -16,7 +16,7 @@ from etprof.capture.runtime import Runtime
 from etprof.errors import EtprofError
 from etprof.formats import bundled, etrecord, files, pte
 from etprof.formats.folder import Artifacts, Folder
-from etprof.records.graph import Lowering
+from etprof.records.graph import GraphNode, Lowering
 from etprof.records.measurement import Measurement
 from etprof.records.recipe import Recipe
 from etprof.results.profile import Profile
@@ -48,7 +48,8 @@ def profile(
         folder = stack.enter_context(Folder(request.out, title).discarded_on_failure())
         artifacts, cases = _files(model, folder)
         given = {"etrecord": record, "ptd": ptd}
-        artifacts = replace(artifacts, **{k: files.expect(v, k).resolve() for k, v in given.items() if v is not None})
+        paths: dict[str, Any] = {k: files.expect(v, k).resolve() for k, v in given.items() if v is not None}
+        artifacts = replace(artifacts, **paths)
         if request.recipe is not None or request.backend is not None:
             artifacts = replace(artifacts, recipe=request.resolved(request.recipe)[0])
         assert artifacts.pte
@@ -64,6 +65,7 @@ def profile(
         example = request.example or (inputs.example(tuple(tests[0].inputs), None) if tests else None)
         if example is None:
             example, notes = inputs.made_up(own), [MADE_UP] * bool(own.inputs)
+        example = inputs.ordered(example, own)
         settings, subject = request.settings(example), None
         if reference is not None:
             subject = stack.enter_context(from_model.subject_of(reference, replace(request, example=example)))
@@ -87,7 +89,8 @@ def linked(
     measurement: Measurement, artifacts: Artifacts, folder: Folder, lowered: Lowering | None, subject: Subject | None
 ) -> Target:
     """A target whose layers come from the ETRecord, and from the reference where the two agree."""
-    reference, notes = (), list(measurement.notes)
+    reference: tuple[GraphNode, ...] = ()
+    notes = list(measurement.notes)
     try:
         reference = subject.nodes if subject else ()
     except EtprofError as error:

@@ -67,7 +67,8 @@ def inspect(
 
     from etprof.capture import timing, toolchain
 
-    threads = timing.check(runs, threads)
+    recorded = dumps.stamp(artifacts.etdump).rpartition("threads=")[2] if artifacts.etdump else ""
+    threads = timing.check(runs, int(recorded) if threads is None and recorded.isdecimal() else threads)
     with toolchain.session(2, threads) as progress:
         from etprof.capture import inputs
         from etprof.workflows import from_dump, from_model, measure

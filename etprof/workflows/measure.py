@@ -1,6 +1,5 @@
 """Measures programs against one float model: times in turns, then errors one program at a time."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -20,8 +19,6 @@ from etprof.records.recipe import Recipe
 from etprof.results.profile import Profile
 from etprof.workflows import errors
 from etprof.workflows.target import Target
-
-_PROFILED_SHARE = 0.4  # of the runs; reading the PyTorch profiler's events costs far more than running the model
 
 
 @dataclass
@@ -56,7 +53,8 @@ def choose_data(
         settings.samples = ranges.first()
         count = len(settings.samples)
         settings.notes.append(
-            f"Errors were measured on the first {count} calibration batch{'es' * (count > 1)}. Pass samples= for other data."
+            f"Errors were measured on the first {count} calibration batch{'es' * (count > 1)}. "
+            "Pass samples= for other data."
         )
     else:
         settings.samples = [subject.example]
@@ -107,9 +105,11 @@ def measure(
                     raise
                 settings.notes.append(f"There are no errors, because {error.cause}. Pass debug_buffer= to add them.")
                 return
-            if target.measurement.trace is None and isinstance(started, Runtime):
+            trace = target.measurement.trace
+            if isinstance(started, Runtime) and (trace is None or trace.origin == HOST):
                 first_ms.extend(started.time(inputs, 1))
                 timers[name, "et"] = partial(started.time, inputs)
+            if isinstance(started, Runtime) and trace is None:
                 timers[name, "traced"] = partial(started.time, inputs, traced=True)
 
         settings.progress("Timing")
@@ -118,7 +118,7 @@ def measure(
         if subject and profiler:
             timers |= {("", "torch"): eager.timer(subject)} | {("", k): t for k, t in settings.baselines.items()}
             first_ms += timers["", "torch"](1)
-            timers["", "profiled"] = lambda count: profiler.record(math.ceil(count * _PROFILED_SHARE)) or []
+            timers["", "profiled"] = profiler.record
         times = timing.in_turns(timers, settings.runs or timing.default_runs(max(first_ms)), settings.threads)
 
         def finish(name: str, target: Target) -> None:

@@ -67,7 +67,7 @@ def generate_etdump(
         )
         program = read(file, method)
         example = inputs.example(args, kwargs) or inputs.made_up(program.methods[0])
-        values = [inputs.to_numpy(leaf) for leaf in example.flat()]
+        values = [inputs.to_numpy(leaf) for leaf in inputs.ordered(example, program.methods[0]).flat()]
         progress("Timing")
         with (
             Folder(out, file.stem).discarded_on_failure() as folder,

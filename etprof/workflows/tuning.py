@@ -51,7 +51,8 @@ def run(model: object, request: from_model.Request, target_db: float | None) -> 
             built[kept] = from_model.build(subject, request, replace(job, recipe=changed), folder)
             return built[kept]
 
-        steps, chosen = [search.everything()], ()
+        steps = [search.everything()]
+        chosen: Kept = ()
         if target_db is None:
             build(chosen, out=True)
         else:
@@ -101,10 +102,10 @@ def _split(
     pool = [batch.copy() for batch in itertools.islice(next(iter(data.values()), calibration), 2 * _SEARCH_SAMPLES)]
     if len(data) == 2:
         searched, settings.samples = pool[:_SEARCH_SAMPLES], data["samples"]
-        note = f"The search used {len(searched)} calibration batches. Errors were measured on the samples, which it did not see."
+        note = f"The search used {len(searched)} calibration batches, and did not see the samples."
     elif len(pool) > 1:
         searched, settings.samples = pool[::2], pool[1::2]
-        note = f"The search used {len(searched)} batches. Errors were measured on {len(pool) // 2} others, which it did not see."
+        note = f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} that errors are from."
     else:
         searched = settings.samples = pool
         note = "With one batch, errors were measured on the batch that the search used. Pass more as calibration=."

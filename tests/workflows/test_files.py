@@ -55,7 +55,7 @@ def test_step_by_step_gives_the_table_of_one_call_and_files_that_the_stock_inspe
     )
     columns = ["fused", "macs", "shape", "source", *ERRORS]
     assert computed(profile)[columns].equals(computed(convnet_profile("int8"))[columns])
-    assert computed(profile)["torch_ms"].notna().all()
+    assert computed(profile)["torch_ms"].notna().all() and profile.summary["speedup"] > 0
 
     events = {event.name: event.perf_data.raw for block in profile.inspector.event_blocks for event in block.events}
     assert len(events["Method::execute"]) == 7
@@ -150,6 +150,20 @@ def test_an_already_quantized_export_is_set_against_its_float_reference():
     exported = torch.export.export(stock_quantized(model, (x,), batches(x)), (x,))
     profile = etprof.profile(exported, x, reference=model, samples=batches(x)[:4], runs=1)
     assert computed(profile)["sqnr_db"].equals(computed(convnet_profile("int8"))["sqnr_db"])
+
+
+def test_keywords_are_fed_in_the_order_that_export_saw():
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    a, b = randn(3), randn(3, seed=2)
+    exported = torch.export.export(Difference(), (), {"b": b, "a": a})
+    live = etprof.profile(exported, kwargs={"a": a, "b": b}, runs=1)
+    lowered = etprof.profile(live.artifacts, kwargs={"a": a, "b": b}, reference=Difference(), runs=1)
+    assert live.outputs["max_abs_error"][0] == lowered.outputs["max_abs_error"][0] == 0
+    with pytest.raises(EtprofError, match=r"keywords \['b', 'a'\]"):
+        etprof.generate_etdump(live.artifacts, kwargs={"a": a, "c": b})
 
 
 def test_a_method_other_than_forward(tmp_path):

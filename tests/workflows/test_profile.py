@@ -176,7 +176,10 @@ def test_a_saved_profile_loads_equal_and_without_torch(tmp_path):
     for table in ("layers", "kernels", "torch_ops", "outputs", "quantization", "memory", "findings"):
         assert getattr(loaded, table).equals(getattr(profile, table)), table
     assert (loaded.notes, loaded.environment, loaded.recipe) == (profile.notes, profile.environment, profile.recipe)
-    script = "import etprof, sys; p = etprof.load(sys.argv[1]); p.to_html(sys.argv[2]); p.plot.latency(); print(*sys.modules)"
+    script = (
+        "import etprof, sys; p = etprof.load(sys.argv[1]); "
+        "p.to_html(sys.argv[2]); p.plot.latency(); print(*sys.modules)"
+    )
     run = subprocess.run(
         [sys.executable, "-c", script, path, tmp_path / "r.html"], capture_output=True, text=True, check=True
     )

@@ -57,10 +57,10 @@ def shared_observer(tables: "Tables") -> Iterator[Finding]:
             _severity(tables, row.sqnr_db < _CRUSHED_DB),
             row.layer,
             row.module,
-            f"{row.tensor} uses {row.levels_used} of its {row.levels} levels ({row.sqnr_db:.1f} dB), because {join} makes "
-            f"it share one observer with {wide.tensor}, whose range is {ratio:.0f} times as wide.",
-            f"Give each input of {join} an observer of its own, or rescale {wide.module or wide.tensor} so that the two "
-            "ranges match.",
+            f"{row.tensor} uses {row.levels_used} of its {row.levels} levels ({row.sqnr_db:.1f} dB), because "
+            f"{join} makes it share one observer with {wide.tensor}, whose range is {ratio:.0f} times as wide.",
+            f"Give each input of {join} an observer of its own, or rescale {wide.module or wide.tensor} so "
+            "that the two ranges match.",
             20 * math.log10(ratio),
         )
 
@@ -85,8 +85,10 @@ def outlier_range(tables: "Tables") -> Iterator[Finding]:
                 row.layer,
                 row.module,
                 f"A few channels or values of {row.tensor} reach {peak:.3g}, while the rest stay under about "
-                f"{row.bulk:.3g}. They set the range for all: a typical channel reads {row.bulk_sqnr_db:.1f} dB{after}.",
-                f"Keep both sides of this tensor in float, with recipe={keeping(tables, *modules)}; or let etprof.tune choose.",
+                f"{row.bulk:.3g}. They set the range for all: a typical channel reads "
+                f"{row.bulk_sqnr_db:.1f} dB{after}.",
+                f"Keep both sides of this tensor in float, with recipe={keeping(tables, *modules)}; "
+                "or let etprof.tune choose.",
                 max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0),
             )
         )

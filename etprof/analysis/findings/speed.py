@@ -130,7 +130,7 @@ def slower_than_pytorch(tables: "Tables") -> Iterator[Finding]:
     losing = layers[(quick > slow) & (layers["et_ms"] > _SLOWER * layers["torch_ms"])]
     for op, rows in losing.groupby("op"):
         share, worst = 100 * rows["lost"].sum() / total, rows.loc[rows["lost"].idxmax()]
-        fix = "Try recipe='int8', and time it on the device: the backend is tuned for phones, and PyTorch for this machine."
+        fix = "Try recipe='int8', and time it on the device, where the backend has other kernels."
         if worst["fallback_ms"] > worst["et_ms"] / 2:
             fix = _FALLBACK_FIXES.get(
                 str(op), f"It runs outside the delegate: replace {op} with operators that a backend takes."
@@ -139,8 +139,8 @@ def slower_than_pytorch(tables: "Tables") -> Iterator[Finding]:
             fix = "Time it on the device: this machine may lack the instructions that make this precision fast."
         if share >= _WORTH_PCT:
             message = (
-                f"{_count(rows, op)} took {rows['et_ms'].sum():.3g} ms on ExecuTorch and {rows['torch_ms'].sum():.3g} ms in "
-                f"PyTorch, a loss of {share:.0f}% of the run."
+                f"{_count(rows, op)} took {rows['et_ms'].sum():.3g} ms on ExecuTorch and "
+                f"{rows['torch_ms'].sum():.3g} ms in PyTorch, a loss of {share:.0f}% of the run."
             )
             yield Finding("slower-than-pytorch", _severity(share), worst["layer"], worst["module"], message, fix, share)
 
@@ -157,7 +157,7 @@ def noisy_timing(tables: "Tables") -> Iterator[Finding]:
     fix = "Close other programs, use threads=1, and raise runs=."
     if spreads and max(spreads)[0] > _NOISY_PCT:
         spread, side = max(spreads)
-        message = f"The middle 80% of {side}'s runs spread over {spread:.0f}% of their median, so small differences mean nothing."
+        message = f"The middle 80% of {side}'s runs spread over {spread:.0f}% of their median."
         yield Finding("noisy-timing", "warning", "", "", message, fix, 0)
     elif 0 < (runs := len(series["ExecuTorch"] or ())) < _FEWEST_RUNS:
         message = f"With {runs} timed run{'s' * (runs > 1)}, the noise cannot be judged."
