@@ -173,10 +173,9 @@ def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
     chosen = np.flatnonzero([True] * (count - len(kept)) + list(kept))
     pointers[: len(chosen)] = pointers[chosen] + 4 * (chosen - np.arange(len(chosen)))
     data[start - 4 : start] = len(chosen).to_bytes(4, "little")
-    data += _STAMP + machine.encode()
-    data += bytes(-len(data) % 8)
-    data[:4] = (len(data) - 4).to_bytes(4, "little")
-    path.write_bytes(data)
+    body = data[4:] + _STAMP + machine.encode()
+    body += bytes(-(len(body) + 4) % 8)
+    path.write_bytes(len(body).to_bytes(4, "little") + body)
 
 
 def stamp(path: Path) -> str:
