@@ -53,12 +53,15 @@ def attribute(measurement: Measurement) -> Attribution:
     for index, found in events.items():
         instruction = instructions.get(index) or _guess(found, links.delegates.get(index))
         covered = tuple(dict.fromkeys(filter(None, map(links.calls.get, links.instructions.get(index, ())))))
+        if not covered and instruction.name == "aten::copy_" and instruction.reads:
+            # Writing a buffer back has no handle. It is the last step of the in-place call that made the value.
+            covered = tuple(filter(None, [writer(measurement, *instruction.reads[-1])]))
         if any(event.call or event.overhead for event in found):
             kernels = [_stated(event, instruction) for event in found]
         elif instruction.delegated:
             kernels = _delegate(found, instruction, links, covered, measurement.calls, result.notes)
         else:
-            kernels = [_operator(found, instruction, covered, result.kernels)]
+            kernels = [_operator(found, instruction, covered)]
         if index in branches:
             kernels = [each if each.overhead else replace(each, calls=(branches[index],)) for each in kernels]
         if any(not (kernel.calls or kernel.overhead) for kernel in kernels):
@@ -99,17 +102,13 @@ def _stated(event: Event, instruction: Instruction) -> Kernel:
     return Kernel(event, event.name, event.overhead or event.name, instruction.backend, calls, event.overhead, near)
 
 
-def _operator(events: list[Event], instruction: Instruction, covered: tuple[str, ...], before: list[Kernel]) -> Kernel:
+def _operator(events: list[Event], instruction: Instruction, covered: tuple[str, ...]) -> Kernel:
     """`OPERATOR_CALL` wraps the kernel's own event, which the runtime's primitive operators do not have."""
     event = next((event for event in events if event.name.startswith(NATIVE)), events[-1])
     name = instruction.name if event.name == OPERATOR else event.name
     kernel = Kernel(event, name, operators.short_name(instruction.name), PORTABLE)
     if overhead := operators.conversion(instruction.name):
         return replace(kernel, overhead=overhead, near=covered[0] if covered else "")
-    if not covered and instruction.name == "aten::copy_" and instruction.feeders:
-        # Writing a buffer back has no handle. It is the last step of the in-place call that made the value.
-        writers = [each for each in before if each.event.instruction == instruction.feeders[-1]]
-        covered = writers[0].calls if len(writers) == 1 else ()
     return replace(kernel, calls=covered)
 
 
@@ -241,6 +240,12 @@ def _groups(calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str
         if call.id in main or call.id in untimed:
             groups[main.get(call.id, call.id)].append(call.id)
     return dict(groups)
+
+
+def writer(measurement: Measurement, index: int, argument: int) -> str:
+    """The call whose result an instruction writes to one of its arguments, or ""."""
+    writes = measurement.method.instructions[index].writes if measurement.method else ()
+    return writers(measurement, index, len(writes))[writes.index(argument)]
 
 
 def writers(measurement: Measurement, index: int, count: int) -> list[str]:

@@ -53,10 +53,7 @@ def table(measurement: Measurement, groups: dict[str, list[str]]) -> pd.DataFram
     peak = totals.index(max(totals)) if totals else 0
     rows = []
     for tensor in measurement.method.tensors if measurement.method else ():
-        call = ""
-        if measurement.method and tensor.argument is not None:
-            writes = measurement.method.instructions[tensor.first].writes
-            call = attribution.writers(measurement, tensor.first, len(writes))[writes.index(tensor.argument)]
+        call = "" if tensor.argument is None else attribution.writer(measurement, tensor.first, tensor.argument)
         layer = leads.get(call, call)
         rows.append(
             {"layer": layer, "module": modules.get(layer, ""), "role": tensor.role, "bytes": tensor.bytes}

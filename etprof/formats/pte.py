@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -113,10 +114,11 @@ class _Reader:
 
 
 def _keywords(containers: Table | None) -> tuple[str, ...]:
-    """The inputs' structure is torch's JSON for (args, kwargs). Old programs, and constant methods, have none."""
-    if not containers or not containers.text(0).startswith("["):
-        return ()
-    parts = json.loads(containers.text(0))[1]["children_spec"]
+    """The inputs' structure is torch's JSON for (args, kwargs). Old programs write "T2#1#1(T1#1($),D1#1('a':$))"."""
+    text = containers.text(0) if containers else ""
+    if not text.startswith("["):
+        return tuple(re.findall(r"'([^']*)':", text.rpartition("),D")[2]))
+    parts = json.loads(text)[1]["children_spec"]
     return tuple(map(str, json.loads(parts[1]["context"]))) if parts[1:] and parts[1]["type"] == "builtins.dict" else ()
 
 
@@ -149,7 +151,7 @@ def _follow_tensors(
     state = given - set(inputs)
     instructions = []
     for step, (instruction, arguments) in enumerate(steps):
-        writes, feeders = [], []
+        writes, reads = [], []
         if instruction.name in (VIEW, "move"):
             under[arguments[-1]] = under.get(arguments[0], arguments[0])
         if instruction.name == "aten::copy_" and arguments[0] not in inputs:
@@ -164,8 +166,8 @@ def _follow_tensors(
                     writer[index] = step, position
                     writes.append(position)
                 elif index in writer and writer[index][0] != step:
-                    feeders.append(writer[index][0])
-        instructions.append(replace(instruction, writes=tuple(writes), feeders=tuple(feeders)))
+                    reads.append(writer[index])
+        instructions.append(replace(instruction, writes=tuple(writes), reads=tuple(reads)))
 
     end, returned, planned = max(len(steps) - 1, 0), {under.get(index, index) for index in outputs}, []
     for index, body in tensors.items():

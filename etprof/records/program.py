@@ -43,7 +43,7 @@ class Instruction:
     nodes: tuple[DelegateNode, ...] = ()
     scratch_bytes: int = 0  # the workspace that a delegate declares
     writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to touch
-    feeders: tuple[int, ...] = ()  # indices of the instructions that wrote its other arguments
+    reads: tuple[tuple[int, int], ...] = ()  # its other tensors, each as the instruction and position that wrote it
 
     @property
     def delegated(self) -> bool:

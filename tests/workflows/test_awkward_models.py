@@ -43,7 +43,7 @@ def test_state_starts_at_its_initial_value_on_both_sides_for_every_sample():
     model = Lambda(lambda m, x: m.seen.add_(x) * 3, seen=torch.full((6,), 7.0))
     profile = etprof.profile(model, randn(6), samples=batches(randn(6), 3), runs=4)
     assert profile.outputs["max_abs_error"].tolist() == [0] and computed(profile)["max_abs_error"].eq(0).all()
-    assert model.seen.eq(7).all()
+    assert model.seen.eq(7).all() and profile.summary["attributed_pct"] == 100
 
 
 def test_calibration_does_not_advance_the_state_that_ships():
