@@ -64,9 +64,9 @@ def cpu_io_quantization(tables: "Tables") -> Iterator[Finding]:
         writer = method.instructions[index]
         if tensor.argument is None:
             continue
-        read_next = any(each.delegated and index in each.feeders for each in method.instructions)
-        first = "::quantize_per_tensor" in writer.name and not writer.feeders and read_next
-        after_npu = any(method.instructions[feeder].delegated for feeder in writer.feeders)
+        read_next = any(each.delegated and index in dict(each.reads) for each in method.instructions)
+        first = "::quantize_per_tensor" in writer.name and not writer.reads and read_next
+        after_npu = any(method.instructions[feeder].delegated for feeder, _ in writer.reads)
         if first or ("::dequantize_per_tensor" in writer.name and tensor.role == "output" and after_npu):
             found[index] = elements
     if not found:
