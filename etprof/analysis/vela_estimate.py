@@ -56,8 +56,8 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
     total = float(sum(report.cycles for report in reports)) if reports else math.nan
     facts: dict[str, Fact] = {
         "npu": npu.name,
-        "system_config": fullest and fullest.report.system_config,
-        "memory_mode": fullest and fullest.report.memory_mode,
+        "system_config": fullest.report.system_config if fullest else None,
+        "memory_mode": fullest.report.memory_mode if fullest else None,
         "clock_hz": clock_hz,
         "npu_partitions": len(partitions),
         "cpu_operators": on_cpu,
@@ -75,7 +75,7 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
         trace=Trace(tuple(events), (total,), "cycles", ESTIMATE, clock_hz, name=npu.compiler),
         peak_tensors=_at_peak(fullest, calls) if fullest else (),
         facts=measurement.facts | {name: fact for name, fact in facts.items() if fact is not None},
-        notes=(*measurement.notes, *_notes(npu, fullest and fullest.report, clock_hz, on_cpu)),
+        notes=(*measurement.notes, *_notes(npu, fullest.report if fullest else None, clock_hz, on_cpu)),
     )
 
 

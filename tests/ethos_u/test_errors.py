@@ -1,5 +1,6 @@
 import pytest
-from models import batches, computed, finding, randn, spiked
+import torch
+from models import Lambda, batches, computed, finding, randn, spiked
 from torch import nn
 
 import etprof
@@ -42,3 +43,13 @@ def test_tune_moves_the_block_with_the_outlier_to_the_cpu():
     on_cpu = computed(tuned).query("backend == 'portable'")
     assert tuned.summary["target_met"] and set(on_cpu["module"]) - {"1"} == {"1.widen", "1.narrow"}
     assert tuned.summary["et_cycles"] > 0
+
+
+def test_a_branch_on_the_cpu_runs_between_two_partitions():
+    def forward(m, x, flag):
+        return m.last(torch.cond(flag, lambda t: t + t, lambda t: t * t, (m.first(x),)))
+
+    torch.manual_seed(0)
+    model = Lambda(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    summary = etprof.profile(model, (randn(2, 8), torch.tensor(True)), backend=U55, runs=1).summary
+    assert summary["npu_partitions"] == 2 and summary["sqnr_db"] > 25

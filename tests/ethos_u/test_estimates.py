@@ -153,6 +153,19 @@ def test_quantization_at_the_ends_is_reported_and_its_fix_empties_the_cpu(varian
     assert "transpose" in set(plain.layers["op"]) - set(lean.layers["op"])
 
 
+def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
+    from ethosu.vela.architecture_features import CONFIG_FILES_PATH
+
+    config = tmp_path / "my board.ini"
+    own = "[System_Config.Mine]\ninherit=System_Config.Ethos_U55_High_End_Embedded\ncore_clock=123e6\n"
+    config.write_text(Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text() + "\n" + own)
+    recipe = etprof.Recipe("int8-per-tensor", U55, options={"vela_config": str(config), "system_config": "Mine"})
+    x, labels = randn(2, 4), torch.tensor([0, 1])
+    profile = etprof.profile(nn.Linear(4, 4), x, recipe=recipe, samples=[(x, labels)], runs=1)
+    assert (profile.summary["system_config"], profile.summary["clock_hz"]) == ("Mine", 123e6)
+    assert profile.outputs.filter(like="top1").notna().to_numpy().any()
+
+
 def test_a_vela_failure_carries_its_words_and_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from etprof.capture import toolchain
@@ -29,7 +30,10 @@ OPTIONS = {
     "sram_budget": (lambda value: _positive(value) and value >= 1, "a number of bytes, such as 2 * 2**20"),
     "memory_mode": (lambda value: isinstance(value, str), "a name from Vela's configuration, such as 'Shared_Sram'"),
     "system_config": (lambda value: isinstance(value, str), "a name from Vela's configuration"),
-    "vela_config": (lambda value: isinstance(value, str), "the path of a Vela .ini file, as a string"),
+    "vela_config": (
+        lambda value: isinstance(value, str) and Path(value).is_file(),
+        "a Vela .ini file's path, as a str",
+    ),
     "vela_flags": (_words, "a list of Vela's flags, such as ['--optimise=Size']"),
     "quantized_io": (lambda value: isinstance(value, bool), "True or False"),
 }

@@ -4,6 +4,7 @@ Left alone, the lowering runs Vela in this process, where it can exit or crash; 
 lets each partition overwrite the last one's reports. The .pte that comes out is the same either way.
 """
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from torch.fx import Node
 from etprof.errors import EtprofError, stage
 from etprof.formats import vela
 
+CONFIG = "./vela.ini"  # where the user's configuration is copied to, since a compile spec splits its flags at spaces
 _LAST_WORDS = 6
 _STAGE = "Compiling with Vela"
 _ADVICE = "check memory_mode, system_config and vela_flags; or keep_float=[...] with the module that Vela refuses"
@@ -37,7 +39,7 @@ class Compiled:
 
 
 @contextmanager
-def watching(run_vela: bool) -> Iterator[list[Compiled]]:
+def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
     """Around a lowering. Without `run_vela` the delegates are empty, and only their TOSA graphs can be run."""
     compiled: list[Compiled] = []
     handles: dict[str, int] = {}
@@ -52,14 +54,14 @@ def watching(run_vela: bool) -> Iterator[list[Compiled]]:
         serialize(visitor, node, tosa_graph, tosa_op, inputs, outputs, *a, **k)
 
     def partition(graph: bytes, flags: list[str], **options: Any) -> Any:
-        result, report = _vela(graph, flags, options) if run_vela else (_empty(), None)
+        result, report = _vela(graph, flags, options, config) if run_vela else (_empty(), None)
         compiled.append(Compiled(getattr(result, "processed_bytes", result), bytes(graph), dict(handles), report))
         handles.clear()
         return result
 
     def trial(graph: bytes, flags: list[str], **options: Any) -> Any:
         """The lowering for a U55 asks Vela whether it can do a large transpose."""
-        return _vela(graph, flags, options)[0]
+        return _vela(graph, flags, options, None)[0]
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(NodeVisitor, "_serialize_operator", serialized))
@@ -90,9 +92,11 @@ def _inheriting(replace: Callable[..., Any]) -> Callable[..., Any]:
     return replaced
 
 
-def _vela(graph: bytes, flags: list[str], options: dict[str, Any]) -> tuple[Any, vela.Report]:
+def _vela(graph: bytes, flags: list[str], options: dict[str, Any], config: str | None) -> tuple[Any, vela.Report]:
     with tempfile.TemporaryDirectory(prefix="etprof-") as folder:
         Path(folder, "out.tosa").write_bytes(graph)
+        if config:
+            shutil.copyfile(config, Path(folder, CONFIG))
         command = [sys.executable, "-P", "-m", "ethosu.vela", *flags, *vela.FLAGS, "--output-dir=output", "out.tosa"]
         done = subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

@@ -32,14 +32,12 @@ class EthosU(Backend):
 
     def _spec(self) -> EthosUCompileSpec:
         given = self._given
-        config = given.get("vela_config")
         return EthosUCompileSpec(
             self._name,
             given.get("system_config"),
             given.get("memory_mode"),
             list(given.get("vela_flags", ())),
-            # Vela runs in another folder, and finds a name such as Arm/vela.ini among its own files.
-            str(Path(config).resolve()) if config and Path(config).exists() else config,
+            compiler.CONFIG if "vela_config" in given else None,
         )
 
     def partitioners(self) -> list[Any]:
@@ -69,7 +67,7 @@ class EthosU(Backend):
             yield reasons
 
     def compile(self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False) -> Any:
-        with compiler.watching(run_vela=not probe) as compiled:
+        with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
             lowered = partition()
         # `finish` rewrites the graph in place, into a form that only the runtime can run.
         kept = reference.Lowered(lowered.exported_program(), compiled)

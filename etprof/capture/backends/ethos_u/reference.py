@@ -3,6 +3,7 @@
 Calling the lowered graph itself would only give the fake-quantized result, in floats.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from executorch.backends.arm.constants import NHWC_ORDER, NNHWC_ORDER
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from etprof.capture import graph
 from etprof.capture.backends.ethos_u.compiler import Compiled
@@ -27,15 +28,18 @@ class Lowered:
     """A copy of a partitioned graph, with the partition behind each delegate call, in run order."""
 
     def __init__(self, program: ExportedProgram, compiled: Sequence[Compiled]) -> None:
-        self.graph, self.module = Graph(), program.graph_module
+        self.graph, self.module = Graph(), torch.nn.Module()
         self.graph.output(self.graph.graph_copy(program.graph, {}))
         signature, held = program.graph_signature, program.constants | program.state_dict
         self.held = [None if s.kind == InputKind.USER_INPUT else held[s.target] for s in signature.input_specs]
         self.returned = [spec.kind != OutputKind.BUFFER_MUTATION for spec in signature.output_specs]
         self.partitions: dict[Node, Compiled] = {}
         for node in self.graph.nodes:
-            if graph.target(node).endswith("executorch_call_delegate"):
-                blob = getattr(self.module, node.args[0].target).processed_bytes
+            if node.op == "get_attr":  # the branch of a `cond`, or a delegate, of which only the partition is used
+                branch = getattr(program.graph_module, node.target)
+                setattr(self.module, node.target, copy.deepcopy(branch) if isinstance(branch, GraphModule) else None)
+            elif graph.target(node).endswith("executorch_call_delegate"):
+                blob = getattr(program.graph_module, node.args[0].target).processed_bytes
                 self.partitions[node] = next(each for each in compiled if each.blob is blob)
         if len(self.partitions) != len(compiled):
             cause = "the CPU decides whether some of its NPU partitions run, so Vela's cycles do not add up to a run"
@@ -66,8 +70,6 @@ class _Interpreter(Interpreter):
         self.extra_traceback, self._partitions, self._worker = False, lowered.partitions, worker
 
     def run_node(self, node: Node) -> Any:
-        if node.op == "get_attr" and all(user in self._partitions for user in node.users):
-            return None
         if node not in self._partitions:
             return super().run_node(node)
         inputs = [self.env[each].permute(_order(each.meta["val"])).contiguous().numpy() for each in node.args[1:]]
