@@ -12,6 +12,7 @@ demo: .venv/ready
 	$(BIN)/python examples/demo.py out/demo.html
 
 lab: .venv/ready
+	$(BIN)/jupyter trust notebooks/*.ipynb
 	$(BIN)/jupyter lab notebooks
 
 test: lint

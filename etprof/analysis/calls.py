@@ -37,14 +37,7 @@ def link(lowering: Lowering, reference: Sequence[GraphNode] = ()) -> tuple[tuple
         calls = [*fresh.values(), *rest]
 
     handles = {n.handle: ids[_key(n)] for n in lowering.edge if n.handle is not None and _key(n) in ids}
-    by_name = {node.name: node for node in lowering.edge}
-    for node in lowering.edge:
-        if (
-            _writes_back(node)
-            and node.handle is not None
-            and (call := handles.get(by_name[node.inputs[-1]].handle or -1))
-        ):
-            handles.setdefault(node.handle, call)
+    _adopt(lowering.edge, calls, handles)
     precision = _precisions(lowering.edge, ids)
     links = Links(handles, lowering.instructions, lowering.delegates, lowering.delegate_events)
     return tuple(replace(call, precision=precision.get(call.id, "")) for call in calls), links, same
@@ -62,9 +55,25 @@ def _computes(node: GraphNode) -> bool:
     return not (_NOT_A_CALL.search(node.target) or operators.conversion(node.target))
 
 
-def _writes_back(node: GraphNode) -> bool:
-    """Lowering ends an in-place call on an input or a buffer with a copy, which is part of that call."""
-    return operators.short_name(node.target) == "copy" and len(node.inputs) == 2
+def _adrift(node: GraphNode) -> bool:
+    """Whether undoing an in-place call added this node, under an origin that is no call of the model."""
+    writes_back = operators.short_name(node.target) == "copy" and len(node.inputs) == 2
+    return writes_back or (_computes(node) and node.origin.name.startswith("activation_post_process"))
+
+
+def _adopt(edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, str]) -> None:
+    """A write-back belongs to the call that made the value. A view taken again is the view call that has no node."""
+    by_name, placed = {node.name: node for node in edge}, set(handles.values())
+    for node in edge:
+        if not _adrift(node) or node.handle is None or node.handle in handles or not node.inputs:
+            continue
+        maker = handles.get(by_name[node.inputs[-1]].handle or -1, "")
+        views = [
+            call.id for call in calls if call.id not in placed and maker in call.inputs and call.shape == node.shape
+        ]
+        owners = [maker] if len(node.inputs) == 2 else views
+        if maker and len(owners) == 1:
+            handles[node.handle] = owners[0]
 
 
 def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> tuple[list[Call], list[Key]]:
@@ -76,7 +85,7 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> tuple[list
     for graph in (source, edge):
         parts: dict[Key, list[GraphNode]] = defaultdict(list)
         for node in graph:
-            if _computes(node) and _key(node) not in calls and not (graph is edge and _writes_back(node)):
+            if _computes(node) and _key(node) not in calls and not (graph is edge and _adrift(node)):
                 parts[_key(node)].append(node)
         for key, nodes in parts.items():
             first, last = nodes[0], nodes[-1]

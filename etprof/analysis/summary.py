@@ -97,6 +97,8 @@ def gaps(measurement: Measurement, layers: pd.DataFrame) -> list[str]:
             f"PyTorch runs {loose[0] or 'the model'}{' and others' * (len(loose) > 1)} as one fused operator. Its time "
             "is in by_module, and torch_ms is NaN for its parts."
         )
+    if measurement.errors and (blind := int((layers["kind"].eq("layer") & layers["sqnr_db"].isna()).sum())):
+        notes.append(f"{blind} of the layers have no error: no tensor of the runtime's is certain to be theirs.")
     lost = layers[layers["kind"] == "unmatched"]
     if measurement.links.instructions and trace and len(lost):
         notes.append(f"{len(lost)} of the runtime's kernels could not be tied to a layer with certainty.")

@@ -13,6 +13,7 @@ from etprof.capture import graph, lowering
 from etprof.records.graph import Call
 
 Quantization = tuple[float, int, int, int]  # scale, zero point, lowest and highest level
+_COPIES = ("clone", "clone_dim_order", "alias_copy")
 _FOLDED = operators.BATCH_NORMS | operators.IDENTITIES
 
 
@@ -41,6 +42,9 @@ def build(made: lowering.Build, groups: Iterable[Sequence[Call]]) -> tuple[Any, 
         for node, result in _pairs(wanted, _results(group, lowered)).items():
             found.append((Tap(group[-1].id, node.name, twins[node].name if node in twins else None), result))
 
+    originals = _drop_clones(edge)
+    found = [(tap, originals.get(node, node)) for tap, node in found]
+
     output = edge.graph.output_node()
     outputs, taps, ends = list(output.args[0]), [], {result for _, result in found}
     hidden = sum(spec.kind == OutputKind.BUFFER_MUTATION for spec in edge.graph_signature.output_specs)
@@ -60,6 +64,23 @@ def build(made: lowering.Build, groups: Iterable[Sequence[Call]]) -> tuple[Any, 
     edge.graph_signature.__post_init__()
     edge.graph_module.recompile()
     return lowering.relower(edge, made.job.backend), taps
+
+
+def _drop_clones(edge: ExportedProgram) -> dict[Node, Node]:
+    """XNNPACK drops a clone itself, and then refuses a delegate that returns both it and its original."""
+    originals = {}
+    for node in list(edge.graph.nodes):
+        if operators.short_name(graph.target(node)) not in _COPIES:
+            continue
+        source = node.args[0]
+        plain = source.op == "call_function" and not any(
+            n.op == "output" or graph.converts(n) for n in (source, *node.users)
+        )
+        if plain and node.meta["val"].is_contiguous() and source.meta["val"].is_contiguous():
+            node.replace_all_uses_with(source)
+            edge.graph.erase_node(node)
+            originals[node] = source
+    return originals
 
 
 def _results(group: Sequence[Call], exits: dict[str, list[Node]]) -> list[Node]:

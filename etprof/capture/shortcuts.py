@@ -21,13 +21,18 @@ def one_operator_scan() -> Iterator[None]:
 
 
 @contextmanager
-def no_hopeless_xnnpack_patterns(program: ExportedProgram) -> Iterator[None]:
-    """Two passes trace their example graphs on first use, which takes seconds, even if nothing could match them."""
+def lean_xnnpack_passes(program: ExportedProgram) -> Iterator[None]:
+    """Two passes trace their example graphs on first use, which takes seconds, even if nothing could match them.
+
+    And the graph is compiled and verified again before and after every pass.
+    """
     from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
+    from executorch.exir.pass_manager import ExportedProgramPassManager
 
     modules = (each for each in program.graph_module.modules() if hasattr(each, "graph"))
     targets = " ".join({graph.target(node) for module in modules for node in module.graph.nodes})
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(ExportedProgramPassManager, "check", lambda *_: None))
         if not any(word in targets for word in ("upsample", "index")):
             stack.enter_context(mock.patch.object(bilinear_2d, "get_graphs_dict", dict))
         if not any(word in targets for word in ("softmax", "attention")):

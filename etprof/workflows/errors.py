@@ -43,7 +43,7 @@ def measure(
         identical = not tapped.agreement.noise
         measurement = replace(measurement, facts=measurement.facts | {"probe_identical": identical})
     elif failure or tapped:
-        note = f"There are no per-layer errors, because {tapped.failure if tapped else failure}."
+        note = f"There are no per-layer errors, because {(tapped.failure if tapped else failure).rstrip('.')}."
         if not target.build:
             note += " If it was made with a quantizer or partitioners of your own, pass them as recipe=."
         measurement = replace(measurement, notes=(*measurement.notes, note))

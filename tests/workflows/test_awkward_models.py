@@ -78,6 +78,16 @@ def test_writing_through_a_view():
     assert "backend-mismatch" not in set(profile.findings["code"])
 
 
+def test_a_view_after_an_in_place_call_keeps_its_name_in_int8():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Hardswish(inplace=True), nn.Flatten(), nn.Linear(8, 4)).eval()
+    profile = etprof.profile(model, randn(1, 3, 3, 3), recipe="int8", runs=1)
+    assert list(computed(profile).index) == ["0:conv2d#0", "1:hardswish#0", "2:flatten#0", "3:linear#0"]
+
+
+def test_a_tensor_whose_contiguous_copy_leaves_the_delegate():
+    exact(Lambda(lambda m, x: m.fc(x).permute(1, 0).contiguous().cumsum(1), fc=nn.Linear(4, 4)), randn(3, 4))
+
+
 def test_scalar_inputs_and_tied_weights():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     second.weight = first.weight

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _STARVED_RATIO, _STARVED_DB = 8, 30  # a tensor with an eighth of its range has lost three of its eight bits
 _OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
-_CLIPPING_LOSS_DB, _CLIPPED_DB = 6, 30
+_CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
 _RUINED_DB = 20  # with the output below this, a cause that was found is an error
 _HEAVY_PCT = 10
 _MOST = 4  # findings of one code
@@ -100,6 +100,7 @@ def clipping(tables: "Tables") -> Iterator[Finding]:
     table = tables.quantization
     table = table.assign(loss=(table["unclipped_sqnr_db"] - table["sqnr_db"]).clip(upper=100))
     clipped = table[(table["loss"] > _CLIPPING_LOSS_DB) & (table["sqnr_db"] < _CLIPPED_DB)]
+    clipped = clipped[clipped["clipped_pct"] >= _CLIPPED_PCT]
     if len(clipped):
         row = clipped.loc[clipped["loss"].idxmax()]
         others = f" {len(clipped) - 1} more tensors clip too." if len(clipped) > 1 else ""

@@ -36,7 +36,7 @@ class Xnnpack(Backend):
         return copy.copy(quantizer).set_filter_function(lambda node: own(node) and not kept(node))
 
     def shortcuts(self, program: Any) -> AbstractContextManager[None]:
-        return nullcontext() if self._partitioners == [] else shortcuts.no_hopeless_xnnpack_patterns(program)
+        return nullcontext() if self._partitioners == [] else shortcuts.lean_xnnpack_passes(program)
 
     @contextmanager
     def refusals(self) -> Iterator[dict[str, str]]:
