@@ -88,10 +88,15 @@ def _finish(lowered: Any) -> Any:
     program = lowered.exported_program()
     held, signature = program.constants | program.state_dict, program.graph_signature
     mutated = set(signature.buffers_to_mutate.values())
-    stored = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in mutated and held[buffer].any()]
+    stored = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in mutated and _stored(held[buffer])]
     return lowered.to_executorch(
         ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(stored)] if stored else [])
     )
+
+
+def _stored(buffer: Any) -> bool:
+    """A cache of zeros would only make the file larger. A counter is stored, so that loading the method resets it."""
+    return bool(buffer.any()) or not buffer.is_floating_point()
 
 
 def lowering_of(manager: Any, method: str) -> Lowering:

@@ -124,13 +124,14 @@ class Runtime(Worker):
 
     def time(self, inputs: Sequence[Any], count: int, traced: bool = False) -> list[float]:
         """The milliseconds of `count` runs, after one that warms the caches."""
-        if traced:
-            if not self._kept:
-                self.reset(traced=True)
-            self._kept += [False] + [True] * count
-        request = "time", traced, fitted(inputs, self.method), count + 1
-        times: list[float] = self.call("Running the program", _RUN_ADVICE, *request, runs=count + 1)
-        return times[1:]
+        if traced and not self._kept:
+            self.reset(traced=True)
+        stateful = any(tensor.role == "state" for tensor in self.method.tensors)
+        request = "time", traced, fitted(inputs, self.method), count + 1, self.method.name if stateful else None
+        times: list[float | None] = self.call("Running the program", _RUN_ADVICE, *request, runs=count + 1)
+        times[next(index for index, each in enumerate(times) if each is not None)] = None
+        self._kept += [each is not None for each in times if traced]
+        return [each for each in times if each is not None]
 
     def dump(self, path: Path) -> None:
         """Write the traced runs as an ETDump."""

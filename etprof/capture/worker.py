@@ -56,14 +56,26 @@ class Worker:
         method.execute()
         return [self._exported(output) for output in method.get_outputs()]
 
-    def time(self, traced: bool, inputs: list[Input], count: int) -> list[float]:
-        method, times = self.loaded[traced][1], []
-        for _ in range(count):
+    def time(self, traced: bool, inputs: list[Input], count: int, restart: str | None) -> list[float | None]:
+        """The milliseconds of `count` runs, and None for each that failed on the way.
+
+        A cache that counts its own position fills up. Then the method `restart` is loaded again, to empty it.
+        """
+        program, method = self.loaded[traced]
+        times: list[float | None] = []
+        while len(times) < count:
             values = self._values(inputs)  # anew, since the program may write to them
             method.set_inputs(values)
             start = time.perf_counter_ns()
-            method.execute()
-            times.append((time.perf_counter_ns() - start) / 1e6)
+            try:
+                method.execute()
+                times.append((time.perf_counter_ns() - start) / 1e6)
+            except RuntimeError:
+                if not restart or times[-1:] == [None]:
+                    raise
+                times.append(None)
+                count += 1
+                _, method = self.loaded[traced] = program, program.load_method(restart)
         return times
 
     def dump(self, path: str) -> bool:

@@ -1,5 +1,6 @@
 """ETDump: timings, and the tensors of a debug buffer. Field positions follow etdump_schema_flatcc.fbs."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ MAX_EVENTS = 20_000_000
 MS_PER_TICK = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "cycles": 1.0}
 EXECUTE, OPERATOR, DELEGATE, NATIVE = "Method::execute", "OPERATOR_CALL", "DELEGATE_CALL", "native_call_"
 _STAMP = b"\0recorded by etprof on "
-_LOAD = "Program::load_method"
+_LOAD, _RUN_BLOCK = "Program::load_method", "Execute"
 
 
 def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None, origin: str = DEVICE) -> Trace:
@@ -162,15 +163,17 @@ def tensor_from_bytes(
 def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
     """Drop warm-up runs from a dump that the runtime has just written, so that every reader sees only timed ones.
 
-    The runs are the last blocks. Only the list of blocks is rewritten; what it no longer names is never read.
+    Only the list of blocks is rewritten; what it no longer names is never read.
     Nor is `machine`, which goes at the end, by any reader but `stamp`.
     """
     data = bytearray(path.read_bytes())
-    start, count = Table.at_offset(memoryview(data), 4).span(1, 4)
-    if count < len(kept):
-        return
+    root = Table.at_offset(memoryview(data), 4)
+    (start, count), names = root.span(1, 4), [block.text(0) for block in root.tables(1)]
+    runs = [index for index, name in enumerate(names) if name == _RUN_BLOCK]
+    if len(runs) != len(kept):
+        raise ValueError(f"the dump has {len(runs)} runs, and the runtime made {len(kept)}")
     pointers = np.frombuffer(data, "<u4", count, start)
-    chosen = np.flatnonzero([True] * (count - len(kept)) + list(kept))
+    chosen = np.array([*range(runs[0]), *itertools.compress(runs, kept)])
     pointers[: len(chosen)] = pointers[chosen] + 4 * (chosen - np.arange(len(chosen)))
     data[start - 4 : start] = len(chosen).to_bytes(4, "little")
     body = data[4:] + _STAMP + machine.encode()

@@ -29,7 +29,7 @@ class Plots:
         return self._draw(timing.timeline(self._tables), ax, True)
 
     def memory(self, ax: Axes | None = None) -> Figure:
-        """The arena's planned tensors over time, and which are live at the peak."""
+        """The arena's planned tensors over time, and which are live at the peak. For an NPU, its SRAM."""
         return self._draw(footprint.memory(self._tables), ax)
 
     def weights(self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None) -> Figure:

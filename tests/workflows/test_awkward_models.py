@@ -61,6 +61,18 @@ def test_a_kv_cache():
     assert not model.keys.any()
 
 
+def test_a_cache_that_counts_its_own_position_is_timed_past_its_capacity():
+    def remember(m, x):
+        m.keys.index_copy_(0, m.position, m.key(x))
+        m.position.add_(1)
+        return m.keys.sum(0)
+
+    model = Lambda(remember, keys=torch.zeros(4, 3), position=torch.zeros(1, dtype=torch.long), key=nn.Linear(3, 3))
+    profile = etprof.profile(model, randn(1, 3), runs=12)
+    assert profile.summary["sqnr_db"] > 100 and profile.summary["runs"] == len(profile.measurement.timings["et"]) == 12
+    assert not np.isnan(profile.run_times("key:linear#0")).any() and not np.isnan(profile.run_times(":sum#0")).any()
+
+
 def test_a_model_that_writes_to_its_input():
     x = randn(4)
     profile = exact(Lambda(lambda m, x: (x.mul_(2) + 1).sin()), x)

@@ -20,6 +20,8 @@ def _unit(size: float) -> tuple[str, int]:
 def memory(tables: Tables) -> Chart:
     """Each tensor is a box: across, the instructions that it lives for; up, its place in the arena."""
     title, table = "Planned memory", tables.memory
+    if "sram_bytes" in tables.layers:
+        return _sram(tables)
     if not tables.program:
         return Chart(title, "The memory plan is in the .pte, which was not given.")
     if not table["bytes"].sum():
@@ -57,6 +59,30 @@ def memory(tables: Tables) -> Chart:
         boxes=boxes,
         margin=margin,
         inches=1.4 if single else 3.0,
+    )
+
+
+def _sram(tables: Tables) -> Chart:
+    """On an NPU the arena holds only what passes between partitions, so it is the SRAM that must fit."""
+    used = tables.layers.dropna(subset="sram_bytes")
+    summary, most = tables.summary, used["sram_bytes"].max()
+    budget = summary.get("sram_budget") or 0
+    unit, scale = _unit(max(most, budget))
+    boxes = []
+    for place, row in enumerate(used.itertuples()):
+        tip = f"{row.layer}\n{show('bytes', row.sram_bytes)}"
+        boxes.append(Box("peak" if row.sram_bytes == most else "memory", place - 0.45, 0, 0.9, row.sram_bytes / scale, tip))
+    worst = used.loc[used["sram_bytes"].idxmax(), "layer"]
+    caption = f"The most is in use at {worst}. The peak is {show('bytes', summary['sram_peak_bytes'])}"
+    caption += f", against a budget of {show('bytes', budget)}" * bool(budget)
+    return Chart(
+        "SRAM by layer (estimate)",
+        caption=f"{caption}. The runtime's arena of {show('bytes', summary['arena_bytes'])} comes on top.",
+        x=axis("Layers on the NPU, in run order", -0.5, len(used) - 0.5, whole=True),
+        y=axis(f"SRAM in use ({unit})", 0, 1.1 * max(most, budget) / scale),
+        legend={"peak": "At the peak", "memory": "Other layers"} | ({"local": "Budget"} if budget else {}),
+        lines=[Line("local", [(-0.5, budget / scale), (len(used) - 0.5, budget / scale)])] * bool(budget),
+        boxes=boxes,
     )
 
 
