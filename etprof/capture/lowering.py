@@ -1,11 +1,15 @@
 """From the float model to a .pte and its ETRecord."""
 
+import ctypes
+import gc
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.nn import Module
 
 from etprof.capture import graph, recipes, shortcuts
 from etprof.capture.backends.backend import Backend
@@ -26,8 +30,25 @@ class Build:
     built: ExportedProgram  # as quantized
     edge: ExportedProgram  # before partitioning; the probe is made from it
     manager: Any
+    record: Any  # the stock ETRecord
     lowering: Lowering
     refusals: dict[str, str]
+
+    def release(self) -> None:
+        """Once the .pte is written, let go of the copies of the weights that lowering made."""
+        for name, weight in self.built.state_dict.items():
+            if name in self.edge.state_dict and self.edge.state_dict[name].stride() == weight.stride():
+                self.edge.state_dict[name] = weight
+        self.manager = None if self.job.backend.runs_here else self.manager
+        free_memory()
+
+
+def free_memory() -> None:
+    """torch's shape cache holds every delegate for good, graphs are cycles, and glibc keeps what is freed."""
+    for key in [key for key in FakeTensorMode.cache if any(isinstance(part, Module) for part in key.key)]:
+        del FakeTensorMode.cache[key]
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def build(job: Job, built: ExportedProgram | None = None) -> Build:
@@ -51,9 +72,10 @@ def build(job: Job, built: ExportedProgram | None = None) -> Build:
 
         with job.backend.refusals() as refusals, job.backend.shortcuts(built), shortcuts.one_operator_scan():
             manager = job.backend.compile(partition, _finish)
-        edge = manager.get_etrecord().edge_dialect_program
+        record = manager.get_etrecord()
+        edge = record.edge_dialect_program
         maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
-        return Build(job, built, edge, manager, etrecord.lowering(source, graph.nodes(edge), *maps), refusals)
+        return Build(job, built, edge, manager, record, etrecord.lowering(source, graph.nodes(edge), *maps), refusals)
 
 
 def relower(edge: ExportedProgram, backend: Backend) -> Any:
@@ -88,7 +110,9 @@ def _finish(lowered: Any) -> Any:
     program = lowered.exported_program()
     held, signature = program.constants | program.state_dict, program.graph_signature
     mutated = set(signature.buffers_to_mutate.values())
-    stored = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in mutated and _stored(held[buffer])]
+    stored = [
+        name for name, buffer in signature.inputs_to_buffers.items() if buffer in mutated and _stored(held[buffer])
+    ]
     return lowered.to_executorch(
         ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(stored)] if stored else [])
     )
@@ -120,7 +144,7 @@ def write_pte(manager: Any, folder: Folder, suffix: str = ".pte") -> Path:
 
 def write_etrecord(made: Build, folder: Folder) -> Path:
     """The record's first graph is the float model's, so that it names the layers that quantization folds away."""
-    record, subject = made.manager.get_etrecord(), made.job.subject
+    record, subject = made.record, made.job.subject
     record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
     record.update_representative_inputs(subject.tracing_example.flat())
     try:

@@ -105,6 +105,10 @@ def session(steps: int, threads: int | None = None) -> Iterator[Progress]:
         stack.callback(np.random.set_state, np.random.get_state())
         with stage("Importing torch", f"run `etprof doctor`, or reinstall: {INSTALL}"):
             import torch
+        # What is alive by now is mostly modules, which a collection during the session need not visit.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(torch.inference_mode(False))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from etprof.analysis.attribution import attribute
 from etprof.analysis.metrics import Metric
 from etprof.capture import accuracy, lowering, probe, rebuild
-from etprof.capture.backends.backend import Runner
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
 from etprof.capture.layer_errors import LayerErrors
@@ -21,7 +20,6 @@ from etprof.workflows.target import Target
 def measure(
     subject: Subject,
     target: Target,
-    shipped: Runner,
     samples: Iterable[Batch],
     metrics: Mapping[str, Metric],
     threads: int,
@@ -34,6 +32,7 @@ def measure(
                     tapped, ranges = _start_probe(subject, target, threads, stack)
             except EtprofError as error:
                 failure = f"{error.stage.lower()} failed: {error.cause}"
+        shipped = stack.enter_context(target.runner(threads))
         outputs = accuracy.measure(subject, samples, shipped, tapped, metrics)
 
     measurement = replace(target.measurement, outputs=outputs)
@@ -61,12 +60,16 @@ def _start_probe(subject: Subject, target: Target, threads: int, stack: ExitStac
     if made is None:
         assert target.lowering
         made = rebuild.build(subject, target.lowering, target.artifacts.recipe)
+        made.release()
     calls = {call.id: call for call in target.measurement.calls}
     groups = [[calls[member] for member in group] for group in attribute(target.measurement).groups.values()]
     manager, taps = probe.build(made, groups)
     scratch = Folder()
     stack.callback(scratch.discard)
     file = lowering.write_pte(manager, scratch)
+    if made.job.backend.runs_here:
+        manager = None
+        lowering.free_memory()
     runner = stack.enter_context(made.job.backend.runner(manager, file, pte.read(file), threads))
     ranges = Ranges(made.built, target.measurement.calls)
     return accuracy.Probe(runner, LayerErrors(subject, taps, made.built, ranges)), ranges

@@ -99,7 +99,7 @@ def measure(
             if not target.runs:
                 return
             try:
-                runners[name] = started = stack.enter_context(runner(target, settings.threads))
+                runners[name] = started = stack.enter_context(target.runner(settings.threads))
             except EtprofError as error:
                 if not target.measurement.trace:
                     raise
@@ -132,12 +132,17 @@ def measure(
                 target.measurement = target.build.job.backend.estimate(target.build.manager, target.measurement)
             operators = profiler.operators(target.measurement.calls) if profiler else ()
             target.measurement = replace(target.measurement, timings=timings, eager=operators)
-            if subject and name in runners:
-                settings.progress("Measuring errors")
-                errors.measure(subject, target, runners[name], settings.samples, settings.metrics, settings.threads)
-            results[name] = Profile(_annotated(target.measurement, subject, settings), target.artifacts)
 
         each(finish)
+
+    # The timed workers have gone by now, so they do not hold their weights beside a probe's.
+    def compare(name: str, target: Target) -> None:
+        if subject and name in runners:
+            settings.progress("Measuring errors")
+            errors.measure(subject, target, settings.samples, settings.metrics, settings.threads)
+        results[name] = Profile(_annotated(target.measurement, subject, settings), target.artifacts)
+
+    each(compare)
     return {name: results[name] for name in targets}
 
 
@@ -146,14 +151,6 @@ def only(results: Mapping[str, Profile | EtprofError]) -> Profile:
     if isinstance(result, EtprofError):
         raise result
     return result
-
-
-def runner(target: Target, threads: int) -> Any:
-    pte, program = target.artifacts.pte, target.measurement.program
-    assert pte and program
-    if target.build:
-        return target.build.job.backend.runner(target.build.manager, pte, program, threads)
-    return Runtime(pte, program, threads, target.artifacts.ptd)
 
 
 def _read_trace(target: Target, runner: Runner) -> None:

@@ -1,11 +1,14 @@
 """One program that is ready to be measured: built here from a recipe, or lowered by the user."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from etprof.analysis import calls
 from etprof.analysis.recipes import likely_recipe
 from etprof.capture import lowering
+from etprof.capture.backends.backend import Runner
 from etprof.capture.recipes import Job
+from etprof.capture.runtime import Runtime
 from etprof.errors import EtprofError
 from etprof.formats import pte
 from etprof.formats.folder import Artifacts, Folder
@@ -25,10 +28,18 @@ class Target:
     probed: bool = True  # False where only the outputs' errors are wanted
     runs: bool = True  # False where only the float model is left to measure
 
+    def runner(self, threads: int) -> AbstractContextManager[Runner]:
+        file, program = self.artifacts.pte, self.measurement.program
+        assert file and program
+        if self.build:
+            return self.build.job.backend.runner(self.build.manager, file, program, threads)
+        return Runtime(file, program, threads, self.artifacts.ptd)
+
 
 def built(job: Job, folder: Folder) -> Target:
     made, notes = lowering.build(job), []
     file = lowering.write_pte(made.manager, folder)
+    made.release()
     try:
         record = lowering.write_etrecord(made, folder)
     except EtprofError as error:

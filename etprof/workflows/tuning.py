@@ -114,7 +114,7 @@ def _split(
 
 
 def _confirm(subject: Subject, target: Target, settings: measure.Settings) -> float:
-    with measure.runner(target, settings.threads) as runner:
+    with target.runner(settings.threads) as runner:
         outputs = accuracy.measure(subject, settings.samples, runner, None, {})
     return min((output.metrics["sqnr_db"] for output in outputs), default=float("inf"))
 

@@ -22,6 +22,7 @@ class Runner(Protocol):
 class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
+    runs_here = True  # if not, `runner` and `estimate` are given the manager, and it stays in memory for them
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError

@@ -25,6 +25,7 @@ from etprof.records.program import Program
 
 class EthosU(Backend):
     default_recipe = "int8"
+    runs_here = False
 
     def __init__(self, name: str, given: Mapping[str, Any], options: tuple[str, ...]) -> None:
         self.options, self._name, self._given = options, name, given
