@@ -1,6 +1,6 @@
 """Runs the samples through the float model, the shipped program and the probe, one sample at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,29 +62,35 @@ class Probe:
     agreement: Noise = field(default_factory=Noise)  # of its final outputs with the shipped program's
 
 
+def run(subject: Subject, samples: Iterable[Batch], runner: Runner) -> Iterator[tuple[Batch, list[Any]]]:
+    """Each sample with the program's outputs for it."""
+    for batch in samples:
+        yield batch, _outputs(subject, runner, batch)
+
+
+def _outputs(subject: Subject, runner: Runner, batch: Batch) -> list[Any]:
+    if subject.stateful:
+        runner.reset()
+    return runner.run([to_numpy(leaf) for leaf in batch.flat()])
+
+
 def measure(
-    subject: Subject, samples: Iterable[Batch], shipped: Runner, probe: Probe | None, metrics: Mapping[str, Metric]
+    subject: Subject, shipped: Iterable[tuple[Batch, list[Any]]], probe: Probe | None, metrics: Mapping[str, Metric]
 ) -> tuple[Output, ...]:
     outputs = Outputs(metrics)
-    for batch in samples:
-        inputs = [to_numpy(leaf) for leaf in batch.flat()]
-        if subject.stateful:
-            shipped.reset()
-        actual = shipped.run(inputs)
+    for batch, actual in shipped:
         outputs.add(subject.outputs(batch), actual, batch.label)
         if probe and not probe.failure:
             try:
                 with stage("Comparing the layers", ""):
-                    _probe(subject, probe, batch, inputs, actual)
+                    _probe(subject, probe, batch, actual)
             except EtprofError as error:
                 probe.failure = f"{error.stage.lower()} failed: {error.cause}"
     return outputs.result()
 
 
-def _probe(subject: Subject, probe: Probe, batch: Batch, inputs: list[Any], shipped: list[Any]) -> None:
-    if subject.stateful:
-        probe.runner.reset()
-    tapped = probe.runner.run(inputs)
+def _probe(subject: Subject, probe: Probe, batch: Batch, shipped: list[Any]) -> None:
+    tapped = _outputs(subject, probe.runner, batch)
     for ours, theirs in zip(shipped, tapped):
         if isinstance(ours, np.ndarray):
             alone = Noise()

@@ -22,9 +22,9 @@ class Simulation(Interpreter):
         self.extra_traceback = False
         self._samples, self._state = samples, state.Snapshot(self.module) if job.subject.stateful else None
         self._observers = {
-            node: self.submodules[node.target]
+            node: self.module.get_submodule(node.target)
             for node in self.graph.find_nodes(op="call_module")
-            if hasattr(self.submodules[node.target], "calculate_qparams")
+            if hasattr(self.module.get_submodule(node.target), "calculate_qparams")
         }
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
         self._weights: dict[Node, torch.Tensor] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from etprof.analysis.attribution import attribute
 from etprof.analysis.metrics import Metric
@@ -26,14 +27,17 @@ def measure(
 ) -> None:
     tapped, ranges, failure = None, None, ""
     with ExitStack() as stack:
+        shipped: Iterable[Any] = accuracy.run(subject, samples, stack.enter_context(target.runner(threads)))
+        if isinstance(samples, list):  # the default few: the shipped program can be done before the probe takes memory
+            shipped = list(shipped)
+            stack.close()
         if target.probed and (target.build or target.lowering):
             try:
                 with stage("Building the probe", ""):
                     tapped, ranges = _start_probe(subject, target, threads, stack)
             except EtprofError as error:
                 failure = f"{error.stage.lower()} failed: {error.cause}"
-        shipped = stack.enter_context(target.runner(threads))
-        outputs = accuracy.measure(subject, samples, shipped, tapped, metrics)
+        outputs = accuracy.measure(subject, shipped, tapped, metrics)
 
     measurement = replace(target.measurement, outputs=outputs)
     if tapped and ranges and not tapped.failure:

@@ -45,6 +45,7 @@ def built(job: Job, folder: Folder) -> Target:
     except EtprofError as error:
         record = None
         notes.append(f"There is no ETRecord, since ExecuTorch could not write one: {error.cause.splitlines()[-1]}")
+    lowering.free_memory()
     found, links, _ = calls.link(made.lowering)
     links = replace(links, refusals={call.id: made.refusals[call.node] for call in found if call.node in made.refusals})
 

@@ -115,7 +115,7 @@ def _split(
 
 def _confirm(subject: Subject, target: Target, settings: measure.Settings) -> float:
     with target.runner(settings.threads) as runner:
-        outputs = accuracy.measure(subject, settings.samples, runner, None, {})
+        outputs = accuracy.measure(subject, accuracy.run(subject, settings.samples, runner), None, {})
     return min((output.metrics["sqnr_db"] for output in outputs), default=float("inf"))
 
 

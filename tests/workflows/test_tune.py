@@ -1,5 +1,5 @@
 import pytest
-from models import batches, computed, spiked
+from models import batches, computed, convnet, spiked
 
 import etprof
 
@@ -30,3 +30,9 @@ def test_sensitivity_leaves_the_recipe_as_it_is():
     profile = etprof.sensitivity(model[2:], x, calibration=batches(x), runs=1)
     alone = profile.sensitivity.set_index("module")["alone_sqnr_db"]
     assert profile.recipe.keep_float == () and alone["3"] < 15 and alone["2"] > 28
+
+
+def test_the_simulation_follows_the_runtime_through_fused_layers_and_shared_observers():
+    model, x = convnet()
+    (trial,) = etprof.tune(model, x, calibration=batches(x), min_sqnr_db=20, runs=1).trials.itertuples()
+    assert trial.keep_float == () and trial.simulated_sqnr_db == pytest.approx(trial.sqnr_db, abs=3)
