@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -24,21 +25,35 @@ _BUILT_IN = ("aten::", "dim_order_ops::", "executorch_prim::", "quantized_decomp
 _SCALARS = {"Int": int, "Double": float, "Bool": bool, "String": str, "Null": type(None)}
 _LAST_WORDS = 6
 _RUN_ADVICE = "check the inputs; if they are right, backend='portable' tells the backend's faults from the model's"
+_MOST_SPARES = 2
+
+Process = tuple["subprocess.Popen[bytes]", IO[bytes]]  # with the file that holds what it printed
+_spares: dict[int, list[Process]] = defaultdict(list)  # by owner, since a forked child must not share its parent's
+
+
+def _spare(spares: list[Process]) -> Process | None:
+    """Interrupting a notebook's kernel also ends its idle workers."""
+    while spares:
+        process, log = spares.pop()
+        if process.poll() is None:
+            return process, log
+    return None
+
+
+def _started(threads: int) -> Process:
+    log = tempfile.TemporaryFile()  # noqa: SIM115
+    command = [sys.executable, "-P", "-W", "ignore", str(Path(__file__).with_name("worker.py"))]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment), log
 
 
 class Worker:
-    """One worker process. Leaving the `with` block ends it, however the block ends."""
+    """One worker process. It is never left running anything when the `with` block ends."""
 
     def __init__(self, threads: int, with_torch: bool = False) -> None:
-        toolchain.check_pair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)},
-        )
+        # On 1.5 a worker must import torch, which takes seconds, so one that ended well is kept for the next use.
+        self._spares = _spares[os.getpid()] if toolchain.check_pair().startswith("executorch 1.5") else None
+        self._process, self._log = _spare(self._spares or []) or _started(threads)
         libraries = sorted(sys.modules["torch"].ops.loaded_libraries) if with_torch and "torch" in sys.modules else []
         try:
             advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
@@ -52,7 +67,13 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None and self._spares is not None and len(self._spares) < _MOST_SPARES:
+            with contextlib.suppress(EtprofError):
+                for traced in (False, True):
+                    self.call("Unloading the program", "", "unload", traced)
+                self._spares.append((self._process, self._log))
+                return
         self.close()
 
     def close(self) -> None:
