@@ -24,11 +24,12 @@ class Folder:
     the first run still points at its own files.
     """
 
-    def __init__(self, out: files.FilePath | None = None, stem: str = "model") -> None:
+    def __init__(self, out: files.FilePath | None = None, stem: str = "model", only: str = "") -> None:
+        """`only` is the suffix of the one file that will be written, if there is just one."""
         with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
             self.path = Path(tempfile.mkdtemp(prefix="etprof-") if out is None else out).expanduser().resolve()
             self.path.mkdir(parents=True, exist_ok=True)
-            taken = {entry.name.split(".")[0] for entry in self.path.iterdir()}
+            taken = {entry.name.split(".")[0] for entry in self.path.iterdir() if entry.name.endswith(only)}
         stem = re.sub(r"[^\w-]+", "_", stem)[:80] or "model"
         stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         self._stem = next(each for each in stems if each not in taken)

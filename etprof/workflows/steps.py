@@ -70,7 +70,7 @@ def generate_etdump(
         values = [inputs.to_numpy(leaf) for leaf in inputs.ordered(example, program.methods[0]).flat()]
         progress("Timing")
         with (
-            Folder(out, file.stem).discarded_on_failure() as folder,
+            Folder(out, file.stem, only=".etdp").discarded_on_failure() as folder,
             Runtime(file, program, threads, None if ptd is None else files.expect(ptd, "ptd")) as runtime,
         ):
             runtime.time(values, runs or timing.default_runs(runtime.time(values, 1)[0]), traced=True)
