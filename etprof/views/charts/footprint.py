@@ -71,7 +71,9 @@ def _sram(tables: Tables) -> Chart:
     boxes = []
     for place, row in enumerate(used.itertuples()):
         tip = f"{row.layer}\n{show('bytes', row.sram_bytes)}"
-        boxes.append(Box("peak" if row.sram_bytes == most else "memory", place - 0.45, 0, 0.9, row.sram_bytes / scale, tip))
+        boxes.append(
+            Box("peak" if row.sram_bytes == most else "memory", place - 0.45, 0, 0.9, row.sram_bytes / scale, tip)
+        )
     worst = used.loc[used["sram_bytes"].idxmax(), "layer"]
     caption = f"The most is in use at {worst}. The peak is {show('bytes', summary['sram_peak_bytes'])}"
     caption += f", against a budget of {show('bytes', budget)}" * bool(budget)
