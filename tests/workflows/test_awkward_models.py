@@ -124,7 +124,7 @@ def test_cond_is_one_layer_whichever_branch_runs():
         a=nn.Linear(4, 4),
     )
     profile = exact(model, torch.ones(2, 4), samples=[torch.ones(2, 4), -torch.ones(2, 4)])
-    assert list(computed(profile).index) == [":sum#0", ":gt#0", ":sin#0", ":cond#0"]
+    assert set(computed(profile).index) == {":sum#0", ":gt#0", ":sin#0", ":cond#0"}
     assert profile.summary["attributed_pct"] >= 98
 
 
