@@ -101,6 +101,7 @@ class Worker:
             return reply
         # 1.5 puts only a hex code in its exceptions, and the reason in its log.
         words = os.pread(self._log.fileno(), 1 << 20, start).decode(errors="replace").strip().splitlines()
+        words = [line for line in words if "with type id" not in line]  # one for each argument, after the reason
         last = "\n".join(line[:300] for line in words[-_LAST_WORDS:])
         raise EtprofError(stage, reply[:1000] + (f". Its last words:\n{last}" if last else ""), advice)
 
