@@ -36,15 +36,15 @@ class Build:
 
     def release(self) -> None:
         """Once the .pte is written, let go of the copies of the weights that lowering made."""
-        for name, weight in self.built.state_dict.items():
-            if name in self.edge.state_dict and self.edge.state_dict[name].stride() == weight.stride():
-                self.edge.state_dict[name] = weight
         self.manager = None if self.job.backend.runs_here else self.manager
         free_memory()
 
 
 def free_memory() -> None:
-    """torch's shape cache holds every delegate for good, graphs are cycles, and glibc keeps what is freed."""
+    """Two caches of the toolchain hold every delegate for good, graphs are cycles, and glibc keeps what is freed."""
+    from executorch.exir.backend.utils import is_same_node
+
+    is_same_node.cache_clear()
     for key in [key for key in FakeTensorMode.cache if any(isinstance(part, Module) for part in key.key)]:
         del FakeTensorMode.cache[key]
     gc.collect()
@@ -70,7 +70,7 @@ def build(job: Job, built: ExportedProgram | None = None) -> Build:
                     raise
                 return _partitioned(to_edge(built, **options), job.backend)
 
-        with job.backend.refusals() as refusals, job.backend.shortcuts(built), shortcuts.one_operator_scan():
+        with job.backend.refusals() as refusals, job.backend.shortcuts(built), shortcuts.lean_lowering():
             manager = job.backend.compile(partition, _finish)
         record = manager.get_etrecord()
         edge = record.edge_dialect_program
@@ -85,7 +85,7 @@ def relower(edge: ExportedProgram, backend: Backend) -> Any:
     def partition() -> Any:
         return _partitioned(EdgeProgramManager(edge, compile_config=_unchecked()), backend)
 
-    with backend.shortcuts(edge), shortcuts.one_operator_scan():
+    with backend.shortcuts(edge), shortcuts.lean_lowering():
         return backend.compile(partition, _finish, probe=True)
 
 
@@ -151,9 +151,8 @@ def write_etrecord(made: Build, folder: Folder) -> Path:
         with folder.create(".etrecord") as path:
             record.save(path)
             with zipfile.ZipFile(path, "a") as archive:
-                archive.comment = (etrecord.COMMENT_PREFIX + made.job.recipe.to_json().encode())[
-                    : zipfile.ZIP_MAX_COMMENT
-                ]
+                comment = etrecord.COMMENT_PREFIX + made.job.recipe.to_json().encode()
+                archive.comment = comment if len(comment) <= zipfile.ZIP_MAX_COMMENT else b""
     except EtprofError as error:
         advice = "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
         raise EtprofError(error.stage, error.cause, advice) from error.__cause__
