@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from etprof.analysis import alignment, operators
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
@@ -36,6 +37,15 @@ class Attribution:
     groups: dict[str, list[str]] = field(default_factory=dict)  # a main call, and all of its group in graph order
     untimed: dict[str, str] = field(default_factory=dict)  # calls that may lie in an unmatched kernel, and the backend
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def leads(self) -> dict[str, str]:
+        """The main call of each call in a group."""
+        return {member: lead for lead, members in self.groups.items() for member in members}
+
+    def row(self, call: str) -> str:
+        """The id of the row that holds a call."""
+        return self.leads.get(call, call)
 
 
 def attribute(measurement: Measurement) -> Attribution:

@@ -12,7 +12,7 @@ import pandas as pd
 from etprof.analysis import ethos_u_board, operators
 from etprof.analysis.attribution import Attribution, Kernel
 from etprof.records.graph import Call
-from etprof.records.measurement import LayerError, Measurement, Trace
+from etprof.records.measurement import Measurement, Trace
 from etprof.records.program import PORTABLE
 
 NAN = math.nan
@@ -71,14 +71,13 @@ def _total(values: Sequence[float]) -> float:
 
 def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     modules = {call.id: call.module for call in measurement.calls}
-    leads = _leads(attribution)
     ms, cycles = scales(measurement.trace)
     numbers: Counter[str] = Counter()
     rows, board = [], ethos_u_board.by_instruction(measurement)
     spreads = percentiles([kernel.event.durations for kernel in attribution.kernels])
     for kernel, (low, middle, high) in zip(attribution.kernels, spreads):
         if kernel.calls:
-            layer = leads[kernel.calls[0]]
+            layer = attribution.row(kernel.calls[0])
         else:  # an id with no colon, which no call can have
             label = kernel.overhead or "unmatched"
             layer = f"({label})#{numbers[label]}"
@@ -95,24 +94,18 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
 
 
 def torch_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
-    leads = _leads(attribution)
     rows = [
-        {"name": op.name, "layer": leads.get(op.call, op.call), "module": op.module, "start_ms": op.start}
+        {"name": op.name, "layer": attribution.row(op.call), "module": op.module, "start_ms": op.start}
         | {"torch_ms": middle, "p10_ms": low, "p90_ms": high}
         for op, (low, middle, high) in zip(measurement.eager, percentiles([op.durations for op in measurement.eager]))
     ]
     return frame(rows, _TORCH_OP)
 
 
-def _leads(attribution: Attribution) -> dict[str, str]:
-    return {member: lead for lead, members in attribution.groups.items() for member in members}
-
-
 def layer_table(
     measurement: Measurement, attribution: Attribution, kernels: pd.DataFrame, torch_ops: pd.DataFrame
 ) -> pd.DataFrame:
     calls = {call.id: call for call in measurement.calls}
-    leads = _leads(attribution)
     own: dict[str, list[tuple[Kernel, float, float]]] = {}
     for kernel, layer, ms, cycles in zip(attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]):
         own[layer] = [*own.pop(layer, ()), (kernel, ms, cycles)]  # a layer's place in the run is where it ends
@@ -123,7 +116,7 @@ def layer_table(
     followers: dict[str, list[str]] = defaultdict(list)
     anchor = ""
     for call in measurement.calls:
-        lead = leads.get(call.id, call.id)
+        lead = attribution.row(call.id)
         if lead in own:
             anchor = lead
         elif lead == call.id:
@@ -140,7 +133,7 @@ def layer_table(
             kernel = own[layer][0][0]
             kind = "overhead" if kernel.overhead else "unmatched"
             category = kind if kernel.overhead else operators.category(kernel.op)
-            near = leads.get(kernel.near, kernel.near)
+            near = attribution.row(kernel.near)
             row |= {"op": kernel.overhead or kernel.op, "category": category, "kind": kind, "near": near}
         rows.append(row | details.get(layer, {}) | {"layer": layer})
     if measurement.trace:
@@ -205,8 +198,7 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Row:
 
 def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Row]:
     """Each group's error is that of its last tensor. Its inputs are found through calls that were removed."""
-    measured: dict[str, LayerError] = {error.call: error for error in measurement.errors}
-    leads = _leads(attribution)
+    measured, leads = {error.call: error for error in measurement.errors}, attribution.leads
     arriving: dict[str, list[float]] = defaultdict(list)  # by group
     leaving: dict[str, list[float]] = {}  # by call
     for call in measurement.calls:

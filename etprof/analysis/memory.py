@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from etprof.analysis import attribution
+from etprof.analysis.attribution import Attribution, writer
 from etprof.analysis.layers import frame
 from etprof.records.measurement import Measurement
 
@@ -46,15 +46,14 @@ def peak_bytes(measurement: Measurement) -> float:
     return max(live_bytes(measurement), default=math.nan)
 
 
-def table(measurement: Measurement, groups: dict[str, list[str]]) -> pd.DataFrame:
-    leads = {member: lead for lead, members in groups.items() for member in members}
+def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     modules = {call.id: call.module for call in measurement.calls}
     totals = live_bytes(measurement)
     peak = totals.index(max(totals)) if totals else 0
     rows = []
     for tensor in measurement.method.tensors if measurement.method else ():
-        call = "" if tensor.argument is None else attribution.writer(measurement, tensor.first, tensor.argument)
-        layer = leads.get(call, call)
+        call = "" if tensor.argument is None else writer(measurement, tensor.first, tensor.argument)
+        layer = attribution.row(call)
         rows.append(
             {"layer": layer, "module": modules.get(layer, ""), "role": tensor.role, "bytes": tensor.bytes}
             | {"first_use": tensor.first, "last_use": tensor.last, "at_peak": tensor.first <= peak <= tensor.last}

@@ -5,23 +5,26 @@ from collections import defaultdict
 
 import pandas as pd
 
+from etprof.analysis.attribution import Attribution
 from etprof.analysis.layers import frame
 from etprof.records.measurement import Measurement
 
-_FLOATS = ["scale", "low", "high", "clipped_pct", "seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db"]
-_BLANK = {"layer": "", "module": "", "tensor": "", "scale": math.nan, "zero_point": 0, "low": math.nan}
-_BLANK |= {"high": math.nan, "levels_used": 0, "levels": 0, "clipped_pct": math.nan, "shares_with": (), "joins": ()}
-_BLANK |= dict.fromkeys([*_FLOATS, "bulk", "bulk_sqnr_db"], math.nan) | {"readers": (), "histogram": ()}
+_BLANK = {
+    **dict.fromkeys(["layer", "module", "tensor"], ""),
+    **{"scale": math.nan, "zero_point": 0, "low": math.nan, "high": math.nan, "levels_used": 0, "levels": 0},
+    **{"clipped_pct": math.nan, "shares_with": (), "joins": ()},
+    **dict.fromkeys(["seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db", "bulk", "bulk_sqnr_db"], math.nan),
+    **dict.fromkeys(["readers", "histogram"], ()),
+}
 
 
-def table(measurement: Measurement, groups: dict[str, list[str]]) -> pd.DataFrame:
-    leads = {member: lead for lead, members in groups.items() for member in members}
+def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     modules = {call.id: call.module for call in measurement.calls}
 
     def layers(calls: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(leads.get(call, call) for call in calls))
+        return tuple(dict.fromkeys(map(attribution.row, calls)))
 
-    names = [leads.get(tensor.call, tensor.call) or tensor.name for tensor in measurement.quantization]
+    names = [attribution.row(tensor.call) or tensor.name for tensor in measurement.quantization]
     sharing = defaultdict(list)
     for name, tensor in zip(names, measurement.quantization):
         sharing[tensor.group].append(name)

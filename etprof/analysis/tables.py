@@ -61,11 +61,11 @@ class Tables:
 
     @cached_property
     def quantization(self) -> pd.DataFrame:
-        return quantization.table(self.measurement, self.attribution.groups)
+        return quantization.table(self.measurement, self.attribution)
 
     @cached_property
     def memory(self) -> pd.DataFrame:
-        return memory.table(self.measurement, self.attribution.groups)
+        return memory.table(self.measurement, self.attribution)
 
     @cached_property
     def sensitivity(self) -> pd.DataFrame:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from etprof.analysis.comparison import variants
-from etprof.capture import timing, toolchain
 from etprof.formats.files import FilePath
 from etprof.results.comparison import Comparison
+from etprof.workflows.session import started
 
 
 def compare(
@@ -31,22 +31,22 @@ def compare(
     A variant that fails keeps its row, with the cause. `backend` is for the recipes that name none. With
     `torch_compile=True` the compiled model is timed too. The other arguments are those of `etprof.profile`.
     """
-    named, threads = variants.named(recipes), timing.check(runs, threads)
-    with toolchain.session(2 * len(named) + 3, threads) as progress:
-        from etprof.capture import inputs
-        from etprof.workflows import compare_variants, from_model, measure
+    named = variants.named(recipes)
+    with started(
+        2 * len(named) + 3,
+        args,
+        kwargs,
+        backend=backend,
+        calibration=calibration,
+        samples=samples,
+        dynamic_shapes=dynamic_shapes,
+        threads=threads,
+        runs=runs,
+        out=out,
+        metrics=metrics,
+        clock_hz=clock_hz,
+        sram_budget=sram_budget,
+    ) as request:
+        from etprof.workflows import compare_variants
 
-        request = from_model.Request(
-            example=inputs.example(args, kwargs),
-            backend=backend,
-            options={k: v for k, v in {"clock_hz": clock_hz, "sram_budget": sram_budget}.items() if v is not None},
-            calibration=calibration,
-            samples=samples,
-            dynamic_shapes=dynamic_shapes,
-            threads=threads,
-            runs=runs,
-            out=out,
-            metrics=measure.named_metrics(metrics),
-            progress=progress,
-        )
         return Comparison(compare_variants.measured(model, named, request, torch_compile))

@@ -24,7 +24,7 @@ from etprof.workflows import measure, target
 
 @dataclass
 class Request:
-    """The arguments that `profile`, `compare` and `tune` share, checked."""
+    """The arguments that the workflows share, checked. `session.started` makes it."""
 
     example: Batch | None
     progress: toolchain.Progress

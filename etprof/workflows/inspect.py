@@ -65,16 +65,15 @@ def inspect(
             dumps.read_tensors(artifacts.etdump, artifacts.debug_buffer)
         return Profile(measurement, artifacts)
 
-    from etprof.capture import timing, toolchain
+    from etprof.workflows.session import started
 
     recorded = dumps.stamp(artifacts.etdump).rpartition("threads=")[2] if artifacts.etdump else ""
-    threads = timing.check(runs, int(recorded) if threads is None and recorded.isdecimal() else threads)
-    with toolchain.session(2, threads) as progress:
-        from etprof.capture import inputs
-        from etprof.workflows import from_dump, from_model, measure
+    threads = int(recorded) if threads is None and recorded.isdecimal() else threads
+    with started(
+        2, args, kwargs, recipe=recipe, samples=samples, metrics=metrics, threads=threads, runs=runs, out=out
+    ) as request:
+        from etprof.workflows import from_dump
 
-        request = from_model.Request(inputs.example(args, kwargs), progress, recipe, samples=samples, out=out)
-        request = replace(request, threads=threads, runs=runs, metrics=measure.named_metrics(metrics))
         return from_dump.profile(measurement, artifacts, lowered, reference, request)
 
 

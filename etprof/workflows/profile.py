@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from etprof.capture import timing, toolchain
 from etprof.formats.files import FilePath
 from etprof.results.profile import Profile
+from etprof.workflows.session import started
 
 
 def profile(
@@ -34,25 +34,24 @@ def profile(
     `generate_etrecord`, or a path to a .pt2, .pte or .bpte. For a program that is already lowered, `reference` is
     the float model. docs/reference.md describes every argument.
     """
-    threads = timing.check(runs, threads)
-    with toolchain.session(4, threads) as progress:
-        from etprof.capture import inputs
-        from etprof.workflows import from_model, from_program, measure
+    with started(
+        4,
+        args,
+        kwargs,
+        recipe=recipe,
+        backend=backend,
+        calibration=calibration,
+        samples=samples,
+        dynamic_shapes=dynamic_shapes,
+        threads=threads,
+        runs=runs,
+        out=out,
+        metrics=metrics,
+        clock_hz=clock_hz,
+        sram_budget=sram_budget,
+    ) as request:
+        from etprof.workflows import from_model, from_program
 
-        request = from_model.Request(
-            example=inputs.example(args, kwargs),
-            recipe=recipe,
-            backend=backend,
-            options={k: v for k, v in {"clock_hz": clock_hz, "sram_budget": sram_budget}.items() if v is not None},
-            calibration=calibration,
-            samples=samples,
-            dynamic_shapes=dynamic_shapes,
-            threads=threads,
-            runs=runs,
-            out=out,
-            metrics=measure.named_metrics(metrics),
-            progress=progress,
-        )
         if from_program.is_lowered(model):
             return from_program.profile(model, request, reference, etrecord, ptd, method)
         from_model.refuse(etrecord=etrecord, ptd=ptd, method=None if method == "forward" else method)

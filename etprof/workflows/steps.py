@@ -7,6 +7,7 @@ from typing import Any
 from etprof.capture import timing, toolchain
 from etprof.formats import files
 from etprof.formats.folder import Artifacts, Folder
+from etprof.workflows.session import started
 
 
 def generate_etrecord(
@@ -21,20 +22,18 @@ def generate_etrecord(
     out: files.FilePath | None = None,
 ) -> Artifacts:
     """Export, quantize and lower `model`. The result's `pte` and `etrecord` are files that the stock tools open."""
-    with toolchain.session(2) as progress:
-        from etprof.capture import inputs, lowering, recipes
+    with started(2, args, kwargs, backend=backend, dynamic_shapes=dynamic_shapes, out=out) as request:
+        from etprof.capture import lowering, recipes
         from etprof.workflows import from_model
 
-        example = inputs.example(args, kwargs)
-        request = from_model.Request(example, progress, backend=backend, dynamic_shapes=dynamic_shapes, out=out)
         recipe, made_by = request.resolved(recipe)
-        progress("Exporting")
+        request.progress("Exporting")
         with (
             from_model.subject_of(model, request, recipe) as subject,
             from_model.folder_for(subject, request, recipe).discarded_on_failure() as folder,
         ):
             data = [subject.example] if calibration is None else subject.data("calibration", calibration)
-            progress("Lowering")
+            request.progress("Lowering")
             made = lowering.build(recipes.Job(subject, recipe, made_by, data))
             return Artifacts(
                 lowering.write_pte(made.manager, folder), lowering.write_etrecord(made, folder), recipe=recipe

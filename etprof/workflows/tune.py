@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from etprof.capture import timing, toolchain
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.results.profile import Profile
+from etprof.workflows.session import started
 
 
 def tune(
@@ -30,18 +30,26 @@ def tune(
     `summary["target_met"]` is judged on the runtime. `recipe` rebuilds the program, `trials` holds what was tried,
     and `sensitivity` what each module costs.
     """
-    threads = timing.check(runs, threads)
     if min_sqnr_db is not None and (not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db)):
         raise EtprofError(
             "Reading the arguments", f"min_sqnr_db is {min_sqnr_db!r}", "a number of decibels, such as 25"
         )
-    with toolchain.session(8, threads) as progress:
-        from etprof.capture import inputs
-        from etprof.workflows import from_model, measure, tuning
+    with started(
+        8,
+        args,
+        kwargs,
+        recipe=recipe,
+        backend=backend,
+        calibration=calibration,
+        samples=samples,
+        dynamic_shapes=dynamic_shapes,
+        threads=threads,
+        runs=runs,
+        out=out,
+        metrics=metrics,
+    ) as request:
+        from etprof.workflows import tuning
 
-        request = from_model.Request(inputs.example(args, kwargs), progress, recipe, backend, {}, calibration, samples)
-        request.dynamic_shapes, request.threads, request.runs, request.out = dynamic_shapes, threads, runs, out
-        request.metrics = measure.named_metrics(metrics)
         return tuning.run(model, request, min_sqnr_db)
 
 
