@@ -50,7 +50,7 @@ def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = N
         events = _gather(names, run[kept], len(ends), instruction[kept], name[kept], duration[kept], offset[kept])
     unit = "cycles" if time_unit == "cycles" else "ms"
     load = float(duration[is_load][0]) if is_load.any() else math.nan
-    return Trace(events, tuple(duration[is_run].tolist()), unit, origin, clock_hz, load, file.name)
+    return Trace(events, tuple(duration[is_run].tolist()), unit, origin, clock_hz, load, file.name, time_unit)
 
 
 def _blocks(file: Path) -> list[Table]:

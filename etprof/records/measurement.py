@@ -37,6 +37,7 @@ class Trace:
     clock_hz: float | None = None
     load: float = math.nan
     name: str = ""  # of the dump, or of what made the estimate
+    tick: str = "ns"  # what the dump itself counts
 
 
 @dataclass(frozen=True)

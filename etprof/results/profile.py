@@ -32,7 +32,8 @@ class Profile(Tables):
     @cached_property
     def inspector(self) -> Any:
         """The stock `Inspector` over this profile's files. It evaluates text in an ETRecord: trust the file first."""
-        purpose, artifacts, trace = "Opening the Inspector", self.artifacts, self.measurement.trace
+        purpose, artifacts = "Opening the Inspector", self.artifacts
+        trace = self.measurement.board or self.measurement.trace
         dump = artifacts.need("etdump", purpose, "run the program, or pass a dump to with_etdump")
         optional = {
             name: artifacts.need(name, purpose, "") for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}
@@ -45,7 +46,7 @@ class Profile(Tables):
                 etdump_path=str(dump),
                 etrecord=str(optional["etrecord"]) if "etrecord" in optional else None,
                 debug_buffer_path=str(optional["debug_buffer"]) if "debug_buffer" in optional else None,
-                source_time_scale=TimeScale.CYCLES if cycles else TimeScale.NS,
+                source_time_scale=TimeScale.CYCLES if cycles else TimeScale(trace.tick if trace else "ns"),
                 target_time_scale=TimeScale.CYCLES if cycles else TimeScale.MS,
             )
 

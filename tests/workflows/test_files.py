@@ -128,6 +128,33 @@ def test_the_program_is_the_stock_flows_byte_for_byte():
         assert convnet_profile(recipe).artifacts.pte.read_bytes() == stock_program(stock_model, (x,)).buffer
 
 
+def test_the_stock_passes_that_can_match_still_run():
+    def forward(m, x):
+        y = nn.functional.interpolate(m.conv(x), scale_factor=2, mode="bilinear")
+        return nn.functional.scaled_dot_product_attention(y, y, y).clone()
+
+    model, x = Lambda(forward, conv=nn.Conv2d(3, 4, 1)), randn(1, 3, 4, 4)
+    artifacts = etprof.generate_etrecord(model, x)
+    assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+def test_no_delegate_and_so_no_copy_of_the_weights_outlives_its_profile():
+    from executorch.exir.lowered_backend_module import LoweredBackendModule
+
+    def delegates():
+        gc.collect()
+        return sum(type(each) is LoweredBackendModule for each in gc.get_objects())
+
+    before, profile = delegates(), etprof.profile(nn.Linear(4, 4), randn(1, 4), runs=1)
+    assert profile.summary["probe_identical"] and delegates() <= before
+
+
+def test_the_inspector_reads_a_dump_in_the_unit_that_it_was_given(stock, tmp_path):
+    profile = etprof.load(etprof.inspect(stock / "dump", time_unit="us").save(tmp_path / "saved.json"))
+    events = {event.name: event.perf_data.raw for block in profile.inspector.event_blocks for event in block.events}
+    assert events["Method::execute"] == pytest.approx(profile.measurement.trace.totals)
+
+
 def test_a_dump_that_a_half_precision_debug_buffer_spoiled_is_named(tmp_path):
     x = randn(4).half()
     artifacts = etprof.generate_etrecord(nn.Tanh(), x, backend="portable")
