@@ -1,5 +1,6 @@
 """Leaves a model as it was found."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,10 +8,16 @@ import torch
 
 
 class Snapshot:
-    """A model's mode, attributes and buffers. Parameters are kept by identity: inference does not write to them."""
+    """A model's mode, attributes and buffers. Parameters are kept by identity: inference does not write to them.
+
+    The contents of its dicts and lists count too, hooks among them. A transformers model adds hooks on its first call
+    and sets a flag; were only the flag undone, each call would add them again and change the outputs.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._tables = [(table, dict(table)) for m in model.modules() for table in (vars(m), m._parameters, m._buffers)]
+        members = [each for module in model.modules() for each in (vars(module), *vars(module).values())]
+        self._tables = [(each, dict(each)) for each in members if type(each) in (dict, OrderedDict)]
+        self._lists = [(each, list(each)) for each in members if type(each) is list]
         held = {id(v): v for _, saved in self._tables for v in saved.values() if isinstance(v, torch.Tensor)}
         state = (tensor for tensor in held.values() if not isinstance(tensor, torch.nn.Parameter))
         self._values = [(t, t.clone()) for t in state if not t.is_meta and not torch.nn.parameter.is_lazy(t)]
@@ -23,6 +30,8 @@ class Snapshot:
             table.update(saved)
             for name in table.keys() - saved.keys():
                 del table[name]
+        for items, kept in self._lists:
+            items[:] = kept
         return self.restore_values() or changed
 
     def restore_values(self) -> bool:
