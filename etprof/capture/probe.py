@@ -68,20 +68,27 @@ def build(made: lowering.Build, groups: Iterable[Sequence[Call]]) -> tuple[Any, 
 
 
 def _drop_clones(edge: ExportedProgram) -> dict[Node, Node]:
-    """XNNPACK drops a clone itself, and then refuses a delegate that returns both it and its original."""
+    """XNNPACK drops a clone itself, and then refuses a delegate that returns both it and its original.
+
+    A quantize node keeps its clone, so that the partitioner sees what it saw in the shipped program.
+    """
     originals = {}
-    for node in list(edge.graph.nodes):
-        if operators.short_name(graph.target(node)) not in _COPIES:
-            continue
-        source = node.args[0]
-        plain = source.op == "call_function" and not any(
-            n.op == "output" or graph.converts(n) for n in (source, *node.users)
-        )
-        if plain and node.meta["val"].is_contiguous() and source.meta["val"].is_contiguous():
-            node.replace_all_uses_with(source)
-            edge.graph.erase_node(node)
-            originals[node] = source
+    for node in filter(_copies, list(edge.graph.nodes)):
+        returned = any(user.op == "output" for user in node.users)
+        if not returned and node.replace_all_uses_with(node.args[0], lambda user: not graph.converts(user)):
+            originals[node] = node.args[0]
+            if not node.users:
+                edge.graph.erase_node(node)
     return originals
+
+
+def _copies(node: Node) -> bool:
+    """Whether it only copies a float layer's result, in the same layout."""
+    if operators.short_name(graph.target(node)) not in _COPIES:
+        return False
+    source = node.args[0]
+    computed = source.op == "call_function" and not graph.converts(source)
+    return computed and all(each.meta["val"].is_contiguous() for each in (node, source))
 
 
 def _results(group: Sequence[Call], exits: dict[str, list[Node]]) -> list[Node]:
