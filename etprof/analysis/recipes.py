@@ -1,12 +1,14 @@
-"""Which recipe made a program that was lowered elsewhere."""
+"""What a lowered graph says of its recipe: which one made it, and where it did less than its name promises."""
 
 import json
+from collections.abc import Sequence
 
 from etprof.analysis import operators
-from etprof.records.graph import Lowering
-from etprof.records.program import PORTABLE
+from etprof.records.graph import Call, Lowering
+from etprof.records.program import PORTABLE, XNNPACK
 from etprof.records.recipe import CUSTOM, Recipe
 
+_LITTLE_PCT = 50
 # The first of these operators that a graph holds gives its recipe away.
 _SIGNS = {
     "dequantize_affine": "8da4w",
@@ -30,3 +32,23 @@ def likely_recipe(record: Lowering) -> Recipe:
         stated.keep_float,
         stated.options,
     )
+
+
+def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
+    if recipe.base == "fp32":
+        return []
+    if recipe.base == "fp16":
+        if record.source and not any(node.dtype == "float32" for node in record.source):
+            return ["The recipe fp16 changed nothing: the model has no float32 tensor."]
+        if XNNPACK in record.delegates.values() and any(
+            call.op.startswith("conv") and call.precision for call in calls
+        ):
+            return ["XNNPACK stores the weights of convolutions as float32, so fp16 does not shrink them in the .pte."]
+        return []
+    if not any(node.target.startswith(("quantized_decomposed", "torchao")) for node in record.edge):
+        return [f"The recipe {recipe.label} changed nothing: it quantized no operator of this model."]
+    matrix = [call for call in calls if call.macs > 0 and call.precision]
+    total, quantized = sum(c.macs for c in matrix), sum(c.macs for c in matrix if c.precision == "quantized")
+    if 100 * quantized < _LITTLE_PCT * total:
+        return [f"The recipe {recipe.label} changed little: it quantized {100 * quantized / total:.0f}% of the MACs."]
+    return []

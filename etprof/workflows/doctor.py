@@ -38,7 +38,7 @@ def doctor() -> list[Check]:
                 return checks
     if vela := toolchain.version("ethos-u-vela"):
         return [*checks, Check("ethos-u", "ok", f"Vela {vela} is installed, for estimates")]
-    return [*checks, Check("ethos-u", "absent", "Vela is not installed", 'pip install "etprof[ethos-u]"')]
+    return [*checks, Check("ethos-u", "absent", "Vela is not installed", 'pip install "executorch[ethos-u]"')]
 
 
 def _runtime() -> str:

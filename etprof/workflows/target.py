@@ -3,8 +3,7 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from etprof.analysis import calls
-from etprof.analysis.recipes import likely_recipe
+from etprof.analysis import calls, recipes
 from etprof.capture import lowering
 from etprof.capture.backends.backend import Runner
 from etprof.capture.recipes import Job
@@ -14,8 +13,6 @@ from etprof.formats import pte
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering
 from etprof.records.measurement import Measurement
-
-_LITTLE_PCT = 50
 
 
 @dataclass
@@ -49,21 +46,9 @@ def built(job: Job, folder: Folder) -> Target:
     found, links, _ = calls.link(made.lowering)
     links = replace(links, refusals={call.id: made.refusals[call.node] for call in found if call.node in made.refusals})
 
-    if job.recipe.base not in ("fp32", "fp16"):
-        total = sum(call.macs for call in found if call.macs > 0 and call.precision)
-        share = 100 * sum(call.macs for call in found if call.precision == "quantized" and call.macs > 0) / (total or 1)
-        if not any(node.target.startswith(("quantized_decomposed", "torchao")) for node in made.lowering.edge):
-            notes.append(f"The recipe {job.recipe.label} changed nothing: it quantized no operator of this model.")
-        elif total and share < _LITTLE_PCT:
-            notes.append(f"The recipe {job.recipe.label} changed little: it quantized {share:.0f}% of the MACs.")
-    elif (
-        job.recipe.base == "fp16"
-        and made.lowering.source
-        and not any(n.dtype == "float32" for n in made.lowering.source)
-    ):
-        notes.append("The recipe fp16 changed nothing: the model has no float32 tensor.")
+    notes += recipes.shortfalls(job.recipe, made.lowering, found)
     recipe = job.recipe.named()
-    if recipe.base == "fp32" and (own := likely_recipe(made.lowering).base) != "fp32":
+    if recipe.base == "fp32" and (own := recipes.likely_recipe(made.lowering).base) != "fp32":
         recipe = replace(recipe, base=own)
         notes.append(
             f"The model is already {own}, and is its own reference. Pass reference= to compare it with float32."

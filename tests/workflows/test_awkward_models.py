@@ -226,3 +226,34 @@ def test_a_probe_that_changes_the_program_costs_only_the_layer_errors(monkeypatc
     profile = etprof.profile(nn.Linear(4, 4), randn(2, 4), runs=1)
     assert profile.layers["sqnr_db"].isna().all() and len(profile.outputs) == 1 and profile.summary["et_ms"] > 0
     assert any("probe build's output differs" in note for note in profile.notes)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_float_layer_whose_copy_is_quantized_keeps_its_errors(skip):
+    def forward(m, x):
+        y = m.norm(x).view(1, 6, 6, 8).permute(0, 3, 1, 2).contiguous()
+        return m.conv(y).erf(), y.erf() if skip else x
+
+    model = Lambda(forward, norm=nn.LayerNorm(8), conv=nn.Conv2d(8, 8, 1))
+    profile = etprof.profile(model, randn(1, 36, 8), recipe="int8", runs=1)
+    assert (computed(profile)["sqnr_db"] > 25).all()
+
+
+def test_fp16_says_that_it_does_not_shrink_convolutions():
+    profile = etprof.profile(nn.Conv2d(32, 32, 3), randn(1, 32, 4, 4), recipe="fp16", runs=1)
+    assert profile.summary["weight_bytes"] >= 4 * 32 * 32 * 9
+    assert any("does not shrink" in note for note in profile.notes)
+
+
+def test_a_model_that_hooks_itself_on_its_first_call_is_hooked_once_and_left_as_it_was():
+    def forward(m, x):
+        if not hasattr(m, "hooked"):
+            m.hooked = bool(m.linear.register_forward_hook(lambda _, __, y: y * 2))
+            m.scales.append(3)
+        return m.linear(x) * sum(m.scales)
+
+    model, x = Lambda(forward, linear=nn.Linear(4, 4), scales=[]), randn(1, 4)
+    profile = etprof.profile(model, x, runs=1)
+    assert not (hasattr(model, "hooked") or model.linear._forward_hooks or model.scales)
+    once = 6 * model.linear(x).detach().numpy()
+    assert profile.tensors(computed(profile).index[-1])[1] == pytest.approx(once, abs=1e-5)
