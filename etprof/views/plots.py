@@ -4,10 +4,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from etprof.analysis.tables import Tables
-from etprof.errors import EtprofError
-from etprof.views import drawing, rows, verdict
+from etprof.views import rows, verdict
 from etprof.views.charts import accuracy, footprint, timing
 from etprof.views.charts.shapes import Bars, Chart
+from etprof.views.drawing import checked, draw
 
 
 class Plots:
@@ -18,7 +18,7 @@ class Plots:
 
     def latency(self, by: str = "layer", depth: int | None = 1, top: int | None = 15, ax: Axes | None = None) -> Figure:
         """ExecuTorch next to PyTorch, slowest first, by "layer", "module" (down to `depth`), "op" or "category"."""
-        return self._draw(timing.latency(self._tables, rows.of(self._tables), by, depth, _checked(top)), ax, True)
+        return self._draw(timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top)), ax, True)
 
     def error(self, ax: Axes | None = None) -> Figure:
         """Accumulated and local SQNR, in run order."""
@@ -34,15 +34,15 @@ class Plots:
 
     def weights(self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None) -> Figure:
         """The float model's weights, by module."""
-        return self._draw(footprint.weights(self._tables, rows.of(self._tables), depth, _checked(top)), ax)
+        return self._draw(footprint.weights(self._tables, rows.of(self._tables), depth, checked(top)), ax)
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
         """Each tensor's values against its quantization range, for the `top` that quantization harms most."""
-        return self._draw(accuracy.quantization(self._tables, _checked(top)), ax)
+        return self._draw(accuracy.quantization(self._tables, checked(top)), ax)
 
     def sensitivity(self, ax: Axes | None = None, top: int | None = 15) -> Figure:
         """By module, the output's SQNR with only it quantized, and with only it in float."""
-        return self._draw(accuracy.sensitivity(self._tables, _checked(top)), ax)
+        return self._draw(accuracy.sensitivity(self._tables, checked(top)), ax)
 
     def tradeoff(self, ax: Axes | None = None, simulated: bool | None = None) -> Figure:
         """What `tune` tried: accuracy against time, or with `simulated=True` against the MACs kept in float."""
@@ -50,14 +50,8 @@ class Plots:
 
     def _draw(self, chart: Chart | Bars, ax: Axes | None, per_layer: bool = False) -> Figure:
         tables = self._tables
-        subject = " · ".join(filter(None, [tables.title, verdict.build(tables)]))
-        return drawing.draw(chart, subject, verdict.per_layer_source(tables) if per_layer else tables.timing_source, ax)
+        source = verdict.per_layer_source(tables) if per_layer else tables.timing_source
+        return draw(chart, verdict.subject(tables), source, ax)
 
     def __repr__(self) -> str:
         return "Plots: " + ", ".join(f".{name}()" for name in vars(Plots) if not name.startswith("_"))
-
-
-def _checked(top: int | None) -> int | None:
-    if top is not None and (not isinstance(top, int) or top < 1):
-        raise EtprofError("Plotting", f"top is {top!r}", "a whole number from 1, or None for every row")
-    return top

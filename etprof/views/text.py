@@ -16,7 +16,7 @@ def summary(tables: Tables) -> str:
     table = rows.of(tables)
     figures = {each.label: each.value + f" ({each.remark})" * bool(each.remark) for each in verdict.headline(tables)}
     blocks = [
-        [" · ".join(filter(None, [tables.title, verdict.build(tables)]))],
+        [verdict.subject(tables)],
         _pairs(verdict.sentences(tables, table)),
         _findings(tables),
         _pairs(figures),

@@ -71,6 +71,10 @@ def build(tables: Tables) -> str:
     return " · ".join(str(part) for part in [*parts, *map(tables.summary.get, _SETTINGS)] if part)
 
 
+def subject(tables: Tables) -> str:
+    return " · ".join(filter(None, [tables.title, build(tables)]))
+
+
 def headline(tables: Tables) -> list[Figure]:
     summary, source = tables.summary, origin(tables)
     untraced = source in (HOST, None) and "et" in tables.measurement.timings

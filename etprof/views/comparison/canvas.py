@@ -10,11 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from etprof.views.charts.shapes import COLOURS, axis
-from etprof.views.drawing import NotebookFigure
+from etprof.views.drawing import GRID, LITERAL, MUTED, frame, titled
 from etprof.views.wording import printable, shortened
-
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # names may hold dollar signs
-MUTED = "#707070"
 
 _COLOURS = [COLOURS[name] for name in ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")]
 _MARKERS = "osD^vPX"
@@ -22,21 +19,20 @@ _NEAR_EXACT_DB = 100
 
 
 def figure(title: str, caption: str, inches: float) -> Figure:
-    caption = textwrap.fill(printable(caption), 145)
-    made = NotebookFigure((9.5, inches + 0.14 * caption.count("\n")), layout="constrained")
-    made.suptitle(shortened(title, 100), x=0.008, ha="left", fontsize=11, fontweight="bold", **LITERAL)
-    made.supxlabel(caption, x=0.008, ha="left", color=MUTED, fontsize=8, **LITERAL)
-    return made
+    return titled(shortened(title, 100), textwrap.fill(printable(caption), 145), inches)
 
 
 def tidy(ax: Axes, across: str, up: str) -> None:
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.spines[["left", "bottom"]].set_color("#bbbbbb")
-    ax.tick_params(labelsize=8.5, color="#bbbbbb")
-    ax.grid(color="#888888", alpha=0.15)
-    ax.set_axisbelow(True)
+    frame(ax)
+    ax.grid(**GRID)
     ax.set_xlabel(printable(across), fontsize=9, **LITERAL)
     ax.set_ylabel(up, fontsize=9, **LITERAL)
+
+
+def name_places(ax: Axes, names: Sequence[str], most: int, **look: Any) -> None:
+    """Slanted names under the places 0, 1, 2 and so on, thinned out to at most `most`."""
+    step = math.ceil(len(names) / most)
+    ax.set_xticks(range(0, len(names), step), names[::step], ha="right", rotation_mode="anchor", **look, **LITERAL)
 
 
 def style(number: int) -> dict[str, Any]:

@@ -48,10 +48,7 @@ def plot(table: pd.DataFrame) -> Figure:
                     ax.plot(across[end], up[end], **_RING, **_RINGS[way])
         if figure != "sqnr_db" and (most := table["median" if figure == "et_ms" else figure].max()) > 0:
             ax.set_ylim(0, 1.2 * most)
-    ticks = range(0, len(places), -(-len(places) // 30))
-    labels = [shortened(label, 24) for label, _ in places]
-    turned = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} | canvas.LITERAL
-    axes[-1].set_xticks(ticks, [labels[tick] for tick in ticks], **turned)
+    canvas.name_places(axes[-1], [shortened(label, 24) for label, _ in places], 30, rotation=35)
     keys = [(shortened(name, 44), look) for name, look in styles.items()]
     canvas.legend(axes[0], keys + [(way, _RING | {"markersize": 9} | look) for way, look in _RINGS.items()])
     return made

@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 
 from etprof.analysis.comparison import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE
 from etprof.views import drawing
 from etprof.views.charts.shapes import Chart
@@ -72,10 +71,9 @@ class Plots:
 
     def latency(self, top: int | None = 8, ax: Axes | None = None) -> Figure:
         """Each variant's time for the `top` costliest layers."""
-        if top is not None and (not isinstance(top, int) or top < 1):
-            raise EtprofError("Plotting", f"top is {top!r}", "a whole number from 1, or None for every row")
         comparison = self._comparison
-        return drawing.draw(content.latency(comparison, top), comparison.title, content.sources(comparison), ax)
+        chart = content.latency(comparison, drawing.checked(top))
+        return drawing.draw(chart, comparison.title, content.sources(comparison), ax)
 
     def error(self, ax: Axes | None = None) -> Figure:
         """Each variant's accumulated SQNR, layer by layer."""
@@ -93,9 +91,7 @@ class Plots:
         for name, own in rows.groupby("variant", sort=False):
             size = 4 if len(layers) < 80 else 1.5
             ax.plot(own["layer"].map(place), own["sqnr_db"].map(height), markersize=size, lw=1.2, **self._styles[name])
-        ticks = range(0, len(layers), -(-len(layers) // 24))
-        names = [shortened(layers[tick], 30) for tick in ticks]
-        ax.set_xticks(ticks, names, rotation=45, ha="right", rotation_mode="anchor", fontsize=7.5, **canvas.LITERAL)
+        canvas.name_places(ax, [shortened(layer, 30) for layer in layers], 24, rotation=45, fontsize=7.5)
         canvas.legend(ax, [(shortened(name, 40), self._styles[name]) for name in rows["variant"].unique()])
         return ax.figure.figure
 

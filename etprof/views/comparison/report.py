@@ -1,14 +1,13 @@
 """A comparison's HTML report, and the summary that a notebook cell shows."""
 
 import base64
-import io
 from typing import Any
 
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.views import grids, markup
+from etprof.views import drawing, grids, markup
 from etprof.views.comparison import content
 from etprof.views.comparison.plots import Plots
 from etprof.views.report import SIGNATURE as SIGNATURE
@@ -51,7 +50,5 @@ def page(comparison: ComparisonTables) -> str:
 
 
 def picture(figure: Figure, description: str) -> Markup:
-    data = io.BytesIO()
-    figure.savefig(data, format="png", dpi=170)
     tag = Markup('<img style="width:100%;max-width:950px;border-radius:6px" alt="{}" src="data:image/png;base64,{}">')
-    return tag.format(description, base64.b64encode(data.getvalue()).decode())
+    return tag.format(description, base64.b64encode(drawing.png(figure, dpi=170)).decode())
