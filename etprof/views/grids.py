@@ -26,11 +26,21 @@ class Grid:
     columns: Sequence[Column]
     rows: Sequence[Sequence[tuple[str, str]]]  # each cell's text, and the number that it sorts by
 
+    @classmethod
+    def of_texts(cls, columns: Sequence[Column], rows: Iterable[Iterable[str]]) -> "Grid":
+        """For a table that no reader will sort."""
+        return cls(columns, [[(text, "") for text in row] for row in rows])
+
 
 def headings(tables: Tables) -> dict[str, str]:
     """Of the per-layer times, which say where they come from."""
     cycles = "Cycles (estimate)" if tables.summary["estimated"] else "Cycles"
     return {"et_ms": verdict.runtime_label(tables), "torch_ms": verdict.torch_label(tables), "et_cycles": cycles}
+
+
+def layer_headings(tables: Tables) -> dict[str, str]:
+    """A layer's weights are the float model's, where the summary's are the program's."""
+    return headings(tables) | {"weight_bytes": "Float weights"}
 
 
 def grid(
@@ -43,11 +53,11 @@ def grid(
         if any(map(known, values)):
             numeric = table[key].dtype.kind in "fiu"
             columns.append(Column(key, (names or {}).get(key) or label(key), numeric))
-            cells.append([(show(key, value), _order(value) if numeric else "") for value in values])
+            cells.append([(show(key, value), sort_key(value) if numeric else "") for value in values])
     return Grid(columns, list(zip(*cells)))
 
 
-def _order(value: float) -> str:
+def sort_key(value: float) -> str:
     """As JavaScript reads it."""
     return "" if math.isnan(value) else f"{value:.7g}".replace("inf", "Infinity")
 
@@ -61,8 +71,7 @@ def layers(tables: Tables) -> Grid:
     time = table[f"et_{tables.unit}"]
     table = table.assign(et_pct=100 * time / time.sum())
     first = ["layer", "et_ms", "et_cycles", "et_pct", "torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "op"]
-    names = headings(tables) | {"weight_bytes": "Float weights"}
-    return grid(table, names, [*first, "kind", "backend"], ["module"])
+    return grid(table, layer_headings(tables), [*first, "kind", "backend"], ["module"])
 
 
 def summary(tables: Tables) -> dict[str, str]:

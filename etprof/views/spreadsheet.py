@@ -18,11 +18,7 @@ def render(tables: Tables, table_name: str) -> str:
     if table_name not in TABLES + ROLLUPS:
         raise EtprofError("Writing a CSV", f"there is no table {table_name!r}", f"one of {', '.join(TABLES + ROLLUPS)}")
     table = getattr(tables, table_name)
-    return csv((table() if table_name in ROLLUPS else table).assign(timing_source=tables.timing_source))
-
-
-def csv(table: Any) -> str:
-    """A DataFrame, without its index."""
+    table = (table() if table_name in ROLLUPS else table).assign(timing_source=tables.timing_source)
     return table.astype(object).map(_text).rename(columns=_text).to_csv(index=False, lineterminator="\r\n")
 
 

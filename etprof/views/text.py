@@ -1,13 +1,12 @@
 """The summary for a terminal."""
 
-import textwrap
 from collections.abc import Iterator, Mapping
 
 from etprof.analysis.tables import Tables
-from etprof.views import rows, verdict
+from etprof.views import rows, terminal, verdict
+from etprof.views.grids import Column, Grid
 from etprof.views.wording import count, known, printable, shortened, show
 
-_WIDTH = 110
 _LAYERS = 8
 _FINDINGS = 5
 
@@ -25,13 +24,11 @@ def summary(tables: Tables) -> str:
         _wrapped(verdict.per_layer_source(tables)),
         (line for note in tables.notes for line in _wrapped(note, "Note: ")),
     ]
-    return "\n\n".join(filter(None, ("\n".join(map(printable, block)) for block in blocks)))
+    return terminal.joined(blocks)
 
 
 def _wrapped(text: str, lead: str = "") -> list[str]:
-    indent = " " * len(lead)
-    wrapper = textwrap.TextWrapper(_WIDTH, lead, indent, break_long_words=False, break_on_hyphens=False)
-    return wrapper.wrap(printable(text.replace("\n", " ")))
+    return terminal.wrapped(printable(text.replace("\n", " ")), lead, " " * len(lead))
 
 
 def _pairs(pairs: Mapping[str, str], indent: str = "") -> Iterator[str]:
@@ -51,10 +48,8 @@ def _findings(tables: Tables) -> Iterator[str]:
         yield f"{count(len(tables.findings) - _FINDINGS, 'more finding')} in `findings`."
 
 
-def _costliest(tables: Tables, table: list[rows.Row]) -> Iterator[str]:
+def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
     top = [row for row in rows.ranked(table, "time") if row.time > 0][:_LAYERS]
-    if not top:
-        return
     whole = rows.total(row.time for row in table)
     name = "Costliest layers" if rows.has_layers(tables) else "Costliest kernels"
     columns = {
@@ -66,9 +61,8 @@ def _costliest(tables: Tables, table: list[rows.Row]) -> Iterator[str]:
         columns[verdict.torch_label(tables)] = [show("ms", row.torch_ms) for row in top]
     if any(known(row.sqnr_db) for row in top):
         columns["SQNR"] = [show("db", row.sqnr_db) for row in top]
-    widths = [max(map(len, [heading, *cells])) for heading, cells in columns.items()]
-    for first, *rest in [list(columns), *zip(*columns.values())]:
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+    grid = Grid.of_texts([Column(each, each, each != name) for each in columns], zip(*columns.values()))
+    return terminal.aligned(grid, max(map(len, columns)))
 
 
 def _program(tables: Tables) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """What every view of a comparison shows: the main table, and the layers that differ most."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views.charts.shapes import Bar, Bars
-from etprof.views.grids import Column, Grid
-from etprof.views.wording import MISSING, duration, known, shortened, show
+from etprof.views.grids import Column, Grid, sort_key
+from etprof.views.wording import duration, known, shortened, show
 
 _MAIN = {
     "et_ms": "ExecuTorch",
@@ -73,11 +72,11 @@ def pytorch(comparison: ComparisonTables) -> Grid:
 def _grid(table: pd.DataFrame, headings: Mapping[str, str], times: Mapping[str, str]) -> Grid:
     keys = [key for key in headings if key == "et_ms" or (key in table and table[key].notna().any())]
     columns = [Column("variant", "Variant", False), *(Column(key, headings[key], True) for key in keys)]
-    rows = [
-        [(name, ""), *((times[name] if key == "et_ms" else _cell(key, row[key]), "") for key in keys)]
+    rows = (
+        [name, *(times[name] if key == "et_ms" else _cell(key, row[key]) for key in keys)]
         for name, row in table.iterrows()
-    ]
-    return Grid(columns, rows)
+    )
+    return Grid.of_texts(columns, rows)
 
 
 def _cell(key: str, value: Any) -> str:
@@ -107,25 +106,20 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
     old = old.loc[new.index]
     first, second = (shortened(name, 24) for name in (comparison.baseline, variant))
     was, now = (_SOURCE.get(clocks.origin(comparison.succeeded[name]), "") for name in (comparison.baseline, variant))
-    series = [
-        (f"Time, {first}{was}", old_unit, old[f"et_{old_unit}"]),
-        (f"Time, {second}{now}", unit, new[f"et_{unit}"]),
-        ("Change", f"signed_{unit}", new[f"delta_{unit}"]),
-        (f"SQNR, {first}", "db", old["sqnr_db"]),
-        (f"SQNR, {second}", "db", new["sqnr_db"]),
-        (f"Local SQNR, {second}", "db", new["local_sqnr_db"]),
+    series = [  # heading, unit, values, and what a positive value starts with
+        (f"Time, {first}{was}", old_unit, old[f"et_{old_unit}"], ""),
+        (f"Time, {second}{now}", unit, new[f"et_{unit}"], ""),
+        ("Change", unit, new[f"delta_{unit}"], "+"),
+        (f"SQNR, {first}", "db", old["sqnr_db"], ""),
+        (f"SQNR, {second}", "db", new["sqnr_db"], ""),
+        (f"Local SQNR, {second}", "db", new["local_sqnr_db"], ""),
     ]
-    series = [each for each in series if each[2].notna().any()]
-    cells = [[_valued(key, value) for value in values] for _, key, values in series]
-    columns = [Column("layer", "Layer", False), *(Column(key, heading, True) for heading, key, _ in series)]
-    return Grid(columns, list(zip([(layer, "") for layer in new.index], *cells)))
-
-
-def _valued(key: str, value: float) -> tuple[str, str]:
-    if math.isnan(value):
-        return MISSING, ""
-    text = duration(value, key.removeprefix("signed_"))
-    return "+" * (key.startswith("signed") and value > 0) + text, f"{value:.7g}".replace("inf", "Infinity")
+    columns, cells = [Column("layer", "Layer", False)], [[(layer, "") for layer in new.index]]
+    for heading, key, values, sign in series:
+        if values.notna().any():
+            columns.append(Column(key, heading, True))
+            cells.append([(sign * (value > 0) + duration(value, key), sort_key(value)) for value in values])
+    return Grid(columns, list(zip(*cells)))
 
 
 def _layers(comparison: ComparisonTables, variant: str) -> pd.DataFrame:

@@ -9,10 +9,8 @@ from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
 from etprof.views.comparison import content, report
 from etprof.views.comparison.plots import Plots
-from etprof.views.explorer.browser import panel
+from etprof.views.explorer.browser import panel, styled
 from etprof.views.wording import printable
-
-_BARS = 8
 
 
 def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]) -> widgets.VBox:
@@ -25,16 +23,14 @@ def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.W
     tradeoff = report.picture(plots.tradeoff(), "Accuracy against time and size")
     pages = {
         "Overview": panel(f"{overview}{tradeoff}"),
-        "Latency": panel(macros.bars(content.latency(comparison, _BARS))),
+        "Latency": panel(macros.bars(content.latency(comparison, report.BARS))),
         "Error": panel(report.picture(plots.error(), "SQNR by layer")),
     }
     if others := content.others(comparison):
         pages["Differences"] = _chooser(others, differences)
     if comparison.succeeded:
         pages["One variant"] = _chooser(list(comparison.succeeded), explorer_of)
-    style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
-    sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
-    return widgets.VBox([sheet, widgets.Tab(list(pages.values()), titles=tuple(pages))]).add_class("etprof-explorer")
+    return styled(widgets.Tab(list(pages.values()), titles=tuple(pages)))
 
 
 def _chooser(names: Sequence[str], make: Callable[[str], widgets.Widget]) -> widgets.VBox:

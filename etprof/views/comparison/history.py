@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from etprof.views.charts.shapes import COLOURS
 from etprof.views.comparison import canvas
 from etprof.views.comparison.gate import NAMES
-from etprof.views.comparison.text import aligned, wrapped
 from etprof.views.grids import Column, Grid
-from etprof.views.wording import printable, shortened, show
+from etprof.views.terminal import aligned, joined, wrapped
+from etprof.views.wording import shortened, show
 
 _PANELS = {"et_ms": "Time (ms)", "et_cycles": "Cycles", "sqnr_db": "SQNR (dB)", "pte_bytes": "Size (KiB)"}
 _HEADINGS = NAMES | {"p10_ms": "10th percentile"}
@@ -60,13 +60,12 @@ def text(table: pd.DataFrame, notes: Sequence[str]) -> str:
         figures = [figure for figure in _PANELS if own[figure].notna().any()]
         figures[1:1] = ["p10_ms"] * bool(own["p10_ms"].count())
         columns = [Column("label", "Label", False), *(Column(figure, _HEADINGS[figure], True) for figure in figures)]
-        rows = [
-            [(cell, "") for cell in (row["label"], *(show(figure, row[figure]) for figure in figures), _moved(row))]
-            for _, row in own.iterrows()
-        ]
-        blocks.append([name, *aligned(Grid([*columns, Column("moved", "Moved", False)], rows))])
+        rows = (
+            [row["label"], *(show(figure, row[figure]) for figure in figures), _moved(row)] for _, row in own.iterrows()
+        )
+        blocks.append([name, *aligned(Grid.of_texts([*columns, Column("moved", "Moved", False)], rows))])
     blocks.append([line for note in notes for line in wrapped(f"Note: {note}")])
-    return "\n\n".join(filter(None, ("\n".join(map(printable, block)) for block in blocks)))
+    return joined(blocks)
 
 
 def _moved(row: pd.Series) -> str:

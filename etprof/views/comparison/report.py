@@ -13,7 +13,7 @@ from etprof.views.comparison.plots import Plots
 from etprof.views.report import SIGNATURE as SIGNATURE
 from etprof.views.wording import count
 
-_BARS = 8
+BARS = 8
 
 
 def overview(comparison: ComparisonTables) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def page(comparison: ComparisonTables) -> str:
         **overview(comparison),
         tradeoff=picture(plots.tradeoff(), "Accuracy against time and size; the table above has the figures"),
         error=picture(plots.error(), "SQNR by layer; the tables below have the figures"),
-        latency=content.latency(comparison, _BARS),
+        latency=content.latency(comparison, BARS),
         baseline=comparison.baseline,
         differences={name: content.differences(comparison, name) for name in content.others(comparison)},
         details={

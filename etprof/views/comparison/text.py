@@ -1,17 +1,17 @@
 """A comparison as plain text, and as Markdown for a pull request."""
 
 import re
-import textwrap
 from collections.abc import Iterator
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views.comparison import content
 from etprof.views.grids import Grid
-from etprof.views.wording import pathless, printable, shortened
+from etprof.views.terminal import aligned, joined, wrapped
+from etprof.views.wording import pathless, printable
 
 SIGNATURE = "<!-- etprof comparison -->"
 
-_WIDTH, _HEADING_WIDTH, _LAYERS = 110, 10, 8
+_LAYERS = 8
 
 
 def summary(comparison: ComparisonTables) -> str:
@@ -19,23 +19,7 @@ def summary(comparison: ComparisonTables) -> str:
     remarks = [content.sources(comparison), *(f"Note: {note}" for note in comparison.notes)]
     blocks = [[comparison.title], aligned(content.main(comparison)), aligned(content.pytorch(comparison))]
     blocks += [[line for each in texts for line in wrapped(each)] for texts in (failures, remarks)]
-    return "\n\n".join(filter(None, ("\n".join(map(printable, block)) for block in blocks)))
-
-
-def wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-
-
-def aligned(grid: Grid) -> list[str]:
-    if not grid.rows:
-        return []
-    headings = [textwrap.wrap(each.heading, _HEADING_WIDTH, break_long_words=False) for each in grid.columns]
-    depth, columns = max(map(len, headings)), []
-    for column, heading, cells in zip(grid.columns, headings, zip(*grid.rows)):
-        texts = [""] * (depth - len(heading)) + heading + [shortened(text, 60) for text, _ in cells]
-        width = max(map(len, texts))
-        columns.append([text.rjust(width) if column.numeric else text.ljust(width) for text in texts])
-    return ["  ".join(line).rstrip() for line in zip(*columns)]
+    return joined(blocks)
 
 
 def markdown(comparison: ComparisonTables) -> str:

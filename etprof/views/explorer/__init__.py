@@ -6,7 +6,7 @@ from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, verdict
 from etprof.views.charts import accuracy, timing
 from etprof.views.explorer import detail
-from etprof.views.explorer.browser import Browser, error_measure, latency_measure, panel
+from etprof.views.explorer.browser import Browser, error_measure, latency_measure, panel, styled
 
 
 def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
@@ -35,6 +35,4 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
 
     tabs.observe(turn, "selected_index")
     turn()
-    style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
-    app = widgets.VBox([widgets.HTML(f"<style>{style}</style>", layout={"display": "none"}), tabs, source, picked])
-    return app.add_class("etprof-explorer")
+    return styled(tabs, source, picked)

@@ -65,6 +65,13 @@ def panel(html: str, *classes: str) -> widgets.HTML:
     return widget
 
 
+def styled(*parts: widgets.Widget) -> widgets.VBox:
+    """The outermost box of an explorer, which carries the style sheets."""
+    style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
+    sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
+    return widgets.VBox([sheet, *parts]).add_class("etprof-explorer")
+
+
 class Browser:
     """Names go only on buttons and in escaped HTML, since labels and descriptions are typeset as TeX."""
 

@@ -24,7 +24,7 @@ _KINDS = {
 
 
 def render(tables: Tables, row: Row, tensors: Tensors) -> str:
-    names = grids.headings(tables) | {"weight_bytes": "Float weights"}
+    names = grids.layer_headings(tables)
     kernels, ops, findings = tables.kernels, tables.torch_ops, tables.findings
     if row.layer:
         facts = tables.layers[tables.layers["layer"] == row.layer].drop(columns=["layer", "kind"]).iloc[0].to_dict()
