@@ -22,12 +22,12 @@ class History:
 
     def plot(self, series: str | None = None) -> "Figure":
         """Time, error and size by commit or label, with a mark where one moved. `series` picks one from `table`."""
-        from etprof.views.comparison import history
+        from etprof.views.comparison import history_plot
 
         names = list(self.table["series"].unique())
         if series is not None and series not in names:
             raise EtprofError("Plotting", f"there is no series {series!r}", f"one of {names}")
-        return history.plot(self.table if series is None else self.table[self.table["series"] == series])
+        return history_plot.plot(self.table if series is None else self.table[self.table["series"] == series])
 
     def __repr__(self) -> str:
         from etprof.views.comparison import history

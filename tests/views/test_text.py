@@ -64,6 +64,13 @@ def test_control_characters_do_not_reach_the_terminal():
 
 def test_text_and_html_need_neither_matplotlib_nor_torch(tmp_path):
     Profile(handmade.chain()).save(tmp_path / "saved.json")
-    code = "import sys, etprof; p = etprof.load('saved.json'); repr(p); p.to_html('r.html'); print(*sys.modules)"
+    code = """
+import sys, etprof, etprof.cli
+for output in ([], ["-o", "r.html"]):
+    assert etprof.cli.main(["report", "saved.json", *output]) == 0
+comparison = etprof.Comparison({"a": "saved.json", "b": "saved.json"})
+repr(comparison), comparison._repr_html_(), comparison.to_markdown(), repr(etprof.history("."))
+print(*sys.modules)
+"""
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
-    assert not {"matplotlib", "torch", "ipywidgets"} & set(loaded)
+    assert not {"matplotlib", "torch", "executorch", "ipywidgets", "IPython"} & set(loaded)

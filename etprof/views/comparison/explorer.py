@@ -8,23 +8,22 @@ import ipywidgets as widgets
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
 from etprof.views.comparison import content, report
-from etprof.views.comparison.plots import Plots
 from etprof.views.explorer.browser import panel, styled
 from etprof.views.wording import printable
 
 
 def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]) -> widgets.VBox:
-    macros, plots = markup.macros(), Plots(comparison)
+    macros = markup.macros()
 
     def differences(name: str) -> widgets.Widget:
         return panel(macros.grid(content.differences(comparison, name)))
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
-    tradeoff = report.picture(plots.tradeoff(), "Accuracy against time and size")
+    tradeoff = report.picture(comparison, "tradeoff", "Accuracy against time and size")
     pages = {
         "Overview": panel(f"{overview}{tradeoff}"),
         "Latency": panel(macros.bars(content.latency(comparison, report.BARS))),
-        "Error": panel(report.picture(plots.error(), "SQNR by layer")),
+        "Error": panel(report.picture(comparison, "error", "SQNR by layer")),
     }
     if others := content.others(comparison):
         pages["Differences"] = _chooser(others, differences)

@@ -4,12 +4,10 @@ import base64
 from typing import Any
 
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.views import drawing, grids, markup
+from etprof.views import grids, markup
 from etprof.views.comparison import content
-from etprof.views.comparison.plots import Plots
 from etprof.views.report import SIGNATURE as SIGNATURE
 from etprof.views.wording import count
 
@@ -33,12 +31,11 @@ def cell(comparison: ComparisonTables) -> str:
 
 
 def page(comparison: ComparisonTables) -> str:
-    plots = Plots(comparison)
     return markup.render(
         "comparison/report.html",
         **overview(comparison),
-        tradeoff=picture(plots.tradeoff(), "Accuracy against time and size; the table above has the figures"),
-        error=picture(plots.error(), "SQNR by layer; the tables below have the figures"),
+        tradeoff=picture(comparison, "tradeoff", "Accuracy against time and size; the table above has the figures"),
+        error=picture(comparison, "error", "SQNR by layer; the tables below have the figures"),
         latency=content.latency(comparison, BARS),
         baseline=comparison.baseline,
         differences={name: content.differences(comparison, name) for name in content.others(comparison)},
@@ -49,6 +46,11 @@ def page(comparison: ComparisonTables) -> str:
     )
 
 
-def picture(figure: Figure, description: str) -> Markup:
+def picture(comparison: ComparisonTables, plot: str, description: str) -> Markup:
+    """One of `comparison.plot`'s figures. matplotlib is imported only here, so that a cell does not wait for it."""
+    from etprof.views import drawing
+    from etprof.views.comparison.plots import Plots
+
+    figure = getattr(Plots(comparison), plot)()
     tag = Markup('<img style="width:100%;max-width:950px;border-radius:6px" alt="{}" src="data:image/png;base64,{}">')
     return tag.format(description, base64.b64encode(drawing.png(figure, dpi=170)).decode())
