@@ -1,14 +1,19 @@
 """Which modules to keep in float. Works on any function from a set of quantized modules to the output's SQNR."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
-from etprof.records.recipe import inside
 
 _BOUND_DB = 300  # stands in for infinity when decibels become noise
+
+
+def _lineage(module: str) -> list[str]:
+    """From the root, which is "", down to `module` itself."""
+    path = module.split(".") if module else []
+    return [".".join(path[:depth]) for depth in range(len(path) + 1)]
 
 
 class Search:
@@ -19,23 +24,26 @@ class Search:
     ) -> None:
         self._modules, self._sqnr = frozenset(modules), cache(simulate)
         self._order = list(modules)
+        self._under: dict[str, set[str]] = defaultdict(set)  # of `modules`, by each one and each of its ancestors
+        for module in modules:
+            for ancestor in _lineage(module):
+                self._under[ancestor].add(module)
         self._macs: Counter[str] = Counter()
         for call in calls:
             self._macs[call.module] += int(call.macs) if call.macs > 0 else 0
 
-    def _under(self, ancestors: Iterable[str]) -> frozenset[str]:
-        return frozenset(module for ancestor in ancestors for module in self._modules if inside(module, ancestor))
-
     def sensitivity(self) -> tuple[Sensitivity, ...]:
         """For every module that holds something quantized, the most gain first."""
-        paths = (module.split(".") for module in self._order)
-        names = dict.fromkeys(".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1))
+        # The root has a row only for operators of its own.
+        names = dict.fromkeys(name for module in self._order for name in _lineage(module)[1:] or [""])
+        macs: Counter[str] = Counter()
+        for module, count in self._macs.items():
+            macs.update(dict.fromkeys(_lineage(module), count))
         start, rows = self._sqnr(self._modules), []
         for name in names:
-            under = self._under([name])
+            under = frozenset(self._under[name])
             kept = self._sqnr(self._modules - under)
-            macs = sum(count for module, count in self._macs.items() if inside(module, name))
-            rows.append(Sensitivity(name, self._sqnr(under), kept, kept - start if kept != start else 0.0, macs))
+            rows.append(Sensitivity(name, self._sqnr(under), kept, kept - start if kept != start else 0.0, macs[name]))
         return tuple(sorted(rows, key=lambda row: (-row.gain_db, row.alone_sqnr_db)))
 
     def cheapest(self, target_db: float) -> list[Trial]:
@@ -54,7 +62,7 @@ class Search:
         quantized: frozenset[str] = frozenset()
         steps = [self.trial(quantized)]
         for module in sorted(self._order, key=price):
-            wider = quantized | {above for above in self._modules if inside(module, above)}
+            wider = quantized | self._modules.intersection(_lineage(module))
             if wider != quantized and self._sqnr(wider) >= target_db:
                 quantized = wider
                 steps.append(self.trial(quantized))
@@ -62,22 +70,14 @@ class Search:
 
     def trial(self, quantized: frozenset[str]) -> Trial:
         kept = self._modules - quantized
-        share = (
-            100
-            * sum(self._macs[module] for module in kept)
-            / (sum(self._macs[module] for module in self._modules) or 1)
-        )
-        return Trial(self._shortest(kept), share, self._sqnr(quantized))
+        in_float, whole = (sum(self._macs[module] for module in each) for each in (kept, self._modules))
+        return Trial(self._shortest(kept), 100 * in_float / (whole or 1), self._sqnr(quantized))
 
     def everything(self) -> Trial:
         return self.trial(self._modules)
 
     def _shortest(self, kept: frozenset[str]) -> tuple[str, ...]:
         """The same set in few names: a block stands for its parts if all of them are kept."""
-        names = []
-        for module in (each for each in self._order if each in kept):
-            path = module.split(".")
-            ancestors = (".".join(path[:depth]) for depth in range(len(path) + 1))
-            whole = (each for each in ancestors if self._under([each]) <= kept and len(self._under([each])) > 1)
-            names.append(next(whole, module))
-        return tuple(dict.fromkeys(names))
+        blocks = {name for name, under in self._under.items() if len(under) > 1 and under <= kept}
+        modules = (module for module in self._order if module in kept)
+        return tuple(dict.fromkeys(next((up for up in _lineage(each) if up in blocks), each) for each in modules))

@@ -1,7 +1,7 @@
 """The layer table as the views draw it: one time a row, split by where it was spent, and summed into groups."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -140,7 +140,7 @@ def telling_depth(rows: Sequence[Row]) -> int:
     own = [row.module for row in rows if row.kind == "layer"]
     deepest = max((module.count(".") + 1 for module in own), default=1)
     for depth in range(1, deepest):
-        names = [rollups.ancestor(module, depth) for module in own if module.count(".") >= depth]
-        if all(names.count(name) <= len(own) / 2 for name in set(names)):
+        sizes = Counter(rollups.ancestor(module, depth) for module in own if module.count(".") >= depth)
+        if max(sizes.values()) <= len(own) / 2:
             return depth
     return deepest
