@@ -42,6 +42,12 @@ def test_an_estimate_is_labelled_and_never_shares_an_axis_with_the_host():
     assert "another source: npu" in comparison.plot.latency().get_supxlabel()
 
 
+@pytest.mark.parametrize(("first", "hosted"), [("estimate", False), ("dump", False), ("chain", True)])
+def test_the_latency_plot_speaks_of_the_host_only_if_it_shows_the_hosts_times(first, hosted):
+    caption = " ".join(compared(first=first, second="chain").plot.latency().get_supxlabel().split())
+    assert ("measured on the host" in caption) == hosted
+
+
 def test_plots_draw_into_given_axes():
     plots, figure = compared(a="chain", b="extreme").plot, Figure()
     for draw, ax in zip((plots.tradeoff, plots.latency, plots.error), figure.subplots(3)):

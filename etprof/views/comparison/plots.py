@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from etprof.analysis.comparison import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.records.measurement import DEVICE, ESTIMATE
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views import drawing
 from etprof.views.charts.shapes import Chart
 from etprof.views.comparison import canvas, content
@@ -73,7 +73,10 @@ class Plots:
         """Each variant's time for the `top` costliest layers."""
         comparison = self._comparison
         chart = content.latency(comparison, drawing.checked(top))
-        return drawing.draw(chart, comparison.title, content.sources(comparison), ax)
+        # The bars carry no remark, so beside an estimate or a dump `sources` would pass them off as the host's.
+        first = comparison.succeeded.get(comparison.baseline)
+        source = content.sources(comparison) if first and clocks.origin(first) == HOST else ""
+        return drawing.draw(chart, comparison.title, source, ax)
 
     def error(self, ax: Axes | None = None) -> Figure:
         """Each variant's accumulated SQNR, layer by layer."""
