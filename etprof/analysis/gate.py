@@ -44,6 +44,7 @@ class Change:
     noise: float = 0.0
     layers: dict[str, float] = field(default_factory=dict)  # each one's part in it, worst first
     remark: str = ""
+    drift: float = math.nan  # of the machine, if it is known and so allowed for
 
     def exceeds(self, limit: float) -> bool:
         return self.change - self.noise > limit
@@ -96,7 +97,7 @@ class Changes:
             if math.isnan(found.drift)
             else f"PyTorch took {found.drift:.2f} times as long as in the baseline for the work that did not change."
         )
-        return Change(key, was, now, found.pct, found.noise_pct, found.layers, remark)
+        return Change(key, was, now, found.pct, found.noise_pct, found.layers, remark, found.drift)
 
     def _sqnr(self, was: float, now: float) -> Change:
         """The output that fell most, which need not be the worst one."""
@@ -137,10 +138,15 @@ class Changes:
             )
         if changes := clocks.software_changes(old, new):
             found.append(f"The versions differ ({changes}).")
-        was, now = (f"{each.title} as {each.recipe.label} on {each.measurement.recipe.backend}" for each in (old, new))
+        was, now = _build(old), _build(new)
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _build(tables: Tables) -> str:
+    backend = tables.measurement.recipe.backend  # a dump alone names none
+    return f"{tables.title} as {tables.recipe.label}" + (f" on {backend}" if backend else "")
 
 
 def _drop(was: float, now: float) -> float:

@@ -135,3 +135,11 @@ def test_two_dumps_are_judged_by_their_totals(unit):
     new = replace(old, trace=replace(old.trace, totals=handmade.runs(900)))
     assert not etprof.check(etprof.Profile(new), etprof.Profile(old), max_slowdown=10)
     assert etprof.check(etprof.Profile(old), etprof.Profile(old), max_slowdown=10)
+
+
+def test_the_verdict_claims_only_what_it_knows_of_the_machine_and_the_backend():
+    assert "after allowing for the machine" in str(etprof.check(run(), run(), max_slowdown=10))
+    dump = etprof.Profile(handmade.dump())
+    said = str(etprof.check(changed(dump, title="new.etdp"), dump, max_slowdown=10))
+    assert "a slower machine reads as a slowdown" in said and "after allowing" not in said
+    assert "the new profile is new.etdp" in said and "None" not in said

@@ -31,7 +31,8 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
         amount = (amount if change.change else "no change beyond float32's rounding") + f", limit {limit:g} dB"
     else:
         amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
-        amount += f" ± {change.noise:.1f}% after allowing for the machine" * bool(change.noise) + f", limit {limit:g}%"
+        allowed = "" if math.isnan(change.drift) else " after allowing for the machine"
+        amount += f" ± {change.noise:.1f}%{allowed}" * bool(change.noise) + f", limit {limit:g}%"
     unsure = "; over it, but within the noise" * (change.change > limit and not change.exceeds(limit))
     values = "median " * bool(change.noise) + f"{show(figure, change.baseline)} to {show(figure, change.new)}"
     yield f"  {'FAIL' if change.exceeds(limit) else 'ok  '}  {NAMES[figure]}: {values} ({amount}{unsure})"
