@@ -11,6 +11,7 @@ from etprof.analysis.gate import Changes
 from etprof.analysis.layers import NAN, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
+from etprof.records.measurement import DEVICE, ESTIMATE
 
 # What counts as a move: percent, or dB. Time has the gate's allowance for noise on top.
 STEPS = {"et_ms": 10.0, "et_cycles": 1.0, "sqnr_db": 0.5, "pte_bytes": 1.0, "arena_bytes": 1.0}
@@ -40,15 +41,16 @@ def _date(profile: Tables) -> pd.Timestamp:
 
 def _judged_ms(profile: Tables) -> float:
     """The level at which the gate reads the samples. A median can rise while this falls."""
+    if profile.summary["estimated"]:
+        return NAN
     scale = 1.0 if clocks.untraced_on_host(profile) else scales(profile.measurement.trace)[0]
-    return (
-        NAN if profile.summary["estimated"] else scale * gate_timing.Level.of(gate_timing.samples(profile)).value or NAN
-    )
+    level = gate_timing.Level.of(gate_timing.samples(profile)).value
+    return scale * level if level else NAN
 
 
 def _series(profile: Tables) -> str:
     recipe = profile.measurement.recipe
-    source = {"device": ", from a dump", "estimate": ", estimated"}.get(clocks.origin(profile), "")
+    source = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}.get(clocks.origin(profile), "")
     return profile.title + f" · {variants.name_of(recipe)}" * bool(recipe.base) + source
 
 

@@ -36,7 +36,7 @@ def groups(profiles: Iterable[Tables]) -> dict[str, str]:
             if kind in _LOOSE:
                 loose[layer] = _LOOSE[kind]
                 continue
-            leads[layer] = leads.get(layer, True)
+            leads.setdefault(layer, True)
             leads |= dict.fromkeys(fused, False)
             joined = set().union(*(sets[member] for member in (layer, *fused)))
             sets |= dict.fromkeys(joined, joined)
@@ -50,7 +50,9 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     merged = groups(profiles.values())
     members: dict[str, list[str]] = defaultdict(list)
     for call, layer in merged.items():
-        members[layer] += [call] * (call != layer and layer not in _LOOSE.values())
+        fused = members[layer]  # every row gets an entry, even with nothing fused into it
+        if call != layer and layer not in _LOOSE.values():
+            fused.append(call)
     own = {name: _rows(tables, merged) for name, tables in profiles.items()}
     described = {call.id: call for tables in profiles.values() for call in tables.measurement.calls}
     rows = []
@@ -63,8 +65,8 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
             row = {"variant": name, "layer": layer, "fused": tuple(fused)} | new
             if lead := described.get(layer):
                 row |= {"module": lead.module, "op": lead.op}
-            for column in ("et_ms", "et_cycles") * timed:
-                if column in new or column in old:
+            for column in ("et_ms", "et_cycles"):
+                if timed and (column in new or column in old):
                     row[_DELTAS[column]] = _time(new, column) - _time(old, column)
             before, after = old.get("sqnr_db", NAN), new.get("sqnr_db", NAN)
             rows.append(row | {"delta_sqnr_db": 0.0 if before == after else after - before})

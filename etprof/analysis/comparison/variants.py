@@ -39,5 +39,6 @@ def name_of(recipe: Any) -> str:
     parts = [] if recipe.base is None else [name_of(recipe.base)]
     name = " on ".join(filter(None, [*parts, recipe.named().backend])) or "default"
     kept = recipe.keep_float
-    floats = [f"{kept[0] or 'all' if len(kept) == 1 else f'{len(kept)} modules'} in float"] if kept else []
+    what = (kept[0] or "all") if len(kept) == 1 else f"{len(kept)} modules"
+    floats = [f"{what} in float"] if kept else []
     return ", ".join([name, *floats, *(f"{key}={value}" for key, value in recipe.options.items())])
