@@ -30,6 +30,19 @@ def test_an_unknown_name_is_placed_by_its_neighbours_and_a_stray_kernel_is_not()
     assert alignment.align(kernels, nodes("Add", "Softmax")) == [{0}, {None}, {1}]
 
 
+def test_a_lookup_table_stands_for_its_whole_run_of_elementwise_nodes():
+    graph = nodes("Conv2d", "Convert", "Sigmoid", "Convert", "Multiply") * 3
+    convolution = "Convolution (NHWC, F32) IGEMM #1"
+    assert alignment.fits([convolution, "Invalid Unary Op #1"] * 3, graph)
+    assert not alignment.fits([convolution, "Sigmoid (NC) #1"] * 3, graph)
+
+
+def test_packing_belongs_to_the_matrix_kernel_that_follows():
+    kernels = ["Pack LH (X32) #1", "Fully Connected (NC, PF32) GEMM #1"] * 2
+    graph = nodes("FullyConnected", "Clamp", "FullyConnected")
+    assert alignment.align(kernels, graph) == [{0}, {0}, {2}, {2}] and alignment.fits(kernels, graph)
+
+
 def test_a_missing_matrix_kernel_means_another_graph():
     assert alignment.align(["Convolution (NHWC, F32) IGEMM #1"], nodes("Conv2d", "Conv2d")) is None
 
