@@ -130,6 +130,8 @@ def read_tensors(path: files.FilePath, debug_buffer: files.FilePath) -> dict[int
         for block in _blocks(file):
             logged: dict[int | None, list[np.ndarray | None]] = {}
             for debug in filter(None, (event.optional(2) for event in block.tables(3))):
+                if debug.number(3, "i", -1) != -1 or debug.text(4):
+                    continue  # a tensor from inside a delegate, which is none of the call's results
                 value = debug.table(2)
                 output, single, many = value.optional(7), value.optional(1), value.optional(2)
                 tensors = [single] if single else many.tables(0) if many else []

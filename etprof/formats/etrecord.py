@@ -17,7 +17,8 @@ from etprof.records.graph import GraphNode, Lowering, Origin
 COMMENT_PREFIX = b"etprof recipe: "  # the stock reader refuses an entry that it does not know, but not a comment
 _EDGE = "edge_dialect_exported_program"
 _DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"), 1))
-_DTYPES |= {12: "bool", 13: "bfloat16"}
+_DTYPES |= dict(enumerate(("complex32", "complex64", "complex128", "bool", "bfloat16", "uint16"), 9))
+_DTYPES |= {15: "float8_e5m2", 16: "float8_e4m3fn"}
 _REMAKE = "make a new one with etprof.generate_etrecord, or to_edge_transform_and_lower(..., generate_etrecord=True)"
 _MAX_ENTRIES = 10_000
 

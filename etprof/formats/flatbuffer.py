@@ -12,6 +12,7 @@ SCALAR_TYPES = {
     15: ("bfloat16", 2), 16: ("quint4x2", 1), 17: ("quint2x4", 1), 22: ("bits16", 2), 23: ("float8_e5m2", 1),
     24: ("float8_e4m3fn", 1), 25: ("float8_e5m2fnuz", 1), 26: ("float8_e4m3fnuz", 1), 27: ("uint16", 2),
     28: ("uint32", 4), 29: ("uint64", 8),
+    8: ("complex32", 4), 9: ("complex64", 8), 10: ("complex128", 16),  # written, though the schema does not list them
 }  # fmt: skip
 ELEMENT_BYTES = dict(SCALAR_TYPES.values())
 _OUTSIDE = "an offset points outside the file, so it is cut short or corrupt"
