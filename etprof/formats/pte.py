@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _TENSOR, _TENSOR_LISTS = 5, (10, 11)
 _KERNEL, _DELEGATE, _MOVE, _JUMP = 1, 2, 3, 4
 _MAX_RANK = 16  # the runtime's own limit
 VIEW = "executorch_prim::et_view.default"
+_STACK = "executorch_prim::et_copy_index"  # a loop fills its result with this, through the first argument
 
 
 def backend_name(delegate_id: str) -> str:
@@ -71,7 +73,9 @@ class _Reader:
         if not methods:
             raise ValueError("it holds no method")
         constants = self.root.optional(5)
-        held = {*self.named.values(), *([constants.number(0, "I")] if constants and self.segments else [])}
+        held = set(self.named.values())
+        if constants and constants.span(1, 8)[1] and self.segments:  # with no offsets, its index means nothing
+            held.add(constants.number(0, "I"))
         weights = sum(len(self.segments[index]) for index in held) + sum(self.blob_weights.values())
         return Program(len(self.root.data), weights, methods, self.needs_ptd)
 
@@ -82,11 +86,14 @@ class _Reader:
         instruction = Instruction(name, backend_name(name))
         if instruction.backend == XNNPACK:
             nodes, keys, self.blob_weights[key] = xnnpack.read(blob)
-            self.needs_ptd |= not keys <= self.named.keys()
-            return replace(instruction, nodes=nodes)
-        # Another backend's blob is opaque, and mostly weights.
-        self.blob_weights[key], scratch = ethos_u.read(blob) if instruction.backend == "ethos-u" else (len(blob), 0)
-        return replace(instruction, scratch_bytes=scratch)
+            instruction = replace(instruction, nodes=nodes)
+        elif instruction.backend == "ethos-u":
+            self.blob_weights[key], scratch, keys = ethos_u.read(blob)
+            instruction = replace(instruction, scratch_bytes=scratch)
+        else:  # another backend's blob is opaque, and mostly weights
+            self.blob_weights[key], keys = len(blob), set()
+        self.needs_ptd |= not keys <= self.named.keys()
+        return instruction
 
     def _method(self, plan: Table) -> Method:
         values = [(value.number(0, "B"), value.table(1)) for value in plan.tables(2)]
@@ -96,11 +103,16 @@ class _Reader:
         self.needs_ptd |= any(extra and extra.number(2, "b") for extra in extras)
 
         steps: list[tuple[Instruction, tuple[int, ...]]] = []
+        scratch: list[PlannedTensor] = []
         for entry in (entry for chain in plan.tables(5) for entry in chain.tables(2)):
             kind, body = entry.number(0, "B"), entry.table(1)
             if kind == _KERNEL:
                 steps.append((Instruction(operators[body.number(0, "i")]), body.numbers(1, "i")))
             elif kind == _DELEGATE:
+                for each in body.tables(2):
+                    size, step = each.number(1, "Q"), len(steps)
+                    value = Value("uint8", (size,), (0,))
+                    scratch.append(PlannedTensor(value, size, *_address(each.table(0)), step, step, "scratch"))
                 steps.append((delegates[body.number(0, "i")], body.numbers(1, "i")))
             elif kind == _MOVE:
                 steps.append((Instruction("move"), (body.number(0, "i"), body.number(1, "i"))))
@@ -110,7 +122,9 @@ class _Reader:
         instructions, tensors = _follow_tensors(values, steps, inputs, outputs)
         takes, gives = (tuple(_value(*values[index]) for index in side) for side in (inputs, outputs))
         arena = sum(plan.numbers(8, "q")[1:])
-        return Method(plan.text(0), takes, gives, instructions, tensors, arena, _keywords(plan.optional(1)))
+        return Method(
+            plan.text(0), takes, gives, instructions, (*tensors, *scratch), arena, _keywords(plan.optional(1))
+        )
 
 
 def _keywords(containers: Table | None) -> tuple[str, ...]:
@@ -136,6 +150,29 @@ def _value(kind: int, body: Table) -> Value:
     return Value(name, frozen=body.text(0) if name == "String" else None)
 
 
+def _address(allocation: Table) -> tuple[int, int]:
+    """Which memory, and where in it."""
+    return allocation.number(0, "I"), allocation.number(1, "I") + (allocation.number(2, "I") << 32)
+
+
+def _size(tensor: Table) -> int:
+    value = _value(_TENSOR, tensor)
+    return math.prod(value.shape or ()) * ELEMENT_BYTES[value.dtype]
+
+
+def _operands(instruction: Instruction, arguments: list[tuple[int, ...]]) -> set[int]:
+    """The values that are certainly no results. The .pte does not say which are, but results come last."""
+    if instruction.nodes:
+        return set().union(*arguments[: -sum(node.argument is not None for node in instruction.nodes)])
+    if instruction.name.startswith(_STACK):
+        return set().union(*arguments[1:])
+    first: set[int] = set().union(*arguments[:-1][:1])
+    if instruction.delegated or instruction.control:
+        return first
+    # A kernel's last argument repeats its results. That of an in-place kernel is also its first operand.
+    return first | set().union(*arguments).difference(*arguments[-1:])
+
+
 def _follow_tensors(
     values: list[tuple[int, Table]],
     steps: list[tuple[Instruction, tuple[int, ...]]],
@@ -144,42 +181,60 @@ def _follow_tensors(
 ) -> tuple[tuple[Instruction, ...], tuple[PlannedTensor, ...]]:
     """Who writes each tensor and who reads it last. A view keeps the tensor under it alive."""
     tensors = {index: body for index, (kind, body) in enumerate(values) if kind == _TENSOR}
-    given = {i for i, body in tensors.items() if body.number(5, "I") or body.optional(9)} | set(inputs)
+    places = {i: (*_address(place), _size(body)) for i, body in tensors.items() if (place := body.optional(6))}
+    state = {i for i, body in tensors.items() if body.number(5, "I") or ((extra := body.optional(9)) and extra.text(1))}
+    state |= {arguments[0] for each, arguments in steps if each.name == "aten::copy_"}  # how a buffer is written back
+    state -= set(inputs)
+    uses = Counter(argument for _, arguments in steps for argument in set(arguments))
+    known = state | set(inputs)
+    holder = {places[index]: index for index in known if index in places}
     writer: dict[int, tuple[int, int]] = {}
     last: dict[int, int] = {}
     under: dict[int, int] = {}
-    state = given - set(inputs)
+
+    def members(argument: int) -> tuple[int, ...]:
+        kind, body = values[argument]
+        return body.numbers(0, "i") if kind in _TENSOR_LISTS else (argument,)
+
     instructions = []
     for step, (instruction, arguments) in enumerate(steps):
-        writes, reads = [], []
+        writes, reads, groups = [], [], list(map(members, arguments))
+        operands = _operands(instruction, groups)
+        for index in operands - known:
+            # A view of a static shape has no instruction: it is only a second tensor in the same place.
+            if index in places and (base := holder.get(places[index])) is not None:
+                known.add(index)
+                under[index] = under.get(base, base)
+                if base in writer:
+                    writer[index] = writer[base]
         if instruction.name in (VIEW, "move"):
             under[arguments[-1]] = under.get(arguments[0], arguments[0])
-        if instruction.name == "aten::copy_" and arguments[0] not in inputs:
-            state.add(arguments[0])  # how a buffer is written back
-        for position, argument in enumerate(arguments):
-            kind, body = values[argument]
-            for index in body.numbers(0, "i") if kind in _TENSOR_LISTS else (argument,):
-                if index not in tensors:
-                    continue
+        for position, group in enumerate(groups):
+            for index in filter(tensors.__contains__, group):
                 last[under.get(index, index)] = step
-                if index not in writer and index not in given:
+                if index in known:
+                    reads += [writer[index]] if index in writer and writer[index][0] != step else []
+                    continue
+                known.add(index)
+                # An operand that nothing has written is a buffer, or else the scratch of this one kernel.
+                scratch = index in operands and uses[index] <= 1 and index != arguments[-1]
+                if index in places and not scratch:
+                    holder[places[index]] = index
+                if index in operands and not scratch:
+                    state.add(index)
+                else:
                     writer[index] = step, position
                     writes.append(position)
-                elif index in writer and writer[index][0] != step:
-                    reads.append(writer[index])
         instructions.append(replace(instruction, writes=tuple(writes), reads=tuple(reads)))
 
     end, returned, planned = max(len(steps) - 1, 0), {under.get(index, index) for index in outputs}, []
-    for index, body in tensors.items():
-        place = body.optional(6)
-        if place is None or not (index in last or index in inputs or index in returned):
+    for index, (memory, offset, size) in places.items():
+        if not (index in last or index in inputs or index in returned):
             continue
-        value = _value(_TENSOR, body)
         role = "state" if index in state else "input" if index in inputs else "activation"
         first, place_in_call = writer[index] if role == "activation" and index in writer else (0, None)
         final = end if role == "state" or index in returned else last.get(index, 0)
         role = "output" if role == "activation" and index in returned else role
-        size = math.prod(value.shape or ()) * ELEMENT_BYTES[value.dtype]
-        offset = place.number(1, "I") + (place.number(2, "I") << 32)
-        planned.append(PlannedTensor(value, size, place.number(0, "I"), offset, first, final, role, place_in_call))
+        value = _value(_TENSOR, tensors[index])
+        planned.append(PlannedTensor(value, size, memory, offset, first, final, role, place_in_call))
     return tuple(instructions), tuple(sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input")))
