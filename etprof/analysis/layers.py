@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,9 +64,10 @@ def scales(trace: Trace | None) -> tuple[float, float]:
     return (1 / per_ms, 1.0) if trace.unit == "cycles" else (1.0, per_ms)
 
 
-def _total(values: Sequence[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return math.fsum(known) if known else NAN
+def total(values: Iterable[float], combine: Callable[[list[float]], float] = math.fsum) -> float:
+    """Of the values that are known; NaN where none is."""
+    found = [value for value in values if not math.isnan(value)]
+    return combine(found) if found else NAN
 
 
 def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
@@ -144,12 +145,12 @@ def layer_table(
 def _times(kernels: list[tuple[Kernel, float, float]]) -> Row:
     backends = {kernel.backend for kernel, _, _ in kernels}
     outside = [ms for kernel, ms, _ in kernels if kernel.backend == PORTABLE]
-    et_ms = _total([ms for _, ms, _ in kernels])
+    et_ms = total([ms for _, ms, _ in kernels])
     return {
         "backend": backends.pop() if len(backends) == 1 else "mixed",
         "et_ms": et_ms,
-        "et_cycles": _total([cycles for _, _, cycles in kernels]),
-        "fallback_ms": _total(outside) if outside else 0 * et_ms,
+        "et_cycles": total([cycles for _, _, cycles in kernels]),
+        "fallback_ms": total(outside) if outside else 0 * et_ms,
     }
 
 
@@ -178,7 +179,7 @@ def _described(lead: Call, group: list[Call]) -> Row:
         "op": lead.op,
         "category": operators.category(lead.op),
         "fused": tuple(call.id for call in group if call is not lead),
-        "macs": _total([call.macs for call in group]),
+        "macs": total([call.macs for call in group]),
         "weight_bytes": sum(call.weight_bytes for call in group),
         "shape": group[-1].shape,
         "source": lead.source,

@@ -7,7 +7,12 @@ from etprof.errors import EtprofError
 
 _SUMS = ["et_ms", "et_cycles", "fallback_ms", "torch_ms", "macs", "weight_bytes"]
 _WORST = {"sqnr_db": "min", "sqnr_drop_db": "max", "local_sqnr_db": "min", "backend_sqnr_db": "min"}
-OVERHEAD, UNMATCHED = "(overhead)", "(unmatched)"
+NO_MODULE = {"overhead": "(overhead)", "unmatched": "(unmatched)"}  # by kind, the name that stands for a module
+
+
+def check_depth(depth: int | None) -> None:
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise EtprofError("Grouping by module", f"depth is {depth!r}", "a whole number from 0, or None for all levels")
 
 
 def ancestor(module: str, depth: int | None) -> str:
@@ -16,11 +21,9 @@ def ancestor(module: str, depth: int | None) -> str:
 
 def by_module(layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None) -> pd.DataFrame:
     """In run order. Work that belongs to no module has the rows "(overhead)" and "(unmatched)"."""
-    if depth is not None and (not isinstance(depth, int) or depth < 0):
-        raise EtprofError("Grouping by module", f"depth is {depth!r}", "a whole number from 0, or None for all levels")
+    check_depth(depth)
     rows = with_loose_operators(layers, torch_ops)
-    loose = {"overhead": OVERHEAD, "unmatched": UNMATCHED}
-    names = [loose.get(kind) or ancestor(module, depth) for kind, module in zip(rows["kind"], rows["module"])]
+    names = [NO_MODULE.get(kind) or ancestor(module, depth) for kind, module in zip(rows["kind"], rows["module"])]
     return _roll_up(rows.assign(module=names), "module")
 
 

@@ -64,7 +64,7 @@ class PlannedTensor:
     offset: int
     first: int
     last: int
-    role: str  # "input", "state", "output" or "activation"
+    role: str  # "input", "state", "output", "activation" or a delegate's "scratch"
     argument: int | None = None  # its position among the arguments of instruction `first`, which writes it
 
 

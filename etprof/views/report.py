@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import grids, markup, rows, verdict
 from etprof.views.charts import accuracy, footprint, timing
@@ -52,7 +53,7 @@ def page(tables: Tables) -> str:
         sensitivity=accuracy.sensitivity(tables, _BARS),
         tradeoff=accuracy.tradeoff(tables),
         trials=grids.grid(tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}),
-        tree=_tree(_top_level(table), "", rows.total(row.time for row in table)),
+        tree=_tree(_top_level(table), "", total(row.time for row in table)),
         resolution=verdict.resolution(tables),
         unit=tables.unit,
         names=names,

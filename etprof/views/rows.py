@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from etprof.analysis import rollups
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
@@ -14,7 +15,6 @@ from etprof.views.wording import duration, known
 NAN = math.nan
 ROOT = "(top level)"
 GROUPINGS = ("layer", "module", "op", "category")
-_HOMELESS = {"overhead": rollups.OVERHEAD, "unmatched": rollups.UNMATCHED}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def of(tables: Tables) -> list[Row]:
             names.get(kind, layer),
             kind,
             layer,
-            _HOMELESS.get(kind, each["module"]),
+            rollups.NO_MODULE.get(kind, each["module"]),
             time=time,
             parts={part: value for part, value in parts.items() if value > 1e-9 * time},
             partial=kind not in ("removed", "eager") and not known(time),
@@ -75,12 +75,6 @@ def of(tables: Tables) -> list[Row]:
 def has_layers(tables: Tables) -> bool:
     """Whether any kernel has a layer. If none has, the views speak of kernels."""
     return any(kernel.calls for kernel in tables.attribution.kernels)
-
-
-def total(values: Iterable[float], combine: Callable[[list[float]], float] = math.fsum) -> float:
-    """Of the values that are known; NaN where none is."""
-    found = [value for value in values if not math.isnan(value)]
-    return combine(found) if found else NAN
 
 
 def merged(name: str, members: Sequence[Row], module: str = "") -> Row:
@@ -109,13 +103,12 @@ def merged(name: str, members: Sequence[Row], module: str = "") -> Row:
 def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
     if by not in GROUPINGS:
         raise EtprofError("Grouping the layers", f"by is {by!r}", f"one of {', '.join(map(repr, GROUPINGS))}")
-    if depth is not None and (not isinstance(depth, int) or depth < 0):
-        raise EtprofError("Grouping by module", f"depth is {depth!r}", "a whole number from 0, or None for all levels")
+    rollups.check_depth(depth)
     if by == "layer":
         return list(rows)
     groups = defaultdict(list)
     for row in rows:
-        named = by == "module" and row.kind not in _HOMELESS
+        named = by == "module" and row.kind not in rollups.NO_MODULE
         groups[rollups.ancestor(row.module, depth) if named else getattr(row, by)].append(row)
     return [merged(key or ROOT, members, key if by == "module" else "") for key, members in groups.items()]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import rows, terminal, verdict
 from etprof.views.grids import Column, Grid
@@ -50,7 +51,7 @@ def _findings(tables: Tables) -> Iterator[str]:
 
 def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
     top = [row for row in rows.ranked(table, "time") if row.time > 0][:_LAYERS]
-    whole = rows.total(row.time for row in table)
+    whole = total(row.time for row in table)
     name = "Costliest layers" if rows.has_layers(tables) else "Costliest kernels"
     columns = {
         name: [shortened(row.name, 52) for row in top],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis.layers import UNACCOUNTED
+from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.records.program import XNNPACK
@@ -79,7 +79,7 @@ def headline(tables: Tables) -> list[Figure]:
     summary, source = tables.summary, origin(tables)
     untraced = source in (HOST, None) and "et" in tables.measurement.timings
     how = "untraced median" if untraced else _RUNTIME.get(source or "", "")
-    how += ", at least" * (_untimed(tables) > 0 and not untraced)
+    how += ", at least" * (untimed_kernels(tables) > 0 and not untraced)
     figures = {
         "et_ms": ("ExecuTorch", how),
         "et_cycles": ("Cycles", how if source != HOST else "traced"),
@@ -103,7 +103,7 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
     return {topic: sentence for topic, sentence in (found | {"Target": _target(tables)}).items() if sentence}
 
 
-def _untimed(tables: Tables) -> int:
+def untimed_kernels(tables: Tables) -> int:
     return int(tables.kernels[f"et_{tables.unit}"].isna().sum())
 
 
@@ -113,7 +113,7 @@ def _speed(tables: Tables) -> str:
     if not known(time):
         return "The runtime was not timed."
     took, gap = duration(time, tables.unit), ""
-    if source != HOST and (untimed := _untimed(tables)):
+    if source != HOST and (untimed := untimed_kernels(tables)):
         gap = f" That leaves out {count(untimed, 'kernel')} whose time is unknown, not zero."
     if source == ESTIMATE:
         cycles = f" ({duration(summary['et_cycles'], 'cycles')})" * (
@@ -137,7 +137,7 @@ def _speed(tables: Tables) -> str:
 
 
 def _cost(tables: Tables, table: Sequence[Row]) -> str:
-    whole = rows.total(row.time for row in table)
+    whole = total(row.time for row in table)
     timed = [row for row in rows.ranked(table, "time") if row.time > 0 and row.layer != UNACCOUNTED]
     if not timed:
         return resolution(tables)

@@ -9,10 +9,9 @@ import pandas as pd
 
 from etprof.analysis.comparison import clocks
 from etprof.analysis.layers import NAN, frame
-from etprof.analysis.rollups import OVERHEAD, UNMATCHED
+from etprof.analysis.rollups import NO_MODULE
 from etprof.analysis.tables import Tables
 
-_LOOSE = {"overhead": OVERHEAD, "unmatched": UNMATCHED}
 _DELTAS = {"et_ms": "delta_ms", "et_cycles": "delta_cycles", "sqnr_db": "delta_sqnr_db"}
 _BLANK = {
     **dict.fromkeys(["variant", "layer", "module", "op", "kind"], ""),
@@ -33,8 +32,8 @@ def groups(profiles: Iterable[Tables]) -> dict[str, str]:
         for call in tables.measurement.calls:
             sets.setdefault(call.id, {call.id})
         for layer, kind, fused in zip(tables.layers["layer"], tables.layers["kind"], tables.layers["fused"]):
-            if kind in _LOOSE:
-                loose[layer] = _LOOSE[kind]
+            if kind in NO_MODULE:
+                loose[layer] = NO_MODULE[kind]
                 continue
             leads.setdefault(layer, True)
             leads |= dict.fromkeys(fused, False)
@@ -51,7 +50,7 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     members: dict[str, list[str]] = defaultdict(list)
     for call, layer in merged.items():
         fused = members[layer]  # every row gets an entry, even with nothing fused into it
-        if call != layer and layer not in _LOOSE.values():
+        if call != layer and layer not in NO_MODULE.values():
             fused.append(call)
     own = {name: _rows(tables, merged) for name, tables in profiles.items()}
     described = {call.id: call for tables in profiles.values() for call in tables.measurement.calls}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from etprof.analysis import rollups
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import rows
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, Line, axis
@@ -47,8 +48,8 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
     if not measured:
         return Chart(title, why_no_errors(tables))
     y, place = decibel_axis(getattr(row, key) for row in measured for key in _ERRORS.values())
-    lowest = min(measured, key=lambda row: rows.total([row.sqnr_db, row.local_sqnr_db], min))
-    worst = rows.total([lowest.sqnr_db, lowest.local_sqnr_db], min)
+    lowest = min(measured, key=lambda row: total([row.sqnr_db, row.local_sqnr_db], min))
+    worst = total([lowest.sqnr_db, lowest.local_sqnr_db], min)
     dots: list[Dot] = []
     for colour, key in _ERRORS.items():
         for position, row in enumerate(measured, 1):

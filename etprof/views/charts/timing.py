@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import ESTIMATE
 from etprof.records.program import PORTABLE, XNNPACK
@@ -55,7 +56,7 @@ def latency(tables: Tables, table: Sequence[Row], by: str, depth: int | None, to
     groups = rows.ranked(rows.ranked(rows.grouped(table, by, depth), "torch_ms"), "time")
     noun = "kernel" if by == "layer" and not rows.has_layers(tables) else _NOUNS[by]
     title = f"{'Estimated latency' if tables.summary['estimated'] else 'Latency'} by {noun}"
-    whole = rows.total(row.time for row in table)
+    whole = total(row.time for row in table)
     if not known(whole):
         return Bars(title, why_untimed(tables))
     if by == "module" and not rows.has_layers(tables):
@@ -67,8 +68,8 @@ def latency(tables: Tables, table: Sequence[Row], by: str, depth: int | None, to
         share = show("pct", 100 * rest.time / whole)
         remarks.append(f"Not shown: {len(rest.members):,} more, with {rest.time_text(tables.unit)} ({share}){eager}.")
     loose = rows.ranked((row for row in table if row.kind == "eager"), "torch_ms")
-    spent = rows.total(row.torch_ms for row in loose)
-    if by != "module" and verdict.side_by_side(tables) and spent > 0.02 * rows.total(row.torch_ms for row in table):
+    spent = total(row.torch_ms for row in loose)
+    if by != "module" and verdict.side_by_side(tables) and spent > 0.02 * total(row.torch_ms for row in table):
         remarks.append(
             f"PyTorch spends {show('ms', spent)} in operators that belong to no layer, such as {loose[0].op}; "
             "group by module to compare those."

@@ -11,6 +11,7 @@ from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views.charts.shapes import Bar, Bars
 from etprof.views.grids import Column, Grid, sort_key
+from etprof.views.verdict import untimed_kernels
 from etprof.views.wording import duration, known, shortened, show
 
 _MAIN = {
@@ -44,10 +45,9 @@ def time_of(tables: Tables) -> float:
 
 
 def time_text(tables: Tables) -> str:
-    """An estimate has no time for a layer that runs on the CPU."""
-    layers = tables.layers
-    partial = tables.summary["estimated"] and (layers["kind"].eq("layer") & layers["et_cycles"].isna()).any()
-    return "≥ " * bool(partial) + duration(time_of(tables), tables.unit) + _SOURCE.get(clocks.origin(tables), "")
+    """A sum of kernels is a lower bound if one has no time, as in an estimate for what runs on the CPU."""
+    partial = not clocks.untraced_on_host(tables) and untimed_kernels(tables) > 0
+    return "≥ " * partial + duration(time_of(tables), tables.unit) + _SOURCE.get(clocks.origin(tables), "")
 
 
 def main(comparison: ComparisonTables) -> Grid:
@@ -151,5 +151,5 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
     caption += {HOST: "From traced runs.", DEVICE: "From dumps."}.get(clocks.origin(first), "Estimates.")
     caption += f" Left out, since their times have another source: {', '.join(left_out)}." * bool(left_out)
     rows = [(layer, [bar(name, time) for name, time in row.items()]) for layer, row in slowest.iterrows()]
-    legend = {"limit": "The first variant", "delegate": "The others"}
+    legend = {"limit": "The first variant"} | ({"delegate": "The others"} if names[1:] else {})
     return Bars(title, caption=caption, label=f"Time ({first.unit})", legend=legend, rows=rows)

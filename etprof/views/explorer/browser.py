@@ -7,6 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import markup, rows
 from etprof.views.charts import accuracy, timing
@@ -40,7 +41,7 @@ class Measure:
 
 
 def latency_measure(tables: Tables, table: Sequence[Row]) -> Measure:
-    whole = rows.total(row.time for row in table)
+    whole = total(row.time for row in table)
     bars = partial(timing.bars, tables, whole=whole)
     colours = {colour for row in table for bar in bars(row) for colour in bar.parts}
     return Measure("latency", "ExecuTorch time", timing.legend(tables, colours), bars)
