@@ -1,5 +1,6 @@
-"""What Vela writes about one partition: its summary, and the tables of its debug database."""
+"""Vela's files: its configuration, and for one partition its summary and the tables of its debug database."""
 
+import configparser
 import csv
 import io
 from dataclasses import dataclass
@@ -46,6 +47,15 @@ class Report:
     memory_mode: str
     weight_area: str
     activation_area: str
+
+
+def copy_config(source: str, target: Path) -> None:
+    """Leaves out the comments: Vela's compiler fails on one that is not ASCII."""
+    config = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
+    config.optionxform = str  # type: ignore[assignment,method-assign]  # Vela's keys have capitals
+    config.read(source, encoding="utf-8-sig")
+    with target.open("w") as file:
+        config.write(file, space_around_delimiters=False)
 
 
 def read(folder: Path) -> Report:

@@ -157,8 +157,9 @@ def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
     from ethosu.vela.architecture_features import CONFIG_FILES_PATH
 
     config = tmp_path / "my board.ini"
-    own = "[System_Config.Mine]\ninherit=System_Config.Ethos_U55_High_End_Embedded\ncore_clock=123e6\n"
-    config.write_text(Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text() + "\n" + own)
+    own = "[System_Config.Mine]\ninherit=System_Config.Ethos_U55_High_End_Embedded\ncore_clock=123e6  # measured\n"
+    stock = Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text()
+    config.write_text(f"{stock}\n; 8 ns ≈ one cycle\n{own}", encoding="utf-8-sig", newline="\r\n")
     recipe = etprof.Recipe("int8-per-tensor", U55, options={"vela_config": str(config), "system_config": "Mine"})
     x, labels = randn(2, 4), torch.tensor([0, 1])
     profile = etprof.profile(nn.Linear(4, 4), x, recipe=recipe, samples=[(x, labels)], runs=1)
@@ -195,5 +196,5 @@ def test_what_an_npu_cannot_do_is_refused(arguments, message):
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
     version = etprof.capture.toolchain.version
     monkeypatch.setattr(etprof.capture.toolchain, "version", lambda name: None if "vela" in name else version(name))
-    with pytest.raises(etprof.EtprofError, match=r'pip install "etprof\[ethos-u\]"'):
+    with pytest.raises(etprof.EtprofError, match=r'pip install "executorch\[ethos-u\]"'):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55)

@@ -4,7 +4,6 @@ Left alone, the lowering runs Vela in this process, where it can exit or crash; 
 lets each partition overwrite the last one's reports. The .pte that comes out is the same either way.
 """
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +26,7 @@ from etprof.formats import vela
 CONFIG = "./vela.ini"  # where the user's configuration is copied to, since a compile spec splits its flags at spaces
 _LAST_WORDS = 6
 _STAGE = "Compiling with Vela"
-_ADVICE = "check memory_mode, system_config and vela_flags; or keep_float=[...] with the module that Vela refuses"
+_ADVICE = "check memory_mode, system_config, vela_config and vela_flags; or keep_float=[...] for what Vela refuses"
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,8 @@ def _vela(graph: bytes, flags: list[str], options: dict[str, Any], config: str |
     with tempfile.TemporaryDirectory(prefix="etprof-") as folder:
         Path(folder, "out.tosa").write_bytes(graph)
         if config:
-            shutil.copyfile(config, Path(folder, CONFIG))
+            with stage("Reading vela_config", "mend that line, and save the file as UTF-8"):
+                vela.copy_config(config, Path(folder, CONFIG))
         command = [sys.executable, "-P", "-m", "ethosu.vela", *flags, *vela.FLAGS, "--output-dir=output", "out.tosa"]
         done = subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
