@@ -41,11 +41,13 @@ def printed(*command):
     return [float(word) for word in subprocess.check_output([sys.executable, *map(str, command)]).split()]
 
 
-def versus(work, ours, theirs, rounds):
-    results = [(measured(*ours), measured(*theirs)) for _ in range(rounds)]
-    (time_a, memory_a), (time_b, memory_b) = (map(statistics.median, zip(*side)) for side in zip(*results))
-    print(f"| {work} | {time_a:.2f} s, {memory_a:,.0f} MB | {time_b:.2f} s, {memory_b:,.0f} MB | ", end="")
-    print(f"{time_a / time_b:.3f} | {memory_a / memory_b:.2f} |", flush=True)
+def versus(works, theirs, rounds):
+    """A row for each of etprof's commands in `works`, all in turns with the one command `theirs`."""
+    results = [[measured(*command) for command in (*works.values(), theirs)] for _ in range(rounds)]
+    *ours, (time_b, memory_b) = (map(statistics.median, zip(*side)) for side in zip(*results))
+    for work, (time_a, memory_a) in zip(works, ours):
+        print(f"| {work} | {time_a:.2f} s, {memory_a:,.0f} MB | {time_b:.2f} s, {memory_b:,.0f} MB | ", end="")
+        print(f"{time_a / time_b:.3f} | {memory_a / memory_b:.2f} |", flush=True)
 
 
 def main():
@@ -57,17 +59,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         print("| Work | etprof | Stock | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
         if {"profile", "report"} & {*options.parts}:
-            versus("ResNet-34, every column", job("profile", folder), job("stock", folder), options.rounds)
+            works = {
+                "ResNet-34, every column": job("profile", folder),
+                "The same with `runs=50`": job("profile", folder, 50),
+            }
+            versus(works, job("stock", folder), options.rounds)
             report = "-m", "etprof", "report", f"{folder}/profile.json", "-o", f"{folder}/report.html"
-            versus(
-                "`etprof report`, against `import executorch.devtools`",
-                report,
-                ("-c", "import executorch.devtools"),
-                options.rounds,
-            )
+            works = {"`etprof report`, against `import executorch.devtools`": report}
+            versus(works, ("-c", "import executorch.devtools"), options.rounds)
         if "inspect" in options.parts:
             measured(*job("dump", folder, EVENTS))
-            versus(f"`inspect` on {EVENTS:,} events", job("inspect", folder), job("inspector", folder), options.rounds)
+            works = {f"`inspect` on {EVENTS:,} events": job("inspect", folder)}
+            versus(works, job("inspector", folder), options.rounds)
         if "scaling" in options.parts:
             print("\n| Ten times the | Seconds | Added MB | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
             for what, size in (("layers", 20), ("runs", 50), ("samples", 20)):

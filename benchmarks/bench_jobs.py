@@ -15,10 +15,10 @@ def resnet(name="resnet34", size=224):
     return torchvision.models.get_model(name).eval(), torch.randn(1, 3, size, size)
 
 
-def profile(folder):
+def profile(folder, runs=None):
     import etprof
 
-    result = etprof.profile(*resnet())
+    result = etprof.profile(*resnet(), runs=runs and int(runs))
     layers = result.layers[result.layers["kind"] == "layer"]
     assert layers[["et_ms", "torch_ms", "sqnr_db", "local_sqnr_db", "backend_sqnr_db"]].notna().all().all()
     result.to_html(f"{folder}/profile.html")
