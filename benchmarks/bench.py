@@ -80,8 +80,10 @@ def main():
                     f"| {t10 / t1:.1f} | {m10 / m1:.1f} |"
                 )
         if "timing" in options.parts:
-            et, eager = printed(*job("timing"))
-            print(f"\nAgainst a plain loop timed in the same turns: `et_ms` {et:+.1f}%, `torch_ms` {eager:+.1f}%.")
+            print("\n| Against a plain loop | Median | Each round |\n|---|--:|--:|")
+            rounds = [printed(*job("timing")) for _ in range(options.rounds)]
+            for key, gaps in zip(("et_ms", "torch_ms"), zip(*rounds)):
+                print(f"| `{key}` | {statistics.median(gaps):+.1f}% | {', '.join(f'{gap:+.1f}%' for gap in gaps)} |")
 
 
 if __name__ == "__main__":

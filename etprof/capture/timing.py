@@ -8,7 +8,7 @@ from etprof.errors import EtprofError
 
 DEFAULT_RUNS, FEWEST_RUNS, MAX_RUNS = 50, 5, 100_000
 _BUDGET_MS = 2000  # for one timer, when the user leaves the number of runs open
-_TURNS, _RUNS_PER_TURN = 10, 3
+_MOST_TURNS = 200
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
 
 Key = TypeVar("Key", bound=Hashable)
@@ -30,7 +30,8 @@ def default_runs(slowest_ms: float) -> int:
 def in_turns(timers: Mapping[Key, Timer], runs: int, threads: int) -> dict[Key, list[float] | EtprofError]:
     """A timer that fails drops out, and costs the others nothing."""
     results: dict[Key, list[float] | EtprofError] = {key: [] for key in timers}
-    turns = max(1, min(_TURNS, runs // _RUNS_PER_TURN))
+    # Five runs a turn, or as few as three where that would give under ten turns. Each turn costs a warm-up.
+    turns = max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
     for turn in range(turns):
         for key, timer in timers.items():
             if isinstance(times := results[key], list):
