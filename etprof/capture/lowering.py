@@ -70,7 +70,7 @@ def build(job: Job, built: ExportedProgram | None = None) -> Build:
                     raise
                 return _partitioned(to_edge(built, **options), job.backend)
 
-        with job.backend.refusals() as refusals, job.backend.shortcuts(built), shortcuts.lean_lowering():
+        with job.backend.refusals() as refusals, job.backend.shortcuts(), shortcuts.lean_lowering():
             manager = job.backend.compile(partition, _finish)
         record = manager.get_etrecord()
         edge = record.edge_dialect_program
@@ -85,7 +85,7 @@ def relower(edge: ExportedProgram, backend: Backend) -> Any:
     def partition() -> Any:
         return _partitioned(EdgeProgramManager(edge, compile_config=_unchecked()), backend)
 
-    with backend.shortcuts(edge), shortcuts.lean_lowering():
+    with backend.shortcuts(), shortcuts.lean_lowering():
         return backend.compile(partition, _finish, probe=True)
 
 

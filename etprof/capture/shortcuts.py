@@ -2,13 +2,16 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 from torch._export import utils as export_internals
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from etprof.capture import graph
@@ -18,6 +21,7 @@ from etprof.capture import graph
 def lean_lowering() -> Iterator[None]:
     """Each decomposition rescans the dispatcher many times, for operators registered since the last scan.
 
+    The last one traces the whole program again for the operators that the partitioner gave back, even if it took all.
     And the ETRecord's copy of the edge graph would have weights of its own, which nothing writes to.
     """
     from executorch.exir import EdgeProgramManager
@@ -28,32 +32,63 @@ def lean_lowering() -> Iterator[None]:
         vars(twin).update(copy.deepcopy(vars(manager), memo))
         return twin
 
+    def if_needed(program: ExportedProgram, table: Any = None) -> ExportedProgram:
+        targets = {node.target for node in _operations(program.graph_module) if isinstance(node.target, OpOverload)}
+        if table and program in decomposed and not any(target in table for target in targets):
+            return program
+        result = decompose(program, table)
+        decomposed.update([result] if table else [])
+        return result
+
+    decompose, decomposed = ExportedProgram.run_decompositions, WeakSet[ExportedProgram]()
     once = functools.cache(export_internals._materialize_cpp_cia_ops)
     with (
         mock.patch.object(export_internals, "_materialize_cpp_cia_ops", once),
+        mock.patch.object(ExportedProgram, "run_decompositions", if_needed),
         mock.patch.object(EdgeProgramManager, "__deepcopy__", sharing_weights, create=True),
     ):
         yield
 
 
 @contextmanager
-def lean_xnnpack_passes(program: ExportedProgram) -> Iterator[None]:
-    """Two passes trace their example graphs, and then the program, even if nothing could match.
+def lean_xnnpack_passes() -> Iterator[None]:
+    """Some passes trace the delegate, and example graphs too, even if it has no operator that they could match.
 
-    And the graph is compiled and verified again before and after every pass.
+    And around every pass the graph is verified and turned into Python again, though only example graphs are run.
     """
-    from executorch.backends.xnnpack._passes import ConvertToSDPAPass, ConvertToUpsampleBilinear2d
+    from executorch.backends.xnnpack import _passes as passes
     from executorch.exir.pass_manager import ExportedProgramPassManager
 
-    modules = (each for each in program.graph_module.modules() if hasattr(each, "graph"))
-    targets = " ".join({graph.target(node) for module in modules for node in module.graph.nodes})
-    matches = {ConvertToUpsampleBilinear2d: ("upsample", "index"), ConvertToSDPAPass: ("softmax", "attention")}
+    matches = {
+        passes.ConvertToUpsampleBilinear2d: ("upsample", "index"),
+        passes.ConvertToSDPAPass: ("softmax", "attention"),
+        passes.ConvertToLinearPass: ("mm.",),
+        passes.DecomposeConcatenate: ("cat",),
+        passes.PReLUReshapePass: ("prelu",),
+    }
+    with_python = mock.patch.object(GraphModule, "recompile", GraphModule.recompile)
+    without_python = mock.patch.object(GraphModule, "recompile", lambda _: None)
+    manager = passes.XNNPACKPassManager
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(manager, "transform", without_python(manager.transform)))
         stack.enter_context(mock.patch.object(ExportedProgramPassManager, "check", lambda *_: None))
         for rewrite, words in matches.items():
-            if not any(word in targets for word in words):
-                stack.enter_context(mock.patch.object(rewrite, "call", lambda _, module: PassResult(module, False)))
+            stack.enter_context(mock.patch.object(rewrite, "call", _only_for(words, with_python(rewrite.call))))
         yield
+
+
+def _only_for(words: Sequence[str], call: Callable[..., PassResult]) -> Callable[..., PassResult]:
+    def guarded(rewrite: Any, module: GraphModule) -> PassResult:
+        targets = " ".join(map(graph.target, _operations(module)))
+        return call(rewrite, module) if any(word in targets for word in words) else PassResult(module, False)
+
+    return guarded
+
+
+def _operations(module: GraphModule) -> Iterator[Node]:
+    """Those inside branches too."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return (node for each in graphs for node in each.nodes if node.op == "call_function")
 
 
 def without_training_patterns(quantizer: Any) -> Any:

@@ -131,11 +131,17 @@ def test_the_program_is_the_stock_flows_byte_for_byte():
 def test_the_stock_passes_that_can_match_still_run():
     def forward(m, x):
         y = nn.functional.interpolate(m.conv(x), scale_factor=2, mode="bilinear")
-        return nn.functional.scaled_dot_product_attention(y, y, y).clone()
+        y = m.prelu(torch.cat([y + step for step in range(6)], dim=1))
+        return nn.functional.scaled_dot_product_attention(y, y, y).clone(), m.linear(y)
 
-    model, x = Lambda(forward, conv=nn.Conv2d(3, 4, 1)), randn(1, 3, 4, 4)
+    model, x = Lambda(forward, conv=nn.Conv2d(3, 4, 1), prelu=nn.PReLU(24), linear=nn.Linear(8, 2)), randn(1, 3, 4, 4)
     artifacts = etprof.generate_etrecord(model, x)
     assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
+    model, x = Lambda(lambda m, x: m.linear(x.double()).float().relu(), linear=nn.Linear(4, 4).double()), randn(1, 4)
+    assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
 
 
 def test_no_delegate_and_so_no_copy_of_the_weights_outlives_its_profile():

@@ -34,8 +34,8 @@ class Backend:
         """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
         raise NotImplementedError
 
-    def shortcuts(self, program: Any) -> AbstractContextManager[None]:
-        """Around the lowering of `program`: skips work that cannot change the result."""
+    def shortcuts(self) -> AbstractContextManager[None]:
+        """Around a lowering: skips work that cannot change the result."""
         return nullcontext()
 
     @contextmanager

@@ -35,8 +35,8 @@ class Xnnpack(Backend):
         own = quantizer.filter_fn or (lambda node: True)
         return copy.copy(quantizer).set_filter_function(lambda node: own(node) and not kept(node))
 
-    def shortcuts(self, program: Any) -> AbstractContextManager[None]:
-        return nullcontext() if self._partitioners == [] else shortcuts.lean_xnnpack_passes(program)
+    def shortcuts(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._partitioners == [] else shortcuts.lean_xnnpack_passes()
 
     @contextmanager
     def refusals(self) -> Iterator[dict[str, str]]:
