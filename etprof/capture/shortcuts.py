@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from torch._export import utils as export_internals
 from torch._ops import OpOverload
@@ -21,7 +21,6 @@ from etprof.capture import graph
 def lean_lowering() -> Iterator[None]:
     """Each decomposition rescans the dispatcher many times, for operators registered since the last scan.
 
-    The last one traces the whole program again for the operators that the partitioner gave back, even if it took all.
     And the ETRecord's copy of the edge graph would have weights of its own, which nothing writes to.
     """
     from executorch.exir import EdgeProgramManager
@@ -32,22 +31,35 @@ def lean_lowering() -> Iterator[None]:
         vars(twin).update(copy.deepcopy(vars(manager), memo))
         return twin
 
-    def if_needed(program: ExportedProgram, table: Any = None) -> ExportedProgram:
-        targets = {node.target for node in _operations(program.graph_module) if isinstance(node.target, OpOverload)}
-        if table and program in decomposed and not any(target in table for target in targets):
-            return program
-        result = decompose(program, table)
-        decomposed.update([result] if table else [])
-        return result
-
-    decompose, decomposed = ExportedProgram.run_decompositions, WeakSet[ExportedProgram]()
     once = functools.cache(export_internals._materialize_cpp_cia_ops)
     with (
         mock.patch.object(export_internals, "_materialize_cpp_cia_ops", once),
-        mock.patch.object(ExportedProgram, "run_decompositions", if_needed),
+        mock.patch.object(ExportedProgram, "run_decompositions", _where_needed(ExportedProgram.run_decompositions)),
         mock.patch.object(EdgeProgramManager, "__deepcopy__", sharing_weights, create=True),
     ):
         yield
+
+
+def _where_needed(decompose: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+    """Lowering decomposes a second time, for the operators that the partitioner gave back, even if it took them all.
+
+    That also wipes the marks that the partitioner leaves on quantize nodes, which would corrupt the probe's outputs.
+    """
+    marks_after: WeakKeyDictionary[ExportedProgram, set[str]] = WeakKeyDictionary()
+
+    def marks(program: ExportedProgram) -> set[str]:
+        return {key for node in _operations(program.graph_module) for key in node.meta}
+
+    def guarded(program: ExportedProgram, table: Any = None) -> ExportedProgram:
+        targets = {node.target for node in _operations(program.graph_module) if isinstance(node.target, OpOverload)}
+        if table and marks_after.get(program) == marks(program) and not any(target in table for target in targets):
+            return program
+        result = decompose(program, table)
+        if table:
+            marks_after[result] = marks(result)
+        return result
+
+    return guarded
 
 
 @contextmanager
@@ -62,7 +74,6 @@ def lean_xnnpack_passes() -> Iterator[None]:
     matches = {
         passes.ConvertToUpsampleBilinear2d: ("upsample", "index"),
         passes.ConvertToSDPAPass: ("softmax", "attention"),
-        passes.ConvertToLinearPass: ("mm.",),
         passes.DecomposeConcatenate: ("cat",),
         passes.PReLUReshapePass: ("prelu",),
     }

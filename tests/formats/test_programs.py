@@ -44,7 +44,7 @@ def test_a_view_without_an_instruction_is_the_tensor_under_it(tmp_path):
 
 
 def test_results_in_a_dead_tensors_place_are_not_views(tmp_path):
-    method = emitted(tmp_path, lambda m, x: x.sin().cos().tan().unsqueeze(2).max(2))
+    method = emitted(tmp_path, lambda m, x: x.sin().cos().tan().unsqueeze(2).max(2)[:])
     assert len(method.instructions[-1].writes) == 2
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -142,6 +143,27 @@ def test_the_stock_passes_that_can_match_still_run():
 def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
     model, x = Lambda(lambda m, x: m.linear(x.double()).float().relu(), linear=nn.Linear(4, 4).double()), randn(1, 4)
     assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "int8-per-tensor"])
+def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
+    from etprof.capture import probe, shortcuts
+
+    def recorded(made, groups):
+        marks = {key for node in made.edge.graph.nodes for key in node.meta}
+        manager, taps = build(made, groups)
+        probes.append((marks, taps, manager.buffer))
+        return manager, taps
+
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), randn(2, 8)
+    build, probes = probe.build, []
+    monkeypatch.setattr(probe, "build", recorded)
+    etprof.profile(model, x, recipe=recipe, runs=1)
+    monkeypatch.setattr(shortcuts, "lean_lowering", nullcontext)
+    monkeypatch.setattr(shortcuts, "lean_xnnpack_passes", nullcontext)
+    etprof.profile(model, x, recipe=recipe, runs=1)
+    (marks, *lean), (stock_marks, *stock) = probes
+    assert marks <= stock_marks and lean == stock
 
 
 def test_no_delegate_and_so_no_copy_of_the_weights_outlives_its_profile():
