@@ -1,0 +1,40 @@
+"""What a release saved still opens with the same tables, and programs written for it still run."""
+
+import json
+
+import frozen
+import pandas as pd
+import pytest
+
+import etprof
+from etprof.formats import saved
+
+VERSIONS = range(1, saved.VERSION + 1)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_released_file_opens_with_the_same_layers(version):
+    path = frozen.FOLDER / f"version-{version}.json"
+    profile, shown = etprof.load(path), pd.read_csv(path.with_suffix(".csv"))
+    pd.testing.assert_frame_equal(profile.layers[shown.columns], shown)
+    assert "shared-observer" in set(profile.findings["code"])
+
+
+@pytest.mark.parametrize("kind", frozen.KINDS)
+def test_each_kind_of_result_has_the_tables_that_it_had(kind):
+    """Columns may be added. Attribution runs again on loading, so this holds it too."""
+    folder = frozen.FOLDER / "version-1"
+    then = json.loads((folder / f"{kind}.tables.json").read_text())
+    now = frozen.tables_of(etprof.load(folder / f"{kind}.json"))
+    for name, columns in then.items():
+        kept = pd.DataFrame(now[name])[list(columns)]
+        pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=0, obj=name)
+
+
+def test_every_public_name_parameter_and_flag_is_still_there():
+    now = frozen.interface()
+    for name, then in json.loads((frozen.FOLDER / "interface.json").read_text()).items():
+        assert name in now
+        positional = [each for each in then if each[0] not in "*-"]
+        assert now[name][: len(positional)] == positional, name
+        assert {each for each in then if not each.startswith("**")} <= set(now[name]), name
