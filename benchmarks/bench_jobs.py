@@ -20,7 +20,12 @@ def profile(folder, runs=None):
 
     result = etprof.profile(*resnet(), runs=runs and int(runs))
     layers = result.layers[result.layers["kind"] == "layer"]
-    assert layers[["et_ms", "torch_ms", "sqnr_db", "local_sqnr_db", "backend_sqnr_db"]].notna().all().all()
+    assert (
+        layers[["et_ms", "torch_ms", "sqnr_db", "local_sqnr_db", "backend_sqnr_db"]]
+        .notna()
+        .all()
+        .all()
+    )
     result.to_html(f"{folder}/profile.html")
     result.save(f"{folder}/profile.json")
 
@@ -39,7 +44,9 @@ def dump(folder, events):
 
     model, x = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(200))), torch.ones(8)
     artifacts = etprof.generate_etrecord(model, x, backend="portable")
-    etprof.generate_etdump(artifacts, x, runs=int(events) // 400, out=folder).rename(f"{folder}/large.etdp")
+    etprof.generate_etdump(artifacts, x, runs=int(events) // 400, out=folder).rename(
+        f"{folder}/large.etdp"
+    )
 
 
 def inspect(folder):

@@ -35,7 +35,10 @@ def stock(name, npu):
         os.dup2(quiet.fileno(), 1)
         import torch
         from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
-        from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+        from executorch.backends.arm.quantizer import (
+            EthosUQuantizer,
+            get_symmetric_quantization_config,
+        )
         from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -43,14 +46,18 @@ def stock(name, npu):
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             spec = EthosUCompileSpec(npu).dump_intermediate_artifacts_to(folder)
             quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
-            prepared = prepare_pt2e(torch.export.export(model, args).module(check_guards=False), quantizer)
+            prepared = prepare_pt2e(
+                torch.export.export(model, args).module(check_guards=False), quantizer
+            )
             prepared(*args)
             to_edge_transform_and_lower(
                 torch.export.export(convert_pt2e(prepared), args),
                 partitioner=[EthosUPartitioner(spec)],
                 compile_config=EdgeCompileConfig(_check_ir_validity=False),
             )
-            (summary,) = csv.DictReader(next(Path(folder).rglob("*_summary_*.csv")).read_text().splitlines())
+            (summary,) = csv.DictReader(
+                next(Path(folder).rglob("*_summary_*.csv")).read_text().splitlines()
+            )
     return float(summary["cycles_total"]), float(summary["sram_memory_used"]) * 1024
 
 
@@ -68,7 +75,10 @@ def main():
             profile = etprof.profile(*build(name), backend=npu, runs=1, threads=1)
             cycles, sram = reference.result()
             summary, rows = profile.summary, profile.layers[profile.layers["op"] != "unaccounted"]
-            total, moved = rows["et_cycles"].sum(), rows.loc[rows["op"] == "transpose", "et_cycles"].sum()
+            total, moved = (
+                rows["et_cycles"].sum(),
+                rows.loc[rows["op"] == "transpose", "et_cycles"].sum(),
+            )
             fullest = rows.loc[rows["sram_bytes"].idxmax()]
             print(
                 f"| {name} | {npu} | {cycles:,.0f} | {total:,.0f} | {100 * moved / total:.1f}% "
@@ -77,7 +87,9 @@ def main():
                 flush=True,
             )
             right = abs(total / cycles - 1) <= 0.01 and summary["attributed_pct"] >= 98
-            failed |= not (right and summary["sram_peak_bytes"] == sram and rows["sqnr_db"].notna().any())
+            failed |= not (
+                right and summary["sram_peak_bytes"] == sram and rows["sqnr_db"].notna().any()
+            )
     return int(failed)
 
 

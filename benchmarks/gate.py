@@ -34,7 +34,10 @@ def profile(path, grown):
 def collect(folder, runs, grown_runs):
     """Grown runs are spread among the others, and each grows another layer."""
     plan = [(number / runs, f"unchanged-{number}", -1) for number in range(runs)]
-    plan += [((number + 0.5) / grown_runs, f"grown-{number}", 3 * number % CONVS) for number in range(grown_runs)]
+    plan += [
+        ((number + 0.5) / grown_runs, f"grown-{number}", 3 * number % CONVS)
+        for number in range(grown_runs)
+    ]
     unchanged, grown = [], []
     for _, name, layer in sorted(plan):
         path = folder / f"{name}.json"
@@ -57,7 +60,9 @@ def slowed(profile, factor):
     old = profile.measurement
     events = tuple(replace(event, durations=scaled(event.durations)) for event in old.trace.events)
     trace = replace(old.trace, events=events, totals=scaled(old.trace.totals))
-    return etprof.Profile(replace(old, trace=trace, timings=old.timings | {"et": scaled(old.timings["et"])}))
+    return etprof.Profile(
+        replace(old, trace=trace, timings=old.timings | {"et": scaled(old.timings["et"])})
+    )
 
 
 def report(unchanged, grown):
@@ -72,8 +77,12 @@ def report(unchanged, grown):
 
     times, environment = [each.summary["et_ms"] for each in unchanged], unchanged[0].environment
     more = 100 * (grown[0][0].layers["macs"].sum() / unchanged[0].layers["macs"].sum() - 1)
-    print(f"{environment['cpu']}, {environment['cores']} cores; executorch {environment['executorch']}")
-    print(f"{len(unchanged)} unchanged runs, with medians from {min(times):.2f} to {max(times):.2f} ms")
+    print(
+        f"{environment['cpu']}, {environment['cores']} cores; executorch {environment['executorch']}"
+    )
+    print(
+        f"{len(unchanged)} unchanged runs, with medians from {min(times):.2f} to {max(times):.2f} ms"
+    )
     print(f"{len(grown)} grown runs, with {more:.1f}% more MACs. The limit is {LIMIT_PCT}%.\n")
 
     pairs = list(itertools.permutations(unchanged, 2))
@@ -81,9 +90,14 @@ def report(unchanged, grown):
     line("Unchanged: comparing the two medians would fail", [plain(new, old) for new, old in pairs])
     verdicts = [(check(new, old), layer) for new, layer in grown for old in unchanged]
     line("Grown: the gate fails", [not verdict for verdict, _ in verdicts])
-    named = [not verdict and list(verdict.layers["layer"][:1]) == [layer] for verdict, layer in verdicts]
+    named = [
+        not verdict and list(verdict.layers["layer"][:1]) == [layer] for verdict, layer in verdicts
+    ]
     line("Grown: the gate fails, and names that layer first", named)
-    line("Grown: comparing the two medians would fail", [plain(new, old) for new, _ in grown for old in unchanged])
+    line(
+        "Grown: comparing the two medians would fail",
+        [plain(new, old) for new, _ in grown for old in unchanged],
+    )
     for factor in (1.25, 1.5, 2):
         slow = {new: slowed(new, factor) for new in unchanged}
         name = f"Simulated, every runtime sample times {factor}: the gate fails"
@@ -93,7 +107,9 @@ def report(unchanged, grown):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20, help="separate runs of the unchanged model")
-    parser.add_argument("--grown-runs", type=int, default=CONVS, help="separate runs with one layer grown")
+    parser.add_argument(
+        "--grown-runs", type=int, default=CONVS, help="separate runs with one layer grown"
+    )
     parser.add_argument("--folder", type=Path, help="where to keep the profiles")
     parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--grow", type=int, help=argparse.SUPPRESS)
@@ -103,7 +119,9 @@ def main():
     if arguments.runs < 2 or arguments.grown_runs < 1:
         parser.error("it takes at least two unchanged runs and one grown run")
     with tempfile.TemporaryDirectory() as scratch:
-        return report(*collect(arguments.folder or Path(scratch), arguments.runs, arguments.grown_runs))
+        return report(
+            *collect(arguments.folder or Path(scratch), arguments.runs, arguments.grown_runs)
+        )
 
 
 if __name__ == "__main__":

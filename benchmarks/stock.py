@@ -19,11 +19,15 @@ def lowered(model, args, kwargs=None, int8=False):
             from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
             config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-            prepared = prepare_pt2e(exported.module(), xnnpack.XNNPACKQuantizer().set_global(config))
+            prepared = prepare_pt2e(
+                exported.module(), xnnpack.XNNPACKQuantizer().set_global(config)
+            )
             prepared(*args, **kwargs or {})
             exported = torch.export.export(convert_pt2e(prepared), args, kwargs)
         partitioners = [XnnpackPartitioner()]
-        return to_edge_transform_and_lower(exported, partitioner=partitioners, generate_etrecord=True).to_executorch()
+        return to_edge_transform_and_lower(
+            exported, partitioner=partitioners, generate_etrecord=True
+        ).to_executorch()
 
 
 def runtime_module(buffer, **options):
@@ -38,7 +42,9 @@ def profile(model, x, folder: Path):
     from executorch.devtools import Inspector
 
     torch.set_num_threads(1)
-    record, timings, debug, buffer = (str(folder / name) for name in ("record", "timings", "debug", "buffer"))
+    record, timings, debug, buffer = (
+        str(folder / name) for name in ("record", "timings", "debug", "buffer")
+    )
     program = lowered(model, (x,))
     program.save(str(folder / "model.pte"))
     program.get_etrecord().update_representative_inputs([x])
@@ -55,8 +61,13 @@ def profile(model, x, folder: Path):
     del logged, program
 
     Inspector(etdump_path=timings, etrecord=record).to_dataframe()
-    Inspector(etdump_path=debug, etrecord=record, debug_buffer_path=buffer).calculate_numeric_gap("SNR")
-    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as eager:
+    Inspector(etdump_path=debug, etrecord=record, debug_buffer_path=buffer).calculate_numeric_gap(
+        "SNR"
+    )
+    with (
+        torch.no_grad(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as eager,
+    ):
         for _ in range(RUNS):
             model(x)
     eager.key_averages().table()

@@ -21,7 +21,10 @@ SENTENCES = [
 
 def minilm():
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    batches = [dict(tokenizer(text, padding="max_length", max_length=32, return_tensors="pt")) for text in SENTENCES]
+    batches = [
+        dict(tokenizer(text, padding="max_length", max_length=32, return_tensors="pt"))
+        for text in SENTENCES
+    ]
     return AutoModel.from_pretrained(MINILM).eval(), batches
 
 
@@ -32,4 +35,8 @@ if __name__ == "__main__":
     linears = tuned.layers.query("op == 'linear'")["precision"]
     print(f"tune took {time.perf_counter() - start:.0f} s.")
     print(f"{linears.eq('quantized').sum()} of {len(linears)} Linears are in int8.")
-    print(tuned.trials.dropna(subset="et_ms").drop(columns="keep_float").to_string(), tuned.recipe, sep="\n")
+    print(
+        tuned.trials.dropna(subset="et_ms").drop(columns="keep_float").to_string(),
+        tuned.recipe,
+        sep="\n",
+    )

@@ -22,7 +22,12 @@ HEADER = (
     "| Model | Recipe | Layers | Attributed, % | Layers with an SQNR, % | Output SQNR, dB | Seconds | Remarks |\n"
     "|---|---|--:|--:|--:|--:|--:|---|"
 )
-TEXT = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+TEXT = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 256,
+}
 WORDS = {"vocab_size": 1000}
 
 
@@ -32,13 +37,19 @@ def image(size=96):
 
 def tokens(**constants):
     mask = torch.tensor([[1] * 20 + [0] * 4])
-    return lambda: {"kwargs": {"input_ids": torch.randint(1000, (1, 24)), "attention_mask": mask, **constants}}
+    return lambda: {
+        "kwargs": {"input_ids": torch.randint(1000, (1, 24)), "attention_mask": mask, **constants}
+    }
 
 
 class LanguageModel(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.lstm, self.head = nn.Embedding(1000, 64), nn.LSTM(64, 64, 2), nn.Linear(64, 1000)
+        self.embed, self.lstm, self.head = (
+            nn.Embedding(1000, 64),
+            nn.LSTM(64, 64, 2),
+            nn.Linear(64, 1000),
+        )
 
     def forward(self, words):
         return self.head(self.lstm(self.embed(words))[0])
@@ -75,20 +86,30 @@ MODELS = {
     "timm LCNet": from_timm("lcnet_035"),
     "timm EfficientNet (test size)": from_timm("test_efficientnet"),
     "timm ViT-tiny": from_timm("vit_tiny_patch16_224", img_size=96, depth=2),
-    "timm Swin-tiny": from_timm("swin_tiny_patch4_window7_224", 56, img_size=56, depths=(2, 1), num_heads=(3, 6)),
+    "timm Swin-tiny": from_timm(
+        "swin_tiny_patch4_window7_224", 56, img_size=56, depths=(2, 1), num_heads=(3, 6)
+    ),
     "timm MLP-Mixer": (lambda: timm.models.MlpMixer(0, 96, num_blocks=2, embed_dim=128), image()),
     "timm PoolFormer": (lambda: timm.models.MetaFormer(depths=(1, 1, 1, 1)), image()),
     "transformers BERT": from_transformers(hf.BertConfig(**TEXT, **WORDS), tokens()),
-    "transformers DistilBERT": from_transformers(hf.DistilBertConfig(dim=96, n_layers=2, **WORDS), tokens()),
+    "transformers DistilBERT": from_transformers(
+        hf.DistilBertConfig(dim=96, n_layers=2, **WORDS), tokens()
+    ),
     "transformers ALBERT": from_transformers(hf.AlbertConfig(**TEXT, **WORDS), tokens()),
     "transformers GPT-2": from_transformers(
-        hf.GPT2Config(n_embd=96, n_layer=2, **WORDS), tokens(use_cache=False), hf.AutoModelForCausalLM
+        hf.GPT2Config(n_embd=96, n_layer=2, **WORDS),
+        tokens(use_cache=False),
+        hf.AutoModelForCausalLM,
     ),
     "transformers Llama": from_transformers(
-        hf.LlamaConfig(**TEXT, **WORDS, num_key_value_heads=2), tokens(use_cache=False), hf.AutoModelForCausalLM
+        hf.LlamaConfig(**TEXT, **WORDS, num_key_value_heads=2),
+        tokens(use_cache=False),
+        hf.AutoModelForCausalLM,
     ),
     "transformers T5 encoder": from_transformers(
-        hf.T5Config(d_model=128, d_ff=256, num_layers=2, **WORDS), tokens(), hf.AutoModelForTextEncoding
+        hf.T5Config(d_model=128, d_ff=256, num_layers=2, **WORDS),
+        tokens(),
+        hf.AutoModelForTextEncoding,
     ),
     "transformers Whisper encoder": (
         lambda: hf.AutoModel.from_config(WHISPER).encoder,
@@ -98,8 +119,12 @@ MODELS = {
         hf.Wav2Vec2Config(**TEXT, conv_dim=(64,) * 7), lambda: {"args": (torch.randn(1, 4000),)}
     ),
     "transformers DINOv2": from_transformers(hf.Dinov2Config(**TEXT, image_size=98), image(98)),
-    "transformers YOLOS (detector)": from_transformers(YOLOS, image(), hf.AutoModelForObjectDetection),
-    "transformers SegFormer (segmenter)": from_transformers(SEGFORMER, image(), hf.AutoModelForSemanticSegmentation),
+    "transformers YOLOS (detector)": from_transformers(
+        YOLOS, image(), hf.AutoModelForObjectDetection
+    ),
+    "transformers SegFormer (segmenter)": from_transformers(
+        SEGFORMER, image(), hf.AutoModelForSemanticSegmentation
+    ),
     "torch LSTM language model": (LanguageModel, lambda: {"args": (torch.randint(1000, (6, 1)),)}),
 }
 
@@ -122,8 +147,12 @@ def stock_runs(model, example, recipe):
 
     try:
         with toolchain.session(1):
-            program = lowered(model, example.get("args", ()), example.get("kwargs"), recipe == "int8")
-            runtime_module(program.buffer).forward(torch.utils._pytree.tree_leaves(list(example.values())))
+            program = lowered(
+                model, example.get("args", ()), example.get("kwargs"), recipe == "int8"
+            )
+            runtime_module(program.buffer).forward(
+                torch.utils._pytree.tree_leaves(list(example.values()))
+            )
     except Exception:
         return False
     return True
@@ -145,7 +174,11 @@ def row(name, recipe):
     mismatches = profile.findings.loc[profile.findings["code"] == "backend-mismatch", "layer"]
     remarks = [f"`backend-mismatch` at `{layer}`" for layer in mismatches[:2]]
     remarks += [note for note in profile.notes if note.startswith("There ")]
-    cells = [len(layers), f"{summary['attributed_pct']:.1f}", f"{100 * layers['sqnr_db'].notna().mean():.0f}"]
+    cells = [
+        len(layers),
+        f"{summary['attributed_pct']:.1f}",
+        f"{100 * layers['sqnr_db'].notna().mean():.0f}",
+    ]
     cells += [f"{summary['sqnr_db']:.0f}", f"{time.perf_counter() - start:.0f}", "; ".join(remarks)]
     return f"| {name} | {recipe} | {' | '.join(map(str, cells))} |"
 
@@ -157,7 +190,9 @@ def main(wanted):
     for key in (key for key in keys if not wanted or any(word in key[0] for word in wanted)):
         rows[key] = row(*key)
         print(rows[key], flush=True)
-        TABLE.write_text("\n".join([text + MARK, "", HEADER, *(rows[each] for each in keys if each in rows), ""]))
+        TABLE.write_text(
+            "\n".join([text + MARK, "", HEADER, *(rows[each] for each in keys if each in rows), ""])
+        )
 
 
 if __name__ == "__main__":

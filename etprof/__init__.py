@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from etprof.results.comparison import Comparison as Comparison
     from etprof.results.history import history as history
     from etprof.results.profile import Profile as Profile
+    from etprof.workflows.check import check as check
     from etprof.workflows.compare import compare as compare
     from etprof.workflows.doctor import doctor as doctor
-    from etprof.workflows.gate import check as check
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.profile import profile as profile
@@ -34,7 +34,7 @@ _HOMES = {
     "Comparison": "results.comparison",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
-    "check": "workflows.gate",
+    "check": "workflows.check",
     "compare": "workflows.compare",
     "doctor": "workflows.doctor",
     "generate_etdump": "workflows.steps",

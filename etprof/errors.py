@@ -15,7 +15,9 @@ class EtprofError(Exception):
         self.stage, self.cause, self.advice = stage, cause, advice
 
     def __str__(self) -> str:
-        return f"{self.stage} failed: {self.cause}" + (f"\nTry: {self.advice}" if self.advice else "")
+        return f"{self.stage} failed: {self.cause}" + (
+            f"\nTry: {self.advice}" if self.advice else ""
+        )
 
 
 def cause_of(error: BaseException) -> str:

@@ -13,8 +13,20 @@ if TYPE_CHECKING:
 
 _STAGE = "Reading the %etprof line"
 _USAGE = "one call, after any flags: %etprof --recipe int8 model(x, mask=m)"
-_NAMES = ("recipe", "backend", "out")  # taken as written, so that a variable called `int8` changes nothing
-_EXPRESSIONS = ("calibration", "samples", "threads", "runs", "dynamic_shapes", "clock_hz", "sram_budget")
+_NAMES = (
+    "recipe",
+    "backend",
+    "out",
+)  # taken as written, so that a variable called `int8` changes nothing
+_EXPRESSIONS = (
+    "calibration",
+    "samples",
+    "threads",
+    "runs",
+    "dynamic_shapes",
+    "clock_hz",
+    "sram_budget",
+)
 _FLAG = re.compile(r"""\s*--([\w-]+)(?:=|\s+)(\{.*?\}(?=\s)|"[^"]*"|'[^']*'|\S+)""")
 
 
@@ -29,14 +41,18 @@ def load_ipython_extension(shell: Any) -> None:
         it has spaces. `result = %etprof model(x)` keeps the profile.
         """
         model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
-        from etprof.workflows.profile import profile  # torch is slow to import, and a typo should not wait for it
+        from etprof.workflows.profile import (
+            profile,  # torch is slow to import, and a typo should not wait for it
+        )
 
         return profile(model, args, kwargs, **options)
 
     shell.register_magic_function(etprof, "line")
 
 
-def parse(line: str, namespace: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+def parse(
+    line: str, namespace: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]:
     """The model, its arguments and keywords, and the options of `profile`. The model is not called."""
     options = {}
     with stage(_STAGE, _USAGE):
@@ -46,7 +62,9 @@ def parse(line: str, namespace: dict[str, Any]) -> tuple[Any, tuple[Any, ...], d
                 flags = ", ".join(f"--{each.replace('_', '-')}" for each in _NAMES + _EXPRESSIONS)
                 raise EtprofError(_STAGE, f"there is no flag --{flag[1]}", f"one of {flags}")
             word = name in _NAMES and not value.startswith("{")
-            options[name] = value.strip("'\"") if word else eval(re.sub(r"^\{(.*)\}$", r"\1", value), namespace)
+            options[name] = (
+                value.strip("'\"") if word else eval(re.sub(r"^\{(.*)\}$", r"\1", value), namespace)
+            )
         call = ast.parse(line.strip() or "None", mode="eval").body
         if not isinstance(call, ast.Call):
             raise EtprofError(_STAGE, f"{line.strip()!r} is not a call", _USAGE)

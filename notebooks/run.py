@@ -13,7 +13,12 @@ CELL_SECONDS = 1200
 def executed(path):
     """The notebook with fresh outputs, less what means nothing without its kernel: logs and widgets."""
     notebook = nbformat.read(path, as_version=4)
-    options = {"timeout": CELL_SECONDS, "kernel_name": "python3", "record_timing": False, "store_widget_state": False}
+    options = {
+        "timeout": CELL_SECONDS,
+        "kernel_name": "python3",
+        "record_timing": False,
+        "store_widget_state": False,
+    }
     NotebookClient(notebook, coalesce_streams=True, **options).execute(cwd=str(Path(path).parent))
     notebook.metadata = {
         "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
@@ -30,7 +35,9 @@ def executed(path):
 
 def is_noise(output):
     """Progress bars are displayed on the way, whereas the explorer is a cell's result."""
-    return output.get("name") == "stderr" or (output.output_type == "display_data" and WIDGET in output.data)
+    return output.get("name") == "stderr" or (
+        output.output_type == "display_data" and WIDGET in output.data
+    )
 
 
 if __name__ == "__main__":

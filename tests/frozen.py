@@ -14,7 +14,16 @@ from etprof.cli import COMMANDS, main
 
 FOLDER = Path(__file__).parent / "released"
 KINDS = ["fp32", "int8", "tune", "comparison", "ethos-u", "dump"]
-_TABLES = ["layers", "kernels", "torch_ops", "outputs", "quantization", "memory", "sensitivity", "trials"]
+_TABLES = [
+    "layers",
+    "kernels",
+    "torch_ops",
+    "outputs",
+    "quantization",
+    "memory",
+    "sensitivity",
+    "trials",
+]
 _ROLL_UPS = ["by_module", "by_op", "by_category"]
 
 

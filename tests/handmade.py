@@ -17,7 +17,15 @@ from etprof.records.measurement import (
     Trace,
     Trial,
 )
-from etprof.records.program import PORTABLE, XNNPACK, Instruction, Method, PlannedTensor, Program, Value
+from etprof.records.program import (
+    PORTABLE,
+    XNNPACK,
+    Instruction,
+    Method,
+    PlannedTensor,
+    Program,
+    Value,
+)
 from etprof.records.recipe import Recipe
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_{$"
@@ -43,8 +51,15 @@ def chain(modules=MODULES, title="Net"):
     calls, events, eager, errors, instructions, start = [], [], [], [], [], 0.5
     for index, (module, call) in enumerate(zip(modules, ids)):
         op, time = call.rpartition(":")[2].removesuffix("#0"), index + 1.0
-        described = {"shape": IMAGE.shape, "macs": 1e3, "weight_bytes": 1024 * (index + 1), "source": f"net.py:{index}"}
-        calls.append(Call(call, module, op, f"n{index}", tuple(ids[index - 1 : index]), **described))
+        described = {
+            "shape": IMAGE.shape,
+            "macs": 1e3,
+            "weight_bytes": 1024 * (index + 1),
+            "source": f"net.py:{index}",
+        }
+        calls.append(
+            Call(call, module, op, f"n{index}", tuple(ids[index - 1 : index]), **described)
+        )
         portable = op == "layer_norm"
         name, backend = ("aten::layer_norm", PORTABLE) if portable else ("XnnpackBackend", XNNPACK)
         instructions.append(Instruction(name, backend, writes=(1,)))
@@ -57,7 +72,9 @@ def chain(modules=MODULES, title="Net"):
     last = len(ids) - 1
     tensors = [PlannedTensor(IMAGE, 1024, 1, 0, 0, 0, "input")]
     tensors += [
-        PlannedTensor(IMAGE, 1024, 1, 1024 * ((index + 1) % 2), index, min(index + 1, last), "activation", 1)
+        PlannedTensor(
+            IMAGE, 1024, 1, 1024 * ((index + 1) % 2), index, min(index + 1, last), "activation", 1
+        )
         for index in range(len(ids))
     ]
     method = Method("forward", (IMAGE,), (IMAGE,), tuple(instructions), tuple(tensors), 2048)
@@ -71,7 +88,11 @@ def chain(modules=MODULES, title="Net"):
         timings={"et": runs(start - 0.5), "torch": runs(2 * (start - 0.5))},
         eager=tuple(eager),
         errors=tuple(errors),
-        outputs=(Output("output 0", IMAGE.shape, "float32", {"sqnr_db": errors[-1].sqnr_db, "cosine": 0.999}),),
+        outputs=(
+            Output(
+                "output 0", IMAGE.shape, "float32", {"sqnr_db": errors[-1].sqnr_db, "cosine": 0.999}
+            ),
+        ),
         quantization=tuple(quantized(call, index) for index, call in enumerate(ids)),
         environment={"cpu": "Test CPU", "threads": 2},
     )
@@ -90,7 +111,9 @@ def tuned(modules=MODULES):
     return replace(
         measurement,
         recipe=Recipe("int8", "xnnpack", modules[:1]),
-        sensitivity=tuple(Sensitivity(m, 10.0 + 9 * i, 28.0 - i, 8.0 - i, 1e3) for i, m in enumerate(modules)),
+        sensitivity=tuple(
+            Sensitivity(m, 10.0 + 9 * i, 28.0 - i, 8.0 - i, 1e3) for i, m in enumerate(modules)
+        ),
         trials=(
             Trial((), 0, 20.5, 20.0, 12.0),
             Trial(modules[:1], 20, 28.5, 28.0, 15.0, chosen=True),
@@ -106,7 +129,12 @@ def estimated(clock_hz=1e6):
     events = tuple(
         replace(event, durations=(math.nan,), start=math.nan)
         if "norm" in event.call
-        else replace(event, durations=(1e3 * event.durations[1],), start=math.nan, details={"sram_bytes": 3072.0})
+        else replace(
+            event,
+            durations=(1e3 * event.durations[1],),
+            start=math.nan,
+            details={"sram_bytes": 3072.0},
+        )
         for event in measurement.trace.events
     )
     return replace(
@@ -119,8 +147,13 @@ def estimated(clock_hz=1e6):
 
 def dump(unit="ms"):
     """A device's dump, and nothing else."""
-    events = (Event(0, "native_call_add.out", runs(300), 0), Event(1, "native_call_mul.out", runs(100), 300))
-    return Measurement("board.etdp", trace=Trace(events, runs(400), unit, DEVICE, name="board.etdp"))
+    events = (
+        Event(0, "native_call_add.out", runs(300), 0),
+        Event(1, "native_call_mul.out", runs(100), 300),
+    )
+    return Measurement(
+        "board.etdp", trace=Trace(events, runs(400), unit, DEVICE, name="board.etdp")
+    )
 
 
 def never_run():
@@ -131,14 +164,19 @@ def fused_attention():
     """PyTorch ran `block.0` as one operator."""
     measurement = chain()
     kept = tuple(op for op in measurement.eager if not op.module.startswith("block.0"))
-    return replace(measurement, eager=(*kept, EagerOp("aten::_native_multi_head_attention", "block.0", "", runs(7))))
+    return replace(
+        measurement,
+        eager=(*kept, EagerOp("aten::_native_multi_head_attention", "block.0", "", runs(7))),
+    )
 
 
 def extreme():
     """An exact layer, one that was not measured, and NaN from there on."""
     measurement = chain()
     values = (math.inf, 30.0, math.nan, -math.inf, -math.inf)
-    errors = tuple(replace(e, sqnr_db=v, local_sqnr_db=v) for e, v in zip(measurement.errors, values))
+    errors = tuple(
+        replace(e, sqnr_db=v, local_sqnr_db=v) for e, v in zip(measurement.errors, values)
+    )
     outputs = (replace(measurement.outputs[0], metrics={"sqnr_db": -math.inf, "non_finite": 3}),)
     return replace(measurement, errors=errors, outputs=outputs)
 

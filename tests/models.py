@@ -76,17 +76,23 @@ def convnet_profile(recipe="fp32"):
 def uneven_branches(wide):
     """Of three parallel convolutions, `paths.<wide>` has over five times the MACs of the others."""
     torch.manual_seed(0)
-    paths = nn.ModuleList(nn.Conv2d(24, 24, k, padding=k // 2) for k in (7 if i == wide else 3 for i in range(3)))
-    return Lambda(lambda m, x: m.paths[0](x).relu() * (m.paths[1](x) + m.paths[2](x)), paths=paths), randn(
-        1, 24, 40, 40
+    paths = nn.ModuleList(
+        nn.Conv2d(24, 24, k, padding=k // 2) for k in (7 if i == wide else 3 for i in range(3))
     )
+    return Lambda(
+        lambda m, x: m.paths[0](x).relu() * (m.paths[1](x) + m.paths[2](x)), paths=paths
+    ), randn(1, 24, 40, 40)
 
 
 def spiked(block, gain=300):
     """Four blocks of two Linears. In `block`, one hidden channel is `gain` times wider; the function is unchanged."""
     torch.manual_seed(0)
     blocks = [
-        Lambda(lambda m, x: m.narrow(m.widen(x).relu()), widen=nn.Linear(48, 64, bias=False), narrow=nn.Linear(64, 48))
+        Lambda(
+            lambda m, x: m.narrow(m.widen(x).relu()),
+            widen=nn.Linear(48, 64, bias=False),
+            narrow=nn.Linear(64, 48),
+        )
         for _ in range(4)
     ]
     with torch.no_grad():
@@ -121,14 +127,18 @@ def stock_program(model, args, partitioners=None, **options):
     with torch.no_grad():
         exported = model if isinstance(model, dict) else torch.export.export(model, args)
         partitioners = [XnnpackPartitioner()] if partitioners is None else partitioners
-        return to_edge_transform_and_lower(exported, partitioner=partitioners, **options).to_executorch()
+        return to_edge_transform_and_lower(
+            exported, partitioner=partitioners, **options
+        ).to_executorch()
 
 
 def stock_quantized(model, args, data):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(is_per_channel=True))
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(
+        xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    )
     prepared = prepare_pt2e(torch.export.export(model, args).module(), quantizer)
     for batch in data:
         prepared(batch)
@@ -138,7 +148,9 @@ def stock_quantized(model, args, data):
 def stock_dump(pte, args, path, runs=3, debug_buffer=None):
     from executorch.extension.pybindings.portable_lib import _load_for_executorch
 
-    module = _load_for_executorch(str(pte), enable_etdump=True, debug_buffer_size=(1 << 22) * bool(debug_buffer))
+    module = _load_for_executorch(
+        str(pte), enable_etdump=True, debug_buffer_size=(1 << 22) * bool(debug_buffer)
+    )
     for _ in range(runs):
         module.forward(list(args))
     module.write_etdump_result_to_file(str(path), debug_buffer and str(debug_buffer))

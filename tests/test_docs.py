@@ -17,16 +17,27 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
+)
 def test_examples_run(page, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "IPYTHONDIR": str(tmp_path / "ipython")}
     code = "\n".join(blocks(page, "python"))
-    subprocess.run(["ipython" if "%load_ext" in code else "python", "-c", code], cwd=tmp_path, env=env, check=True)
+    subprocess.run(
+        ["ipython" if "%load_ext" in code else "python", "-c", code],
+        cwd=tmp_path,
+        env=env,
+        check=True,
+    )
     for command in re.findall(r"^etprof .*", "".join(blocks(page, "sh")), re.MULTILINE):
-        done = subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True
+        )
         # The gate may rightly fail on a busy machine. It then gives its verdict, and no error.
-        assert done.returncode == 0 or (command.startswith("etprof check") and done.stdout and not done.stderr), done
+        assert done.returncode == 0 or (
+            command.startswith("etprof check") and done.stdout and not done.stderr
+        ), done
 
 
 def test_every_finding_code_has_a_doc_entry():
@@ -37,5 +48,7 @@ def test_every_finding_code_has_a_doc_entry():
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+    ]
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []

@@ -22,8 +22,18 @@ NAMES = {"model": MODEL, "x": 1, "m": 2, "int8": "a variable", "photos": [3, 4, 
         ("model(x, mask=m)", (1,), {"mask": 2}, {}),
         ("model.forward(*photos, **{'k': x})", (3, 4, 5), {"k": 1}, {}),
         ("--recipe int8 --threads=2 model(x)", (1,), {}, {"recipe": "int8", "threads": 2}),
-        ("--recipe {int8} --out 'my files' model()", (), {}, {"recipe": "a variable", "out": "my files"}),
-        ("--calibration photos[:2] --samples {[x, m]} model(x)", (1,), {}, {"calibration": [3, 4], "samples": [1, 2]}),
+        (
+            "--recipe {int8} --out 'my files' model()",
+            (),
+            {},
+            {"recipe": "a variable", "out": "my files"},
+        ),
+        (
+            "--calibration photos[:2] --samples {[x, m]} model(x)",
+            (1,),
+            {},
+            {"calibration": [3, 4], "samples": [1, 2]},
+        ),
     ],
 )
 def test_a_line_becomes_the_arguments_of_profile(line, args, kwargs, options):
@@ -46,8 +56,12 @@ def test_a_bad_line_says_what_is_wrong(line, cause):
 
 
 def test_the_magic_returns_the_profile_of_the_call(monkeypatch, tmp_path):
-    monkeypatch.setattr("etprof.workflows.profile.profile", lambda *args, **options: (args, options))
-    shell = InteractiveShell(ipython_dir=str(tmp_path), config=Config(HistoryManager={"enabled": False}))
+    monkeypatch.setattr(
+        "etprof.workflows.profile.profile", lambda *args, **options: (args, options)
+    )
+    shell = InteractiveShell(
+        ipython_dir=str(tmp_path), config=Config(HistoryManager={"enabled": False})
+    )
     shell.user_ns |= NAMES
     shell.run_line_magic("load_ext", "etprof")
     result = shell.run_line_magic("etprof", "--recipe int8 model('{x} $m', mask=m)")

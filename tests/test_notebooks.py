@@ -6,7 +6,9 @@ import nbformat
 import pytest
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
-every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+every_notebook = pytest.mark.parametrize(
+    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
+)
 
 
 def code_cells(notebook):
@@ -27,7 +29,9 @@ def test_a_tutorial_is_committed_with_its_results_and_nothing_of_the_machine(pat
     assert outputs and all(cell.execution_count for cell in cells), "run notebooks/run.py on it"
     for output in outputs:
         data = output.get("data", {})
-        text = "".join([output.get("text", ""), data.get("text/plain", ""), data.get("text/html", "")])
+        text = "".join(
+            [output.get("text", ""), data.get("text/plain", ""), data.get("text/html", "")]
+        )
         assert output.output_type != "error" and output.get("name") != "stderr"
         assert not any("widget" in kind for kind in data)
         assert not re.search(r"(?<![\w.])/(home|root|Users|tmp|var|work|opt)/", text)

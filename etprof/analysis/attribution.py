@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from etprof.analysis import alignment, operators
+from etprof.analysis import operators
+from etprof.delegates.xnnpack import alignment
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import Event, Measurement
@@ -34,8 +35,12 @@ class Kernel:
 @dataclass
 class Attribution:
     kernels: list[Kernel] = field(default_factory=list)
-    groups: dict[str, list[str]] = field(default_factory=dict)  # a main call, and all of its group in graph order
-    untimed: dict[str, str] = field(default_factory=dict)  # calls that may lie in an unmatched kernel, and the backend
+    groups: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # a main call, and all of its group in graph order
+    untimed: dict[str, str] = field(
+        default_factory=dict
+    )  # calls that may lie in an unmatched kernel, and the backend
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -62,7 +67,9 @@ def attribute(measurement: Measurement) -> Attribution:
     result, branches = Attribution(), _branches(measurement)
     for index, found in events.items():
         instruction = instructions.get(index) or _guess(found, links.delegates.get(index))
-        covered = tuple(dict.fromkeys(filter(None, map(links.calls.get, links.instructions.get(index, ())))))
+        covered = tuple(
+            dict.fromkeys(filter(None, map(links.calls.get, links.instructions.get(index, ()))))
+        )
         if not covered and instruction.name == "aten::copy_" and instruction.reads:
             # Writing a buffer back has no handle. It is the last step of the in-place call that made the value.
             covered = tuple(filter(None, [writer(measurement, *instruction.reads[-1])]))
@@ -73,11 +80,16 @@ def attribute(measurement: Measurement) -> Attribution:
         else:
             kernels = [_operator(found, instruction, covered)]
         if index in branches:
-            kernels = [each if each.overhead else replace(each, calls=(branches[index],)) for each in kernels]
+            kernels = [
+                each if each.overhead else replace(each, calls=(branches[index],))
+                for each in kernels
+            ]
         if any(not (kernel.calls or kernel.overhead) for kernel in kernels):
             handles = {node.handle for node in instruction.nodes} if len(kernels) > 1 else set()
             doubtful = {links.calls.get(handle or -1) for handle in handles}
-            result.untimed |= {call: instruction.backend for call in covered if not handles or call in doubtful}
+            result.untimed |= {
+                call: instruction.backend for call in covered if not handles or call in doubtful
+            }
         result.kernels += kernels
     if not links.instructions and not any(kernel.calls for kernel in result.kernels):
         result.untimed = {call.id: "" for call in measurement.calls}
@@ -91,9 +103,13 @@ def attribute(measurement: Measurement) -> Attribution:
 def _branches(measurement: Measurement) -> dict[int, str]:
     """The call of each instruction inside a `cond` or a loop. Those have no handles, but come in the calls' order."""
     instructions = measurement.method.instructions if measurement.method else ()
-    stretches = itertools.groupby(range(len(instructions)), lambda index: index in measurement.links.instructions)
+    stretches = itertools.groupby(
+        range(len(instructions)), lambda index: index in measurement.links.instructions
+    )
     loose = [list(indices) for mapped, indices in stretches if not mapped]
-    bodies = [indices for indices in loose if any(instructions[index].name == "jump" for index in indices)]
+    bodies = [
+        indices for indices in loose if any(instructions[index].name == "jump" for index in indices)
+    ]
     owners = [call.id for call in measurement.calls if call.op in _CONTROL_FLOW]
     certain = len(bodies) == len(owners) and measurement.links.calls
     return {index: owner for indices, owner in zip(bodies, owners) for index in indices if certain}
@@ -102,14 +118,25 @@ def _branches(measurement: Measurement) -> dict[int, str]:
 def _guess(events: list[Event], backend: str | None) -> Instruction:
     """An instruction, from the dump alone."""
     if backend or any(event.name == DELEGATE for event in events):
-        return Instruction(DELEGATE, backend or (XNNPACK if any(" (N" in event.name for event in events) else _OPAQUE))
+        return Instruction(
+            DELEGATE,
+            backend or (XNNPACK if any(" (N" in event.name for event in events) else _OPAQUE),
+        )
     native = next((event.name for event in events if event.name.startswith(NATIVE)), None)
     return Instruction(f"aten::{native.removeprefix(NATIVE)}" if native else events[0].name)
 
 
 def _stated(event: Event, instruction: Instruction) -> Kernel:
     calls, near = ((), event.call) if event.overhead else ((event.call,) if event.call else (), "")
-    return Kernel(event, event.name, event.overhead or event.name, instruction.backend, calls, event.overhead, near)
+    return Kernel(
+        event,
+        event.name,
+        event.overhead or event.name,
+        instruction.backend,
+        calls,
+        event.overhead,
+        near,
+    )
 
 
 def _operator(events: list[Event], instruction: Instruction, covered: tuple[str, ...]) -> Kernel:
@@ -153,7 +180,15 @@ def _delegate(
         own = tuple(dict.fromkeys(filter(None, map(links.calls.get, stated.get(event.name, ())))))
         kernels.append(Kernel(event, event.name, event.name, backend, own or whole))
     if outer and not inner:
-        return [Kernel(outer, instruction.name if not outer.durations else DELEGATE, "delegate", backend, whole)]
+        return [
+            Kernel(
+                outer,
+                instruction.name if not outer.durations else DELEGATE,
+                "delegate",
+                backend,
+                whole,
+            )
+        ]
     return kernels
 
 
@@ -163,18 +198,26 @@ def _middle(event: Event) -> float:
 
 
 def _holds(outer: Event, inner: Event) -> bool:
-    return _middle(inner) < _middle(outer) and outer.start <= inner.start < outer.start + _middle(outer)
+    return _middle(inner) < _middle(outer) and outer.start <= inner.start < outer.start + _middle(
+        outer
+    )
 
 
 def _exceeds(inner: list[Event], outer: Event) -> bool:
-    return sum(event.durations[0] for event in inner) > 1.5 * outer.durations[0] + 0.001 * len(inner)
+    return sum(event.durations[0] for event in inner) > 1.5 * outer.durations[0] + 0.001 * len(
+        inner
+    )
 
 
-def _xnnpack(events: list[Event], instruction: Instruction, links: Links, notes: list[str]) -> list[Kernel]:
+def _xnnpack(
+    events: list[Event], instruction: Instruction, links: Links, notes: list[str]
+) -> list[Kernel]:
     nodes = instruction.nodes
     candidates = alignment.align([event.name for event in events], nodes) if nodes else None
     if nodes and candidates is None:
-        notes.append("An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched.")
+        notes.append(
+            "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
+        )
     owners = node_calls(nodes, links)
     kernels = []
     for event, choices in zip(events, candidates or [set() for _ in events]):
@@ -183,7 +226,11 @@ def _xnnpack(events: list[Event], instruction: Instruction, links: Links, notes:
         meanings = {nodes[choice].overhead or owners[choice] for choice in known}
         if len(meanings) == 1 and None not in choices:
             node, owner = nodes[known[0]], owners[known[0]]
-            found = {"overhead": node.overhead, "near": owner} if node.overhead else {"calls": (owner,) * bool(owner)}
+            found = (
+                {"overhead": node.overhead, "near": owner}
+                if node.overhead
+                else {"calls": (owner,) * bool(owner)}
+            )
             kernel = replace(kernel, **found)  # type: ignore[arg-type]
         kernels.append(kernel)
     return kernels
@@ -206,7 +253,9 @@ def node_calls(nodes: Sequence[DelegateNode], links: Links) -> list[str]:
 
     for index, node in enumerate(nodes):
         if node.handle is None and not node.overhead:
-            owners[index] = heavy(next(iter(node.producers), None), False) or heavy(readers.get(index), True)
+            owners[index] = heavy(next(iter(node.producers), None), False) or heavy(
+                readers.get(index), True
+            )
     for index in reversed(range(len(nodes))):
         if nodes[index].overhead in ("transpose", "quantize") and index in readers:
             owners[index] = owners[readers[index]] or owners[index]
@@ -216,7 +265,9 @@ def node_calls(nodes: Sequence[DelegateNode], links: Links) -> list[str]:
     return owners
 
 
-def _groups(calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str]) -> dict[str, list[str]]:
+def _groups(
+    calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str]
+) -> dict[str, list[str]]:
     """A batch norm or a clamp with no kernel runs inside its producer's; a pad with none, inside its reader's."""
     by_id = {call.id: call for call in calls}
     main: dict[str, str] = {}
@@ -236,7 +287,12 @@ def _groups(calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str
         host = ""
         if call.op in operators.CLAMPS | operators.BATCH_NORMS:
             host = next((source for source in call.inputs if not by_id[source].constant), "")
-            while host and host not in main and by_id[host].op in operators.IDENTITIES and len(readers[host]) == 1:
+            while (
+                host
+                and host not in main
+                and by_id[host].op in operators.IDENTITIES
+                and len(readers[host]) == 1
+            ):
                 host = next(iter(by_id[host].inputs), "")
             host = host if len(readers[host]) == 1 else ""
         elif call.op in operators.PADS and len(readers[call.id]) == 1:
@@ -244,7 +300,9 @@ def _groups(calls: Sequence[Call], kernels: list[Kernel], untimed: dict[str, str
         if host in main and call.id not in untimed:
             main[call.id] = main[host]
         elif host in untimed and call.op in operators.BATCH_NORMS and call.id not in untimed:
-            main[call.id] = main.setdefault(host, host)  # quantization folded it, though its conv has no time
+            main[call.id] = main.setdefault(
+                host, host
+            )  # quantization folded it, though its conv has no time
     groups: dict[str, list[str]] = defaultdict(list)
     for call in calls:
         if call.id in main or call.id in untimed:
@@ -269,5 +327,7 @@ def writers(measurement: Measurement, index: int, count: int) -> list[str]:
     for number, node in enumerate(nodes):
         if node.overhead:  # what it writes is its producer's result
             owners[number] = owners[node.producers[0]] if node.producers else ""
-    results = sorted((node.argument, owner) for node, owner in zip(nodes, owners) if node.argument is not None)
+    results = sorted(
+        (node.argument, owner) for node, owner in zip(nodes, owners) if node.argument is not None
+    )
     return [owner for _, owner in results] if len(results) == count else [""] * count

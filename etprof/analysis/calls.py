@@ -11,14 +11,18 @@ from etprof.analysis import operators
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering
 
-_NOT_A_CALL = re.compile(r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_")
+_NOT_A_CALL = re.compile(
+    r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"
+)
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 Key = tuple[int, str]
 
 
-def link(lowering: Lowering, reference: Sequence[GraphNode] = ()) -> tuple[tuple[Call, ...], Links, bool]:
+def link(
+    lowering: Lowering, reference: Sequence[GraphNode] = ()
+) -> tuple[tuple[Call, ...], Links, bool]:
     """The calls, their links, and whether they are those of `reference`.
 
     `reference` is a fresh export of the float model. It knows calls that quantization has folded away, so it is
@@ -31,12 +35,16 @@ def link(lowering: Lowering, reference: Sequence[GraphNode] = ()) -> tuple[tuple
     same = bool(fresh) and all(twins[call.id] for call in calls if call.node)
     if same:
         taken = {call.id for call in fresh.values()}
-        rest = [replace(c, id=c.id + "'" * (c.id in taken), inputs=()) for c in calls if not twins[c.id]]
+        rest = [
+            replace(c, id=c.id + "'" * (c.id in taken), inputs=()) for c in calls if not twins[c.id]
+        ]
         others = iter(rest)
         ids = {key: (twins[old] or next(others)).id for key, old in ids.items()}
         calls = [*fresh.values(), *rest]
 
-    handles = {n.handle: ids[_key(n)] for n in lowering.edge if n.handle is not None and _key(n) in ids}
+    handles = {
+        n.handle: ids[_key(n)] for n in lowering.edge if n.handle is not None and _key(n) in ids
+    }
     _adopt(lowering.edge, calls, handles)
     precision = _precisions(lowering.edge, ids)
     links = Links(handles, lowering.instructions, lowering.delegates, lowering.delegate_events)
@@ -48,7 +56,7 @@ def calls_of(graph: Sequence[GraphNode]) -> tuple[Call, ...]:
 
 
 def _key(node: GraphNode) -> Key:
-    return node.origin.graph, node.origin.name
+    return node.provenance.graph, node.provenance.name
 
 
 def _computes(node: GraphNode) -> bool:
@@ -56,9 +64,11 @@ def _computes(node: GraphNode) -> bool:
 
 
 def _adrift(node: GraphNode) -> bool:
-    """Whether undoing an in-place call added this node, under an origin that is no call of the model."""
+    """Whether undoing an in-place call added this node, under an provenance that is no call of the model."""
     writes_back = operators.short_name(node.target) == "copy" and len(node.inputs) == 2
-    return writes_back or (_computes(node) and node.origin.name.startswith("activation_post_process"))
+    return writes_back or (
+        _computes(node) and node.provenance.name.startswith("activation_post_process")
+    )
 
 
 def _adopt(edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, str]) -> None:
@@ -69,7 +79,9 @@ def _adopt(edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, 
             continue
         maker = handles.get(by_name[node.inputs[-1]].handle or -1, "")
         views = [
-            call.id for call in calls if call.id not in placed and maker in call.inputs and call.shape == node.shape
+            call.id
+            for call in calls
+            if call.id not in placed and maker in call.inputs and call.shape == node.shape
         ]
         owners = [maker] if len(node.inputs) == 2 else views
         if maker and len(owners) == 1:
@@ -77,29 +89,41 @@ def _adopt(edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, 
 
 
 def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> tuple[list[Call], list[Key]]:
-    """One call for each origin in `source`, then for each that only `edge` has."""
-    graphs = Counter(node.origin.graph for node in source or edge if _computes(node))
+    """One call for each provenance in `source`, then for each that only `edge` has."""
+    graphs = Counter(node.provenance.graph for node in source or edge if _computes(node))
     main = max(graphs, key=graphs.__getitem__, default=0)
     calls: dict[Key, Call] = {}
     numbers: Counter[tuple[str, str]] = Counter()
     for graph in (source, edge):
         parts: dict[Key, list[GraphNode]] = defaultdict(list)
         for node in graph:
-            if _computes(node) and _key(node) not in calls and not (graph is edge and _adrift(node)):
+            if (
+                _computes(node)
+                and _key(node) not in calls
+                and not (graph is edge and _adrift(node))
+            ):
                 parts[_key(node)].append(node)
         for key, nodes in parts.items():
             first, last = nodes[0], nodes[-1]
-            op = operators.short_name(first.origin.target if _OPERATOR.fullmatch(first.origin.target) else first.target)
+            op = operators.short_name(
+                first.provenance.target
+                if _OPERATOR.fullmatch(first.provenance.target)
+                else first.target
+            )
             name = f"{first.module}:{op}#{numbers[first.module, op]}"
             numbers[first.module, op] += 1
             # A name from an inlined subgraph can repeat one of the main graph, so it identifies nothing.
             node_name = key[1] if key[0] == main else ""
-            calls[key] = Call(name, first.module, op, node_name, (), last.shape, last.dtype, source=_source(first))
+            calls[key] = Call(
+                name, first.module, op, node_name, (), last.shape, last.dtype, source=_source(first)
+            )
         _connect(graph, calls, parts)
     return list(calls.values()), list(calls)
 
 
-def _connect(graph: Sequence[GraphNode], calls: dict[Key, Call], parts: dict[Key, list[GraphNode]]) -> None:
+def _connect(
+    graph: Sequence[GraphNode], calls: dict[Key, Call], parts: dict[Key, list[GraphNode]]
+) -> None:
     """Give each call in `parts` its inputs, weights and MACs. Conversions between calls are looked through."""
     by_name = {node.name: node for node in graph}
     feeds: dict[str, list[GraphNode]] = {}
@@ -111,20 +135,36 @@ def _connect(graph: Sequence[GraphNode], calls: dict[Key, Call], parts: dict[Key
             live.add(node.name)
     counted: set[str] = set()
     for key, nodes in parts.items():
-        call, read = calls[key], [fed for node in nodes for name in node.inputs for fed in feeds[name]]
-        weights = {node.name: node for node in read if node.target == "weight" and node.name not in counted}
+        call, read = (
+            calls[key],
+            [fed for node in nodes for name in node.inputs for fed in feeds[name]],
+        )
+        weights = {
+            node.name: node for node in read if node.target == "weight" and node.name not in counted
+        }
         counted |= weights.keys()
         transposed = call.op.startswith("conv_transpose")
         work = [
-            operators.macs(operators.short_name(n.target), [by_name[i].shape for i in n.inputs], n.shape, transposed)
+            operators.macs(
+                operators.short_name(n.target),
+                [by_name[i].shape for i in n.inputs],
+                n.shape,
+                transposed,
+            )
             for n in nodes
         ]
         known = [each for each in work if not math.isnan(each)]
         calls[key] = replace(
             call,
-            inputs=tuple(dict.fromkeys(calls[_key(n)].id for n in read if _key(n) != key and _key(n) in calls)),
+            inputs=tuple(
+                dict.fromkeys(
+                    calls[_key(n)].id for n in read if _key(n) != key and _key(n) in calls
+                )
+            ),
             macs=float(sum(known)) if known else math.nan,
-            weight_bytes=sum(math.prod(n.shape or ()) * ELEMENT_BYTES.get(n.dtype, 0) for n in weights.values()),
+            weight_bytes=sum(
+                math.prod(n.shape or ()) * ELEMENT_BYTES.get(n.dtype, 0) for n in weights.values()
+            ),
             constant=not any(node.name in live for node in nodes),
         )
 
@@ -138,9 +178,14 @@ def _precisions(edge: Sequence[GraphNode], ids: dict[Key, str]) -> dict[str, str
         if _key(node) not in ids or operators.category(op) != "matrix" or len(node.inputs) < 2:
             continue
         weight = by_name[node.inputs[-1 if op in ("addmm", "baddbmm") else 1]]
-        while weight.inputs and operators.category(operators.short_name(weight.target)) == "data movement":
+        while (
+            weight.inputs
+            and operators.category(operators.short_name(weight.target)) == "data movement"
+        ):
             weight = by_name[weight.inputs[0]]
-        precision[ids[_key(node)]] = "quantized" if operators.conversion(weight.target) else node.dtype
+        precision[ids[_key(node)]] = (
+            "quantized" if operators.conversion(weight.target) else node.dtype
+        )
     return precision
 
 

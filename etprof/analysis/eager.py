@@ -15,7 +15,9 @@ _SPELLINGS = {
 }  # fmt: skip
 
 
-def match(seen: Sequence[tuple[str, str]], calls: Sequence[Call], aliases: Mapping[str, str]) -> list[str]:
+def match(
+    seen: Sequence[tuple[str, str]], calls: Sequence[Call], aliases: Mapping[str, str]
+) -> list[str]:
     """The call id of each (module, operator) in `seen`, or "".
 
     Both sides list a module's operators in the order of its `forward`, but each has some that the other lacks.
@@ -47,11 +49,22 @@ def _pairs(left: list[str], right: list[str]) -> list[tuple[int, int]]:
     for side, names in enumerate((left, right)):
         for index, name in enumerate(names):
             places[name][side].append(index)
-    pairs = [pair for ours, theirs in places.values() if len(ours) == len(theirs) for pair in zip(ours, theirs)]
-    uneven = {name for name, (ours, theirs) in places.items() if ours and theirs and len(ours) != len(theirs)}
+    pairs = [
+        pair
+        for ours, theirs in places.values()
+        if len(ours) == len(theirs)
+        for pair in zip(ours, theirs)
+    ]
+    uneven = {
+        name
+        for name, (ours, theirs) in places.items()
+        if ours and theirs and len(ours) != len(theirs)
+    }
     if uneven:
         # A pairing that differs when read from the end is a guess, so only what both directions give is kept.
-        backward = {(len(left) - 1 - a, len(right) - 1 - b) for a, b in _common(left[::-1], right[::-1])}
+        backward = {
+            (len(left) - 1 - a, len(right) - 1 - b) for a, b in _common(left[::-1], right[::-1])
+        }
         pairs += [(a, b) for a, b in _common(left, right) & backward if left[a] in uneven]
     return pairs
 

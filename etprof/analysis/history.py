@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import gate_timing
+from etprof.analysis.check import slowdown as gate_timing
+from etprof.analysis.check.changes import Changes
 from etprof.analysis.comparison import clocks, variants
-from etprof.analysis.gate import Changes
 from etprof.analysis.layers import NAN, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
@@ -20,7 +20,10 @@ STEPS = {"et_ms": 10.0, "et_cycles": 1.0, "sqnr_db": 0.5, "pte_bytes": 1.0, "are
 def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     """`profiles` is by file name. Each is held against the one before it in its series: one model, built one way."""
     dates = {name: _date(each) for name, each in profiles.items()}
-    order = sorted(profiles, key=lambda name: (pd.isna(dates[name]), 0 if pd.isna(dates[name]) else dates[name], name))
+    order = sorted(
+        profiles,
+        key=lambda name: (pd.isna(dates[name]), 0 if pd.isna(dates[name]) else dates[name], name),
+    )
     last: dict[str, Tables] = {}
     rows = []
     for file in order:
@@ -28,9 +31,18 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
         environment, series = profile.environment, _series(profile)
         label = environment.get("label") or environment.get("commit") or file.removesuffix(".json")
         row = {"series": series, "label": str(label), "date": dates[file]}
-        row |= {figure: profile.summary[figure] for figure in STEPS} | {"p10_ms": _judged_ms(profile)}
+        row |= {figure: profile.summary[figure] for figure in STEPS} | {
+            "p10_ms": _judged_ms(profile)
+        }
         row |= _moves(profile, last.get(series))
-        rows.append(row | {"times": clocks.origin(profile), "commit": environment.get("commit") or "", "file": file})
+        rows.append(
+            row
+            | {
+                "times": clocks.origin(profile),
+                "commit": environment.get("commit") or "",
+                "file": file,
+            }
+        )
         last[series] = profile
     return pd.DataFrame(rows)
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import ethos_u_board, operators
+from etprof.analysis import operators
 from etprof.analysis.attribution import Attribution, Kernel
+from etprof.delegates.ethos_u import board as ethos_u_board
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement, Trace
 from etprof.records.program import PORTABLE
@@ -32,7 +33,12 @@ _KERNEL = {
     **dict.fromkeys(["et_ms", "et_cycles", "p10_ms", "p90_ms", "start_ms", "start_cycles"], NAN),
     "instruction": 0,
 }
-_TORCH_OP = {"name": "", "layer": "", "module": "", **dict.fromkeys(["torch_ms", "p10_ms", "p90_ms", "start_ms"], NAN)}
+_TORCH_OP = {
+    "name": "",
+    "layer": "",
+    "module": "",
+    **dict.fromkeys(["torch_ms", "p10_ms", "p90_ms", "start_ms"], NAN),
+}
 
 Row = dict[str, Any]
 
@@ -40,7 +46,9 @@ Row = dict[str, Any]
 def frame(rows: Sequence[Row], blank: Row) -> pd.DataFrame:
     """A table with the columns of `blank` first, and their types even when it is empty."""
     table = pd.DataFrame([blank | row for row in rows] or [blank]).iloc[: len(rows)]
-    return table.astype({column: float for column, value in blank.items() if isinstance(value, float)})
+    return table.astype(
+        {column: float for column, value in blank.items() if isinstance(value, float)}
+    )
 
 
 def percentiles(samples: Sequence[Sequence[float]]) -> np.ndarray:
@@ -49,7 +57,9 @@ def percentiles(samples: Sequence[Sequence[float]]) -> np.ndarray:
         return np.full((len(samples), 3), NAN)
     values = np.array(samples, float)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return (np.nanpercentile if np.isnan(values).any() else np.percentile)(values, [10, 50, 90], axis=1).T
+        return (np.nanpercentile if np.isnan(values).any() else np.percentile)(
+            values, [10, 50, 90], axis=1
+        ).T
 
 
 def median(samples: Sequence[float]) -> float:
@@ -85,9 +95,23 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
             numbers[label] += 1
         event = kernel.event
         rows.append(
-            {"name": kernel.name, "layer": layer, "module": modules.get(layer, ""), "backend": kernel.backend}
-            | {"et_ms": middle * ms, "et_cycles": middle * cycles, "p10_ms": low * ms, "p90_ms": high * ms}
-            | {"start_ms": event.start * ms, "start_cycles": event.start * cycles, "instruction": event.instruction}
+            {
+                "name": kernel.name,
+                "layer": layer,
+                "module": modules.get(layer, ""),
+                "backend": kernel.backend,
+            }
+            | {
+                "et_ms": middle * ms,
+                "et_cycles": middle * cycles,
+                "p10_ms": low * ms,
+                "p90_ms": high * ms,
+            }
+            | {
+                "start_ms": event.start * ms,
+                "start_cycles": event.start * cycles,
+                "instruction": event.instruction,
+            }
             | event.details
             | board.get(event.instruction, {})
         )
@@ -96,20 +120,35 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
 
 def torch_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     rows = [
-        {"name": op.name, "layer": attribution.row(op.call), "module": op.module, "start_ms": op.start}
+        {
+            "name": op.name,
+            "layer": attribution.row(op.call),
+            "module": op.module,
+            "start_ms": op.start,
+        }
         | {"torch_ms": middle, "p10_ms": low, "p90_ms": high}
-        for op, (low, middle, high) in zip(measurement.eager, percentiles([op.durations for op in measurement.eager]))
+        for op, (low, middle, high) in zip(
+            measurement.eager, percentiles([op.durations for op in measurement.eager])
+        )
     ]
     return frame(rows, _TORCH_OP)
 
 
 def layer_table(
-    measurement: Measurement, attribution: Attribution, kernels: pd.DataFrame, torch_ops: pd.DataFrame
+    measurement: Measurement,
+    attribution: Attribution,
+    kernels: pd.DataFrame,
+    torch_ops: pd.DataFrame,
 ) -> pd.DataFrame:
     calls = {call.id: call for call in measurement.calls}
     own: dict[str, list[tuple[Kernel, float, float]]] = {}
-    for kernel, layer, ms, cycles in zip(attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]):
-        own[layer] = [*own.pop(layer, ()), (kernel, ms, cycles)]  # a layer's place in the run is where it ends
+    for kernel, layer, ms, cycles in zip(
+        attribution.kernels, kernels["layer"], kernels["et_ms"], kernels["et_cycles"]
+    ):
+        own[layer] = [
+            *own.pop(layer, ()),
+            (kernel, ms, cycles),
+        ]  # a layer's place in the run is where it ends
     eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
     errors, details = _errors(measurement, attribution), _details(kernels)
 
@@ -124,18 +163,32 @@ def layer_table(
             followers[anchor].append(lead)
 
     rows = []
-    for layer in [*followers[""], *(each for timed in list(own) for each in (timed, *followers[timed]))]:
-        row = _times(own[layer]) if layer in own else {"backend": attribution.untimed.get(layer, "")}
+    for layer in [
+        *followers[""],
+        *(each for timed in list(own) for each in (timed, *followers[timed])),
+    ]:
+        row = (
+            _times(own[layer]) if layer in own else {"backend": attribution.untimed.get(layer, "")}
+        )
         if layer in calls:
             group = [calls[member] for member in attribution.groups.get(layer, [layer])]
-            row |= _described(calls[layer], group) | errors.get(layer, {}) | {"torch_ms": eager.get(layer, NAN)}
+            row |= (
+                _described(calls[layer], group)
+                | errors.get(layer, {})
+                | {"torch_ms": eager.get(layer, NAN)}
+            )
             row["kind"] = "layer" if layer in attribution.groups else "removed"
         else:
             kernel = own[layer][0][0]
             kind = "overhead" if kernel.overhead else "unmatched"
             category = kind if kernel.overhead else operators.category(kernel.op)
             near = attribution.row(kernel.near)
-            row |= {"op": kernel.overhead or kernel.op, "category": category, "kind": kind, "near": near}
+            row |= {
+                "op": kernel.overhead or kernel.op,
+                "category": category,
+                "kind": kind,
+                "near": near,
+            }
         rows.append(row | details.get(layer, {}) | {"layer": layer})
     if measurement.trace:
         rows.append(_unaccounted(measurement.trace, kernels))
@@ -165,7 +218,11 @@ def _details(kernels: pd.DataFrame) -> dict[str, Row]:
         values = kernels[name].dropna()
         layer, weight = kernels["layer"][values.index], time[values.index]
         if not pd.api.types.is_numeric_dtype(values):
-            columns[name] = values[weight.sort_values(ascending=False, kind="stable").index].groupby(layer).first()
+            columns[name] = (
+                values[weight.sort_values(ascending=False, kind="stable").index]
+                .groupby(layer)
+                .first()
+            )
         elif name.endswith("_pct"):
             columns[name] = (values * weight).groupby(layer).sum() / weight.groupby(layer).sum()
         else:
@@ -194,7 +251,12 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Row:
         column: float(np.maximum(total * scale - kernels[column].sum(), 0))
         for column, scale in zip(("et_ms", "et_cycles"), scales(trace))
     }
-    return {"layer": UNACCOUNTED, "op": "unaccounted", "category": "overhead", "kind": "overhead"} | left
+    return {
+        "layer": UNACCOUNTED,
+        "op": "unaccounted",
+        "category": "overhead",
+        "kind": "overhead",
+    } | left
 
 
 def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Row]:
@@ -216,7 +278,15 @@ def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Row
     for lead, members in attribution.groups.items():
         if error := measured.get(members[-1]):
             worst = float(np.min(arriving[lead], initial=math.inf))
-            drop = worst - error.sqnr_db if math.isfinite(worst) and error.sqnr_db < math.inf else NAN
-            values = error.sqnr_db, drop, error.local_sqnr_db, error.backend_sqnr_db, error.max_abs_error
+            drop = (
+                worst - error.sqnr_db if math.isfinite(worst) and error.sqnr_db < math.inf else NAN
+            )
+            values = (
+                error.sqnr_db,
+                drop,
+                error.local_sqnr_db,
+                error.backend_sqnr_db,
+                error.max_abs_error,
+            )
             rows[lead] = dict(zip(ERRORS, values))
     return rows

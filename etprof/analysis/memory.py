@@ -13,7 +13,15 @@ LEFT_OUT = (
     "The plan covers tensors between instructions. It leaves out a delegate's own workspace and packed weights, "
     "so tensors inside a delegate do not appear."
 )
-_BLANK = {"layer": "", "module": "", "role": "", "bytes": 0, "first_use": 0, "last_use": 0, "at_peak": False}
+_BLANK = {
+    "layer": "",
+    "module": "",
+    "role": "",
+    "bytes": 0,
+    "first_use": 0,
+    "last_use": 0,
+    "at_peak": False,
+}
 _BLANK |= {"shape": None, "dtype": "", "memory": 0, "offset": 0}
 
 
@@ -55,8 +63,17 @@ def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
         call = "" if tensor.argument is None else writer(measurement, tensor.first, tensor.argument)
         layer = attribution.row(call)
         rows.append(
-            {"layer": layer, "module": modules.get(layer, ""), "role": tensor.role, "bytes": tensor.bytes}
-            | {"first_use": tensor.first, "last_use": tensor.last, "at_peak": tensor.first <= peak <= tensor.last}
+            {
+                "layer": layer,
+                "module": modules.get(layer, ""),
+                "role": tensor.role,
+                "bytes": tensor.bytes,
+            }
+            | {
+                "first_use": tensor.first,
+                "last_use": tensor.last,
+                "at_peak": tensor.first <= peak <= tensor.last,
+            }
             | {"shape": tensor.value.shape, "dtype": tensor.value.dtype}
             | {"memory": tensor.memory, "offset": tensor.offset}
         )

@@ -34,7 +34,9 @@ _CATEGORY_OF = {op: category for category, ops in _CATEGORIES.items() for op in 
 CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"})
 BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm_legit_no_training"})
 PADS = frozenset({"pad", "constant_pad_nd"})
-IDENTITIES = frozenset({"dropout", "feature_dropout", "contiguous", "clone", "alias", "detach", "to", "type_as"})
+IDENTITIES = frozenset(
+    {"dropout", "feature_dropout", "contiguous", "clone", "alias", "detach", "to", "type_as"}
+)
 
 
 def short_name(target: str) -> str:
@@ -55,7 +57,9 @@ def conversion(target: str) -> str:
     return "quantize" if op.startswith(("quantize_", "choose_qparams")) else ""
 
 
-def macs(op: str, inputs: Sequence[Shape | None], output: Shape | None, transposed: bool = False) -> float:
+def macs(
+    op: str, inputs: Sequence[Shape | None], output: Shape | None, transposed: bool = False
+) -> float:
     """Multiply-accumulates of a matrix operator; NaN for any other."""
     shapes = [shape for shape in inputs if shape]
     if output is None or len(shapes) < 2:
@@ -70,5 +74,7 @@ def macs(op: str, inputs: Sequence[Shape | None], output: Shape | None, transpos
         query, key, value = shapes[:3]
         return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     if op in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        return math.prod(shapes[0][:-1]) * sum(math.prod(shape) for shape in shapes[1:] if len(shape) == 2)
+        return math.prod(shapes[0][:-1]) * sum(
+            math.prod(shape) for shape in shapes[1:] if len(shape) == 2
+        )
     return math.nan

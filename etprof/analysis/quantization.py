@@ -11,9 +11,18 @@ from etprof.records.measurement import Measurement
 
 _BLANK = {
     **dict.fromkeys(["layer", "module", "tensor"], ""),
-    **{"scale": math.nan, "zero_point": 0, "low": math.nan, "high": math.nan, "levels_used": 0, "levels": 0},
+    **{
+        "scale": math.nan,
+        "zero_point": 0,
+        "low": math.nan,
+        "high": math.nan,
+        "levels_used": 0,
+        "levels": 0,
+    },
     **{"clipped_pct": math.nan, "shares_with": (), "joins": ()},
-    **dict.fromkeys(["seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db", "bulk", "bulk_sqnr_db"], math.nan),
+    **dict.fromkeys(
+        ["seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db", "bulk", "bulk_sqnr_db"], math.nan
+    ),
     **dict.fromkeys(["readers", "histogram"], ()),
 }
 
@@ -34,7 +43,16 @@ def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
         others = tuple(other for other in dict.fromkeys(sharing[tensor.group]) if other != name)
         rows.append(
             {column: value for column, value in vars(tensor).items() if column in _BLANK}
-            | {"layer": layer, "module": modules.get(layer, ""), "tensor": name, "clipped_pct": 100 * tensor.clipped}
-            | {"shares_with": others, "joins": layers(tensor.joins), "readers": layers(tensor.readers)}
+            | {
+                "layer": layer,
+                "module": modules.get(layer, ""),
+                "tensor": name,
+                "clipped_pct": 100 * tensor.clipped,
+            }
+            | {
+                "shares_with": others,
+                "joins": layers(tensor.joins),
+                "readers": layers(tensor.readers),
+            }
         )
     return frame(rows, _BLANK)

@@ -43,12 +43,21 @@ def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[
         if XNNPACK in record.delegates.values() and any(
             call.op.startswith("conv") and call.precision for call in calls
         ):
-            return ["XNNPACK stores the weights of convolutions as float32, so fp16 does not shrink them in the .pte."]
+            return [
+                "XNNPACK stores the weights of convolutions as float32, so fp16 does not shrink them in the .pte."
+            ]
         return []
     if not any(node.target.startswith(("quantized_decomposed", "torchao")) for node in record.edge):
-        return [f"The recipe {recipe.label} changed nothing: it quantized no operator of this model."]
+        return [
+            f"The recipe {recipe.label} changed nothing: it quantized no operator of this model."
+        ]
     matrix = [call for call in calls if call.macs > 0 and call.precision]
-    total, quantized = sum(c.macs for c in matrix), sum(c.macs for c in matrix if c.precision == "quantized")
+    total, quantized = (
+        sum(c.macs for c in matrix),
+        sum(c.macs for c in matrix if c.precision == "quantized"),
+    )
     if 100 * quantized < _LITTLE_PCT * total:
-        return [f"The recipe {recipe.label} changed little: it quantized {100 * quantized / total:.0f}% of the MACs."]
+        return [
+            f"The recipe {recipe.label} changed little: it quantized {100 * quantized / total:.0f}% of the MACs."
+        ]
     return []

@@ -20,11 +20,16 @@ class Search:
     """`modules` are those with quantized operators of their own. Keeping one in float keeps all under it too."""
 
     def __init__(
-        self, modules: Sequence[str], calls: Sequence[Call], simulate: Callable[[Collection[str]], float]
+        self,
+        modules: Sequence[str],
+        calls: Sequence[Call],
+        simulate: Callable[[Collection[str]], float],
     ) -> None:
         self._modules, self._sqnr = frozenset(modules), cache(simulate)
         self._order = list(modules)
-        self._under: dict[str, set[str]] = defaultdict(set)  # of `modules`, by each one and each of its ancestors
+        self._under: dict[str, set[str]] = defaultdict(
+            set
+        )  # of `modules`, by each one and each of its ancestors
         for module in modules:
             for ancestor in _lineage(module):
                 self._under[ancestor].add(module)
@@ -35,7 +40,9 @@ class Search:
     def sensitivity(self) -> tuple[Sensitivity, ...]:
         """For every module that holds something quantized, the most gain first."""
         # The root has a row only for operators of its own.
-        names = dict.fromkeys(name for module in self._order for name in _lineage(module)[1:] or [""])
+        names = dict.fromkeys(
+            name for module in self._order for name in _lineage(module)[1:] or [""]
+        )
         macs: Counter[str] = Counter()
         for module, count in self._macs.items():
             macs.update(dict.fromkeys(_lineage(module), count))
@@ -43,7 +50,15 @@ class Search:
         for name in names:
             under = frozenset(self._under[name])
             kept = self._sqnr(self._modules - under)
-            rows.append(Sensitivity(name, self._sqnr(under), kept, kept - start if kept != start else 0.0, macs[name]))
+            rows.append(
+                Sensitivity(
+                    name,
+                    self._sqnr(under),
+                    kept,
+                    kept - start if kept != start else 0.0,
+                    macs[name],
+                )
+            )
         return tuple(sorted(rows, key=lambda row: (-row.gain_db, row.alone_sqnr_db)))
 
     def cheapest(self, target_db: float) -> list[Trial]:
@@ -70,7 +85,9 @@ class Search:
 
     def trial(self, quantized: frozenset[str]) -> Trial:
         kept = self._modules - quantized
-        in_float, whole = (sum(self._macs[module] for module in each) for each in (kept, self._modules))
+        in_float, whole = (
+            sum(self._macs[module] for module in each) for each in (kept, self._modules)
+        )
         return Trial(self._shortest(kept), 100 * in_float / (whole or 1), self._sqnr(quantized))
 
     def everything(self) -> Trial:
@@ -80,4 +97,8 @@ class Search:
         """The same set in few names: a block stands for its parts if all of them are kept."""
         blocks = {name for name, under in self._under.items() if len(under) > 1 and under <= kept}
         modules = (module for module in self._order if module in kept)
-        return tuple(dict.fromkeys(next((up for up in _lineage(each) if up in blocks), each) for each in modules))
+        return tuple(
+            dict.fromkeys(
+                next((up for up in _lineage(each) if up in blocks), each) for each in modules
+            )
+        )

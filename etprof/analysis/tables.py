@@ -55,9 +55,16 @@ class Tables:
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
-        rows = [{"output": o.name, "shape": o.shape, "dtype": o.dtype} | o.metrics for o in self.measurement.outputs]
+        rows = [
+            {"output": o.name, "shape": o.shape, "dtype": o.dtype} | o.metrics
+            for o in self.measurement.outputs
+        ]
         table = layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
-        return table.astype(dict.fromkeys(table.columns.intersection(["samples", "worst_sample", "non_finite"]), int))
+        return table.astype(
+            dict.fromkeys(
+                table.columns.intersection(["samples", "worst_sample", "non_finite"]), int
+            )
+        )
 
     @cached_property
     def quantization(self) -> pd.DataFrame:
@@ -87,7 +94,11 @@ class Tables:
 
     @cached_property
     def notes(self) -> list[str]:
-        return [*self.measurement.notes, *self.attribution.notes, *summary.gaps(self.measurement, self.layers)]
+        return [
+            *self.measurement.notes,
+            *self.attribution.notes,
+            *summary.gaps(self.measurement, self.layers),
+        ]
 
     @property
     def timing_source(self) -> str:
@@ -115,20 +126,38 @@ class Tables:
 
     @cached_property
     def _row_ids(self) -> dict[str, str]:
-        return {each: row for row, fused in zip(self.layers["layer"], self.layers["fused"]) for each in (row, *fused)}
+        return {
+            each: row
+            for row, fused in zip(self.layers["layer"], self.layers["fused"])
+            for each in (row, *fused)
+        }
 
     def _only_layer(self, module: str) -> str:
-        rows = list(dict.fromkeys(self._row_ids[call.id] for call in self.measurement.calls if call.module == module))
+        rows = list(
+            dict.fromkeys(
+                self._row_ids[call.id] for call in self.measurement.calls if call.module == module
+            )
+        )
         if len(rows) != 1:
-            cause = f"module {module!r} has {len(rows)} layers: {rows[:8]}" if rows else f"there is no layer {module!r}"
-            raise EtprofError("Finding the layer", cause, "an id from the `layer` column of `layers`")
+            cause = (
+                f"module {module!r} has {len(rows)} layers: {rows[:8]}"
+                if rows
+                else f"there is no layer {module!r}"
+            )
+            raise EtprofError(
+                "Finding the layer", cause, "an id from the `layer` column of `layers`"
+            )
         return rows[0]
 
     def run_times(self, layer: str, side: str = "et") -> np.ndarray:
         """A layer's time in each traced run: the runtime's in `unit`, or with `side="torch"` PyTorch's in ms."""
         layer = self.layer_of(layer)
         if side == "torch":
-            series = [op.durations for op, own in zip(self.measurement.eager, self.torch_ops["layer"]) if own == layer]
+            series = [
+                op.durations
+                for op, own in zip(self.measurement.eager, self.torch_ops["layer"])
+                if own == layer
+            ]
             return np.sum(series, axis=0) if series else np.zeros(0)
         kernels = zip(self.attribution.kernels, self.kernels["layer"])
         series = [kernel.event.durations for kernel, own in kernels if own == layer]
@@ -137,4 +166,6 @@ class Tables:
 
 
 def _records(records: tuple[Any, ...], kind: type) -> pd.DataFrame:
-    return pd.DataFrame([asdict(record) for record in records], columns=[each.name for each in fields(kind)])
+    return pd.DataFrame(
+        [asdict(record) for record in records], columns=[each.name for each in fields(kind)]
+    )

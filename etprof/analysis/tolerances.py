@@ -24,11 +24,16 @@ def tolerances(profile: Tables, *, atol: float, rtol: float) -> pd.DataFrame:
             raise EtprofError(_STAGE, f"{name} is {value!r}", "a finite number from 0")
     if not isinstance(profile, Tables):
         raise EtprofError(
-            _STAGE, f"it takes a profile, not a {type(profile).__name__}", "etprof.profile or etprof.load"
+            _STAGE,
+            f"it takes a profile, not a {type(profile).__name__}",
+            "etprof.profile or etprof.load",
         )
     if not profile.measurement.outputs:
         raise EtprofError(_STAGE, "this profile has no errors", "profile with the float model")
-    rows = [{"output": each.name} | _judged(each.metrics, atol, rtol) for each in profile.measurement.outputs]
+    rows = [
+        {"output": each.name} | _judged(each.metrics, atol, rtol)
+        for each in profile.measurement.outputs
+    ]
     return pd.DataFrame(rows).set_index("output")
 
 
@@ -39,19 +44,33 @@ def _judged(metrics: dict[str, float], atol: float, rtol: float) -> dict[str, An
         return {"can_tighten": False, "atol": math.nan, "rtol": math.nan, "advice": advice}
     # The suggested pair passes, and so does the largest error as atol alone. So does every pair between those two.
     weight = min(rtol / safe_rtol, 1) if safe_rtol else 1
-    least = weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"], min(rtol, safe_rtol)
+    least = (
+        weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"],
+        min(rtol, safe_rtol),
+    )
     pair = tuple(map(_rounded_up, least))
     if least[0] > atol:
         pair = _rounded_up(safe_atol), _rounded_up(safe_rtol)
         advice = "The present pair may fail, or has little margin. atol={:g}, rtol={:g} passes."
-        return {"can_tighten": False, "atol": pair[0], "rtol": pair[1], "advice": advice.format(*pair)}
+        return {
+            "can_tighten": False,
+            "atol": pair[0],
+            "rtol": pair[1],
+            "advice": advice.format(*pair),
+        }
     pair = min(pair[0], atol), min(pair[1], rtol)
     tighter = pair != (atol, rtol)
-    advice = "Tighten to atol={:g}, rtol={:g}.".format(*pair) if tighter else "The present pair is as tight as is safe."
+    advice = (
+        "Tighten to atol={:g}, rtol={:g}.".format(*pair)
+        if tighter
+        else "The present pair is as tight as is safe."
+    )
     return {"can_tighten": tighter, "atol": pair[0], "rtol": pair[1], "advice": advice}
 
 
 def _rounded_up(value: float) -> float:
     """To two digits, which people can copy."""
     near = float(f"{value:.1e}")
-    return near if near >= value else float(f"{near + 10 ** (math.floor(math.log10(value)) - 1):.1e}")
+    return (
+        near if near >= value else float(f"{near + 10 ** (math.floor(math.log10(value)) - 1):.1e}")
+    )

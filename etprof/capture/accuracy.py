@@ -14,7 +14,9 @@ from etprof.capture.layer_errors import LayerErrors
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Output
 
-_ROUNDING_DB = 100  # two float programs that differ only in the order of a sum agree at least this well
+_ROUNDING_DB = (
+    100  # two float programs that differ only in the order of a sum agree at least this well
+)
 
 
 class Outputs:
@@ -24,7 +26,9 @@ class Outputs:
         self._metrics = metrics
         self._found: dict[str, tuple[OutputMetrics, np.ndarray]] = {}
 
-    def add(self, expected: Sequence[tuple[str, Any]], actual: Sequence[Any], label: Any = None) -> None:
+    def add(
+        self, expected: Sequence[tuple[str, Any]], actual: Sequence[Any], label: Any = None
+    ) -> None:
         """A program that writes to its inputs returns them first, so outputs pair from the end."""
         advice = "pass as reference= the model that the program was exported from"
         if len(actual) < len(expected):  # some exports drop an output that is None
@@ -41,10 +45,13 @@ class Outputs:
                 raise EtprofError("Comparing the outputs", cause, advice)
             sums, _ = self._found.setdefault(name, (OutputMetrics(self._metrics), got))
             with stage(
-                "Computing the metrics", "give metrics= functions of (reference, actual) arrays that return a number"
+                "Computing the metrics",
+                "give metrics= functions of (reference, actual) arrays that return a number",
             ):
                 sums.add(
-                    reference, got.reshape(reference.shape), None if label is None else np.asarray(to_numpy(label))
+                    reference,
+                    got.reshape(reference.shape),
+                    None if label is None else np.asarray(to_numpy(label)),
                 )
 
     def result(self) -> tuple[Output, ...]:
@@ -59,10 +66,14 @@ class Probe:
     runner: Runner
     errors: LayerErrors
     failure: str = ""  # why its tensors cannot be trusted
-    agreement: Noise = field(default_factory=Noise)  # of its final outputs with the shipped program's
+    agreement: Noise = field(
+        default_factory=Noise
+    )  # of its final outputs with the shipped program's
 
 
-def run(subject: Subject, samples: Iterable[Batch], runner: Runner) -> Iterator[tuple[Batch, list[Any]]]:
+def run(
+    subject: Subject, samples: Iterable[Batch], runner: Runner
+) -> Iterator[tuple[Batch, list[Any]]]:
     """Each sample with the program's outputs for it."""
     for batch in samples:
         yield batch, _outputs(subject, runner, batch)
@@ -75,7 +86,10 @@ def _outputs(subject: Subject, runner: Runner, batch: Batch) -> list[Any]:
 
 
 def measure(
-    subject: Subject, shipped: Iterable[tuple[Batch, list[Any]]], probe: Probe | None, metrics: Mapping[str, Metric]
+    subject: Subject,
+    shipped: Iterable[tuple[Batch, list[Any]]],
+    probe: Probe | None,
+    metrics: Mapping[str, Metric],
 ) -> tuple[Output, ...]:
     outputs = Outputs(metrics)
     for batch, actual in shipped:

@@ -21,11 +21,15 @@ def compiled(model: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo caches by code object, and gives up on one after a few models.
     forward.__code__ = forward.__code__.replace()
     # With one thread it starts no pool of compiler processes, which would outlive the call.
-    made: Callable[..., Any] = torch.compile(forward, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    made: Callable[..., Any] = torch.compile(
+        forward, fullgraph=True, dynamic=False, options={"compile_threads": 1}
+    )
     return made
 
 
-def dynamic_int8(model: torch.nn.Module, recipe: Recipe, calls: Sequence[Call]) -> tuple[torch.nn.Module, float]:
+def dynamic_int8(
+    model: torch.nn.Module, recipe: Recipe, calls: Sequence[Call]
+) -> tuple[torch.nn.Module, float]:
     """A copy with torchao's dynamic int8, which has kernels for `nn.Linear` alone, and its percentage of the MACs."""
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 

@@ -19,13 +19,17 @@ from etprof.capture.export import Subject
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
 
-_PROFILED_SHARE = 0.4  # of the runs; reading the profiler's events can cost more than running the model
+_PROFILED_SHARE = (
+    0.4  # of the runs; reading the profiler's events can cost more than running the model
+)
 _RUN, _MODULE = "etprof run", "etprof module "
 
 Run = list[tuple[str, str, float, float]]  # module, operator, start and duration in ms
 
 
-def timer(subject: Subject, model: Callable[..., Any] | None = None) -> Callable[[int], list[float]]:
+def timer(
+    subject: Subject, model: Callable[..., Any] | None = None
+) -> Callable[[int], list[float]]:
     """A function that times `count` runs of the subject, or of `model` on its example, after one that warms up."""
 
     def timed(count: int) -> list[float]:
@@ -87,7 +91,13 @@ class Profiler:
         def around(node: torch.fx.Node) -> Any:
             return torch.profiler.record_function(_MODULE + graph.module_of(node))
 
-        graph.run(self._subject.program, batch.flat(), lambda _, value: value, self._subject.stateful, around)
+        graph.run(
+            self._subject.program,
+            batch.flat(),
+            lambda _, value: value,
+            self._subject.stateful,
+            around,
+        )
 
     @contextmanager
     def _module_ranges(self) -> Iterator[None]:
@@ -96,13 +106,18 @@ class Profiler:
 
         def enter(module: torch.nn.Module, _: Any) -> None:
             name = self._names.get(id(module))
-            ranges.append(None if name is None else torch.profiler.record_function(_MODULE + name).__enter__())
+            ranges.append(
+                None if name is None else torch.profiler.record_function(_MODULE + name).__enter__()
+            )
 
         def leave(*_: Any) -> None:
             if opened := ranges.pop():
                 opened.__exit__(None, None, None)
 
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+        with (
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave),
+        ):
             yield
 
     @staticmethod
@@ -120,9 +135,16 @@ class Profiler:
                 run_start, run_end = start, end
             elif name.startswith(_MODULE):
                 modules.append((end, name.removeprefix(_MODULE)))
-            elif "::" in name and not name.startswith("profiler::") and busy_until <= start < run_end:
+            elif (
+                "::" in name and not name.startswith("profiler::") and busy_until <= start < run_end
+            ):
                 runs[-1].append(
-                    (modules[-1][1] if modules else "", name, (start - run_start) / 1e6, (end - start) / 1e6)
+                    (
+                        modules[-1][1] if modules else "",
+                        name,
+                        (start - run_start) / 1e6,
+                        (end - start) / 1e6,
+                    )
                 )
                 busy_until = end
         return runs
@@ -133,10 +155,21 @@ class Profiler:
         seen = Counter(paths).most_common(1)[0][0]
         if not seen:
             return ()
-        times = np.array([[op[2:] for op in run] for run, path in zip(self._runs, paths) if path == seen])
-        ids, modules = eager.match(seen, calls, self._aliases), {call.id: call.module for call in calls}
+        times = np.array(
+            [[op[2:] for op in run] for run, path in zip(self._runs, paths) if path == seen]
+        )
+        ids, modules = (
+            eager.match(seen, calls, self._aliases),
+            {call.id: call.module for call in calls},
+        )
         starts = np.median(times[:, :, 0], axis=0).tolist()
         return tuple(
-            EagerOp(name, modules.get(call, module), call, tuple(times[:, index, 1].tolist()), starts[index])
+            EagerOp(
+                name,
+                modules.get(call, module),
+                call,
+                tuple(times[:, index, 1].tolist()),
+                starts[index],
+            )
             for index, ((module, name), call) in enumerate(zip(seen, ids))
         )

@@ -37,15 +37,22 @@ class Subject:
     def __post_init__(self) -> None:
         self._snapshot, self.stateful = state.Snapshot(self.model), True
         batch = self.example.copy()
-        with stage("Running the model in PyTorch", "check that model(*args, **kwargs) runs on the example input"):
+        with stage(
+            "Running the model in PyTorch",
+            "check that model(*args, **kwargs) runs on the example input",
+        ):
             try:
                 self.model(*batch.args, **batch.kwargs)
             finally:
                 self.stateful = self._snapshot.restore()
         pairs = zip(batch.tensors(), self.example.tensors())
-        self.writes_inputs = any(not torch.equal(after.nan_to_num(), before.nan_to_num()) for after, before in pairs)
+        self.writes_inputs = any(
+            not torch.equal(after.nan_to_num(), before.nan_to_num()) for after, before in pairs
+        )
         if self.stateful:
-            self.notes.append("The model keeps state. Errors are measured from its initial state on both sides.")
+            self.notes.append(
+                "The model keeps state. Errors are measured from its initial state on both sides."
+            )
 
     def reset(self) -> None:
         if self.stateful:
@@ -56,12 +63,17 @@ class Subject:
         batch = batch.copy()
         with stage("Running the model in PyTorch", "check that the model runs on every sample"):
             found = inputs.named_leaves(self.model(*batch.args, **batch.kwargs))
-        found = [(name, value.clone() if isinstance(value, torch.Tensor) else value) for name, value in found]
+        found = [
+            (name, value.clone() if isinstance(value, torch.Tensor) else value)
+            for name, value in found
+        ]
         self.reset()
         return found
 
     def data(self, name: str, source: Any, dynamic: bool = False) -> Data:
-        return Data(name, source, self.example, inputs.parameter_names(self.model), dynamic or self.dynamic)
+        return Data(
+            name, source, self.example, inputs.parameter_names(self.model), dynamic or self.dynamic
+        )
 
     @property
     def dynamic(self) -> bool:
@@ -73,7 +85,9 @@ class Subject:
 
         def dense(tensor: torch.Tensor) -> torch.Tensor:
             last = self.channels_last and tensor.ndim == 4
-            return tensor.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+            return tensor.clone(
+                memory_format=torch.channels_last if last else torch.contiguous_format
+            )
 
         return self.example.map(dense)
 
@@ -87,12 +101,17 @@ class Subject:
                 program = self.export(self.model, self.tracing_example)
         graph.claim_branches(program)
         hints = inputs.leaves(self.dynamic_shapes)
-        if any(isinstance(hint, type(Dim.AUTO)) and hint.type.name != "STATIC" and hint.max is None for hint in hints):
+        if any(
+            isinstance(hint, type(Dim.AUTO)) and hint.type.name != "STATIC" and hint.max is None
+            for hint in hints
+        ):
             self.notes.append(
                 "With Dim.AUTO or Dim.DYNAMIC the example's size is the largest that the program accepts. "
                 "Use Dim(name, max=...) to allow more."
             )
-        if not self.channels_last and any(t.ndim == 4 and not t.is_contiguous() for t in self.example.tensors()):
+        if not self.channels_last and any(
+            t.ndim == 4 and not t.is_contiguous() for t in self.example.tensors()
+        ):
             self.notes.append(
                 "The program takes its input in contiguous layout. For channels_last, use "
                 "etprof.Recipe(options={'channels_last': True})."
@@ -112,13 +131,25 @@ class Subject:
 
 def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
     """The dynamic shapes of `program`, for exporting a graph made from it, whose arguments have other names."""
-    values = [node.meta.get("val") for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    values = [
+        node.meta.get("val")
+        for node in program.graph.nodes
+        if node.name in program.graph_signature.user_inputs
+    ]
     shapes = torch.export.ShapesCollection()
-    for tensor, value in zip(example.tensors(), (each for each in values if isinstance(each, torch.Tensor))):
-        sizes = {axis: size.node.expr for axis, size in enumerate(value.shape) if not isinstance(size, int)}
+    for tensor, value in zip(
+        example.tensors(), (each for each in values if isinstance(each, torch.Tensor))
+    ):
+        sizes = {
+            axis: size.node.expr
+            for axis, size in enumerate(value.shape)
+            if not isinstance(size, int)
+        }
         bounds = {axis: program.range_constraints.get(size) for axis, size in sizes.items()}
         shapes[tensor] = {
-            axis: Dim.AUTO(min=int(b.lower), max=int(b.upper)) if b and b.upper.is_Integer else Dim.AUTO
+            axis: Dim.AUTO(min=int(b.lower), max=int(b.upper))
+            if b and b.upper.is_Integer
+            else Dim.AUTO
             for axis, b in bounds.items()
         }
     return shapes
@@ -130,7 +161,9 @@ def _contiguous_weights(model: torch.nn.Module) -> Iterator[None]:
     with state.preserved(model):
         copies: dict[int, torch.nn.Parameter] = {}
         for module in model.modules():
-            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            for name, weight in list(
+                module.named_parameters(recurse=False, remove_duplicate=False)
+            ):
                 if not weight.is_contiguous():
                     dense = torch.nn.Parameter(weight.contiguous(), weight.requires_grad)
                     setattr(module, name, copies.setdefault(id(weight), dense))
@@ -138,7 +171,9 @@ def _contiguous_weights(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def subject(model: Any, example: Batch | None, title: str = "", **options: Any) -> Iterator[Subject]:
+def subject(
+    model: Any, example: Batch | None, title: str = "", **options: Any
+) -> Iterator[Subject]:
     """`model`, an `nn.Module` or an `ExportedProgram`, ready to measure. Afterwards it is as it was."""
     notes, given = [], model if isinstance(model, ExportedProgram) else None
     if given:
@@ -146,20 +181,32 @@ def subject(model: Any, example: Batch | None, title: str = "", **options: Any) 
             example = inputs.example(*given.example_inputs)
             notes.append("No inputs were given, so the exported program's own example was used.")
         keywords = given.call_spec.in_spec.child(1).context
-        if example and example.kwargs.keys() == {*keywords}:  # the graph takes them in the order that export saw
+        if example and example.kwargs.keys() == {
+            *keywords
+        }:  # the graph takes them in the order that export saw
             example = Batch(example.args, {name: example.kwargs[name] for name in keywords})
-        with stage("Reading the exported program", "export the model again with this version of torch"):
+        with stage(
+            "Reading the exported program", "export the model again with this version of torch"
+        ):
             model = given.module()
-        notes.append("PyTorch's times are those of the exported graph. Pass the nn.Module to time the model itself.")
+        notes.append(
+            "PyTorch's times are those of the exported graph. Pass the nn.Module to time the model itself."
+        )
     if not isinstance(model, torch.nn.Module):
         advice = "pass an nn.Module, an ExportedProgram, a lowered program, or a path to a .pt2, .pte or .bpte"
         raise EtprofError("Reading the model", f"it is a {type(model).__name__}", advice)
     if example is None:
-        raise EtprofError("Reading the inputs", "there is no example input", "pass args=, as in profile(model, (x,))")
+        raise EtprofError(
+            "Reading the inputs",
+            "there is no example input",
+            "pass args=, as in profile(model, (x,))",
+        )
     with state.preserved(model):
         if not given:
             if any(module.training for module in model.modules()):
-                notes.append("The model was in train mode. It was profiled in eval mode, and left as it was.")
+                notes.append(
+                    "The model was in train mode. It was profiled in eval mode, and left as it was."
+                )
             model.eval()
         title = title or ("exported program" if given else type(model).__name__)
         yield Subject(model, example, title, given=given, notes=notes, **options)

@@ -60,15 +60,23 @@ def example(args: Any, kwargs: Mapping[str, Any] | None) -> Batch | None:
     """A private copy of the user's example, or None if there is none."""
     if args is None and not kwargs:
         return None
-    if isinstance(args, Mapping) and not isinstance(args, dict) and not kwargs:  # a tokenizer's output
+    if (
+        isinstance(args, Mapping) and not isinstance(args, dict) and not kwargs
+    ):  # a tokenizer's output
         args, kwargs = (), args
     if not isinstance(kwargs or {}, Mapping):
-        raise EtprofError("Reading the inputs", f"kwargs is a {type(kwargs).__name__}", "pass a dict of keyword inputs")
+        raise EtprofError(
+            "Reading the inputs",
+            f"kwargs is a {type(kwargs).__name__}",
+            "pass a dict of keyword inputs",
+        )
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     batch = Batch(args, dict(kwargs or {})).map(torch.tensor, np.ndarray)
     if elsewhere := {str(tensor.device) for tensor in batch.tensors()} - {"cpu"}:
         raise EtprofError(
-            "Reading the inputs", f"an input is on {min(elsewhere)}", "move the model and inputs to the CPU"
+            "Reading the inputs",
+            f"an input is on {min(elsewhere)}",
+            "move the model and inputs to the CPU",
         )
     return batch.map(lambda tensor: tensor.detach().clone())
 
@@ -79,11 +87,18 @@ def made_up(method: Method) -> Batch:
 
     def value(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         floating = dtype.is_floating_point
-        return torch.randn(shape, generator=generator).to(dtype) if floating else torch.zeros(shape, dtype=dtype)
+        return (
+            torch.randn(shape, generator=generator).to(dtype)
+            if floating
+            else torch.zeros(shape, dtype=dtype)
+        )
 
     with stage("Making up inputs", "pass args="):
         return Batch(
-            tuple(v.frozen if v.shape is None else value(v.shape, getattr(torch, v.dtype)) for v in method.inputs)
+            tuple(
+                v.frozen if v.shape is None else value(v.shape, getattr(torch, v.dtype))
+                for v in method.inputs
+            )
         )
 
 
@@ -93,24 +108,40 @@ def ordered(batch: Batch, method: Method) -> Batch:
         return batch
     if batch.kwargs.keys() != {*method.keywords}:
         cause = f"the program was exported with the keywords {list(method.keywords)}, and got {list(batch.kwargs)}"
-        raise EtprofError("Reading the inputs", cause, "pass the inputs as they were passed to export")
+        raise EtprofError(
+            "Reading the inputs", cause, "pass the inputs as they were passed to export"
+        )
     return Batch(batch.args, {name: batch.kwargs[name] for name in method.keywords})
 
 
 def parameter_names(model: Any) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values() if hasattr(model, "forward") else ()
+    parameters = (
+        inspect.signature(model.forward).parameters.values() if hasattr(model, "forward") else ()
+    )
     return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 class Data:
     """Any iterable of batches, fitted to the example as it is read. A one-shot iterator is read only once."""
 
-    def __init__(self, name: str, source: Any, like: Batch, names: Sequence[str], dynamic: bool) -> None:
+    def __init__(
+        self, name: str, source: Any, like: Batch, names: Sequence[str], dynamic: bool
+    ) -> None:
         if isinstance(source, torch.Tensor | np.ndarray | Mapping):
             source = [source]
-        if isinstance(source, str | bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-            raise EtprofError(f"Reading {name}", f"it is a {type(source).__name__}", "pass an iterable of batches")
-        self._name, self._source, self._like, self._names, self._dynamic = name, source, like, names, dynamic
+        if isinstance(source, str | bytes) or not (
+            isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        ):
+            raise EtprofError(
+                f"Reading {name}", f"it is a {type(source).__name__}", "pass an iterable of batches"
+            )
+        self._name, self._source, self._like, self._names, self._dynamic = (
+            name,
+            source,
+            like,
+            names,
+            dynamic,
+        )
         self._head: list[Batch] = []
         self._rest: Iterator[Batch] | None = self._read() if isinstance(source, Iterator) else None
         self._spool: Any = None
@@ -119,7 +150,10 @@ class Data:
     def first(self) -> list[Batch]:
         """The first few batches, which iterating still gives."""
         if not self._head:
-            self._head = [batch.copy() for batch in itertools.islice(self._rest or self._read(), DEFAULT_SAMPLES)]
+            self._head = [
+                batch.copy()
+                for batch in itertools.islice(self._rest or self._read(), DEFAULT_SAMPLES)
+            ]
         return self._head
 
     def make_repeatable(self) -> None:
@@ -139,24 +173,47 @@ class Data:
 
     def _read(self) -> Iterator[Batch]:
         count = self.dropped = 0
-        with stage(f"Reading {self._name}", "pass an iterable of batches, each shaped like the example input"):
+        with stage(
+            f"Reading {self._name}",
+            "pass an iterable of batches, each shaped like the example input",
+        ):
             for number, item in enumerate(self._source):
-                for batch in self._sized(self._arranged(item, number).map(torch.tensor, np.ndarray), number):
+                for batch in self._sized(
+                    self._arranged(item, number).map(torch.tensor, np.ndarray), number
+                ):
                     count += 1
                     yield batch
         if not count:
-            cause = "no batch is as large as the example" if self.dropped else "it is empty, or was already used up"
-            raise EtprofError(f"Reading {self._name}", cause, "pass at least one batch shaped like the example input")
+            cause = (
+                "no batch is as large as the example"
+                if self.dropped
+                else "it is empty, or was already used up"
+            )
+            raise EtprofError(
+                f"Reading {self._name}",
+                cause,
+                "pass at least one batch shaped like the example input",
+            )
 
     def _wrong(self, number: int, cause: str) -> EtprofError:
-        return EtprofError(f"Reading {self._name}", f"batch {number} {cause}", "pass batches shaped like the example")
+        return EtprofError(
+            f"Reading {self._name}",
+            f"batch {number} {cause}",
+            "pass batches shaped like the example",
+        )
 
     def _arranged(self, item: Any, number: int) -> Batch:
         """`item` with the example's split into positional and keyword arguments. Constants may be left out."""
         like = self._like
-        positional = [self._names[i] if i < len(self._names) else f"#{i}" for i in range(len(like.args))]
+        positional = [
+            self._names[i] if i < len(self._names) else f"#{i}" for i in range(len(like.args))
+        ]
         slots = dict(zip(positional, like.args)) | like.kwargs
-        needed = [name for name, value in slots.items() if any(isinstance(v, torch.Tensor) for v in leaves(value))]
+        needed = [
+            name
+            for name, value in slots.items()
+            if any(isinstance(v, torch.Tensor) for v in leaves(value))
+        ]
         if (
             isinstance(item, tuple | list)
             and len(item) == 2
@@ -168,22 +225,39 @@ class Data:
             given = dict(item)
         else:
             items = list(item) if isinstance(item, tuple | list) else [item]
-            order = sorted(slots, key=lambda name: self._names.index(name) if name in self._names else len(self._names))
+            order = sorted(
+                slots,
+                key=lambda name: (
+                    self._names.index(name) if name in self._names else len(self._names)
+                ),
+            )
             # With constants in the example, one item more than its tensors is a label unless it is that constant.
             whole = len(items) >= len(order) and all(
-                name in needed or not isinstance(value, torch.Tensor) for name, value in zip(order, items)
+                name in needed or not isinstance(value, torch.Tensor)
+                for name, value in zip(order, items)
             )
             order = order if whole else [name for name in order if name in needed]
-            if not len(order) <= len(items) <= len(order) + 1 or (isinstance(item, Mapping) and len(needed) > 1):
-                raise self._wrong(number, f"has {len(items)} items, and the model takes {', '.join(needed)}")
+            if not len(order) <= len(items) <= len(order) + 1 or (
+                isinstance(item, Mapping) and len(needed) > 1
+            ):
+                raise self._wrong(
+                    number, f"has {len(items)} items, and the model takes {', '.join(needed)}"
+                )
             given = dict(zip([*order, "#label"], items))
         extra = [name for name in given if name not in slots]
         labels = [name for name in extra if "label" in name] or extra
         if len(labels) > 1:
-            raise self._wrong(number, f"has {', '.join(extra)}, which the example does not; only one can be a label")
+            raise self._wrong(
+                number,
+                f"has {', '.join(extra)}, which the example does not; only one can be a label",
+            )
         values = slots | given
         label = given[labels[0]] if labels else None
-        return Batch(tuple(values[name] for name in positional), {name: values[name] for name in like.kwargs}, label)
+        return Batch(
+            tuple(values[name] for name in positional),
+            {name: values[name] for name in like.kwargs},
+            label,
+        )
 
     def _sized(self, batch: Batch, number: int) -> Iterator[Batch]:
         """A program has the example's batch size, so a larger batch is cut into pieces of that size."""
@@ -194,17 +268,30 @@ class Data:
         for got, wanted in zip(batch.flat(), self._like.flat()):
             if isinstance(wanted, torch.Tensor) and getattr(got, "dtype", None) != wanted.dtype:
                 raise self._wrong(
-                    number, f"has {getattr(got, 'dtype', type(got).__name__)} where the example has {wanted.dtype}"
+                    number,
+                    f"has {getattr(got, 'dtype', type(got).__name__)} where the example has {wanted.dtype}",
                 )
-            if not isinstance(wanted, torch.Tensor) and (isinstance(got, torch.Tensor) or got != wanted):
-                raise self._wrong(number, f"has {got!r} where export fixed the example's {wanted!r}")
+            if not isinstance(wanted, torch.Tensor) and (
+                isinstance(got, torch.Tensor) or got != wanted
+            ):
+                raise self._wrong(
+                    number, f"has {got!r} where export fixed the example's {wanted!r}"
+                )
         pairs = list(zip(batch.tensors(), self._like.tensors()))
-        if all(got.shape == wanted.shape or (self._dynamic and got.ndim == wanted.ndim) for got, wanted in pairs):
+        if all(
+            got.shape == wanted.shape or (self._dynamic and got.ndim == wanted.ndim)
+            for got, wanted in pairs
+        ):
             yield batch
-        elif all((1, *got.shape) == wanted.shape for got, wanted in pairs):  # one item of a data set
+        elif all(
+            (1, *got.shape) == wanted.shape for got, wanted in pairs
+        ):  # one item of a data set
             yield batch.map(lambda tensor: tensor[None])
         elif (
-            all(got.ndim == wanted.ndim > 0 and got.shape[1:] == wanted.shape[1:] for got, wanted in pairs)
+            all(
+                got.ndim == wanted.ndim > 0 and got.shape[1:] == wanted.shape[1:]
+                for got, wanted in pairs
+            )
             and len(sizes := {(len(got), len(wanted)) for got, wanted in pairs}) == 1
         ):
             rows, size = sizes.pop()
@@ -212,7 +299,11 @@ class Data:
             for start in range(0, rows - size + 1, size):
                 part = slice(start, start + size)
                 piece = batch.map(lambda tensor: tensor[part])  # noqa: B023
-                yield Batch(piece.args, piece.kwargs, batch.label[part] if np.ndim(batch.label) else None)
+                yield Batch(
+                    piece.args, piece.kwargs, batch.label[part] if np.ndim(batch.label) else None
+                )
         else:
             got, wanted = next(pair for pair in pairs if pair[0].shape != pair[1].shape)
-            raise self._wrong(number, f"has shape {list(got.shape)} where the example has {list(wanted.shape)}")
+            raise self._wrong(
+                number, f"has shape {list(got.shape)} where the example has {list(wanted.shape)}"
+            )

@@ -24,7 +24,11 @@ class LayerErrors:
     """`built` is the graph as quantized. Without it the taps are too sparse to feed layers the runtime's inputs."""
 
     def __init__(
-        self, subject: Subject, taps: Sequence[Tap], built: ExportedProgram | None, ranges: Ranges | None
+        self,
+        subject: Subject,
+        taps: Sequence[Tap],
+        built: ExportedProgram | None,
+        ranges: Ranges | None,
     ) -> None:
         self._subject, self._taps, self._built, self._ranges = subject, taps, built, ranges
         self._noise: dict[tuple[Tap, str], Noise] = defaultdict(Noise)
@@ -38,9 +42,13 @@ class LayerErrors:
         if self._built and self._built is not program:
             self._compare(self._built, batch, outputs, "backend")
 
-    def _compare(self, program: ExportedProgram, batch: Batch, outputs: Sequence[Any], against: str) -> None:
+    def _compare(
+        self, program: ExportedProgram, batch: Batch, outputs: Sequence[Any], against: str
+    ) -> None:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
-        inputs = dict(zip(*(each.graph_signature.user_inputs for each in (program, self._built or program))))
+        inputs = dict(
+            zip(*(each.graph_signature.user_inputs for each in (program, self._built or program)))
+        )
 
         def visit(node: Node, value: Any) -> Any:
             tap = taps.get(node.name)
@@ -49,12 +57,19 @@ class LayerErrors:
             if tap is None or tuple(value.shape) != np.shape(outputs[tap.output]):
                 return value
             actual = outputs[tap.output]
-            expected = probe.rounded(value, tap.quantization) if against == "backend" and tap.quantization else value
+            expected = (
+                probe.rounded(value, tap.quantization)
+                if against == "backend" and tap.quantization
+                else value
+            )
             self._noise[tap, against].add(to_numpy(expected), actual)
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
             if tap.call not in self.first:
-                self.first[tap.call] = to_numpy(value).copy(), actual  # a later in-place call may change `value`
+                self.first[tap.call] = (
+                    to_numpy(value).copy(),
+                    actual,
+                )  # a later in-place call may change `value`
             return value
 
         graph.run(program, batch.flat(), visit, self._subject.stateful)
@@ -71,8 +86,16 @@ class LayerErrors:
                 else math.nan
             )
             error = LayerError(
-                tap.call, drift.sqnr_db, float(drift.largest), local.sqnr_db, backend.sqnr_db, steps, drift.non_finite
+                tap.call,
+                drift.sqnr_db,
+                float(drift.largest),
+                local.sqnr_db,
+                backend.sqnr_db,
+                steps,
+                drift.non_finite,
             )
             if not math.isnan(error.sqnr_db):
-                worst[tap.call] = min(worst.get(tap.call, error), error, key=lambda each: each.sqnr_db)
+                worst[tap.call] = min(
+                    worst.get(tap.call, error), error, key=lambda each: each.sqnr_db
+                )
         return tuple(worst.values())

@@ -10,7 +10,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from etprof.analysis import operators
-from etprof.capture import graph, lowering
+from etprof.capture import graph
 from etprof.records.graph import Call
 
 Quantization = tuple[float, int, int, int]  # scale, zero point, lowest and highest level
@@ -29,30 +29,41 @@ class Tap:
     output: int = -1
 
 
-def build(made: lowering.Build, groups: Iterable[Sequence[Call]]) -> tuple[Any, list[Tap]]:
-    """The probe's `ExecutorchProgramManager` and its taps. It takes over `made.edge`.
+def add_taps(
+    edge: ExportedProgram,
+    floating: ExportedProgram,
+    quantized: ExportedProgram,
+    groups: Iterable[Sequence[Call]],
+) -> list[Tap]:
+    """Make `edge`, in place, return each layer's tensor too.
 
     Only the last tensor of each fused group is tapped, so that the backend fuses as it does in the shipped program.
     """
-    edge = made.edge
-    reference, built, lowered = (graph.exits(each) for each in (made.job.subject.program, made.built, edge))
+    reference, built, lowered = (graph.exits(each) for each in (floating, quantized, edge))
     found: list[tuple[Tap, Node]] = []
     for group in groups:
         wanted = [node for node in reference.get(group[-1].node, ()) if not _writes_to_view(node)]
         twins = _pairs(wanted, _results(group, built))
         for node, result in _pairs(wanted, _results(group, lowered)).items():
-            found.append((Tap(group[-1].id, node.name, twins[node].name if node in twins else None), result))
+            found.append(
+                (Tap(group[-1].id, node.name, twins[node].name if node in twins else None), result)
+            )
 
     originals = _drop_clones(edge)
     found = [(tap, originals.get(node, node)) for tap, node in found]
 
     output = edge.graph.output_node()
     outputs, taps, ends = list(output.args[0]), [], {result for _, result in found}
-    hidden = sum(spec.kind == OutputKind.BUFFER_MUTATION for spec in edge.graph_signature.output_specs)
+    hidden = sum(
+        spec.kind == OutputKind.BUFFER_MUTATION for spec in edge.graph_signature.output_specs
+    )
     places = {node: index for index, node in enumerate(outputs) if index >= hidden}
     for tap, node in found:
         if quantize := _integer_result(node, ends):
-            node, tap = _dequantized(quantize, places), replace(tap, quantization=tuple(quantize.args[1:5]))
+            node, tap = (
+                _dequantized(quantize, places),
+                replace(tap, quantization=tuple(quantize.args[1:5])),
+            )
         if node not in places:
             places[node] = len(outputs)
             outputs.append(node)
@@ -64,7 +75,7 @@ def build(made: lowering.Build, groups: Iterable[Sequence[Call]]) -> tuple[Any, 
     output.meta["val"] = [each.meta["val"] if isinstance(each, Node) else each for each in outputs]
     edge.graph_signature.__post_init__()
     edge.graph_module.recompile()
-    return lowering.relower(edge, made.job.backend), taps
+    return taps
 
 
 def _drop_clones(edge: ExportedProgram) -> dict[Node, Node]:
@@ -75,7 +86,9 @@ def _drop_clones(edge: ExportedProgram) -> dict[Node, Node]:
     originals = {}
     for node in filter(_copies, list(edge.graph.nodes)):
         returned = any(user.op == "output" for user in node.users)
-        if not returned and node.replace_all_uses_with(node.args[0], lambda user: not graph.converts(user)):
+        if not returned and node.replace_all_uses_with(
+            node.args[0], lambda user: not graph.converts(user)
+        ):
             originals[node] = node.args[0]
             if not node.users:
                 edge.graph.erase_node(node)
@@ -108,7 +121,11 @@ def _pairs(wanted: list[Node], results: list[Node]) -> dict[Node, Node]:
     ours, theirs = list(map(form, wanted)), list(map(form, results))
     if ours == theirs:
         return dict(zip(wanted, results))
-    return {n: results[theirs.index(f)] for n, f in zip(wanted, ours) if ours.count(f) == theirs.count(f) == 1}
+    return {
+        n: results[theirs.index(f)]
+        for n, f in zip(wanted, ours)
+        if ours.count(f) == theirs.count(f) == 1
+    }
 
 
 def _writes_to_view(node: Node) -> bool:
@@ -163,6 +180,10 @@ def overwrite(node: Node, value: torch.Tensor, runtime: torch.Tensor) -> torch.T
     if _alias(node) is True:
         return value.copy_(runtime)
     source = node.args[0] if "getitem" in graph.target(node) else node
-    if _alias(source) is False and value.dtype == source.args[0].meta["val"].dtype and torch.equal(value, runtime):
+    if (
+        _alias(source) is False
+        and value.dtype == source.args[0].meta["val"].dtype
+        and torch.equal(value, runtime)
+    ):
         return value
     return torch.empty_like(value).copy_(runtime)

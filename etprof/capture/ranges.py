@@ -35,7 +35,9 @@ class _Seen:
         value = value.float().nan_to_num(0.0, 1e30, -1e30)
         free = (value * (1 / self.scale)).round_().add_(self.zero_point)
         level = free.clamp(self.lowest, self.highest)
-        self.counts += torch.bincount((level - self.lowest).flatten().int(), minlength=len(self.counts)).numpy()
+        self.counts += torch.bincount(
+            (level - self.lowest).flatten().int(), minlength=len(self.counts)
+        ).numpy()
         noise = (value - (level - self.zero_point) * self.scale).double().square_()
         outside = (free - level).abs_() > 1  # one level over is only how observers round their ends
         self.clipped += int(outside.sum())
@@ -43,11 +45,21 @@ class _Seen:
         self.low, self.high = min(self.low, float(value.min())), max(self.high, float(value.max()))
 
         def by_channel(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.movedim(self.axis, 0).flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
+            return (
+                tensor.movedim(self.axis, 0).flatten(1)
+                if tensor.ndim > 1
+                else tensor.reshape(1, -1)
+            )
 
-        sums = by_channel(value).abs().amax(1), by_channel(value.double().square_()).sum(1), by_channel(noise).sum(1)
+        sums = (
+            by_channel(value).abs().amax(1),
+            by_channel(value.double().square_()).sum(1),
+            by_channel(noise).sum(1),
+        )
         found = np.stack([each.numpy() for each in sums])
-        if self.channels is not None and self.channels.shape != found.shape:  # a dynamic last axis holds no channels
+        if (
+            self.channels is not None and self.channels.shape != found.shape
+        ):  # a dynamic last axis holds no channels
             found, self.channels = (
                 np.array([[c[0].max()], [c[1].sum()], [c[2].sum()]]) for c in (found, self.channels)
             )
@@ -63,7 +75,9 @@ class _Seen:
         alive = signal > 0
         magnitudes = np.abs(np.arange(self.lowest, self.highest + 1) - self.zero_point)
         # All but a few channels, or all but a few of the values that are not zero, stay under `bulk`.
-        by_channel = np.quantile(peaks[alive], 1 - _FEW_CHANNELS, method="lower") if alive.any() else 0.0
+        by_channel = (
+            np.quantile(peaks[alive], 1 - _FEW_CHANNELS, method="lower") if alive.any() else 0.0
+        )
         tail = np.cumsum(np.bincount(magnitudes, self.counts)[::-1])[::-1] / self.counts.sum()
         by_value = (np.count_nonzero(tail > _FEW_VALUES) - 0.5) * self.scale
         typical = [decibels(s, n) for s, n in zip(signal[alive], noise[alive])]
@@ -93,7 +107,9 @@ class Ranges:
         channels_first: dict[Node, bool] = {}
         for node in built.graph.nodes:
             op = operators.short_name(graph.target(node))
-            sources = [channels_first[each] for each in node.all_input_nodes if each in channels_first]
+            sources = [
+                channels_first[each] for each in node.all_input_nodes if each in channels_first
+            ]
             if op.startswith("conv") or op in (
                 "linear",
                 "matmul",
@@ -105,7 +121,9 @@ class Ranges:
             ):
                 channels_first[node] = op.startswith("conv")
             elif sources or node.name in built.graph_signature.user_inputs:
-                channels_first[node] = sources[0] if sources else len(graph.shape_of(node) or ()) == 4
+                channels_first[node] = (
+                    sources[0] if sources else len(graph.shape_of(node) or ()) == 4
+                )
             if graph.is_static_quantize(node) and node.args[4] - node.args[3] < 1 << 16:
                 self._seen[node] = _Seen(node, channels_first.get(node, False))
                 twins = self._quantizers[_producer(node).name]
@@ -127,12 +145,16 @@ class Ranges:
             for each in (_producer(node), *_readers(node)):
                 touching[each].append(node)
         for each, nodes in touching.items():
-            for first, second in ((a, b) for a in nodes for b in nodes if a is not b and a.args[1:5] == b.args[1:5]):
+            for first, second in (
+                (a, b) for a in nodes for b in nodes if a is not b and a.args[1:5] == b.args[1:5]
+            ):
                 if each.op == "output":
                     continue
                 low, high = sorted((group[first], group[second]))
                 if low != high:
-                    group = {node: low if number == high else number for node, number in group.items()}
+                    group = {
+                        node: low if number == high else number for node, number in group.items()
+                    }
                 if each not in (_producer(first), _producer(second)):
                     joins[first].append(each)
         by_group: dict[int, list[Node]] = defaultdict(list)
@@ -152,7 +174,7 @@ class Ranges:
         )
 
     def _id(self, node: Node) -> str:
-        return self._ids.get(graph.origin(node).name, "") if node.op == "call_function" else ""
+        return self._ids.get(graph.provenance(node).name, "") if node.op == "call_function" else ""
 
     def _named(self, nodes: Sequence[Node]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, map(self._id, nodes))))
@@ -167,4 +189,8 @@ def _producer(node: Node) -> Node:
 def _readers(node: Node) -> list[Node]:
     """Like `_producer`, this looks through dropout, which does nothing in eval mode."""
     found = graph.readers(node)
-    return [each for reader in found for each in ([reader] if _producer(reader) is reader else _readers(reader))]
+    return [
+        each
+        for reader in found
+        for each in ([reader] if _producer(reader) is reader else _readers(reader))
+    ]

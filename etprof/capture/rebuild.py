@@ -20,14 +20,20 @@ def build(subject: Subject, record: Lowering, recipe: Recipe | None) -> lowering
     recipe = recipe or likely_recipe(record)
     if isinstance(recipe.backend, str) and recipe.backend not in (XNNPACK, PORTABLE):
         raise EtprofError("Building the probe", f"etprof cannot lower to {recipe.backend} again")
-    job = recipes.Job(subject, *recipes.resolve(recipe, None), [subject.example])
-    built = recipes.apply(job)
+    blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [subject.example])
+    built = recipes.apply(blueprint)
     scales = defaultdict(list)
     for node in record.edge:
         if node.quantization and operators.conversion(node.target) == "quantize":
-            scales[node.origin.name].append(node.quantization)
-    quantizers = [node for node in built.graph.nodes if graph.is_static_quantize(node) and built is not subject.program]
-    stated = {node: found.pop(0) for node in quantizers if (found := scales[graph.origin(node).name])}
+            scales[node.provenance.name].append(node.quantization)
+    quantizers = [
+        node
+        for node in built.graph.nodes
+        if graph.is_static_quantize(node) and built is not subject.program
+    ]
+    stated = {
+        node: found.pop(0) for node in quantizers if (found := scales[graph.provenance(node).name])
+    }
     # Lowering drops the quantize node after a dropout. It shared an observer, so it follows those with its scale.
     shared = {node.args[1:3]: scale for node, scale in stated.items()}
     for quantize in quantizers:
@@ -35,4 +41,4 @@ def build(subject: Subject, record: Lowering, recipe: Recipe | None) -> lowering
         for each in (quantize, *quantize.users):
             each.args = (each.args[0], *scale, *each.args[3:])
     built.graph_module.recompile()
-    return lowering.build(job, built)
+    return lowering.build(blueprint, built)

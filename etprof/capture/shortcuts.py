@@ -34,7 +34,9 @@ def lean_lowering() -> Iterator[None]:
     once = functools.cache(export_internals._materialize_cpp_cia_ops)
     with (
         mock.patch.object(export_internals, "_materialize_cpp_cia_ops", once),
-        mock.patch.object(ExportedProgram, "run_decompositions", _where_needed(ExportedProgram.run_decompositions)),
+        mock.patch.object(
+            ExportedProgram, "run_decompositions", _where_needed(ExportedProgram.run_decompositions)
+        ),
         mock.patch.object(EdgeProgramManager, "__deepcopy__", sharing_weights, create=True),
     ):
         yield
@@ -51,8 +53,16 @@ def _where_needed(decompose: Callable[..., ExportedProgram]) -> Callable[..., Ex
         return {key for node in _operations(program.graph_module) for key in node.meta}
 
     def guarded(program: ExportedProgram, table: Any = None) -> ExportedProgram:
-        targets = {node.target for node in _operations(program.graph_module) if isinstance(node.target, OpOverload)}
-        if table and marks_after.get(program) == marks(program) and not any(target in table for target in targets):
+        targets = {
+            node.target
+            for node in _operations(program.graph_module)
+            if isinstance(node.target, OpOverload)
+        }
+        if (
+            table
+            and marks_after.get(program) == marks(program)
+            and not any(target in table for target in targets)
+        ):
             return program
         result = decompose(program, table)
         if table:
@@ -81,17 +91,25 @@ def lean_xnnpack_passes() -> Iterator[None]:
     without_python = mock.patch.object(GraphModule, "recompile", lambda _: None)
     manager = passes.XNNPACKPassManager
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(manager, "transform", without_python(manager.transform)))
+        stack.enter_context(
+            mock.patch.object(manager, "transform", without_python(manager.transform))
+        )
         stack.enter_context(mock.patch.object(ExportedProgramPassManager, "check", lambda *_: None))
         for rewrite, words in matches.items():
-            stack.enter_context(mock.patch.object(rewrite, "call", _only_for(words, with_python(rewrite.call))))
+            stack.enter_context(
+                mock.patch.object(rewrite, "call", _only_for(words, with_python(rewrite.call)))
+            )
         yield
 
 
 def _only_for(words: Sequence[str], call: Callable[..., PassResult]) -> Callable[..., PassResult]:
     def guarded(rewrite: Any, module: GraphModule) -> PassResult:
         targets = " ".join(map(graph.target, _operations(module)))
-        return call(rewrite, module) if any(word in targets for word in words) else PassResult(module, False)
+        return (
+            call(rewrite, module)
+            if any(word in targets for word in words)
+            else PassResult(module, False)
+        )
 
     return guarded
 
@@ -104,5 +122,7 @@ def _operations(module: GraphModule) -> Iterator[Node]:
 
 def without_training_patterns(quantizer: Any) -> Any:
     """XNNPACK's quantizer traces patterns with a batch norm on every use. In eval mode those are already folded."""
-    quantizer.SUPPORTED_PATTERNS = [pattern for pattern in quantizer.SUPPORTED_PATTERNS if not pattern.is_qat]
+    quantizer.SUPPORTED_PATTERNS = [
+        pattern for pattern in quantizer.SUPPORTED_PATTERNS if not pattern.is_qat
+    ]
     return quantizer

@@ -15,18 +15,30 @@ class Snapshot:
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        members = [each for module in model.modules() for each in (vars(module), *vars(module).values())]
+        members = [
+            each for module in model.modules() for each in (vars(module), *vars(module).values())
+        ]
         self._tables = [(each, dict(each)) for each in members if type(each) in (dict, OrderedDict)]
         self._lists = [(each, list(each)) for each in members if type(each) is list]
-        held = {id(v): v for _, saved in self._tables for v in saved.values() if isinstance(v, torch.Tensor)}
+        held = {
+            id(v): v
+            for _, saved in self._tables
+            for v in saved.values()
+            if isinstance(v, torch.Tensor)
+        }
         state = (tensor for tensor in held.values() if not isinstance(tensor, torch.nn.Parameter))
-        self._values = [(t, t.clone()) for t in state if not t.is_meta and not torch.nn.parameter.is_lazy(t)]
+        self._values = [
+            (t, t.clone()) for t in state if not t.is_meta and not torch.nn.parameter.is_lazy(t)
+        ]
 
     def restore(self) -> bool:
         """Put everything back. True if a tensor had changed, which means that the model keeps state."""
         changed = False
         for table, saved in self._tables:
-            changed |= any(isinstance(v, torch.Tensor) and table.get(name) is not v for name, v in saved.items())
+            changed |= any(
+                isinstance(v, torch.Tensor) and table.get(name) is not v
+                for name, v in saved.items()
+            )
             table.update(saved)
             for name in table.keys() - saved.keys():
                 del table[name]
@@ -37,7 +49,10 @@ class Snapshot:
     def restore_values(self) -> bool:
         changed = False
         for tensor, value in self._values:
-            if not torch.equal(tensor, value) and not (tensor.isnan() & value.isnan() | (tensor == value)).all():
+            if (
+                not torch.equal(tensor, value)
+                and not (tensor.isnan() & value.isnan() | (tensor == value)).all()
+            ):
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(value)
                 changed = True

@@ -18,8 +18,14 @@ Timer = Callable[[int], list[float]]  # warms up, then gives the milliseconds of
 def check(runs: int | None, threads: int | None) -> int:
     """The number of threads to use."""
     for name, value, most in (("runs", runs, MAX_RUNS), ("threads", threads, 1024)):
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most):
-            raise EtprofError("Reading the arguments", f"{name} is {value!r}", f"a whole number from 1 to {most:,}")
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most
+        ):
+            raise EtprofError(
+                "Reading the arguments",
+                f"{name} is {value!r}",
+                f"a whole number from 1 to {most:,}",
+            )
     return threads or 1
 
 
@@ -27,7 +33,9 @@ def default_runs(slowest_ms: float) -> int:
     return max(FEWEST_RUNS, min(DEFAULT_RUNS, int(_BUDGET_MS / max(slowest_ms, 1e-6))))
 
 
-def in_turns(timers: Mapping[Key, Timer], runs: int, threads: int) -> dict[Key, list[float] | EtprofError]:
+def in_turns(
+    timers: Mapping[Key, Timer], runs: int, threads: int
+) -> dict[Key, list[float] | EtprofError]:
     """A timer that fails drops out, and costs the others nothing."""
     results: dict[Key, list[float] | EtprofError] = {key: [] for key in timers}
     # Five runs a turn, or as few as three where that would give under ten turns. Each turn costs a warm-up.

@@ -27,7 +27,10 @@ from etprof import __version__
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Fact
 
-TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}  # executorch 1.5 declares no torch, so a wrong pair installs in silence
+TORCH_FOR = {
+    "1.5": "2.14",
+    "1.6": "2.15",
+}  # executorch 1.5 declares no torch, so a wrong pair installs in silence
 INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
 
 Progress = Callable[[str], None]
@@ -45,15 +48,21 @@ def check_pair() -> str:
     executorch, torch = version("executorch"), version("torch")
     if not executorch or not torch:
         raise EtprofError(
-            "Checking the install", f"{'torch' if executorch else 'executorch'} is not installed", INSTALL
+            "Checking the install",
+            f"{'torch' if executorch else 'executorch'} is not installed",
+            INSTALL,
         )
     series, torch_series = (".".join(each.split(".")[:2]) for each in (executorch, torch))
     if series not in TORCH_FOR:
-        cause = f"executorch {executorch} is installed, and etprof works with {' and '.join(TORCH_FOR)}"
+        cause = (
+            f"executorch {executorch} is installed, and etprof works with {' and '.join(TORCH_FOR)}"
+        )
         raise EtprofError("Checking the install", cause, INSTALL)
     if TORCH_FOR[series] != torch_series:
         cause = f"executorch {executorch} needs torch {TORCH_FOR[series]}, and torch {torch} is installed"
-        raise EtprofError("Checking the install", cause, f'pip install "torch=={TORCH_FOR[series]}.*"')
+        raise EtprofError(
+            "Checking the install", cause, f'pip install "torch=={TORCH_FOR[series]}.*"'
+        )
     return f"executorch {executorch} with torch {torch}"
 
 
@@ -82,10 +91,14 @@ def _commit() -> str | None:
 
     def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", *words]
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=5
+        ).stdout.strip()
 
     try:
-        return git("describe", "--tags", "--always") + "-dirty" * bool(git("status", "--porcelain", "-uno"))
+        return git("describe", "--tags", "--always") + "-dirty" * bool(
+            git("status", "--porcelain", "-uno")
+        )
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
 
@@ -96,7 +109,9 @@ def session(steps: int, threads: int | None = None) -> Iterator[Progress]:
     check_pair()
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
     with ExitStack() as stack:
-        bar = stack.enter_context(tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr))
+        bar = stack.enter_context(
+            tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr)
+        )
         _silence(stack)
         # Lowering allocates millions of objects that all stay alive, so frequent collections only cost time.
         stack.callback(gc.set_threshold, *gc.get_threshold())

@@ -8,11 +8,19 @@ from importlib import import_module
 from etprof import __version__
 from etprof.errors import EtprofError
 
-COMMANDS = {"profile": "profile", "inspect": "inspect", "report": "report", "check": "gate", "doctor": "doctor"}
+COMMANDS = {
+    "profile": "profile",
+    "inspect": "inspect",
+    "report": "report",
+    "check": "check",
+    "doctor": "doctor",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="etprof", description="Per-layer latency and error on ExecuTorch.")
+    parser = argparse.ArgumentParser(
+        prog="etprof", description="Per-layer latency and error on ExecuTorch."
+    )
     parser.add_argument("--version", action="version", version=f"etprof {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, home in COMMANDS.items():

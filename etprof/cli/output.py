@@ -27,9 +27,14 @@ def writers(paths: list[str]) -> list[tuple[str, str]]:
     """Called before any work is done, so that a mistyped suffix wastes none."""
     found = []
     for path in paths:
-        method = next((name for suffix, name in _WRITERS.items() if Path(path).name.lower().endswith(suffix)), None)
+        method = next(
+            (name for suffix, name in _WRITERS.items() if Path(path).name.lower().endswith(suffix)),
+            None,
+        )
         if not method:
-            raise EtprofError(f"Writing {path}", "its suffix names no format", f"one of {', '.join(_WRITERS)}")
+            raise EtprofError(
+                f"Writing {path}", "its suffix names no format", f"one of {', '.join(_WRITERS)}"
+            )
         found.append((path, method))
     return found
 
@@ -42,7 +47,9 @@ def show(result: Any, outputs: list[tuple[str, str]]) -> int:
 def write(result: Any, outputs: list[tuple[str, str]]) -> int:
     for path, method in outputs:
         if not hasattr(result, method):
-            raise EtprofError(f"Writing {path}", f"a {type(result).__name__} has no such format", "use .html")
+            raise EtprofError(
+                f"Writing {path}", f"a {type(result).__name__} has no such format", "use .html"
+            )
         getattr(result, method)(path)
         print(f"Wrote {path}")
     return 0

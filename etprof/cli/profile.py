@@ -27,11 +27,11 @@ _FLAGS: dict[str, tuple[type, str]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    text = (
-        "a file; or package.module:function or file.py:function, which returns (model, args) or (model, args, kwargs)"
-    )
+    text = "a file; or package.module:function or file.py:function, which returns (model, args) or (model, args, kwargs)"
     parser.add_argument("model", metavar="MODEL", help=text)
-    parser.add_argument("--reference", metavar="MODULE:FUNCTION", help="the float model of a .pte, in the same form")
+    parser.add_argument(
+        "--reference", metavar="MODULE:FUNCTION", help="the float model of a .pte, in the same form"
+    )
     for name, (kind, text) in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=text)
     output.add_flag(parser)
@@ -51,10 +51,16 @@ def _load(name: str) -> dict[str, Any]:
     """Arguments for `profile`. The function may also return them itself, as a dict."""
     if Path(name).exists() or ":" not in name:
         return {"model": name}
-    with stage(f"Loading {name}", "name a function that takes no arguments and returns (model, args)"):
+    with stage(
+        f"Loading {name}", "name a function that takes no arguments and returns (model, args)"
+    ):
         sys.path.insert(0, str(Path.cwd()))
         place, _, function = name.rpartition(":")
-        made = (runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name))()
+        made = (
+            runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
+        )()
         if isinstance(made, Mapping):
             return {"model": made["model"], **made}
-        return dict(zip(("model", "args", "kwargs"), made if isinstance(made, tuple | list) else [made]))
+        return dict(
+            zip(("model", "args", "kwargs"), made if isinstance(made, tuple | list) else [made])
+        )

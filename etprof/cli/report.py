@@ -14,6 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # The input is already the saved profile, so here plain JSON can only mean the trace.
-    outputs = [(path, "to_chrome_trace" if how == "save" else how) for path, how in output.writers(arguments.output)]
+    outputs = [
+        (path, "to_chrome_trace" if how == "save" else how)
+        for path, how in output.writers(arguments.output)
+    ]
     result = etprof.load(Path(arguments.saved))
     return output.write(result, outputs) if outputs else output.show(result, [])

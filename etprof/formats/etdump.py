@@ -14,17 +14,30 @@ from etprof.records.measurement import DEVICE, Event, Trace
 
 MAX_EVENTS = 20_000_000
 MS_PER_TICK = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "cycles": 1.0}
-EXECUTE, OPERATOR, DELEGATE, NATIVE = "Method::execute", "OPERATOR_CALL", "DELEGATE_CALL", "native_call_"
+EXECUTE, OPERATOR, DELEGATE, NATIVE = (
+    "Method::execute",
+    "OPERATOR_CALL",
+    "DELEGATE_CALL",
+    "native_call_",
+)
 _STAMP = b"\0recorded by etprof on "
 _LOAD, _RUN_BLOCK = "Program::load_method", "Execute"
 
 
-def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None, origin: str = DEVICE) -> Trace:
+def read(
+    path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None, origin: str = DEVICE
+) -> Trace:
     """Every run in the dump. An event that repeats within a run, as in a loop, is summed."""
     if time_unit not in MS_PER_TICK:
-        raise EtprofError("Reading the dump", f"unknown time_unit {time_unit!r}", f"one of {', '.join(MS_PER_TICK)}")
+        raise EtprofError(
+            "Reading the dump",
+            f"unknown time_unit {time_unit!r}",
+            f"one of {', '.join(MS_PER_TICK)}",
+        )
     if clock_hz is not None and not (isinstance(clock_hz, int | float) and 0 < clock_hz < math.inf):
-        raise EtprofError("Reading the dump", f"clock_hz is {clock_hz!r}", "a positive number, such as 500e6")
+        raise EtprofError(
+            "Reading the dump", f"clock_hz is {clock_hz!r}", "a positive number, such as 500e6"
+        )
     file = files.expect(path, "etdump")
     with files.reading(file):
         names, block, name, instruction, start, end = _profile_events(file)
@@ -47,17 +60,25 @@ def read(path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = N
         outer = np.array([n.startswith(("Method::", "Program::")) for n in names])[name]
         kept = (block == block[ends][run]) & (np.arange(len(name)) < ends[run]) & ~outer
         offset = (start.astype(np.int64) - start[ends].astype(np.int64)[run]) * scale
-        events = _gather(names, run[kept], len(ends), instruction[kept], name[kept], duration[kept], offset[kept])
+        events = _gather(
+            names, run[kept], len(ends), instruction[kept], name[kept], duration[kept], offset[kept]
+        )
     unit = "cycles" if time_unit == "cycles" else "ms"
     load = float(duration[is_load][0]) if is_load.any() else math.nan
-    return Trace(events, tuple(duration[is_run].tolist()), unit, origin, clock_hz, load, file.name, time_unit)
+    return Trace(
+        events, tuple(duration[is_run].tolist()), unit, origin, clock_hz, load, file.name, time_unit
+    )
 
 
 def _blocks(file: Path) -> list[Table]:
     data = files.mapped(file)
-    prefix = 4 * (data[4:6] != b"ED")  # the runtime starts a dump with its size; the stock Python serializer does not
+    prefix = 4 * (
+        data[4:6] != b"ED"
+    )  # the runtime starts a dump with its size; the stock Python serializer does not
     if data[prefix + 4 : prefix + 8] != b"ED00":
-        raise files.refusal(file, "its format is not ED00, the one that etprof reads", "upgrade etprof")
+        raise files.refusal(
+            file, "its format is not ED00, the one that etprof reads", "upgrade etprof"
+        )
     stated = int.from_bytes(data[:4], "little") + 4 if prefix else len(data)
     if stated > len(data):
         cause = f"it is cut short: its header says {stated:,} bytes, and there are {len(data):,}"
@@ -74,13 +95,19 @@ def _blocks(file: Path) -> list[Table]:
 
 def _within_limit(file: Path, count: int) -> None:
     if count > MAX_EVENTS:
-        raise files.refusal(file, f"it holds {count:,} events, and the limit is {MAX_EVENTS:,}", "record fewer runs")
+        raise files.refusal(
+            file, f"it holds {count:,} events, and the limit is {MAX_EVENTS:,}", "record fewer runs"
+        )
 
 
-def _profile_events(file: Path) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _profile_events(
+    file: Path,
+) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     blocks = _blocks(file)
     data, spans = files.mapped(file), [block.span(3, 4) for block in blocks]
-    pointers = np.concatenate([np.zeros(0, np.int64), *(start + 4 * np.arange(count) for start, count in spans)])
+    pointers = np.concatenate(
+        [np.zeros(0, np.int64), *(start + 4 * np.arange(count) for start, count in spans)]
+    )
     block = np.repeat(np.arange(len(spans)), [count for _, count in spans])
     places = Column(data, pointers).places(0)
     events = Column(data, places[places > 0])
@@ -96,18 +123,29 @@ def _profile_events(file: Path) -> tuple[list[str], np.ndarray, np.ndarray, np.n
 
 
 def _gather(
-    names: list[str], run: np.ndarray, runs: int, instruction: np.ndarray, name: np.ndarray, *times: np.ndarray
+    names: list[str],
+    run: np.ndarray,
+    runs: int,
+    instruction: np.ndarray,
+    name: np.ndarray,
+    *times: np.ndarray,
 ) -> tuple[Event, ...]:
     """One `Event` for each name at each instruction, in the order of first appearance."""
     duration, offset = times
     key = instruction.astype(np.int64) * len(names) + name
     # Within one call of an instruction, a name that repeats is another kernel.
-    call = np.cumsum(np.diff(instruction, prepend=-2).astype(bool) | np.diff(run, prepend=-1).astype(bool))
+    call = np.cumsum(
+        np.diff(instruction, prepend=-2).astype(bool) | np.diff(run, prepend=-1).astype(bool)
+    )
     order = np.lexsort((name, call))
-    fresh = np.diff(call[order], prepend=-1).astype(bool) | np.diff(name[order], prepend=-1).astype(bool)
+    fresh = np.diff(call[order], prepend=-1).astype(bool) | np.diff(name[order], prepend=-1).astype(
+        bool
+    )
     repeat = np.empty(len(key), np.int64)
     repeat[order] = np.arange(len(key)) - np.maximum.accumulate(np.arange(len(key)) * fresh)
-    _, first, column = np.unique(key * (repeat.max(initial=0) + 1) + repeat, return_index=True, return_inverse=True)
+    _, first, column = np.unique(
+        key * (repeat.max(initial=0) + 1) + repeat, return_index=True, return_inverse=True
+    )
     if len(first) * runs > 2 * MAX_EVENTS:
         raise ValueError("its runs have next to nothing in common, so it is corrupt")
 
@@ -118,12 +156,19 @@ def _gather(
     sums[np.isnan(starts)] = np.nan
     rows, middles = sums.reshape(shape), np.nanmedian(starts.reshape(shape), axis=1)
     return tuple(
-        Event(int(instruction[first[i]]), names[name[first[i]]], tuple(rows[i].tolist()), float(middles[i]))
+        Event(
+            int(instruction[first[i]]),
+            names[name[first[i]]],
+            tuple(rows[i].tolist()),
+            float(middles[i]),
+        )
         for i in np.argsort(first)
     )
 
 
-def read_tensors(path: files.FilePath, debug_buffer: files.FilePath) -> dict[int | None, list[np.ndarray | None]]:
+def read_tensors(
+    path: files.FilePath, debug_buffer: files.FilePath
+) -> dict[int | None, list[np.ndarray | None]]:
     """What each instruction logged in the first run that logged anything. The key None has the method's outputs."""
     file, buffer = files.expect(path, "etdump"), files.mapped(files.existing(debug_buffer))
     with files.reading(debug_buffer, "pass the debug buffer that was written with this dump"):
@@ -136,17 +181,23 @@ def read_tensors(path: files.FilePath, debug_buffer: files.FilePath) -> dict[int
                 output, single, many = value.optional(7), value.optional(1), value.optional(2)
                 tensors = [single] if single else many.tables(0) if many else []
                 key = None if output and output.number(0, "?") else debug.number(1, "i", -1)
-                logged.setdefault(key, []).extend((_tensor(each, buffer) for each in tensors) if tensors else [None])
+                logged.setdefault(key, []).extend(
+                    (_tensor(each, buffer) for each in tensors) if tensors else [None]
+                )
             if logged:
                 return logged
-    raise files.refusal(file, "it logs no tensors, so no debug buffer belongs to it", "leave debug_buffer out")
+    raise files.refusal(
+        file, "it logs no tensors, so no debug buffer belongs to it", "leave debug_buffer out"
+    )
 
 
 def _tensor(tensor: Table, buffer: memoryview) -> np.ndarray:
     dtype, size = SCALAR_TYPES[tensor.number(0, "b")]
     shape, offset = tensor.numbers(1, "q"), tensor.number(3, "q")
     if offset < 0 or offset + math.prod(shape) * size > len(buffer):
-        raise ValueError("the dump points past its end, so it is cut short or belongs to another dump")
+        raise ValueError(
+            "the dump points past its end, so it is cut short or belongs to another dump"
+        )
     # The bytes lie in the tensor's own layout: read as contiguous, a channels_last tensor is scrambled.
     strides = [stride * size for stride in tensor.numbers(2, "q")]
     return tensor_from_bytes(buffer, dtype, shape, strides, offset)

@@ -12,12 +12,18 @@ from typing import Any
 
 from etprof.errors import EtprofError
 from etprof.formats import files, pte
-from etprof.records.graph import GraphNode, Lowering, Origin
+from etprof.records.graph import GraphNode, Lowering, Provenance
 
-COMMENT_PREFIX = b"etprof recipe: "  # the stock reader refuses an entry that it does not know, but not a comment
+COMMENT_PREFIX = (
+    b"etprof recipe: "  # the stock reader refuses an entry that it does not know, but not a comment
+)
 _EDGE = "edge_dialect_exported_program"
-_DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"), 1))
-_DTYPES |= dict(enumerate(("complex32", "complex64", "complex128", "bool", "bfloat16", "uint16"), 9))
+_DTYPES = dict(
+    enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"), 1)
+)
+_DTYPES |= dict(
+    enumerate(("complex32", "complex64", "complex128", "bool", "bfloat16", "uint16"), 9)
+)
 _DTYPES |= {15: "float8_e5m2", 16: "float8_e4m3fn"}
 _REMAKE = "make a new one with etprof.generate_etrecord, or to_edge_transform_and_lower(..., generate_etrecord=True)"
 _MAX_ENTRIES = 10_000
@@ -30,7 +36,9 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
     with files.reading(file, _REMAKE), zipfile.ZipFile(file) as archive:
         names = set(archive.namelist())
         if len(names) > _MAX_ENTRIES:
-            raise files.refusal(file, f"it has {len(names):,} entries, and the limit is {_MAX_ENTRIES:,}", _REMAKE)
+            raise files.refusal(
+                file, f"it has {len(names):,} entries, and the limit is {_MAX_ENTRIES:,}", _REMAKE
+            )
 
         def entry(name: str) -> Any:
             if name not in names:
@@ -45,29 +53,49 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
         maps = entry("debug_handle_map")
         method = method or (next(iter(maps)) if len(maps) == 1 else "forward")
         # The graph of a program's only method is filed under "forward", whatever the method's name.
-        places = [f"{_EDGE}/{method}"] + [f"{_EDGE}/forward", _EDGE] * (len([m for m in maps.values() if m]) <= 1)
+        places = [f"{_EDGE}/{method}"] + [f"{_EDGE}/forward", _EDGE] * (
+            len([m for m in maps.values() if m]) <= 1
+        )
         graphs = [name for name in places if name in names]
         if not maps or not any(name.startswith(_EDGE) for name in names):
-            raise files.refusal(file, "it is too old or incomplete: it holds no edge graph or no handle map", _REMAKE)
+            raise files.refusal(
+                file,
+                "it is too old or incomplete: it holds no edge graph or no handle map",
+                _REMAKE,
+            )
         if method not in maps or not graphs:
             cause = f"{file.name} has no method {method!r}"
             raise EtprofError("Choosing the method", cause, f"method= one of {list(maps)}")
 
         edge = _Graph(0).read(entry(graphs[0]))
         edge += _Graph(0, "transformed/").read(entry(f"edge_after_transform/{method}"))
-        source = _Graph(entry("export_graph_id") or 0).read(entry("exported_program") if method == "forward" else {})
+        source = _Graph(entry("export_graph_id") or 0).read(
+            entry("exported_program") if method == "forward" else {}
+        )
         delegates = entry("delegate_map").get(method, {})
-        recipe = archive.comment.removeprefix(COMMENT_PREFIX) if archive.comment.startswith(COMMENT_PREFIX) else b""
+        recipe = (
+            archive.comment.removeprefix(COMMENT_PREFIX)
+            if archive.comment.startswith(COMMENT_PREFIX)
+            else b""
+        )
         return lowering(source, edge, maps[method], delegates, recipe.decode())
 
 
 def lowering(
-    source: tuple[GraphNode, ...], edge: tuple[GraphNode, ...], handles: dict, delegates: dict, recipe: str = ""
+    source: tuple[GraphNode, ...],
+    edge: tuple[GraphNode, ...],
+    handles: dict,
+    delegates: dict,
+    recipe: str = "",
 ) -> Lowering:
     """A `Lowering`, from ExecuTorch's `debug_handle_map` and `delegate_map` of one method."""
 
     def many(value: Any) -> tuple[int, ...]:
-        return tuple(int(each) for each in (value if isinstance(value, list | tuple) else [value]) if each is not None)
+        return tuple(
+            int(each)
+            for each in (value if isinstance(value, list | tuple) else [value])
+            if each is not None
+        )
 
     instructions = {int(index): many(value) for index, value in handles.items()}
     if any(re.search(r"[._]out$", node.target) for node in edge):
@@ -78,7 +106,9 @@ def lowering(
         instructions,
         {int(index): pte.backend_name(entry["name"]) for index, entry in delegates.items()},
         {
-            int(index): {str(event): many(value) for event, value in (entry["delegate_map"] or {}).items()}
+            int(index): {
+                str(event): many(value) for event, value in (entry["delegate_map"] or {}).items()
+            }
             for index, entry in delegates.items()
         },
         recipe,
@@ -111,7 +141,9 @@ class _Graph:
         graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
         self.values = graph["tensor_values"]
         specs = signature.get("input_specs", [])
-        given = signature.get("user_inputs") or _names([spec["user_input"] for spec in specs if "user_input" in spec])
+        given = signature.get("user_inputs") or _names(
+            [spec["user_input"] for spec in specs if "user_input" in spec]
+        )
         self.writers |= dict(zip(given, arguments or ()))
         for name in _names(graph["inputs"]):
             if name not in self.writers:
@@ -127,7 +159,9 @@ class _Graph:
         outputs, target = _names(node["outputs"]), re.sub(r"^.*?\bops\.", "", node["target"])
         if target.endswith("executorch_call_delegate"):
             inner = _Graph(self.graph_id, f"{self.prefix}{name}/")
-            self.nodes += inner.read(json.loads(arguments[0]["as_string"])["original_module"], inputs)
+            self.nodes += inner.read(
+                json.loads(arguments[0]["as_string"])["original_module"], inputs
+            )
             self.writers |= dict(zip(outputs, inner.outputs))
         elif target.endswith("memory.alloc"):
             return
@@ -139,22 +173,39 @@ class _Graph:
             self._add(name, target, outputs, inputs, node["metadata"], scale)
 
     def _add(
-        self, name: str, target: str, outputs: list[str], inputs: list[str], metadata: Json, scale: Any = None
+        self,
+        name: str,
+        target: str,
+        outputs: list[str],
+        inputs: list[str],
+        metadata: Json,
+        scale: Any = None,
     ) -> None:
         handle = int(metadata["debug_handle"]) if metadata.get("debug_handle") else None
         # Old records have no `from_node`; there the parts of one operator are known by their one handle.
-        origin = Origin(self.graph_id, name if handle is None else f"handle_{handle}", target)
+        provenance = Provenance(
+            self.graph_id, name if handle is None else f"handle_{handle}", target
+        )
         sources = json.loads(metadata.get("from_node") or "[]")
         while sources:
-            origin = Origin(sources[-1]["graph_id"], sources[-1]["name"], sources[-1]["target"])
+            provenance = Provenance(
+                sources[-1]["graph_id"], sources[-1]["name"], sources[-1]["target"]
+            )
             sources = sources[-1]["from_node"]
         value = self.values.get(outputs[0]) if outputs else None
         value = value and value.get("meta", value)
         shape = tuple(map(_size, value["sizes"])) if value else None
         dtype = _DTYPES.get(value["dtype"], "") if value else ""
-        module, trace = _module(metadata.get("nn_module_stack", "")), str(metadata.get("stack_trace", ""))
+        module, trace = (
+            _module(metadata.get("nn_module_stack", "")),
+            str(metadata.get("stack_trace", "")),
+        )
         name = self.prefix + name
-        self.nodes.append(GraphNode(name, target, origin, tuple(inputs), module, trace, shape, dtype, handle, scale))
+        self.nodes.append(
+            GraphNode(
+                name, target, provenance, tuple(inputs), module, trace, shape, dtype, handle, scale
+            )
+        )
         self.writers |= dict.fromkeys(outputs, name)
 
 
@@ -166,7 +217,9 @@ def _names(argument: Any) -> list[str]:
         return []
     if "name" in argument:
         return [argument["name"]]
-    return _names([argument.get(key) for key in ("arg", "as_tensor", "as_tensors", "as_optional_tensors")])
+    return _names(
+        [argument.get(key) for key in ("arg", "as_tensor", "as_tensors", "as_optional_tensors")]
+    )
 
 
 def _size(size: Json) -> int:
@@ -178,5 +231,9 @@ def _size(size: Json) -> int:
 
 def _module(stack: str) -> str:
     """The innermost path in "key,path,type;key,path,type". A path may itself hold either mark."""
-    fields = re.split(r";(?=L__|L\[)" if re.match(r"L__|L\[", stack) else ";", stack)[-1].split(",")[:-1]
-    return ",".join(fields[len(fields) // 2 :])  # the key ends in the path, so it has as many commas
+    fields = re.split(r";(?=L__|L\[)" if re.match(r"L__|L\[", stack) else ";", stack)[-1].split(
+        ","
+    )[:-1]
+    return ",".join(
+        fields[len(fields) // 2 :]
+    )  # the key ends in the path, so it has as many commas

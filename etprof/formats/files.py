@@ -26,10 +26,17 @@ KINDS = {
     "saved": "a saved etprof result",
     "unknown": "not a file that etprof knows",
 }
-_MAGIC = {"pte": rb"....ET\d\d", "bpte": rb"....BP\d\d", "ptd": rb"....FT\d\d", "etdump": rb".{4}(.{4})?ED\d\d"}
+_MAGIC = {
+    "pte": rb"....ET\d\d",
+    "bpte": rb"....BP\d\d",
+    "ptd": rb"....FT\d\d",
+    "etdump": rb".{4}(.{4})?ED\d\d",
+}
 
 
-def reading(path: FilePath, advice: str = "make the file again; it may be cut short") -> AbstractContextManager[None]:
+def reading(
+    path: FilePath, advice: str = "make the file again; it may be cut short"
+) -> AbstractContextManager[None]:
     return stage(f"Reading {Path(path).name}", advice)
 
 
@@ -40,16 +47,30 @@ def refusal(path: FilePath, cause: str, advice: str) -> EtprofError:
 def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
     """`path`, once it is known to be a plain file of a size that can be read."""
     if not isinstance(path, str | os.PathLike):
-        raise EtprofError("Reading a file", f"expected a path, and got {type(path).__name__}", "pass the file's path")
+        raise EtprofError(
+            "Reading a file",
+            f"expected a path, and got {type(path).__name__}",
+            "pass the file's path",
+        )
     file = Path(path).expanduser()
     with reading(file, "check the path"):
         if not file.is_file():
-            raise refusal(file, f"{file} " + ("is not a file" if file.exists() else "does not exist"), "check the path")
+            raise refusal(
+                file,
+                f"{file} " + ("is not a file" if file.exists() else "does not exist"),
+                "check the path",
+            )
         size = file.stat().st_size
     if not size:
-        raise refusal(file, "the file is empty", "make it again, and check that the writer finished")
+        raise refusal(
+            file, "the file is empty", "make it again, and check that the writer finished"
+        )
     if size > limit:
-        raise refusal(file, f"it is too large: {size:,} bytes, and the limit is {limit:,}", "use a smaller file")
+        raise refusal(
+            file,
+            f"it is too large: {size:,} bytes, and the limit is {limit:,}",
+            "use a smaller file",
+        )
     return file
 
 
@@ -65,19 +86,32 @@ def kind_of(path: FilePath) -> str:
             entries = zipfile.ZipFile(stream).infolist() if zipfile.is_zipfile(stream) else []
             # Without its end, an ETRecord can pass for the last archive of weights that is stored inside it.
             if not any(entry.header_offset == 0 for entry in entries):
-                raise refusal(file, "it is a zip archive that is cut short or corrupt", "copy or make it again")
+                raise refusal(
+                    file,
+                    "it is a zip archive that is cut short or corrupt",
+                    "copy or make it again",
+                )
             names = [entry.filename for entry in entries]
             if "ETRECORD_V0" in names:
                 return "etrecord"
-            if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
+            if any(
+                name.endswith(("archive_format", "serialized_exported_program.json"))
+                for name in names
+            ):
                 return "pt2"
-    return "saved" if head.translate(None, b"\0\xef\xbb\xbf\xff\xfe").lstrip().startswith(b"{") else "unknown"
+    return (
+        "saved"
+        if head.translate(None, b"\0\xef\xbb\xbf\xff\xfe").lstrip().startswith(b"{")
+        else "unknown"
+    )
 
 
 def expect(path: FilePath, kind: str) -> Path:
     found = kind_of(path)
     if found != kind:
-        raise refusal(path, f"expected {KINDS[kind]}, but it is {KINDS[found]}", "check which file goes where")
+        raise refusal(
+            path, f"expected {KINDS[kind]}, but it is {KINDS[found]}", "check which file goes where"
+        )
     return existing(path)
 
 
@@ -112,7 +146,9 @@ def write_text(path: FilePath, text: str, signature: str) -> Path:
                 head = stream.read(1024)
             if head and not re.search(signature, head):
                 cause = "a file that etprof did not make, or one of another kind, is already there"
-                raise EtprofError(f"Writing {path}", cause, "choose another name, or remove that file yourself")
+                raise EtprofError(
+                    f"Writing {path}", cause, "choose another name, or remove that file yourself"
+                )
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomically(file.resolve()) as draft:
             draft.write_text(text, encoding="utf-8", newline="")

@@ -37,7 +37,9 @@ class Table:
         return cls(data, pointer + _unpack("i", data, pointer))
 
     def _place(self, field: int) -> int:
-        offset = _unpack("H", self.data, self._vtable + 4 + 2 * field) if field < self._fields else 0
+        offset = (
+            _unpack("H", self.data, self._vtable + 4 + 2 * field) if field < self._fields else 0
+        )
         return offset and self.at + offset
 
     def number(self, field: int, code: str, default: int = 0) -> Any:
@@ -72,7 +74,10 @@ class Table:
 
     def texts(self, field: int) -> list[str]:
         start, count = self.span(field, 4)
-        spans = (_span(self.data, at + _unpack("I", self.data, at), 1) for at in range(start, start + 4 * count, 4))
+        spans = (
+            _span(self.data, at + _unpack("I", self.data, at), 1)
+            for at in range(start, start + 4 * count, 4)
+        )
         return [str(self.data[at : at + size], "utf-8", "replace") for at, size in spans]
 
     def tables(self, field: int) -> list["Table"]:
@@ -103,7 +108,9 @@ class Column:
         return np.ndarray(count, dtype, self._data, strides=(1,))[at]
 
     def _follow(self, pointers: np.ndarray) -> np.ndarray:
-        return pointers + self._gather("<i4", pointers)  # flatcc shares strings, by offsets that wrap around
+        return pointers + self._gather(
+            "<i4", pointers
+        )  # flatcc shares strings, by offsets that wrap around
 
     def places(self, field: int) -> np.ndarray:
         """Where each table holds `field`, or 0."""

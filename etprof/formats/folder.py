@@ -24,24 +24,40 @@ class Folder:
     the first run still points at its own files.
     """
 
-    def __init__(self, out: files.FilePath | None = None, stem: str = "model", only: str = "") -> None:
+    def __init__(
+        self, out: files.FilePath | None = None, stem: str = "model", only: str = ""
+    ) -> None:
         """`only` is the suffix of the one file that will be written, if there is just one."""
         with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
-            self.path = Path(tempfile.mkdtemp(prefix="etprof-") if out is None else out).expanduser().resolve()
+            self.path = (
+                Path(tempfile.mkdtemp(prefix="etprof-") if out is None else out)
+                .expanduser()
+                .resolve()
+            )
             self.path.mkdir(parents=True, exist_ok=True)
-            taken = {entry.name.split(".")[0] for entry in self.path.iterdir() if entry.name.endswith(only)}
+            taken = {
+                entry.name.split(".")[0]
+                for entry in self.path.iterdir()
+                if entry.name.endswith(only)
+            }
         stem = re.sub(r"[^\w-]+", "_", stem)[:80] or "model"
         stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         self._stem = next(each for each in stems if each not in taken)
         self._made: list[Path] = []
-        self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True) if out is None else None
+        self._remove = (
+            weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+            if out is None
+            else None
+        )
         if out is None:
             _temporary[self.path] = self
 
     @contextmanager
     def create(self, suffix: str) -> Iterator[Path]:
         """A path to write to, which becomes `self.file(suffix)` once it is whole."""
-        with stage(f"Writing {self.file(suffix).name}", "check the folder's free space and permissions"):
+        with stage(
+            f"Writing {self.file(suffix).name}", "check the folder's free space and permissions"
+        ):
             with files.atomically(self.file(suffix)) as draft:
                 yield draft
             self._made.append(self.file(suffix))
@@ -79,7 +95,9 @@ class Artifacts:
     _folders: tuple[Folder | None, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_folders", tuple(_temporary.get(path.parent) for path in self.paths().values()))
+        object.__setattr__(
+            self, "_folders", tuple(_temporary.get(path.parent) for path in self.paths().values())
+        )
 
     def paths(self) -> dict[str, Path]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
@@ -90,5 +108,9 @@ class Artifacts:
         if path is None:
             raise EtprofError(purpose, f"this profile has no {name} file", advice)
         if not path.is_file():
-            raise EtprofError(purpose, f"its {name} file, {path}, is missing", "profile with out= to keep the files")
+            raise EtprofError(
+                purpose,
+                f"its {name} file, {path}, is missing",
+                "profile with out= to keep the files",
+            )
         return path

@@ -18,7 +18,11 @@ def read_value(kind: int, body: Table) -> Value:
     name = _VALUE_KINDS.get(kind, "List")
     if kind == TENSOR:
         shape, order = body.numbers(2, "i"), body.numbers(3, "B")
-        if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or sorted(order) != list(range(len(shape))):
+        if (
+            len(shape) > _MAX_RANK
+            or min(shape, default=0) < 0
+            or sorted(order) != list(range(len(shape)))
+        ):
             raise ValueError("a tensor's shape is corrupt")
         return Value(SCALAR_TYPES[body.number(0, "b")][0], shape, order, bool(body.number(8, "b")))
     scalars = {"Int": ("q", int), "Bool": ("?", bool), "Double": ("d", float)}
@@ -31,7 +35,9 @@ def read_value(kind: int, body: Table) -> Value:
 def scratch(buffer: Table, step: int) -> PlannedTensor:
     """Planned bytes that a delegate uses during one call."""
     size = buffer.number(1, "Q")
-    return PlannedTensor(Value("uint8", (size,), (0,)), size, *_address(buffer.table(0)), step, step, "scratch")
+    return PlannedTensor(
+        Value("uint8", (size,), (0,)), size, *_address(buffer.table(0)), step, step, "scratch"
+    )
 
 
 def _address(allocation: Table) -> tuple[int, int]:
@@ -47,7 +53,9 @@ def _size(tensor: Table) -> int:
 def _operands(instruction: Instruction, arguments: list[tuple[int, ...]]) -> set[int]:
     """The values that are certainly no results. The .pte does not say which are, but results come last."""
     if instruction.nodes:
-        return set().union(*arguments[: -sum(node.argument is not None for node in instruction.nodes)])
+        return set().union(
+            *arguments[: -sum(node.argument is not None for node in instruction.nodes)]
+        )
     if instruction.name.startswith(_STACK):
         return set().union(*arguments[1:])
     first: set[int] = set().union(*arguments[:-1][:1])
@@ -65,9 +73,19 @@ def follow_tensors(
 ) -> tuple[tuple[Instruction, ...], tuple[PlannedTensor, ...]]:
     """Who writes each tensor and who reads it last. A view keeps the tensor under it alive."""
     tensors = {index: body for index, (kind, body) in enumerate(values) if kind == TENSOR}
-    places = {i: (*_address(place), _size(body)) for i, body in tensors.items() if (place := body.optional(6))}
-    state = {i for i, body in tensors.items() if body.number(5, "I") or ((extra := body.optional(9)) and extra.text(1))}
-    state |= {arguments[0] for each, arguments in steps if each.name == "aten::copy_"}  # how a buffer is written back
+    places = {
+        i: (*_address(place), _size(body))
+        for i, body in tensors.items()
+        if (place := body.optional(6))
+    }
+    state = {
+        i
+        for i, body in tensors.items()
+        if body.number(5, "I") or ((extra := body.optional(9)) and extra.text(1))
+    }
+    state |= {
+        arguments[0] for each, arguments in steps if each.name == "aten::copy_"
+    }  # how a buffer is written back
     state -= set(inputs)
     uses = Counter(argument for _, arguments in steps for argument in set(arguments))
     known = state | set(inputs)
@@ -111,14 +129,24 @@ def follow_tensors(
                     writes.append(position)
         instructions.append(replace(instruction, writes=tuple(writes), reads=tuple(reads)))
 
-    end, returned, planned = max(len(steps) - 1, 0), {under.get(index, index) for index in outputs}, []
+    end, returned, planned = (
+        max(len(steps) - 1, 0),
+        {under.get(index, index) for index in outputs},
+        [],
+    )
     for index, (memory, offset, size) in places.items():
         if not (index in last or index in inputs or index in returned):
             continue
         role = "state" if index in state else "input" if index in inputs else "activation"
-        first, place_in_call = writer[index] if role == "activation" and index in writer else (0, None)
+        first, place_in_call = (
+            writer[index] if role == "activation" and index in writer else (0, None)
+        )
         final = end if role == "state" or index in returned else last.get(index, 0)
         role = "output" if role == "activation" and index in returned else role
         value = read_value(TENSOR, tensors[index])
-        planned.append(PlannedTensor(value, size, memory, offset, first, final, role, place_in_call))
-    return tuple(instructions), tuple(sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input")))
+        planned.append(
+            PlannedTensor(value, size, memory, offset, first, final, role, place_in_call)
+        )
+    return tuple(instructions), tuple(
+        sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input"))
+    )

@@ -5,8 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from etprof.delegates.ethos_u import blob as ethos_u
+from etprof.delegates.xnnpack import blob as xnnpack
 from etprof.errors import EtprofError
-from etprof.formats import ethos_u, files, memory_plan, xnnpack
+from etprof.formats import files, memory_plan
 from etprof.formats.flatbuffer import Table
 from etprof.records.program import XNNPACK, Instruction, Method, PlannedTensor, Program
 
@@ -32,19 +34,27 @@ def read(path: files.FilePath, method: str | None = None, strict: bool = True) -
     program = read_all(path)
     names = [each.name for each in program.methods]
     working = [each.name for each in program.methods if each.instructions] or names
-    wanted = method or (working[0] if len(working) == 1 or not (strict or "forward" in names) else "forward")
+    wanted = method or (
+        working[0] if len(working) == 1 or not (strict or "forward" in names) else "forward"
+    )
     if wanted not in names:
         raise EtprofError(
-            "Choosing the method", f"{Path(path).name} has no method {wanted!r}", f"method= one of {names}"
+            "Choosing the method",
+            f"{Path(path).name} has no method {wanted!r}",
+            f"method= one of {names}",
         )
-    return replace(program, methods=tuple(sorted(program.methods, key=lambda each: each.name != wanted)))
+    return replace(
+        program, methods=tuple(sorted(program.methods, key=lambda each: each.name != wanted))
+    )
 
 
 class _Reader:
     def __init__(self, file: Path, data: memoryview) -> None:
         retired = "export the model again with a current ExecuTorch"
         if data[4:8] != b"ET12":
-            raise files.refusal(file, f"this runtime no longer loads its format, {bytes(data[4:8])!r}", retired)
+            raise files.refusal(
+                file, f"this runtime no longer loads its format, {bytes(data[4:8])!r}", retired
+            )
         self.root = Table.at_offset(data)
         if len(self.root.tables(2)) > 1:
             cause = "this runtime no longer loads its format, a retired one that keeps weights in constant_buffer"
@@ -67,7 +77,9 @@ class _Reader:
             raise ValueError("it holds no method")
         constants = self.root.optional(5)
         held = set(self.named.values())
-        if constants and constants.span(1, 8)[1] and self.segments:  # with no offsets, its index means nothing
+        if (
+            constants and constants.span(1, 8)[1] and self.segments
+        ):  # with no offsets, its index means nothing
             held.add(constants.number(0, "I"))
         weights = sum(len(self.segments[index]) for index in held) + sum(self.blob_weights.values())
         return Program(len(self.root.data), weights, methods, self.needs_ptd)
@@ -90,7 +102,9 @@ class _Reader:
 
     def _method(self, plan: Table) -> Method:
         values = [(value.number(0, "B"), value.table(1)) for value in plan.tables(2)]
-        operators = [".".join(filter(None, (each.text(0), each.text(1)))) for each in plan.tables(6)]
+        operators = [
+            ".".join(filter(None, (each.text(0), each.text(1)))) for each in plan.tables(6)
+        ]
         delegates = [self._delegate(each) for each in plan.tables(7)]
         extras = (body.optional(9) for kind, body in values if kind == memory_plan.TENSOR)
         self.needs_ptd |= any(extra and extra.number(2, "b") for extra in extras)
@@ -107,13 +121,24 @@ class _Reader:
             elif kind == _MOVE:
                 steps.append((Instruction("move"), (body.number(0, "i"), body.number(1, "i"))))
             else:
-                steps.append((Instruction("jump" if kind == _JUMP else "free"), (body.number(0, "i"),)))
+                steps.append(
+                    (Instruction("jump" if kind == _JUMP else "free"), (body.number(0, "i"),))
+                )
         inputs, outputs = plan.numbers(3, "i"), plan.numbers(4, "i")
         instructions, tensors = memory_plan.follow_tensors(values, steps, inputs, outputs)
-        takes, gives = (tuple(memory_plan.read_value(*values[index]) for index in side) for side in (inputs, outputs))
+        takes, gives = (
+            tuple(memory_plan.read_value(*values[index]) for index in side)
+            for side in (inputs, outputs)
+        )
         arena = sum(plan.numbers(8, "q")[1:])
         return Method(
-            plan.text(0), takes, gives, instructions, (*tensors, *scratch), arena, _keywords(plan.optional(1))
+            plan.text(0),
+            takes,
+            gives,
+            instructions,
+            (*tensors, *scratch),
+            arena,
+            _keywords(plan.optional(1)),
         )
 
 
@@ -123,4 +148,8 @@ def _keywords(containers: Table | None) -> tuple[str, ...]:
     if not text.startswith("["):
         return tuple(re.findall(r"'([^']*)':", text.rpartition("),D")[2]))
     parts = json.loads(text)[1]["children_spec"]
-    return tuple(map(str, json.loads(parts[1]["context"]))) if parts[1:] and parts[1]["type"] == "builtins.dict" else ()
+    return (
+        tuple(map(str, json.loads(parts[1]["context"])))
+        if parts[1:] and parts[1]["type"] == "builtins.dict"
+        else ()
+    )

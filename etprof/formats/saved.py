@@ -47,9 +47,13 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
         try:
             content = json.loads(text)
         except ValueError as error:
-            raise files.refusal(name, f"it is not whole JSON ({error})", "save the result again") from error
+            raise files.refusal(
+                name, f"it is not whole JSON ({error})", "save the result again"
+            ) from error
         if not isinstance(content, dict) or content.get("format") != "etprof":
-            raise files.refusal(name, "it is JSON, but not a saved etprof result", "pass a file written by save()")
+            raise files.refusal(
+                name, "it is JSON, but not a saved etprof result", "pass a file written by save()"
+            )
         if content.get("version") != VERSION:
             cause = f"it has format version {content.get('version')!r}, and this etprof reads version {VERSION}"
             raise files.refusal(name, cause, "upgrade etprof")
@@ -69,4 +73,6 @@ def read(path: files.FilePath) -> Document:
 
 def relative(file: Path, saved: files.FilePath) -> str:
     """How a saved file names another: a result that moves with its folder keeps its files."""
-    return Path(os.path.relpath(file.resolve(), Path(saved).expanduser().resolve().parent)).as_posix()
+    return Path(
+        os.path.relpath(file.resolve(), Path(saved).expanduser().resolve().parent)
+    ).as_posix()

@@ -7,7 +7,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """The node of the first export that a node descends from."""
 
     graph: int
@@ -21,14 +21,16 @@ class GraphNode:
 
     name: str
     target: str  # as in "aten.conv2d.default"; "input" and "weight" for placeholders
-    origin: Origin
+    provenance: Provenance
     inputs: tuple[str, ...] = ()  # tensor arguments, in order
     module: str = ""
     stack_trace: str = ""
     shape: Shape | None = None  # of its first output
     dtype: str = ""
     handle: int | None = None
-    quantization: tuple[float, int] | None = None  # scale and zero point, of a static quantize or dequantize node
+    quantization: tuple[float, int] | None = (
+        None  # scale and zero point, of a static quantize or dequantize node
+    )
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Lowering:
     edge: tuple[GraphNode, ...]
     instructions: dict[int, tuple[int, ...]]  # instruction index to debug handles
     delegates: dict[int, str]  # instruction index to backend
-    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)  # then event id to handles
+    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(
+        default_factory=dict
+    )  # then event id to handles
     recipe: str = ""  # `Recipe.to_json()`, in the records that etprof writes
 
 
@@ -58,7 +62,9 @@ class Call:
     weight_bytes: int = 0  # of the float model's weights that no earlier call reads
     source: str = ""
     constant: bool = False  # no input of the model reaches it
-    precision: str = ""  # what its weights are in the lowered program: "float32", "float16" or "quantized"
+    precision: str = (
+        ""  # what its weights are in the lowered program: "float32", "float16" or "quantized"
+    )
 
 
 @dataclass(frozen=True)

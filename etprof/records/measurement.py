@@ -14,6 +14,18 @@ HOST, DEVICE, ESTIMATE = "host", "device", "estimate"
 
 
 @dataclass(frozen=True)
+class Machine:
+    """What ran a program, or what an estimate is for."""
+
+    processor: str  # the CPU or the NPU
+    address: str = ""  # as given in `device=`; "" for this machine
+    system: str = ""  # as in "Linux aarch64"
+    cores: int | None = None
+    threads: int | None = None  # that the runtime was given
+    emulated: bool = False  # then its times are the emulator's, and say nothing of the processor
+
+
+@dataclass(frozen=True)
 class Event:
     """One timed span of a run, over all runs."""
 
@@ -23,7 +35,9 @@ class Event:
     start: float = math.nan  # the median, from the start of the run
     call: str = ""  # a backend that estimates knows the layer itself
     overhead: str = ""  # or that the lowering added this work
-    details: dict[str, float | str] = field(default_factory=dict)  # become columns of the kernel table
+    details: dict[str, float | str] = field(
+        default_factory=dict
+    )  # become columns of the kernel table
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ class Trace:
     load: float = math.nan
     name: str = ""  # of the dump, or of what made the estimate
     tick: str = "ns"  # what the dump itself counts
+    machine: Machine | None = None  # a dump that was made elsewhere does not say
 
 
 @dataclass(frozen=True)
@@ -58,7 +73,9 @@ class LayerError:
     max_abs_error: float
     local_sqnr_db: float = math.nan
     backend_sqnr_db: float = math.nan
-    backend_steps: float = math.nan  # the root mean square of the backend's error, in quantization steps
+    backend_steps: float = (
+        math.nan
+    )  # the root mean square of the backend's error, in quantization steps
     non_finite: int = 0  # values that are NaN or infinite in the runtime alone
 
 
@@ -137,7 +154,9 @@ class Measurement:
     trace: Trace | None = None
     board: Trace | None = None  # a device's dump, beside an estimate
     peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
-    timings: dict[str, Samples] = field(default_factory=dict)  # untraced runs in ms: "et", "torch" and baselines
+    timings: dict[str, Samples] = field(
+        default_factory=dict
+    )  # untraced runs in ms: "et", "torch" and baselines
     eager: tuple[EagerOp, ...] = ()
     errors: tuple[LayerError, ...] = ()
     outputs: tuple[Output, ...] = ()

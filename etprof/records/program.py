@@ -14,7 +14,9 @@ class Value:
     shape: tuple[int, ...] | None = None  # None for a non-tensor; the upper bound where `dynamic`
     dim_order: tuple[int, ...] = ()
     dynamic: bool = False
-    frozen: bool | int | float | str | None = None  # a scalar is fixed at export, and must still be passed
+    frozen: bool | int | float | str | None = (
+        None  # a scalar is fixed at export, and must still be passed
+    )
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -43,7 +45,9 @@ class Instruction:
     nodes: tuple[DelegateNode, ...] = ()
     scratch_bytes: int = 0  # the workspace that a delegate declares
     writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to touch
-    reads: tuple[tuple[int, int], ...] = ()  # its other tensors, each as the instruction and position that wrote it
+    reads: tuple[
+        tuple[int, int], ...
+    ] = ()  # its other tensors, each as the instruction and position that wrote it
 
     @property
     def delegated(self) -> bool:
@@ -65,7 +69,9 @@ class PlannedTensor:
     first: int
     last: int
     role: str  # "input", "state", "output", "activation" or a delegate's "scratch"
-    argument: int | None = None  # its position among the arguments of instruction `first`, which writes it
+    argument: int | None = (
+        None  # its position among the arguments of instruction `first`, which writes it
+    )
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,9 @@ class Method:
     instructions: tuple[Instruction, ...]
     tensors: tuple[PlannedTensor, ...] = ()
     arena_bytes: int = 0
-    keywords: tuple[str, ...] = ()  # of the inputs that export was given by name; they come last, in this order
+    keywords: tuple[
+        str, ...
+    ] = ()  # of the inputs that export was given by name; they come last, in this order
 
 
 @dataclass(frozen=True)

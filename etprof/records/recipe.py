@@ -21,7 +21,9 @@ class Recipe:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        kept: Iterable[str] = (self.keep_float,) if isinstance(self.keep_float, str) else self.keep_float
+        kept: Iterable[str] = (
+            (self.keep_float,) if isinstance(self.keep_float, str) else self.keep_float
+        )
         object.__setattr__(self, "keep_float", tuple(kept))
 
     def keeps(self, module: str) -> bool:
@@ -29,7 +31,9 @@ class Recipe:
 
     def named(self) -> "Recipe":
         """This recipe as a file can hold it: a user's quantizer or partitioners become "custom"."""
-        base, backend = (p if isinstance(p, str | None) else CUSTOM for p in (self.base, self.backend))
+        base, backend = (
+            p if isinstance(p, str | None) else CUSTOM for p in (self.base, self.backend)
+        )
         return replace(self, base=base, backend=backend)
 
     def to_json(self) -> str:
@@ -38,10 +42,14 @@ class Recipe:
     @property
     def label(self) -> str:
         named, kept = self.named(), len(self.keep_float)
-        return (named.base or "unknown recipe") + (f", {kept} module{'s' * (kept > 1)} in float" if kept else "")
+        return (named.base or "unknown recipe") + (
+            f", {kept} module{'s' * (kept > 1)} in float" if kept else ""
+        )
 
     def __repr__(self) -> str:
-        given = "".join(f", {name}={value!r}" for name, value in vars(self).items() if value and name != "base")
+        given = "".join(
+            f", {name}={value!r}" for name, value in vars(self).items() if value and name != "base"
+        )
         return f"etprof.Recipe({self.base!r}{given})"
 
 

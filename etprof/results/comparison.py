@@ -19,10 +19,16 @@ def profile_of(given: Profile | files.FilePath) -> Profile:
     if isinstance(given, Profile):
         return given
     if isinstance(given, Comparison):
-        raise EtprofError("Reading the arguments", "a comparison is not one profile", 'one variant: comparison["int8"]')
+        raise EtprofError(
+            "Reading the arguments",
+            "a comparison is not one profile",
+            'one variant: comparison["int8"]',
+        )
     document = saved.read(given)
     if document.kind != "profile" or "" not in document.profiles:
-        raise files.refusal(given, "it does not hold one profile", 'save one variant: comparison["int8"].save(...)')
+        raise files.refusal(
+            given, "it does not hold one profile", 'save one variant: comparison["int8"].save(...)'
+        )
     return Profile.restored(document.profiles[""], given)
 
 
@@ -32,16 +38,24 @@ class Comparison(ComparisonTables):
     def __init__(self, variants: Mapping[str, Profile | files.FilePath | EtprofError]) -> None:
         advice = 'a mapping from names to profiles, as in Comparison({"before": a, "after": b})'
         if not isinstance(variants, Mapping):
-            raise EtprofError("Reading the arguments", f"the variants are a {type(variants).__name__}", advice)
+            raise EtprofError(
+                "Reading the arguments", f"the variants are a {type(variants).__name__}", advice
+            )
         check_names(variants, "variants", advice)
-        self._profiles = {name: profile_of(v) for name, v in variants.items() if not isinstance(v, EtprofError)}
-        super().__init__({name: self._profiles.get(name) or str(each) for name, each in variants.items()})
+        self._profiles = {
+            name: profile_of(v) for name, v in variants.items() if not isinstance(v, EtprofError)
+        }
+        super().__init__(
+            {name: self._profiles.get(name) or str(each) for name, each in variants.items()}
+        )
 
     def __getitem__(self, name: str) -> Profile:
         if name in self.failures:
             raise EtprofError(f"The variant {name!r}", self.failures[name])
         if name not in self._profiles:
-            raise EtprofError("Finding the variant", f"there is no {name!r}", f"one of {list(self.variants)}")
+            raise EtprofError(
+                "Finding the variant", f"there is no {name!r}", f"one of {list(self.variants)}"
+            )
         return self._profiles[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -53,14 +67,18 @@ class Comparison(ComparisonTables):
     def save(self, path: files.FilePath) -> Path:
         """Write every variant's raw samples as one JSON file, which `etprof.load` reads."""
         entries = {name: profile.entry_for(path) for name, profile in self._profiles.items()}
-        document = saved.Document("etprof", saved.VERSION, "comparison", entries, self.failures, tuple(self.variants))
+        document = saved.Document(
+            "etprof", saved.VERSION, "comparison", entries, self.failures, tuple(self.variants)
+        )
         return saved.write(path, document)
 
     @classmethod
     def restored(cls, document: saved.Document, path: files.FilePath) -> "Comparison":
         """The inverse of `save`."""
         with files.reading(path, "save the result again"):
-            found: dict[str, Any] = {name: Profile.restored(entry, path) for name, entry in document.profiles.items()}
+            found: dict[str, Any] = {
+                name: Profile.restored(entry, path) for name, entry in document.profiles.items()
+            }
             found |= {name: _Saved("", cause) for name, cause in document.failures.items()}
             return cls({name: found[name] for name in document.order} | found)
 

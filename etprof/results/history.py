@@ -27,7 +27,9 @@ class History:
         names = list(self.table["series"].unique())
         if series is not None and series not in names:
             raise EtprofError("Plotting", f"there is no series {series!r}", f"one of {names}")
-        return history_plot.plot(self.table if series is None else self.table[self.table["series"] == series])
+        return history_plot.plot(
+            self.table if series is None else self.table[self.table["series"] == series]
+        )
 
     def __repr__(self) -> str:
         from etprof.views.comparison import history
@@ -48,5 +50,9 @@ def history(folder: files.FilePath) -> History:
         except EtprofError as error:
             notes.append(f"{file.name} was left out: {error.cause.splitlines()[0]}")
     if not profiles:
-        raise EtprofError("Reading the history", " ".join([f"{folder} holds no saved profile.", *notes[:3]]), advice)
+        raise EtprofError(
+            "Reading the history",
+            " ".join([f"{folder} holds no saved profile.", *notes[:3]]),
+            advice,
+        )
     return History(table(profiles), notes)

@@ -36,27 +36,38 @@ class Profile(Tables):
         trace = self.measurement.board or self.measurement.trace
         dump = artifacts.need("etdump", purpose, "run the program, or pass a dump to with_etdump")
         optional = {
-            name: artifacts.need(name, purpose, "") for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}
+            name: artifacts.need(name, purpose, "")
+            for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}
         }
-        with stage(purpose, "use this profile's own tables: the stock Inspector cannot read every program"):
+        with stage(
+            purpose, "use this profile's own tables: the stock Inspector cannot read every program"
+        ):
             from executorch.devtools.inspector import Inspector, TimeScale
 
             cycles = trace is not None and trace.unit == "cycles"
             return Inspector(
                 etdump_path=str(dump),
                 etrecord=str(optional["etrecord"]) if "etrecord" in optional else None,
-                debug_buffer_path=str(optional["debug_buffer"]) if "debug_buffer" in optional else None,
-                source_time_scale=TimeScale.CYCLES if cycles else TimeScale(trace.tick if trace else "ns"),
+                debug_buffer_path=str(optional["debug_buffer"])
+                if "debug_buffer" in optional
+                else None,
+                source_time_scale=TimeScale.CYCLES
+                if cycles
+                else TimeScale(trace.tick if trace else "ns"),
                 target_time_scale=TimeScale.CYCLES if cycles else TimeScale.MS,
             )
 
     def tensors(self, layer: str) -> tensors.Pair:
         """The float model's and the runtime's output of a layer on the first sample, as numpy arrays."""
         row, purpose = self.layer_of(layer), "Reading the layer's tensors"
-        file = self.artifacts.need("tensors", purpose, "profile with the float model; `notes` says what was skipped")
+        file = self.artifacts.need(
+            "tensors", purpose, "profile with the float model; `notes` says what was skipped"
+        )
         pair = tensors.read(file, self.attribution.groups.get(row, [row])[-1])
         if pair is None:
-            raise EtprofError(purpose, f"none were captured for {row!r}", "a layer that has a value in `sqnr_db`")
+            raise EtprofError(
+                purpose, f"none were captured for {row!r}", "a layer that has a value in `sqnr_db`"
+            )
         return pair
 
     def with_etdump(
@@ -73,9 +84,14 @@ class Profile(Tables):
         if estimated:
             measurement = replace(measurement, board=trace)
         else:
-            timings = {side: samples for side, samples in measurement.timings.items() if side != "et"}
+            timings = {
+                side: samples for side, samples in measurement.timings.items() if side != "et"
+            }
             measurement = replace(measurement, trace=trace, timings=timings)
-        return Profile(measurement, replace(self.artifacts, etdump=files.existing(path).resolve(), debug_buffer=None))
+        return Profile(
+            measurement,
+            replace(self.artifacts, etdump=files.existing(path).resolve(), debug_buffer=None),
+        )
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""
@@ -87,16 +103,27 @@ class Profile(Tables):
         """The inverse of `entry_for`. The tables are built now, so that a damaged file fails here and not later."""
         folder = Path(path).expanduser().resolve().parent
         with files.reading(path, "save the result again"):
-            paths: dict[str, Any] = {name: (folder / file).resolve() for name, file in entry.files.items()}
+            paths: dict[str, Any] = {
+                name: (folder / file).resolve() for name, file in entry.files.items()
+            }
             profile = cls(entry.measurement, Artifacts(**paths))
-            _ = profile.summary, profile.findings, profile.memory, profile.quantization, profile.outputs, profile.notes
+            _ = (
+                profile.summary,
+                profile.findings,
+                profile.memory,
+                profile.quantization,
+                profile.outputs,
+                profile.notes,
+            )
         return profile
 
     def save(self, path: files.FilePath, *, label: str | None = None) -> Path:
         """Write the raw samples and the environment as JSON, which `etprof.load` reads. `label` is for a history."""
         entry = self.entry_for(path)
         if label is not None:
-            labelled = replace(self.measurement, environment=self.environment | {"label": str(label)})
+            labelled = replace(
+                self.measurement, environment=self.environment | {"label": str(label)}
+            )
             entry = replace(entry, measurement=labelled)
         return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": entry}))
 

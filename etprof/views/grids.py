@@ -35,7 +35,11 @@ class Grid:
 def headings(tables: Tables) -> dict[str, str]:
     """Of the per-layer times, which say where they come from."""
     cycles = "Cycles (estimate)" if tables.summary["estimated"] else "Cycles"
-    return {"et_ms": verdict.runtime_label(tables), "torch_ms": verdict.torch_label(tables), "et_cycles": cycles}
+    return {
+        "et_ms": verdict.runtime_label(tables),
+        "torch_ms": verdict.torch_label(tables),
+        "et_cycles": cycles,
+    }
 
 
 def layer_headings(tables: Tables) -> dict[str, str]:
@@ -44,7 +48,10 @@ def layer_headings(tables: Tables) -> dict[str, str]:
 
 
 def grid(
-    table: pd.DataFrame, names: Mapping[str, str] | None = None, first: Sequence[str] = (), hide: Iterable[str] = ()
+    table: pd.DataFrame,
+    names: Mapping[str, str] | None = None,
+    first: Sequence[str] = (),
+    hide: Iterable[str] = (),
 ) -> Grid:
     """The columns in `first`, then the others, less those in `hide` and those that are empty."""
     hidden, columns, cells = set(hide), [], []
@@ -53,7 +60,9 @@ def grid(
         if any(map(known, values)):
             numeric = table[key].dtype.kind in "fiu"
             columns.append(Column(key, (names or {}).get(key) or label(key), numeric))
-            cells.append([(show(key, value), sort_key(value) if numeric else "") for value in values])
+            cells.append(
+                [(show(key, value), sort_key(value) if numeric else "") for value in values]
+            )
     return Grid(columns, list(zip(*cells)))
 
 
@@ -63,18 +72,39 @@ def sort_key(value: float) -> str:
 
 
 def pairs(values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> dict[str, str]:
-    return {(names or {}).get(key) or label(key): show(key, value) for key, value in values.items() if known(value)}
+    return {
+        (names or {}).get(key) or label(key): show(key, value)
+        for key, value in values.items()
+        if known(value)
+    }
 
 
 def layers(tables: Tables) -> Grid:
     table = tables.layers
     time = table[f"et_{tables.unit}"]
     table = table.assign(et_pct=100 * time / time.sum())
-    first = ["layer", "et_ms", "et_cycles", "et_pct", "torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "op"]
+    first = [
+        "layer",
+        "et_ms",
+        "et_cycles",
+        "et_pct",
+        "torch_ms",
+        "sqnr_db",
+        "sqnr_drop_db",
+        "local_sqnr_db",
+        "op",
+    ]
     return grid(table, layer_headings(tables), [*first, "kind", "backend"], ["module"])
 
 
 def summary(tables: Tables) -> dict[str, str]:
-    names = {"et_ms": "ExecuTorch", "torch_ms": "PyTorch eager, on the host", "sqnr_db": "Worst output's SQNR"}
-    estimates = headings(tables) | {"torch_ms": names["torch_ms"], "traced_ms": "Sum of the layers' estimates"}
+    names = {
+        "et_ms": "ExecuTorch",
+        "torch_ms": "PyTorch eager, on the host",
+        "sqnr_db": "Worst output's SQNR",
+    }
+    estimates = headings(tables) | {
+        "torch_ms": names["torch_ms"],
+        "traced_ms": "Sum of the layers' estimates",
+    }
     return pairs(tables.summary, names | (estimates if tables.summary["estimated"] else {}))

@@ -23,7 +23,9 @@ def macros() -> Any:
 @cache
 def asset(name: str) -> Markup:
     """A style sheet or a script of this package, to put in a page as it is."""
-    return Markup(resources.files("etprof.views").joinpath("templates", name).read_text(encoding="utf-8"))
+    return Markup(
+        resources.files("etprof.views").joinpath("templates", name).read_text(encoding="utf-8")
+    )
 
 
 def _harmless(value: Any) -> Any:
@@ -44,5 +46,10 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals |= {"asset": asset, "colours": COLOURS, "show": wording.show, "count": wording.count}
+    environment.globals |= {
+        "asset": asset,
+        "colours": COLOURS,
+        "show": wording.show,
+        "count": wording.count,
+    }
     return environment

@@ -16,9 +16,13 @@ class Plots:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
 
-    def latency(self, by: str = "layer", depth: int | None = 1, top: int | None = 15, ax: Axes | None = None) -> Figure:
+    def latency(
+        self, by: str = "layer", depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
+    ) -> Figure:
         """ExecuTorch next to PyTorch, slowest first, by "layer", "module" (down to `depth`), "op" or "category"."""
-        return self._draw(timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top)), ax, True)
+        return self._draw(
+            timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top)), ax, True
+        )
 
     def error(self, ax: Axes | None = None) -> Figure:
         """Accumulated and local SQNR, in run order."""
@@ -32,9 +36,13 @@ class Plots:
         """The arena's planned tensors over time, and which are live at the peak. For an NPU, its SRAM."""
         return self._draw(footprint.memory(self._tables), ax)
 
-    def weights(self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None) -> Figure:
+    def weights(
+        self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
+    ) -> Figure:
         """The float model's weights, by module."""
-        return self._draw(footprint.weights(self._tables, rows.of(self._tables), depth, checked(top)), ax)
+        return self._draw(
+            footprint.weights(self._tables, rows.of(self._tables), depth, checked(top)), ax
+        )
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
         """Each tensor's values against its quantization range, for the `top` that quantization harms most."""
@@ -54,4 +62,6 @@ class Plots:
         return draw(chart, verdict.subject(tables), source, ax)
 
     def __repr__(self) -> str:
-        return "Plots: " + ", ".join(f".{name}()" for name in vars(Plots) if not name.startswith("_"))
+        return "Plots: " + ", ".join(
+            f".{name}()" for name in vars(Plots) if not name.startswith("_")
+        )

@@ -14,7 +14,17 @@ SIGNATURE = r'<meta name="generator" content="etprof">'
 
 _BARS = 12
 _CELL_BARS = 5
-_RANGES = ["tensor", "low", "high", "seen_low", "seen_high", "levels_used", "levels", "clipped_pct", "sqnr_db"]
+_RANGES = [
+    "tensor",
+    "low",
+    "high",
+    "seen_low",
+    "seen_high",
+    "levels_used",
+    "levels",
+    "clipped_pct",
+    "sqnr_db",
+]
 
 
 def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dict[str, Any]:
@@ -45,14 +55,18 @@ def page(tables: Tables) -> str:
     return markup.render(
         "report.html",
         **overview(tables, table, _BARS),
-        rollups=[timing.latency(tables, table, by, depth, 8) for by in ("module", "op", "category")],
+        rollups=[
+            timing.latency(tables, table, by, depth, 8) for by in ("module", "op", "category")
+        ],
         timeline=timing.timeline(tables),
         error=accuracy.error(tables, table),
         outputs=grids.grid(tables.outputs),
         ranges=grids.grid(tables.quantization[[*_RANGES, "scale", "zero_point", "shares_with"]]),
         sensitivity=accuracy.sensitivity(tables, _BARS),
         tradeoff=accuracy.tradeoff(tables),
-        trials=grids.grid(tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}),
+        trials=grids.grid(
+            tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}
+        ),
         tree=_tree(_top_level(table), "", total(row.time for row in table)),
         resolution=verdict.resolution(tables),
         unit=tables.unit,
@@ -62,7 +76,9 @@ def page(tables: Tables) -> str:
         layers=grids.layers(tables),
         kernels=grids.grid(tables.kernels, names, hide=grids.KERNEL_PLACES),
         memory=footprint.memory(tables),
-        at_peak=grids.grid(at_peak[["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]]),
+        at_peak=grids.grid(
+            at_peak[["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]]
+        ),
         weights=footprint.weights(tables, table, depth, 8),
         summary=grids.summary(tables),
         environment=grids.pairs(tables.environment),
@@ -71,7 +87,10 @@ def page(tables: Tables) -> str:
 
 def _top_level(table: Sequence[Row]) -> list[Row]:
     """The root's own calls fold too: a transformer has dozens, and they would bury its modules."""
-    return [group if len(group.members) > 1 else group.members[0] for group in rows.grouped(table, "module")]
+    return [
+        group if len(group.members) > 1 else group.members[0]
+        for group in rows.grouped(table, "module")
+    ]
 
 
 def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
@@ -79,11 +98,15 @@ def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any
     return [
         {
             "row": row,
-            "name": row.name.removeprefix(module).lstrip(".") if module and row.name.startswith(module) else row.name,
+            "name": row.name.removeprefix(module).lstrip(".")
+            if module and row.name.startswith(module)
+            else row.name,
             "share": 100 * row.time / whole if whole > 0 else rows.NAN,
             "widths": {part: round(100 * time / whole, 2) for part, time in row.parts.items()},
             "open": row.time > whole / 2 and row.kind == "layer",
-            "children": _tree(rows.children(row.members, row.module), row.module, whole) if row.members else [],
+            "children": _tree(rows.children(row.members, row.module), row.module, whole)
+            if row.members
+            else [],
         }
         for row in level
     ]

@@ -28,7 +28,9 @@ class Row:
     op: str = ""
     category: str = ""
     time: float = NAN  # in the tables' unit
-    parts: dict[str, float] = field(default_factory=dict)  # of `time`: "delegate", "portable" and "overhead"
+    parts: dict[str, float] = field(
+        default_factory=dict
+    )  # of `time`: "delegate", "portable" and "overhead"
     partial: bool = False  # some of it ran for a time that is not known
     torch_ms: float = NAN
     sqnr_db: float = NAN
@@ -56,8 +58,20 @@ def of(tables: Tables) -> list[Row]:
             "eager": f"{each['module']}:{each['op']} (PyTorch)",
         }
         portable = outside.get(layer, 0.0)
-        parts = {"overhead": time} if kind == "overhead" else {"delegate": time - portable, "portable": portable}
-        copied = ("op", "category", "torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "weight_bytes")
+        parts = (
+            {"overhead": time}
+            if kind == "overhead"
+            else {"delegate": time - portable, "portable": portable}
+        )
+        copied = (
+            "op",
+            "category",
+            "torch_ms",
+            "sqnr_db",
+            "sqnr_drop_db",
+            "local_sqnr_db",
+            "weight_bytes",
+        )
         row = Row(
             names.get(kind, layer),
             kind,
@@ -102,7 +116,9 @@ def merged(name: str, members: Sequence[Row], module: str = "") -> Row:
 
 def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
     if by not in GROUPINGS:
-        raise EtprofError("Grouping the layers", f"by is {by!r}", f"one of {', '.join(map(repr, GROUPINGS))}")
+        raise EtprofError(
+            "Grouping the layers", f"by is {by!r}", f"one of {', '.join(map(repr, GROUPINGS))}"
+        )
     rollups.check_depth(depth)
     if by == "layer":
         return list(rows)
@@ -110,7 +126,10 @@ def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
     for row in rows:
         named = by == "module" and row.kind not in rollups.NO_MODULE
         groups[rollups.ancestor(row.module, depth) if named else getattr(row, by)].append(row)
-    return [merged(key or ROOT, members, key if by == "module" else "") for key, members in groups.items()]
+    return [
+        merged(key or ROOT, members, key if by == "module" else "")
+        for key, members in groups.items()
+    ]
 
 
 def children(rows: Sequence[Row], module: str = "") -> list[Row]:
@@ -125,7 +144,9 @@ def children(rows: Sequence[Row], module: str = "") -> list[Row]:
 def ranked(rows: Iterable[Row], key: str, descending: bool = True) -> list[Row]:
     """Rows without a value come last, in the order that they had."""
     sign = -1 if descending else 1
-    return sorted(rows, key=lambda row: (0, sign * value) if known(value := getattr(row, key)) else (1, 0))
+    return sorted(
+        rows, key=lambda row: (0, sign * value) if known(value := getattr(row, key)) else (1, 0)
+    )
 
 
 def telling_depth(rows: Sequence[Row]) -> int:
@@ -133,7 +154,9 @@ def telling_depth(rows: Sequence[Row]) -> int:
     own = [row.module for row in rows if row.kind == "layer"]
     deepest = max((module.count(".") + 1 for module in own), default=1)
     for depth in range(1, deepest):
-        sizes = Counter(rollups.ancestor(module, depth) for module in own if module.count(".") >= depth)
+        sizes = Counter(
+            rollups.ancestor(module, depth) for module in own if module.count(".") >= depth
+        )
         if max(sizes.values()) <= len(own) / 2:
             return depth
     return deepest

@@ -7,7 +7,17 @@ from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 
 SIGNATURE = r"\A[^\n]*,timing_source\r?\n"
-TABLES = ("layers", "kernels", "torch_ops", "outputs", "quantization", "memory", "findings", "sensitivity", "trials")
+TABLES = (
+    "layers",
+    "kernels",
+    "torch_ops",
+    "outputs",
+    "quantization",
+    "memory",
+    "findings",
+    "sensitivity",
+    "trials",
+)
 ROLLUPS = ("by_module", "by_op", "by_category")
 
 # A spreadsheet would run the first kind as a formula, and turn the module "1.10" into the number 1.1.
@@ -16,13 +26,24 @@ _MISREAD = re.compile(r"\s*[=+\-@]|[\t\r\n]|(\.?\d[\d.,:/\-+e% ]*|true|false)\Z"
 
 def render(tables: Tables, table_name: str) -> str:
     if table_name not in TABLES + ROLLUPS:
-        raise EtprofError("Writing a CSV", f"there is no table {table_name!r}", f"one of {', '.join(TABLES + ROLLUPS)}")
+        raise EtprofError(
+            "Writing a CSV",
+            f"there is no table {table_name!r}",
+            f"one of {', '.join(TABLES + ROLLUPS)}",
+        )
     table = getattr(tables, table_name)
     table = (table() if table_name in ROLLUPS else table).assign(timing_source=tables.timing_source)
-    return table.astype(object).map(_text).rename(columns=_text).to_csv(index=False, lineterminator="\r\n")
+    return (
+        table.astype(object)
+        .map(_text)
+        .rename(columns=_text)
+        .to_csv(index=False, lineterminator="\r\n")
+    )
 
 
 def _text(value: Any) -> Any:
     if isinstance(value, tuple):
-        value = " ".join(value) if all(isinstance(each, str) for each in value) else str(list(value))
+        value = (
+            " ".join(value) if all(isinstance(each, str) for each in value) else str(list(value))
+        )
     return f"'{value}" if isinstance(value, str) and _MISREAD.match(value) else value

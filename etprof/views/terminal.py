@@ -16,16 +16,22 @@ def joined(blocks: Iterable[Iterable[str]]) -> str:
 
 def wrapped(text: str, lead: str = "", indent: str = "  ") -> list[str]:
     """Names and paths stay whole, so that they can be copied."""
-    return textwrap.TextWrapper(_WIDTH, lead, indent, break_long_words=False, break_on_hyphens=False).wrap(text)
+    return textwrap.TextWrapper(
+        _WIDTH, lead, indent, break_long_words=False, break_on_hyphens=False
+    ).wrap(text)
 
 
 def aligned(grid: Grid, heading_width: int = 10) -> list[str]:
     if not grid.rows:
         return []
-    headings = [textwrap.wrap(each.heading, heading_width, break_long_words=False) for each in grid.columns]
+    headings = [
+        textwrap.wrap(each.heading, heading_width, break_long_words=False) for each in grid.columns
+    ]
     depth, columns = max(map(len, headings)), []
     for column, heading, cells in zip(grid.columns, headings, zip(*grid.rows)):
         texts = [""] * (depth - len(heading)) + heading + [shortened(text, 60) for text, _ in cells]
         width = max(map(len, texts))
-        columns.append([text.rjust(width) if column.numeric else text.ljust(width) for text in texts])
+        columns.append(
+            [text.rjust(width) if column.numeric else text.ljust(width) for text in texts]
+        )
     return ["  ".join(line).rstrip() for line in zip(*columns)]

@@ -14,7 +14,10 @@ _FINDINGS = 5
 
 def summary(tables: Tables) -> str:
     table = rows.of(tables)
-    figures = {each.label: each.value + f" ({each.remark})" * bool(each.remark) for each in verdict.headline(tables)}
+    figures = {
+        each.label: each.value + f" ({each.remark})" * bool(each.remark)
+        for each in verdict.headline(tables)
+    }
     blocks = [
         [verdict.subject(tables)],
         _pairs(verdict.sentences(tables, table)),
@@ -43,7 +46,9 @@ def _findings(tables: Tables) -> Iterator[str]:
         place = finding.layer or finding.module
         yield f"{finding.severity}: {finding.code}" + f" at {place}" * bool(place)
         yield from _wrapped(finding.message, "  ")
-        for number, line in enumerate(finding.fix.split("\n") if finding.fix else ()):  # unwrapped: it may be pasted
+        for number, line in enumerate(
+            finding.fix.split("\n") if finding.fix else ()
+        ):  # unwrapped: it may be pasted
             yield ("       " if number else "  Fix: ") + line
     if len(tables.findings) > _FINDINGS:
         yield f"{count(len(tables.findings) - _FINDINGS, 'more finding')} in `findings`."
@@ -62,7 +67,9 @@ def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
         columns[verdict.torch_label(tables)] = [show("ms", row.torch_ms) for row in top]
     if any(known(row.sqnr_db) for row in top):
         columns["SQNR"] = [show("db", row.sqnr_db) for row in top]
-    grid = Grid.of_texts([Column(each, each, each != name) for each in columns], zip(*columns.values()))
+    grid = Grid.of_texts(
+        [Column(each, each, each != name) for each in columns], zip(*columns.values())
+    )
     return terminal.aligned(grid, max(map(len, columns)))
 
 

@@ -17,7 +17,14 @@ from etprof.views.wording import count, duration, known, label, show
 
 ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
 _SAME_SPEED = 1.05
-_HEADLINE = ("pte_bytes", "arena_bytes", "measured_cycles", "sram_peak_bytes", "flash_bytes", "ram_bytes")
+_HEADLINE = (
+    "pte_bytes",
+    "arena_bytes",
+    "measured_cycles",
+    "sram_peak_bytes",
+    "flash_bytes",
+    "ram_bytes",
+)
 _SETTINGS = ("memory_mode", "system_config")
 _RUNTIME = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
 
@@ -52,21 +59,31 @@ def per_layer_source(tables: Tables) -> str:
     if origin(tables) != HOST:
         return tables.timing_source
     eager = " and from torch.profiler" if tables.measurement.eager else ""
-    headline = ", so they need not add up to the untraced headline" if "et" in tables.measurement.timings else ""
+    headline = (
+        ", so they need not add up to the untraced headline"
+        if "et" in tables.measurement.timings
+        else ""
+    )
     return f"{tables.timing_source} Per-layer times are medians from traced runs{eager}{headline}."
 
 
 def resolution(tables: Tables) -> str:
     """Why a kernel reads 0, if one does."""
     kernels = tables.kernels
-    zeros = origin(tables) == HOST and (kernels.loc[kernels["backend"] == XNNPACK, "et_ms"] == 0).any()
+    zeros = (
+        origin(tables) == HOST and (kernels.loc[kernels["backend"] == XNNPACK, "et_ms"] == 0).any()
+    )
     return "XNNPACK counts whole microseconds, so a shorter kernel reads 0." if zeros else ""
 
 
 def build(tables: Tables) -> str:
     """The recipe and the backend, as far as they are known."""
     recipe, method = tables.recipe.named(), tables.measurement.method
-    delegates = dict.fromkeys(each.backend for each in method.instructions if each.delegated) if method else ()
+    delegates = (
+        dict.fromkeys(each.backend for each in method.instructions if each.delegated)
+        if method
+        else ()
+    )
     parts = [recipe.label if recipe.base else "", recipe.backend or ", ".join(delegates)]
     return " · ".join(str(part) for part in [*parts, *map(tables.summary.get, _SETTINGS)] if part)
 
@@ -85,7 +102,10 @@ def headline(tables: Tables) -> list[Figure]:
         "et_cycles": ("Cycles", how if source != HOST else "traced"),
         "torch_ms": ("PyTorch eager", "untraced median" if untraced else "on the host"),
         "speedup": ("Speed-up", "over PyTorch eager"),
-        "sqnr_db": ("Output SQNR", "worst output" if len(tables.outputs) > 1 else "higher is closer"),
+        "sqnr_db": (
+            "Output SQNR",
+            "worst output" if len(tables.outputs) > 1 else "higher is closer",
+        ),
         "delegated_pct": ("Delegated", "of kernel time"),
         **{key: (label(key), "") for key in _HEADLINE},
     }
@@ -99,8 +119,16 @@ def headline(tables: Tables) -> list[Figure]:
 
 def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
     """By topic. `table` is `rows.of(tables)`."""
-    found = {"Speed": _speed(tables), "Cost": _cost(tables, table), "Accuracy": _accuracy(tables, table)}
-    return {topic: sentence for topic, sentence in (found | {"Target": _target(tables)}).items() if sentence}
+    found = {
+        "Speed": _speed(tables),
+        "Cost": _cost(tables, table),
+        "Accuracy": _accuracy(tables, table),
+    }
+    return {
+        topic: sentence
+        for topic, sentence in (found | {"Target": _target(tables)}).items()
+        if sentence
+    }
 
 
 def untimed_kernels(tables: Tables) -> int:
@@ -144,7 +172,11 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     kind = {ESTIMATE: "estimated", HOST: "traced"}.get(origin(tables) or "", "dump's")
     top = ", then ".join(f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in timed[:3])
     portable = 100 * sum(row.parts.get("portable", 0) for row in table) / whole
-    outside = f" Portable kernels, outside any delegate, take {portable:.0f}% of the run." if portable >= 5 else ""
+    outside = (
+        f" Portable kernels, outside any delegate, take {portable:.0f}% of the run."
+        if portable >= 5
+        else ""
+    )
     rest = sum(row.time for row in table if row.layer == UNACCOUNTED)
     between = f" No kernel accounts for {100 * rest / whole:.0f}%." if rest > 0.1 * whole else ""
     return f"The costliest in the {kind} run is {top}.{outside}{between}"
@@ -162,11 +194,23 @@ def _accuracy(tables: Tables, table: Sequence[Row]) -> str:
         return f"{output} matches {reference} to rounding ({show('db', sqnr)} SQNR)."
     if sqnr == -math.inf:
         broken = next((row.name for row in table if row.sqnr_db == -math.inf), "")
-        cause = "has NaN or infinity that" if _non_finite(tables) else "has error and no signal, which"
-        return f"{output} {cause} {reference} does not." + f" The first layer at −∞ dB is {broken}." * bool(broken)
+        cause = (
+            "has NaN or infinity that" if _non_finite(tables) else "has error and no signal, which"
+        )
+        return (
+            f"{output} {cause} {reference} does not."
+            + f" The first layer at −∞ dB is {broken}." * bool(broken)
+        )
     sentence = f"{output} has an SQNR of {show('db', sqnr)} against {reference}."
     drop = next((row for row in rows.ranked(table, "sqnr_drop_db") if row.sqnr_drop_db > 0), None)
-    local = next((row for row in rows.ranked(table, "local_sqnr_db", False) if row.local_sqnr_db < ROUNDING_DB), None)
+    local = next(
+        (
+            row
+            for row in rows.ranked(table, "local_sqnr_db", False)
+            if row.local_sqnr_db < ROUNDING_DB
+        ),
+        None,
+    )
     if drop:
         sentence += f" SQNR falls most at {drop.name} (by {show('drop_db', drop.sqnr_drop_db)})."
     if local:
@@ -199,8 +243,10 @@ def program(tables: Tables) -> dict[str, dict[str, str]]:
         described[method.name] = {
             "Inputs": ", ".join(map(str, method.inputs)) or "none",
             "Outputs": ", ".join(map(str, method.outputs)) or "none",
-            "Delegates": ", ".join(f"{name} ×{times}" for name, times in delegates.most_common()) or "none",
-            "Operators": ", ".join(f"{name} ×{times}" for name, times in operators.most_common()) or "none",
+            "Delegates": ", ".join(f"{name} ×{times}" for name, times in delegates.most_common())
+            or "none",
+            "Operators": ", ".join(f"{name} ×{times}" for name, times in operators.most_common())
+            or "none",
             "Arena": show("bytes", method.arena_bytes),
         } | ({"Delegate scratch": show("bytes", scratch)} if scratch else {})
     return described
@@ -210,4 +256,7 @@ def weights(tables: Tables) -> str:
     if not tables.program:
         return ""
     size, held = show("bytes", tables.program.bytes), show("bytes", tables.program.weight_bytes)
-    return f"The program is {size}, with {held} of weights." + " More are in a .ptd file." * tables.program.needs_ptd
+    return (
+        f"The program is {size}, with {held} of weights."
+        + " More are in a .ptd file." * tables.program.needs_ptd
+    )

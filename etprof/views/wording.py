@@ -46,10 +46,26 @@ LABELS = {
     "op": "Operator",
     "near": "Next to",
 }
-_CAPITALS = {"sqnr": "SQNR", "sram": "SRAM", "macs": "MACs", "cpu": "CPU", "npu": "NPU", "mse": "MSE", "rms": "RMS"}
-_CAPITALS |= {"executorch": "ExecuTorch", "os": "OS", "etprof": "etprof", "tosa": "TOSA", "numpy": "NumPy"}
+_CAPITALS = {
+    "sqnr": "SQNR",
+    "sram": "SRAM",
+    "macs": "MACs",
+    "cpu": "CPU",
+    "npu": "NPU",
+    "mse": "MSE",
+    "rms": "RMS",
+}
+_CAPITALS |= {
+    "executorch": "ExecuTorch",
+    "os": "OS",
+    "etprof": "etprof",
+    "tosa": "TOSA",
+    "numpy": "NumPy",
+}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_FOLDERS = re.compile(r"(?<![\w.~/\\<)\]])(?:file://)?(?:/|[A-Za-z]:[\\/]|\\\\)(?:[^\s/\\'\"]+[/\\]+)+")
+_FOLDERS = re.compile(
+    r"(?<![\w.~/\\<)\]])(?:file://)?(?:/|[A-Za-z]:[\\/]|\\\\)(?:[^\s/\\'\"]+[/\\]+)+"
+)
 
 
 def number(value: float) -> str:
@@ -61,7 +77,9 @@ def number(value: float) -> str:
 
 
 def _scaled(value: float, units: tuple[str, ...], step: int) -> str:
-    power = next((power for power in range(len(units)) if abs(value) < step ** (power + 1)), len(units) - 1)
+    power = next(
+        (power for power in range(len(units)) if abs(value) < step ** (power + 1)), len(units) - 1
+    )
     return f"{number(value / step**power) if power else f'{value:.0f}'} {units[power]}".strip()
 
 
@@ -88,7 +106,10 @@ _UNITS: dict[str, Callable[[float], str]] = {
 
 def label(key: str) -> str:
     words = re.sub(r"_(ms|bytes|pct|db|hz)$", "", key).split("_")
-    first, *rest = (_CAPITALS.get(word, word if place else word.capitalize()) for place, word in enumerate(words))
+    first, *rest = (
+        _CAPITALS.get(word, word if place else word.capitalize())
+        for place, word in enumerate(words)
+    )
     return LABELS.get(key) or " ".join([first, *rest])
 
 
@@ -113,7 +134,11 @@ def show(key: str, value: Any) -> str:
     words = key.split("_")
     if unit := _UNITS.get("_".join(words[-2:])) or _UNITS.get(words[-1]):
         return unit(float(value))
-    return f"{value:,.0f}" if float(value).is_integer() and abs(float(value)) < 1e12 else number(float(value))
+    return (
+        f"{value:,.0f}"
+        if float(value).is_integer() and abs(float(value)) < 1e12
+        else number(float(value))
+    )
 
 
 def duration(value: float, unit: str) -> str:
@@ -141,4 +166,6 @@ def shortened(name: str, width: int) -> str:
         if len(name) <= width:
             return name
         name = re.sub(rf"([A-Za-z_]{{{letters}}})[A-Za-z_]{{2,}}", r"\1…", whole)
-    return name if len(name) <= width else f"{whole[: width // 2]}…{whole[width // 2 + 1 - width :]}"
+    return (
+        name if len(name) <= width else f"{whole[: width // 2]}…{whole[width // 2 + 1 - width :]}"
+    )

@@ -7,12 +7,12 @@ from functools import partial
 
 from etprof.analysis.comparison import table
 from etprof.capture import baselines, eager, lowering, recipes
+from etprof.capture.devices.runtime import Runtime
 from etprof.capture.export import Subject
 from etprof.capture.inputs import to_numpy
-from etprof.capture.runtime import Runtime
 from etprof.capture.timing import Timer
+from etprof.delegates import programs
 from etprof.errors import EtprofError, cause_of
-from etprof.formats import pte
 from etprof.formats.folder import Folder
 from etprof.records.measurement import Fact, Measurement
 from etprof.workflows.target import Target
@@ -29,7 +29,12 @@ class Baselines:
     """A timer's key is a key of `timings`, then a colon and the variant that it is for, if it is not for all."""
 
     def __init__(
-        self, subject: Subject, targets: Mapping[str, Target], threads: int, torch_compile: bool, stack: ExitStack
+        self,
+        subject: Subject,
+        targets: Mapping[str, Target],
+        threads: int,
+        torch_compile: bool,
+        stack: ExitStack,
     ) -> None:
         self.timers: dict[str, Timer] = {}
         self._subject = subject
@@ -38,12 +43,20 @@ class Baselines:
         if not any(target.measurement.recipe.base == "fp32" for target in targets.values()):
             self._add(table.ET_FP32, partial(self._fp32, threads, stack))
         if torch_compile:
-            self._add(table.COMPILED, lambda: eager.timer(subject, baselines.compiled(subject.model)))
+            self._add(
+                table.COMPILED, lambda: eager.timer(subject, baselines.compiled(subject.model))
+            )
         for name, target in targets.items():
             if target.measurement.recipe.base == "int8-dynamic":
-                self._add(f"{table.QUANTIZED_EAGER}:{name}", partial(self._int8, name, target.measurement, False))
+                self._add(
+                    f"{table.QUANTIZED_EAGER}:{name}",
+                    partial(self._int8, name, target.measurement, False),
+                )
                 if torch_compile:
-                    self._add(f"{table.QUANTIZED_COMPILED}:{name}", partial(self._int8, name, target.measurement, True))
+                    self._add(
+                        f"{table.QUANTIZED_COMPILED}:{name}",
+                        partial(self._int8, name, target.measurement, True),
+                    )
 
     def _add(self, key: str, make: Callable[[], Timer]) -> None:
         made: list[Timer] = []
@@ -65,18 +78,22 @@ class Baselines:
         """No variant is fp32, so one is built on the default backend, only to be timed and weighed."""
         folder = Folder()
         stack.callback(folder.discard)
-        job = recipes.Job(self._subject, *recipes.resolve("fp32", None), ())
-        file = lowering.write_pte(lowering.build(job).manager, folder)
-        program = pte.read(file)
+        blueprint = recipes.Blueprint(self._subject, *recipes.resolve("fp32", None), ())
+        file = lowering.write_pte(lowering.build(blueprint).manager, folder)
+        program = programs.read(file)
         self._facts[""][table.FP32_BYTES] = program.bytes
         runtime = stack.enter_context(Runtime(file, program, threads))
         return partial(runtime.time, [to_numpy(leaf) for leaf in self._subject.example.flat()])
 
     def _int8(self, name: str, measurement: Measurement, compiled: bool) -> Timer:
-        model, share = baselines.dynamic_int8(self._subject.model, measurement.recipe, measurement.calls)
+        model, share = baselines.dynamic_int8(
+            self._subject.model, measurement.recipe, measurement.calls
+        )
         self._facts[name][table.TORCH_QUANTIZED] = share
         if not share:
-            raise EtprofError("Quantizing", "it has kernels for nn.Linear alone, and there is none to quantize")
+            raise EtprofError(
+                "Quantizing", "it has kernels for nn.Linear alone, and there is none to quantize"
+            )
         return eager.timer(self._subject, baselines.compiled(model) if compiled else model)
 
     def settled(self, variant: str, measurement: Measurement) -> Measurement:

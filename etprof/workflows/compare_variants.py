@@ -20,7 +20,9 @@ def measured(
 ) -> dict[str, Profile | EtprofError]:
     if from_program.is_lowered(model):
         advice = "pass the float model; or profile each program, and give the profiles to etprof.Comparison"
-        raise EtprofError("Reading the model", "it is already lowered, so no recipe can be applied to it", advice)
+        raise EtprofError(
+            "Reading the model", "it is already lowered, so no recipe can be applied to it", advice
+        )
     results: dict[str, Profile | EtprofError] = {}
     plans = {}
     for name, recipe in named.items():
@@ -29,27 +31,39 @@ def measured(
         except EtprofError as error:
             results[name] = error
     _raise_if_all_failed(results, named)
-    if unused := request.options.keys() - {option for _, backend in plans.values() for option in backend.options}:
-        raise EtprofError("Reading the arguments", f"no variant's backend takes {min(unused)}=", "leave it out")
+    if unused := request.options.keys() - {
+        option for _, backend in plans.values() for option in backend.options
+    }:
+        raise EtprofError(
+            "Reading the arguments", f"no variant's backend takes {min(unused)}=", "leave it out"
+        )
 
     request.progress("Exporting")
     with ExitStack() as stack:
-        subject = stack.enter_context(from_model.subject_of(model, request, next(iter(plans.values()))[0]))
+        subject = stack.enter_context(
+            from_model.subject_of(model, request, next(iter(plans.values()))[0])
+        )
         settings = request.settings(subject.example)
-        calibration = measure.choose_data(subject, settings, request.calibration, request.samples, len(plans))
+        calibration = measure.choose_data(
+            subject, settings, request.calibration, request.samples, len(plans)
+        )
         # The input's layout is fixed by the export, so a recipe with the other layout needs one of its own.
         layouts, shared = {subject.channels_last: subject}, list(dict.fromkeys(subject.notes))
         _ = subject.program
         targets = {}
         for name, (recipe, backend) in plans.items():
-            folder = stack.enter_context(from_model.folder_for(subject, request, recipe).discarded_on_failure())
+            folder = stack.enter_context(
+                from_model.folder_for(subject, request, recipe).discarded_on_failure()
+            )
             try:
                 with stage("Building the variant", "profile this recipe alone"):
                     last = bool(recipe.options.get("channels_last"))
                     if last not in layouts:
                         layouts[last] = replace(subject, channels_last=last, notes=list(shared))
                     own = layouts[last]
-                    made = from_model.build(own, request, recipes.Job(own, recipe, backend, calibration), folder)
+                    made = from_model.build(
+                        own, request, recipes.Blueprint(own, recipe, backend, calibration), folder
+                    )
             except EtprofError as error:
                 results[name] = error
                 folder.discard()
@@ -78,10 +92,16 @@ def _resolved(recipe: Any, request: Request) -> tuple[Recipe, Backend]:
     with stage("Choosing the recipe", "check the recipe's backend and options"):
         plain, made = recipes.resolve(recipe, backend)
         options = {key: value for key, value in request.options.items() if key in made.options}
-        return recipes.resolve(replace(plain, options={**options, **plain.options}), None) if options else (plain, made)
+        return (
+            recipes.resolve(replace(plain, options={**options, **plain.options}), None)
+            if options
+            else (plain, made)
+        )
 
 
-def _raise_if_all_failed(results: Mapping[str, Profile | EtprofError], named: Mapping[str, Any]) -> None:
+def _raise_if_all_failed(
+    results: Mapping[str, Profile | EtprofError], named: Mapping[str, Any]
+) -> None:
     errors = {name: each for name in named if isinstance(each := results.get(name), EtprofError)}
     if len(errors) < len(named):
         return

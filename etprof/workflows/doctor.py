@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from etprof.capture import toolchain
-from etprof.capture.runtime import Worker
+from etprof.capture.devices.runtime import Worker
 from etprof.errors import EtprofError
 from etprof.workflows.inspect import inspect
 from etprof.workflows.steps import generate_etdump, generate_etrecord
@@ -38,7 +38,10 @@ def doctor() -> list[Check]:
                 return checks
     if vela := toolchain.version("ethos-u-vela"):
         return [*checks, Check("ethos-u", "ok", f"Vela {vela} is installed, for estimates")]
-    return [*checks, Check("ethos-u", "absent", "Vela is not installed", 'pip install "executorch[ethos-u]"')]
+    return [
+        *checks,
+        Check("ethos-u", "absent", "Vela is not installed", 'pip install "executorch[ethos-u]"'),
+    ]
 
 
 def _runtime() -> str:
@@ -53,6 +56,15 @@ def _traced(backend: str) -> str:
         model, example = torch.nn.Linear(8, 8), torch.ones(1, 8)
     artifacts = generate_etrecord(model, example, backend=backend)
     dump = generate_etdump(artifacts, example, runs=1)
-    if not inspect(dump, artifacts.etrecord, artifacts.pte).kernels["name"].str.contains("Connected|addmm").any():
-        raise EtprofError("Tracing", "the trace names none of its kernels", f"use a Linux wheel: {toolchain.INSTALL}")
+    if (
+        not inspect(dump, artifacts.etrecord, artifacts.pte)
+        .kernels["name"]
+        .str.contains("Connected|addmm")
+        .any()
+    ):
+        raise EtprofError(
+            "Tracing",
+            "the trace names none of its kernels",
+            f"use a Linux wheel: {toolchain.INSTALL}",
+        )
     return "lowers and runs, and the tracer records its kernels"

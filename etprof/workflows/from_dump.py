@@ -29,26 +29,45 @@ def profile(
         artifacts = replace(artifacts, recipe=request.resolved(request.recipe)[0])
     if request.example is None and measurement.method and not artifacts.debug_buffer:
         request.example = inputs.made_up(measurement.method)
-        measurement = replace(measurement, notes=(from_program.MADE_UP,), facts={"inputs_made_up": True})
+        measurement = replace(
+            measurement, notes=(from_program.MADE_UP,), facts={"inputs_made_up": True}
+        )
     if request.example and measurement.method:
         request.example = inputs.ordered(request.example, measurement.method)
     with (
         from_model.subject_of(reference, request) as subject,
         Folder(request.out, measurement.title).discarded_on_failure() as folder,
     ):
-        target = from_program.linked(replace(measurement, title=subject.title), artifacts, folder, lowered, subject)
+        target = from_program.linked(
+            replace(measurement, title=subject.title), artifacts, folder, lowered, subject
+        )
         settings = request.settings(subject.example)
         if artifacts.debug_buffer:
-            with stage("Comparing the debug buffer", "pass the reference and args that the dump was recorded with"):
+            with stage(
+                "Comparing the debug buffer",
+                "pass the reference and args that the dump was recorded with",
+            ):
                 _compare_buffer(subject, target, request)
         elif artifacts.pte:
-            dynamic = any(value.dynamic for value in measurement.method.inputs) if measurement.method else False
+            dynamic = (
+                any(value.dynamic for value in measurement.method.inputs)
+                if measurement.method
+                else False
+            )
             measure.choose_data(subject, settings, None, request.samples, dynamic=dynamic)
         else:
-            settings.notes.append("Pass pte= to run the program here, or debug_buffer=, to add the errors.")
+            settings.notes.append(
+                "Pass pte= to run the program here, or debug_buffer=, to add the errors."
+            )
         target.runs = bool(artifacts.pte and not artifacts.debug_buffer)
         trace, here = measurement.trace, f"{toolchain.cpu()}, threads={request.threads}"
-        if target.runs and trace and trace.unit == "ms" and artifacts.etdump and etdump.stamp(artifacts.etdump) == here:
+        if (
+            target.runs
+            and trace
+            and trace.unit == "ms"
+            and artifacts.etdump
+            and etdump.stamp(artifacts.etdump) == here
+        ):
             # `generate_etdump` made it on this machine, so untraced runs here belong beside it.
             target.measurement = replace(target.measurement, trace=replace(trace, origin=HOST))
             settings.runs = settings.runs or len(trace.totals)
@@ -66,7 +85,10 @@ def _compare_buffer(subject: Subject, target: Target, request: from_model.Reques
     if final := logged.pop(None, None):
         outputs.add(subject.outputs(subject.example), final)
 
-    calls, groups = {call.id: call for call in measurement.calls}, attribution.attribute(measurement).groups
+    calls, groups = (
+        {call.id: call for call in measurement.calls},
+        attribution.attribute(measurement).groups,
+    )
     ends = {member: calls[group[-1]] for group in groups.values() for member in group}
     last_step = {
         ends[call].id: step
@@ -81,7 +103,9 @@ def _compare_buffer(subject: Subject, target: Target, request: from_model.Reques
     for step, tensors in logged.items():
         assert step is not None
         if step in measurement.links.delegates:  # a delegate logs its inputs first
-            tensors = tensors[-(len(measurement.method.instructions[step].writes) if measurement.method else 1) :]
+            tensors = tensors[
+                -(len(measurement.method.instructions[step].writes) if measurement.method else 1) :
+            ]
         for call, tensor in zip(attribution.writers(measurement, step, len(tensors)), tensors):
             end = ends.get(call)
             results = exits.get(end.node, []) if end and last_step.get(end.id) == step else []
@@ -103,10 +127,15 @@ def _compare_buffer(subject: Subject, target: Target, request: from_model.Reques
         "It sees only the outputs of a delegate; without it, etprof runs the .pte here and sees inside."
     )
     target.measurement = replace(
-        measurement, errors=layers.result(), outputs=outputs.result(), notes=(*measurement.notes, note)
+        measurement,
+        errors=layers.result(),
+        outputs=outputs.result(),
+        notes=(*measurement.notes, note),
     )
 
 
 def _covered(measurement: Measurement, step: int) -> list[str]:
     links = measurement.links
-    return [links.calls[handle] for handle in links.instructions.get(step, ()) if handle in links.calls]
+    return [
+        links.calls[handle] for handle in links.instructions.get(step, ()) if handle in links.calls
+    ]

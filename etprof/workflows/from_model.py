@@ -43,7 +43,9 @@ class Request:
         return recipes.resolve(Recipe(recipe, options=self.options), self.backend)
 
     def settings(self, example: Batch) -> measure.Settings:
-        return measure.Settings(example, self.threads, self.runs, self.progress, metrics=self.metrics)
+        return measure.Settings(
+            example, self.threads, self.runs, self.progress, metrics=self.metrics
+        )
 
 
 def refuse(**arguments: Any) -> None:
@@ -65,7 +67,11 @@ def subject_of(model: Any, request: Request, recipe: Recipe | None = None) -> It
             model = torch.export.load(stream)
     channels_last = bool(recipe and recipe.options.get("channels_last"))
     with export.subject(
-        model, request.example, title, dynamic_shapes=request.dynamic_shapes, channels_last=channels_last
+        model,
+        request.example,
+        title,
+        dynamic_shapes=request.dynamic_shapes,
+        channels_last=channels_last,
     ) as made:
         yield made
 
@@ -79,11 +85,15 @@ def profile(model: Any, request: Request, reference: Any) -> Profile:
         return profile_subject(subject, request, recipe, backend)
 
 
-def profile_subject(subject: Subject, request: Request, recipe: Recipe, backend: Backend) -> Profile:
+def profile_subject(
+    subject: Subject, request: Request, recipe: Recipe, backend: Backend
+) -> Profile:
     settings = request.settings(subject.example)
     calibration = measure.choose_data(subject, settings, request.calibration, request.samples)
     with folder_for(subject, request, recipe).discarded_on_failure() as folder:
-        made = build(subject, request, recipes.Job(subject, recipe, backend, calibration), folder)
+        made = build(
+            subject, request, recipes.Blueprint(subject, recipe, backend, calibration), folder
+        )
         return measure.only(measure.measure(subject, {"": made}, settings))
 
 
@@ -91,11 +101,16 @@ def folder_for(subject: Subject, request: Request, recipe: Recipe) -> Folder:
     return Folder(request.out, f"{subject.title}-{recipe.named().base}")
 
 
-def build(subject: Subject, request: Request, job: recipes.Job, folder: Folder) -> target.Target:
+def build(
+    subject: Subject, request: Request, blueprint: recipes.Blueprint, folder: Folder
+) -> target.Target:
     _ = subject.program
     request.progress("Lowering")
-    made = target.built(job, folder)
-    notes = (*made.measurement.notes, *measure.calibration_notes(job.recipe, job.calibration))
+    made = target.built(blueprint, folder)
+    notes = (
+        *made.measurement.notes,
+        *measure.calibration_notes(blueprint.recipe, blueprint.calibration),
+    )
     made.measurement = replace(made.measurement, notes=notes)
     return made
 
@@ -111,8 +126,18 @@ def _against_reference(model: Any, request: Request, reference: Any) -> Profile:
         if request.calibration is not None:
             request.calibration = subject.data("calibration", request.calibration)
         made = build(
-            subject, request, recipes.Job(subject, recipe, backend, request.calibration or [subject.example]), folder
+            subject,
+            request,
+            recipes.Blueprint(subject, recipe, backend, request.calibration or [subject.example]),
+            folder,
         )
         artifacts = replace(made.artifacts, recipe=None)
-        rest = replace(request, example=subject.example, recipe=None, backend=None, options={}, calibration=None)
+        rest = replace(
+            request,
+            example=subject.example,
+            recipe=None,
+            backend=None,
+            options={},
+            calibration=None,
+        )
         return from_program.profile(artifacts, rest, reference, None, None, None)

@@ -11,10 +11,11 @@ from typing import Any
 from etprof.analysis import belonging, calls
 from etprof.analysis.recipes import likely_recipe
 from etprof.capture import accuracy, inputs, lowering
+from etprof.capture.devices.runtime import Runtime
 from etprof.capture.export import Subject
-from etprof.capture.runtime import Runtime
+from etprof.delegates import programs
 from etprof.errors import EtprofError
-from etprof.formats import bundled, etrecord, files, pte
+from etprof.formats import bundled, etrecord, files
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import GraphNode, Lowering
 from etprof.records.measurement import Measurement
@@ -48,12 +49,14 @@ def profile(
         folder = stack.enter_context(Folder(request.out, title).discarded_on_failure())
         artifacts, cases = _files(model, folder)
         given = {"etrecord": record, "ptd": ptd}
-        paths: dict[str, Any] = {k: files.expect(v, k).resolve() for k, v in given.items() if v is not None}
+        paths: dict[str, Any] = {
+            k: files.expect(v, k).resolve() for k, v in given.items() if v is not None
+        }
         artifacts = replace(artifacts, **paths)
         if request.recipe is not None or request.backend is not None:
             artifacts = replace(artifacts, recipe=request.resolved(request.recipe)[0])
         assert artifacts.pte
-        program = pte.read(artifacts.pte, method)
+        program = programs.read(artifacts.pte, method)
         own = program.methods[0]
         lowered = etrecord.read(artifacts.etrecord, own.name) if artifacts.etrecord else None
         if lowered:
@@ -62,15 +65,21 @@ def profile(
             lowered = lowering.lowering_of(model, own.name)
 
         tests, notes = cases.get(own.name, []), []
-        example = request.example or (inputs.example(tuple(tests[0].inputs), None) if tests else None)
+        example = request.example or (
+            inputs.example(tuple(tests[0].inputs), None) if tests else None
+        )
         if example is None:
             example, notes = inputs.made_up(own), [MADE_UP] * bool(own.inputs)
         example = inputs.ordered(example, own)
         settings, subject = request.settings(example), None
         if reference is not None:
-            subject = stack.enter_context(from_model.subject_of(reference, replace(request, example=example)))
+            subject = stack.enter_context(
+                from_model.subject_of(reference, replace(request, example=example))
+            )
             dynamic = any(value.dynamic for value in own.inputs)
-            measure.choose_data(subject, settings, request.calibration, request.samples, dynamic=dynamic)
+            measure.choose_data(
+                subject, settings, request.calibration, request.samples, dynamic=dynamic
+            )
         title = subject.title if subject and title == "program" else title
         facts = {"inputs_made_up": True} if notes else {}
         made = linked(
@@ -86,7 +95,11 @@ def profile(
 
 
 def linked(
-    measurement: Measurement, artifacts: Artifacts, folder: Folder, lowered: Lowering | None, subject: Subject | None
+    measurement: Measurement,
+    artifacts: Artifacts,
+    folder: Folder,
+    lowered: Lowering | None,
+    subject: Subject | None,
 ) -> Target:
     """A target whose layers come from the ETRecord, and from the reference where the two agree."""
     reference: tuple[GraphNode, ...] = ()
@@ -94,20 +107,32 @@ def linked(
     try:
         reference = subject.nodes if subject else ()
     except EtprofError as error:
-        notes.append(f"There are no per-layer errors, because the reference does not export: {error.cause}")
+        notes.append(
+            f"There are no per-layer errors, because the reference does not export: {error.cause}"
+        )
     if not lowered:
-        return Target(replace(measurement, calls=calls.calls_of(reference), notes=tuple(notes)), artifacts, folder)
+        return Target(
+            replace(measurement, calls=calls.calls_of(reference), notes=tuple(notes)),
+            artifacts,
+            folder,
+        )
     found, links, same = calls.link(lowered, reference)
     if reference and not same:
-        notes.append("There are no per-layer errors, because the reference's graph is not the one in the ETRecord.")
+        notes.append(
+            "There are no per-layer errors, because the reference's graph is not the one in the ETRecord."
+        )
     recipe: Recipe = artifacts.recipe or likely_recipe(lowered)
-    measurement = replace(measurement, recipe=recipe.named(), calls=found, links=links, notes=tuple(notes))
+    measurement = replace(
+        measurement, recipe=recipe.named(), calls=found, links=links, notes=tuple(notes)
+    )
     return Target(measurement, artifacts, folder, lowering=lowered if same else None)
 
 
 def _files(model: Any, folder: Folder) -> tuple[Artifacts, dict[str, list[bundled.Case]]]:
     if isinstance(model, Artifacts):
-        return replace(model, pte=model.need("pte", "Loading the program", "pass a model"), tensors=None), {}
+        return replace(
+            model, pte=model.need("pte", "Loading the program", "pass a model"), tensors=None
+        ), {}
     if hasattr(model, "write_to_file"):
         with tempfile.TemporaryDirectory() as scratch:
             model.write_tensor_data_to_file(scratch)
@@ -125,8 +150,15 @@ def _files(model: Any, folder: Folder) -> tuple[Artifacts, dict[str, list[bundle
 def _run_cases(made: Target, cases: list[bundled.Case], request: from_model.Request) -> None:
     assert made.artifacts.pte and made.measurement.program
     outputs = accuracy.Outputs(request.metrics)
-    with Runtime(made.artifacts.pte, made.measurement.program, request.threads, made.artifacts.ptd) as runtime:
+    with Runtime(
+        made.artifacts.pte, made.measurement.program, request.threads, made.artifacts.ptd
+    ) as runtime:
         for case in cases:
-            outputs.add([(str(number), value) for number, value in enumerate(case.expected)], runtime.run(case.inputs))
+            outputs.add(
+                [(str(number), value) for number, value in enumerate(case.expected)],
+                runtime.run(case.inputs),
+            )
     note = f"Errors are against the expected outputs of the {len(cases)} bundled test cases."
-    made.measurement = replace(made.measurement, outputs=outputs.result(), notes=(*made.measurement.notes, note))
+    made.measurement = replace(
+        made.measurement, outputs=outputs.result(), notes=(*made.measurement.notes, note)
+    )

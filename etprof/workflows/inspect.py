@@ -6,11 +6,11 @@ from typing import Any
 
 from etprof.analysis import belonging, calls
 from etprof.analysis.recipes import likely_recipe
+from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats import bundled, files
 from etprof.formats import etdump as dumps
 from etprof.formats import etrecord as records
-from etprof.formats import pte as programs
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Links, Lowering
 from etprof.records.measurement import Measurement, Trace
@@ -52,10 +52,18 @@ def inspect(
         kind: files.expect(path, kind).resolve() for kind, path in given.items() if path is not None
     }
     if not paths.keys() - {"ptd"}:
-        raise EtprofError("Reading the arguments", "there is no file to inspect", "pass etdump=, etrecord= or pte=")
+        raise EtprofError(
+            "Reading the arguments",
+            "there is no file to inspect",
+            "pass etdump=, etrecord= or pte=",
+        )
     if debug_buffer is not None:
         if etdump is None:
-            raise EtprofError("Reading the arguments", "a debug buffer means nothing without its dump", "pass etdump=")
+            raise EtprofError(
+                "Reading the arguments",
+                "a debug buffer means nothing without its dump",
+                "pass etdump=",
+            )
         paths["debug_buffer"] = files.existing(debug_buffer).resolve()
     artifacts = Artifacts(**paths)
     trace = dumps.read(artifacts.etdump, time_unit, clock_hz) if artifacts.etdump else None
@@ -70,7 +78,15 @@ def inspect(
     recorded = dumps.stamp(artifacts.etdump).rpartition("threads=")[2] if artifacts.etdump else ""
     threads = int(recorded) if threads is None and recorded.isdecimal() else threads
     with started(
-        2, args, kwargs, recipe=recipe, samples=samples, metrics=metrics, threads=threads, runs=runs, out=out
+        2,
+        args,
+        kwargs,
+        recipe=recipe,
+        samples=samples,
+        metrics=metrics,
+        threads=threads,
+        runs=runs,
+        out=out,
     ) as request:
         from etprof.workflows import from_dump
 
@@ -91,8 +107,14 @@ def _method_of(trace: Trace | None, pte: Path | None) -> str | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _read(artifacts: Artifacts, trace: Trace | None, method: str | None) -> tuple[Measurement, Lowering | None]:
-    program = programs.read(artifacts.pte, method, strict=bool(trace or artifacts.etrecord)) if artifacts.pte else None
+def _read(
+    artifacts: Artifacts, trace: Trace | None, method: str | None
+) -> tuple[Measurement, Lowering | None]:
+    program = (
+        programs.read(artifacts.pte, method, strict=bool(trace or artifacts.etrecord))
+        if artifacts.pte
+        else None
+    )
     title = next(iter(artifacts.paths().values())).stem
     measurement = Measurement(title, program=program, trace=trace)
     own, lowered = measurement.method, None
@@ -100,7 +122,9 @@ def _read(artifacts: Artifacts, trace: Trace | None, method: str | None) -> tupl
         lowered = records.read(artifacts.etrecord, own.name if own else method)
         with files.reading(artifacts.etrecord):
             found, links, _ = calls.link(lowered)
-            measurement = replace(measurement, calls=found, links=links, recipe=likely_recipe(lowered))
+            measurement = replace(
+                measurement, calls=found, links=links, recipe=likely_recipe(lowered)
+            )
             if own:
                 belonging.check_record(lowered, own)
             elif trace:

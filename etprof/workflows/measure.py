@@ -9,9 +9,9 @@ from typing import Any
 from etprof.analysis.metrics import Metric
 from etprof.capture import eager, recipes, timing, toolchain
 from etprof.capture.backends.backend import Runner
+from etprof.capture.devices.runtime import Runtime
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch, Data, to_numpy
-from etprof.capture.runtime import Runtime
 from etprof.errors import EtprofError, stage
 from etprof.formats import etdump
 from etprof.records.measurement import HOST, Measurement
@@ -30,25 +30,45 @@ class Settings:
     samples: Iterable[Batch] = ()
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    baselines: dict[str, timing.Timer] = field(default_factory=dict)  # timed in turn with the rest, into `timings`
+    baselines: dict[str, timing.Timer] = field(
+        default_factory=dict
+    )  # timed in turn with the rest, into `timings`
 
 
-def named_metrics(metrics: Mapping[str, Metric] | Sequence[Metric] | Metric | None) -> dict[str, Metric]:
-    with stage("Reading the arguments", "give metrics= a mapping from names to functions of (reference, actual)"):
+def named_metrics(
+    metrics: Mapping[str, Metric] | Sequence[Metric] | Metric | None,
+) -> dict[str, Metric]:
+    with stage(
+        "Reading the arguments",
+        "give metrics= a mapping from names to functions of (reference, actual)",
+    ):
         listed = [metrics] if callable(metrics) else metrics or ()
-        named = dict(listed) if isinstance(listed, Mapping) else {each.__name__: each for each in listed}
+        named = (
+            dict(listed)
+            if isinstance(listed, Mapping)
+            else {each.__name__: each for each in listed}
+        )
         if not all(map(callable, named.values())):
             raise TypeError("a metric is not a function")
     return named
 
 
 def choose_data(
-    subject: Subject, settings: Settings, calibration: Any, samples: Any, passes: int = 1, dynamic: bool = False
+    subject: Subject,
+    settings: Settings,
+    calibration: Any,
+    samples: Any,
+    passes: int = 1,
+    dynamic: bool = False,
 ) -> Iterable[Batch]:
     """Set the samples in `settings`, and return the calibration data. Each will be read `passes` times."""
     ranges = None if calibration is None else subject.data("calibration", calibration, dynamic)
     if samples is not None:
-        settings.samples = ranges if samples is calibration and ranges else subject.data("samples", samples, dynamic)
+        settings.samples = (
+            ranges
+            if samples is calibration and ranges
+            else subject.data("samples", samples, dynamic)
+        )
     elif ranges:
         settings.samples = ranges.first()
         count = len(settings.samples)
@@ -58,7 +78,9 @@ def choose_data(
         )
     else:
         settings.samples = [subject.example]
-        settings.notes.append("Errors were measured on the example input alone. Pass samples= for more data.")
+        settings.notes.append(
+            "Errors were measured on the example input alone. Pass samples= for more data."
+        )
     for data in (ranges, settings.samples):
         if isinstance(data, Data) and (passes > 1 or ranges is settings.samples):
             data.make_repeatable()
@@ -69,10 +91,12 @@ def calibration_notes(recipe: Recipe, calibration: Iterable[Batch]) -> tuple[str
     if not recipes.calibrates(recipe):
         return ()
     if not isinstance(calibration, Data):
-        return ("Quantization ranges were calibrated on the example input alone. Pass calibration= with real data.",)
-    return (f"{calibration.dropped} calibration rows did not fill a batch, and were left out.",) * bool(
-        calibration.dropped
-    )
+        return (
+            "Quantization ranges were calibrated on the example input alone. Pass calibration= with real data.",
+        )
+    return (
+        f"{calibration.dropped} calibration rows did not fill a batch, and were left out.",
+    ) * bool(calibration.dropped)
 
 
 def measure(
@@ -103,7 +127,9 @@ def measure(
             except EtprofError as error:
                 if not target.measurement.trace:
                     raise
-                settings.notes.append(f"There are no errors, because {error.cause}. Pass debug_buffer= to add them.")
+                settings.notes.append(
+                    f"There are no errors, because {error.cause}. Pass debug_buffer= to add them."
+                )
                 return
             trace = target.measurement.trace
             if isinstance(started, Runtime) and (trace is None or trace.origin == HOST):
@@ -116,20 +142,34 @@ def measure(
         each(start)
         profiler = eager.Profiler(subject) if subject and len(results) < len(targets) else None
         if subject and profiler:
-            timers |= {("", "torch"): eager.timer(subject)} | {("", k): t for k, t in settings.baselines.items()}
+            timers |= {("", "torch"): eager.timer(subject)} | {
+                ("", k): t for k, t in settings.baselines.items()
+            }
             first_ms += timers["", "torch"](1)
             timers["", "profiled"] = profiler.record
-        times = timing.in_turns(timers, settings.runs or timing.default_runs(max(first_ms)), settings.threads)
+        times = timing.in_turns(
+            timers, settings.runs or timing.default_runs(max(first_ms)), settings.threads
+        )
 
         def finish(name: str, target: Target) -> None:
-            own = {side: each for (owner, side), each in times.items() if owner == name or side not in ("et", "traced")}
-            if failed := next((each for each in own.values() if isinstance(each, EtprofError)), None):
+            own = {
+                side: each
+                for (owner, side), each in times.items()
+                if owner == name or side not in ("et", "traced")
+            }
+            if failed := next(
+                (each for each in own.values() if isinstance(each, EtprofError)), None
+            ):
                 raise failed
-            timings = {side: tuple(each) for side, each in own.items() if isinstance(each, list) and each}
+            timings = {
+                side: tuple(each) for side, each in own.items() if isinstance(each, list) and each
+            }
             if timings.pop("traced", None):
                 _read_trace(target, runners[name])
             elif target.build:
-                target.measurement = target.build.job.backend.estimate(target.build.manager, target.measurement)
+                target.measurement = target.build.blueprint.backend.estimate(
+                    target.build.manager, target.measurement
+                )
             operators = profiler.operators(target.measurement.calls) if profiler else ()
             target.measurement = replace(target.measurement, timings=timings, eager=operators)
 
@@ -162,8 +202,12 @@ def _read_trace(target: Target, runner: Runner) -> None:
     target.measurement = replace(target.measurement, trace=etdump.read(dump, origin=HOST))
 
 
-def _annotated(measurement: Measurement, subject: Subject | None, settings: Settings) -> Measurement:
+def _annotated(
+    measurement: Measurement, subject: Subject | None, settings: Settings
+) -> Measurement:
     notes = [*(subject.notes if subject else ()), *measurement.notes, *settings.notes]
     if dropped := getattr(settings.samples, "dropped", 0):
         notes.append(f"{dropped} sample rows did not fill a batch, and were left out.")
-    return replace(measurement, notes=tuple(notes), environment=toolchain.environment(settings.threads))
+    return replace(
+        measurement, notes=tuple(notes), environment=toolchain.environment(settings.threads)
+    )

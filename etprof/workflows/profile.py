@@ -54,5 +54,7 @@ def profile(
 
         if from_program.is_lowered(model):
             return from_program.profile(model, request, reference, etrecord, ptd, method)
-        from_model.refuse(etrecord=etrecord, ptd=ptd, method=None if method == "forward" else method)
+        from_model.refuse(
+            etrecord=etrecord, ptd=ptd, method=None if method == "forward" else method
+        )
         return from_model.profile(model, request, reference)

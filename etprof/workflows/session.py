@@ -13,7 +13,9 @@ _OPTIONS = ("clock_hz", "sram_budget")  # of a recipe, which a call may also giv
 
 
 @contextmanager
-def started(steps: int, args: Any, kwargs: Any, *, metrics: Any = None, **given: Any) -> Iterator["Request"]:
+def started(
+    steps: int, args: Any, kwargs: Any, *, metrics: Any = None, **given: Any
+) -> Iterator["Request"]:
     """The request for a call's arguments, inside a session whose progress bar has `steps` steps."""
     given["threads"] = timing.check(given.get("runs"), given.get("threads"))
     options = {name: value for name in _OPTIONS if (value := given.pop(name, None)) is not None}

@@ -22,7 +22,9 @@ def generate_etrecord(
     out: files.FilePath | None = None,
 ) -> Artifacts:
     """Export, quantize and lower `model`. The result's `pte` and `etrecord` are files that the stock tools open."""
-    with started(2, args, kwargs, backend=backend, dynamic_shapes=dynamic_shapes, out=out) as request:
+    with started(
+        2, args, kwargs, backend=backend, dynamic_shapes=dynamic_shapes, out=out
+    ) as request:
         from etprof.capture import lowering, recipes
         from etprof.workflows import from_model
 
@@ -32,11 +34,17 @@ def generate_etrecord(
             from_model.subject_of(model, request, recipe) as subject,
             from_model.folder_for(subject, request, recipe).discarded_on_failure() as folder,
         ):
-            data = [subject.example] if calibration is None else subject.data("calibration", calibration)
+            data = (
+                [subject.example]
+                if calibration is None
+                else subject.data("calibration", calibration)
+            )
             request.progress("Lowering")
-            made = lowering.build(recipes.Job(subject, recipe, made_by, data))
+            made = lowering.build(recipes.Blueprint(subject, recipe, made_by, data))
             return Artifacts(
-                lowering.write_pte(made.manager, folder), lowering.write_etrecord(made, folder), recipe=recipe
+                lowering.write_pte(made.manager, folder),
+                lowering.write_etrecord(made, folder),
+                recipe=recipe,
             )
 
 
@@ -58,21 +66,29 @@ def generate_etdump(
     threads = timing.check(runs, threads)
     with toolchain.session(1) as progress:
         from etprof.capture import inputs
-        from etprof.capture.runtime import Runtime
-        from etprof.formats.pte import read
+        from etprof.capture.devices.runtime import Runtime
+        from etprof.delegates.programs import read
 
         file = (
-            pte.need("pte", "Loading the program", "pass a path") if isinstance(pte, Artifacts) else files.existing(pte)
+            pte.need("pte", "Loading the program", "pass a path")
+            if isinstance(pte, Artifacts)
+            else files.existing(pte)
         )
         program = read(file, method)
         example = inputs.example(args, kwargs) or inputs.made_up(program.methods[0])
-        values = [inputs.to_numpy(leaf) for leaf in inputs.ordered(example, program.methods[0]).flat()]
+        values = [
+            inputs.to_numpy(leaf) for leaf in inputs.ordered(example, program.methods[0]).flat()
+        ]
         progress("Timing")
         with (
             Folder(out, file.stem, only=".etdp").discarded_on_failure() as folder,
-            Runtime(file, program, threads, None if ptd is None else files.expect(ptd, "ptd")) as runtime,
+            Runtime(
+                file, program, threads, None if ptd is None else files.expect(ptd, "ptd")
+            ) as runtime,
         ):
-            runtime.time(values, runs or timing.default_runs(runtime.time(values, 1)[0]), traced=True)
+            runtime.time(
+                values, runs or timing.default_runs(runtime.time(values, 1)[0]), traced=True
+            )
             with folder.create(".etdp") as path:
                 runtime.dump(path)
     if out is None:

@@ -30,9 +30,13 @@ def tune(
     `summary["target_met"]` is judged on the runtime. `recipe` rebuilds the program, `trials` holds what was tried,
     and `sensitivity` what each module costs.
     """
-    if min_sqnr_db is not None and (not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db)):
+    if min_sqnr_db is not None and (
+        not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db)
+    ):
         raise EtprofError(
-            "Reading the arguments", f"min_sqnr_db is {min_sqnr_db!r}", "a number of decibels, such as 25"
+            "Reading the arguments",
+            f"min_sqnr_db is {min_sqnr_db!r}",
+            "a number of decibels, such as 25",
         )
     with started(
         8,

@@ -32,13 +32,17 @@ def run(model: object, request: from_model.Request, target_db: float | None) -> 
         subject = stack.enter_context(from_model.subject_of(model, request, recipe))
         settings = request.settings(subject.example)
         calibration, searched = _split(subject, request, settings)
-        job = recipes.Job(subject, recipe, backend, calibration)
-        if recipes.quantizer_of(job) is None:
+        blueprint = recipes.Blueprint(subject, recipe, backend, calibration)
+        if recipes.quantizer_of(blueprint) is None:
             advice = "recipe='int8', 'int8-per-tensor', 'int8-dynamic' or a PT2E Quantizer"
-            raise EtprofError("Tuning", f"the recipe {recipe.base} has no quantizer to switch off", advice)
+            raise EtprofError(
+                "Tuning", f"the recipe {recipe.base} has no quantizer to switch off", advice
+            )
         request.progress("Simulating")
-        with stage("Simulating quantization", "etprof.profile, to see whether the recipe works at all"):
-            simulation = Simulation(job, searched)
+        with stage(
+            "Simulating quantization", "etprof.profile, to see whether the recipe works at all"
+        ):
+            simulation = Simulation(blueprint, searched)
             search = Search(simulation.modules, calls.calls_of(subject.nodes), simulation.sqnr_db)
             sensitivity = search.sensitivity()
 
@@ -48,7 +52,9 @@ def run(model: object, request: from_model.Request, target_db: float | None) -> 
             changed = replace(recipe, keep_float=recipe.keep_float + kept)
             folder = from_model.folder_for(subject, request, changed) if out else Folder()
             stack.enter_context(folder.discarded_on_failure())
-            built[kept] = from_model.build(subject, request, replace(job, recipe=changed), folder)
+            built[kept] = from_model.build(
+                subject, request, replace(blueprint, recipe=changed), folder
+            )
             return built[kept]
 
         steps = [search.everything()]
@@ -65,7 +71,11 @@ def run(model: object, request: from_model.Request, target_db: float | None) -> 
                 reached[kept] = _confirm(subject, build(kept), settings)
                 if reached[kept] >= target_db:
                     break
-                aim = max(aim, steps[-1].simulated_sqnr_db) + max(target_db - reached[kept], 0) + _MARGIN_DB
+                aim = (
+                    max(aim, steps[-1].simulated_sqnr_db)
+                    + max(target_db - reached[kept], 0)
+                    + _MARGIN_DB
+                )
             chosen = max(reached, key=lambda each: (reached[each] >= target_db, reached[each]))
             if request.out is not None:
                 build(chosen, out=True)
@@ -73,16 +83,26 @@ def run(model: object, request: from_model.Request, target_db: float | None) -> 
                 build(())
         for kept, target in built.items():
             target.probed = kept == chosen
-        results = measure.measure(subject, {repr(kept): target for kept, target in built.items()}, settings)
+        results = measure.measure(
+            subject, {repr(kept): target for kept, target in built.items()}, settings
+        )
 
     profile = measure.only({"": results[repr(chosen)]})
-    trials = tuple(_measured(step, results.get(repr(step.keep_float)), chosen) for step in dict.fromkeys(steps))
+    trials = tuple(
+        _measured(step, results.get(repr(step.keep_float)), chosen) for step in dict.fromkeys(steps)
+    )
     measurement = replace(profile.measurement, sensitivity=sensitivity)
     if target_db is not None:
         sqnr, notes = profile.summary["sqnr_db"], list(measurement.notes)
         if not sqnr >= target_db:
-            notes.insert(0, f"The target of {target_db:g} dB was not met. This is the best found, at {sqnr:.1f} dB.")
-        facts = measurement.facts | {"target_met": bool(sqnr >= target_db), "min_sqnr_db": float(target_db)}
+            notes.insert(
+                0,
+                f"The target of {target_db:g} dB was not met. This is the best found, at {sqnr:.1f} dB.",
+            )
+        facts = measurement.facts | {
+            "target_met": bool(sqnr >= target_db),
+            "min_sqnr_db": float(target_db),
+        }
         measurement = replace(measurement, trials=trials, facts=facts, notes=tuple(notes))
     return Profile(measurement, profile.artifacts)
 
@@ -95,11 +115,16 @@ def _split(
         "calibration": request.calibration,
         "samples": None if request.samples is request.calibration else request.samples,
     }
-    data: dict[str, Data] = {name: subject.data(name, source) for name, source in given.items() if source is not None}
+    data: dict[str, Data] = {
+        name: subject.data(name, source) for name, source in given.items() if source is not None
+    }
     for each in data.values():
         each.make_repeatable()
     calibration: Iterable[Batch] = data.get("calibration") or [subject.example]
-    pool = [batch.copy() for batch in itertools.islice(next(iter(data.values()), calibration), 2 * _SEARCH_SAMPLES)]
+    pool = [
+        batch.copy()
+        for batch in itertools.islice(next(iter(data.values()), calibration), 2 * _SEARCH_SAMPLES)
+    ]
     if len(data) == 2:
         searched, settings.samples = pool[:_SEARCH_SAMPLES], data["samples"]
         note = f"The search used {len(searched)} calibration batches, and did not see the samples."
@@ -115,7 +140,9 @@ def _split(
 
 def _confirm(subject: Subject, target: Target, settings: measure.Settings) -> float:
     with target.runner(settings.threads) as runner:
-        outputs = accuracy.measure(subject, accuracy.run(subject, settings.samples, runner), None, {})
+        outputs = accuracy.measure(
+            subject, accuracy.run(subject, settings.samples, runner), None, {}
+        )
     return min((output.metrics["sqnr_db"] for output in outputs), default=float("inf"))
 
 
@@ -123,5 +150,8 @@ def _measured(step: Trial, result: Profile | EtprofError | None, chosen: Kept) -
     if not isinstance(result, Profile):
         return step
     return replace(
-        step, sqnr_db=result.summary["sqnr_db"], et_ms=result.summary["et_ms"], chosen=step.keep_float == chosen
+        step,
+        sqnr_db=result.summary["sqnr_db"],
+        et_ms=result.summary["et_ms"],
+        chosen=step.keep_float == chosen,
     )

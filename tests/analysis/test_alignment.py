@@ -1,14 +1,18 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etprof.analysis import alignment, eager
-from etprof.formats import xnnpack
+from etprof.analysis import eager
+from etprof.delegates.xnnpack import alignment
+from etprof.delegates.xnnpack import blob as xnnpack
 from etprof.records.graph import Call
 from etprof.records.program import DelegateNode
 
 
 def nodes(*kinds):
-    return [DelegateNode(kind.rstrip("+"), handle, clamps=kind.endswith("+")) for handle, kind in enumerate(kinds)]
+    return [
+        DelegateNode(kind.rstrip("+"), handle, clamps=kind.endswith("+"))
+        for handle, kind in enumerate(kinds)
+    ]
 
 
 def test_every_kind_of_node_has_kernel_names():
@@ -16,12 +20,24 @@ def test_every_kind_of_node_has_kernel_names():
 
 
 def test_a_clamp_splits_off_an_add_and_fuses_into_a_convolution():
-    kernels = ["Fully Connected (NC, F32) GEMM #1", "Add (ND) #1", "Clamp (NC) #1", "Invalid Unary Op #1"]
-    assert alignment.align(kernels, nodes("Conv2d", "Clamp", "Add+", "Gelu")) == [{0}, {2}, {2}, {3}]
+    kernels = [
+        "Fully Connected (NC, F32) GEMM #1",
+        "Add (ND) #1",
+        "Clamp (NC) #1",
+        "Invalid Unary Op #1",
+    ]
+    assert alignment.align(kernels, nodes("Conv2d", "Clamp", "Add+", "Gelu")) == [
+        {0},
+        {2},
+        {2},
+        {3},
+    ]
 
 
 def test_a_kernel_that_could_be_either_of_two_nodes_gets_both():
-    assert alignment.align(["Static Reshape (NC) #1"], nodes("StaticReshape", "StaticReshape")) == [{0, 1}]
+    assert alignment.align(["Static Reshape (NC) #1"], nodes("StaticReshape", "StaticReshape")) == [
+        {0, 1}
+    ]
 
 
 def test_an_unknown_name_is_placed_by_its_neighbours_and_a_stray_kernel_is_not():
@@ -40,7 +56,9 @@ def test_a_lookup_table_stands_for_its_whole_run_of_elementwise_nodes():
 def test_packing_belongs_to_the_matrix_kernel_that_follows():
     kernels = ["Pack LH (X32) #1", "Fully Connected (NC, PF32) GEMM #1"] * 2
     graph = nodes("FullyConnected", "Clamp", "FullyConnected")
-    assert alignment.align(kernels, graph) == [{0}, {0}, {2}, {2}] and alignment.fits(kernels, graph)
+    assert alignment.align(kernels, graph) == [{0}, {0}, {2}, {2}] and alignment.fits(
+        kernels, graph
+    )
 
 
 def test_a_missing_matrix_kernel_means_another_graph():
@@ -71,13 +89,25 @@ def calls(module, *ops):
 
 def test_eager_operators_pair_within_their_module_and_through_its_other_name():
     expected = calls("layer1", "add") + calls("layer10", "add") + calls("alias", "add")
-    seen = [("layer10", "aten::add_"), ("layer1", "aten::add"), ("layer1", "aten::item"), ("layer1", "aten::add")]
-    assert eager.match(seen, expected, {"alias": "layer1"}) == ["layer10:add#0", "layer1:add#0", "", "alias:add#0"]
+    seen = [
+        ("layer10", "aten::add_"),
+        ("layer1", "aten::add"),
+        ("layer1", "aten::item"),
+        ("layer1", "aten::add"),
+    ]
+    assert eager.match(seen, expected, {"alias": "layer1"}) == [
+        "layer10:add#0",
+        "layer1:add#0",
+        "",
+        "alias:add#0",
+    ]
 
 
 def test_an_eager_operator_that_could_be_either_call_is_paired_with_neither():
     assert eager.match([("", "aten::mul")], calls("", "mul", "mul"), {}) == [""]
-    assert eager.match([("", "aten::sin"), ("", "aten::mul")], calls("", "mul", "sin", "mul"), {}) == [
+    assert eager.match(
+        [("", "aten::sin"), ("", "aten::mul")], calls("", "mul", "sin", "mul"), {}
+    ) == [
         ":sin#1",
         ":mul#2",
     ]

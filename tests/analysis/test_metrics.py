@@ -19,7 +19,9 @@ def metrics(*samples, custom=None):
 
 def test_every_metric_on_two_samples_worked_by_hand():
     """d is (1, -2) and then (-1, 0); the first reference of the second sample is zero."""
-    found = metrics(([4, -2], [3, 0]), ([0, 5], [1, 5]), custom={"first": lambda reference, actual: actual[0]})
+    found = metrics(
+        ([4, -2], [3, 0]), ([0, 5], [1, 5]), custom={"first": lambda reference, actual: actual[0]}
+    )
     expected = {
         "sqnr_db": 10 * math.log10(45 / 6),
         "cosine": 37 / math.sqrt(45 * 35),
@@ -40,33 +42,52 @@ def test_every_metric_on_two_samples_worked_by_hand():
 
 def test_signed_maxima_stay_negative():
     found = metrics(([1, 2], [2, 5]))
-    assert (found["max_error"], found["max_percentage_error"], found["max_abs_error"]) == (-1, -100, 3)
+    assert (found["max_error"], found["max_percentage_error"], found["max_abs_error"]) == (
+        -1,
+        -100,
+        3,
+    )
 
 
 def test_zeros():
     assert metrics(([0, 0], [0, 0]))["sqnr_db"] == math.inf
     found = metrics(([0, 0], [0, 1]))
-    assert found["sqnr_db"] == -math.inf and math.isnan(found["cosine"]) and found["max_percentage_error"] == 0
+    assert (
+        found["sqnr_db"] == -math.inf
+        and math.isnan(found["cosine"])
+        and found["max_percentage_error"] == 0
+    )
 
 
 def test_a_nan_on_one_side_is_not_averaged_away_and_one_on_both_sides_agrees():
     found = metrics(([1, 2], [1, 2]), ([1, 2], [1, math.nan]))
-    assert (found["sqnr_db"], found["non_finite"], found["worst_sample"]) == (-math.inf, 1, 1) and math.isnan(
-        found["mse"]
-    )
-    assert metrics(([math.nan, -math.inf, 10], [math.nan, -math.inf, 9]))["sqnr_db"] == pytest.approx(20)
+    assert (found["sqnr_db"], found["non_finite"], found["worst_sample"]) == (
+        -math.inf,
+        1,
+        1,
+    ) and math.isnan(found["mse"])
+    assert metrics(([math.nan, -math.inf, 10], [math.nan, -math.inf, 9]))[
+        "sqnr_db"
+    ] == pytest.approx(20)
 
 
 def test_classifier_agreement_and_accuracy():
     scores = np.array([[6, 5, 4, 3, 2, 1]] * 4)
     found = metrics((scores, [*scores[:3], scores[0][::-1]], [0, 4, 5, 5]))
-    assert (found["top1_agreement"], found["top1_accuracy"], found["top5_accuracy"]) == (0.75, 0.5, 0.75)
+    assert (found["top1_agreement"], found["top1_accuracy"], found["top5_accuracy"]) == (
+        0.75,
+        0.5,
+        0.75,
+    )
     assert (found["float_top1_accuracy"], found["float_top5_accuracy"]) == (0.25, 0.5)
 
 
 def test_each_of_several_outputs_has_its_own_row():
     outputs = Outputs({})
-    outputs.add([("a", torch.ones(2)), ("none", None), ("b", torch.tensor([10]))], [np.ones(2), None, np.array([9])])
+    outputs.add(
+        [("a", torch.ones(2)), ("none", None), ("b", torch.tensor([10]))],
+        [np.ones(2), None, np.array([9])],
+    )
     assert [(each.name, each.metrics["sqnr_db"]) for each in outputs.result()] == [
         ("a", math.inf),
         ("b", pytest.approx(20)),
@@ -82,4 +103,6 @@ def test_suggested_tolerances_pass_and_fail_once_halved(seed, count, scale, zero
     found = metrics(*zip(references, actuals))
     torch.testing.assert_close(actuals, references, atol=found["atol"], rtol=found["rtol"])
     with pytest.raises(AssertionError):
-        torch.testing.assert_close(actuals, references, atol=found["atol"] / 2, rtol=found["rtol"] / 2)
+        torch.testing.assert_close(
+            actuals, references, atol=found["atol"] / 2, rtol=found["rtol"] / 2
+        )

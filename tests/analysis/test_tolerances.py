@@ -15,7 +15,9 @@ ACTUAL = REFERENCE * (1 + RANDOM.uniform(-0.01, 0.01, 500)) + RANDOM.uniform(-0.
 def judged(atol, rtol, actual=ACTUAL):
     metrics = OutputMetrics({})
     metrics.add(REFERENCE, actual)
-    profile = etprof.Profile(Measurement("net", outputs=(Output("y", (500,), "float32", metrics.result()),)))
+    profile = etprof.Profile(
+        Measurement("net", outputs=(Output("y", (500,), "float32", metrics.result()),))
+    )
     return etprof.tolerances(profile, atol=atol, rtol=rtol).loc["y"]
 
 

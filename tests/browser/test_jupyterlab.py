@@ -31,15 +31,21 @@ def jupyterlab(folder):
     """The address of `folder`'s demo.ipynb in a JupyterLab that shares no settings with the user's."""
     token, runtime = secrets.token_hex(), folder / "JUPYTER_RUNTIME_DIR"
     private = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
-    environment = os.environ | {name: str(folder / name) for name in private} | {"JUPYTER_TOKEN": token}
+    environment = (
+        os.environ | {name: str(folder / name) for name in private} | {"JUPYTER_TOKEN": token}
+    )
     with (folder / "lab.log").open("w") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *OFFLINE], cwd=folder, env=environment, stderr=log
         )
     try:
         deadline = time.monotonic() + PATIENCE_MS / 1000
-        while not list(runtime.glob("jpserver-*-open.html")):  # written after the file with the address
-            assert server.poll() is None and time.monotonic() < deadline, (folder / "lab.log").read_text()
+        while not list(
+            runtime.glob("jpserver-*-open.html")
+        ):  # written after the file with the address
+            assert server.poll() is None and time.monotonic() < deadline, (
+                folder / "lab.log"
+            ).read_text()
             time.sleep(0.2)
         address = json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
         yield f"{address}lab/tree/demo.ipynb?token={token}"
@@ -50,12 +56,16 @@ def jupyterlab(folder):
 
 def run_cells(browser, address, folder, cells, **options):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells], metadata=kernel)
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(cell) for cell in cells], metadata=kernel
+    )
     nbformat.write(notebook, folder / "demo.ipynb")
     page = browser.new_page(viewport={"width": 1400, "height": 3000}, **options)
     page.set_default_timeout(PATIENCE_MS)
     page.goto(address)
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+    )
     page.locator(".jp-Cell .cm-content").first.click()
     for _ in cells:
         page.keyboard.press("Shift+Enter")
@@ -88,7 +98,10 @@ def test_a_bare_profile_shows_names_as_text_and_not_as_tex(page):
 
 
 def test_a_plot_shows_once_with_pyplot_and_without(page):
-    assert [page.locator(".jp-OutputArea").nth(cell).locator("img").count() for cell in (1, 2)] == [1, 1]
+    assert [page.locator(".jp-OutputArea").nth(cell).locator("img").count() for cell in (1, 2)] == [
+        1,
+        1,
+    ]
 
 
 def test_the_explorer_regroups_drills_down_and_shows_a_layer(page):
@@ -104,5 +117,11 @@ def test_the_explorer_regroups_drills_down_and_shows_a_layer(page):
     latency.get_by_text("in block.0.").wait_for()
     latency.get_by_role("button", name="block.0.norm:layer_norm#0").click()
     detail.get_by_role("heading", name="block.0.norm:layer_norm#0").wait_for()
-    for expected in ("Kernel layer_norm #2", "aten::layer_norm", "net.py:2", "Spread over runs", "3.00 ms"):
+    for expected in (
+        "Kernel layer_norm #2",
+        "aten::layer_norm",
+        "net.py:2",
+        "Spread over runs",
+        "3.00 ms",
+    ):
         assert expected in detail.inner_text()

@@ -33,7 +33,10 @@ def listed(page):
 
 def test_a_heading_sorts_both_ways_with_unmeasured_rows_last_and_then_restores_run_order(visit):
     page = visit(handmade.chain())
-    in_run_order, heading = listed(page), page.locator("#layer-table").get_by_role("button", name="PyTorch")
+    in_run_order, heading = (
+        listed(page),
+        page.locator("#layer-table").get_by_role("button", name="PyTorch"),
+    )
     layers = [handmade.layer_id(module) for module in handmade.MODULES]
     heading.click()
     assert listed(page)[:5] == layers[::-1]  # 10 ms is above 8 ms, which text order would get wrong

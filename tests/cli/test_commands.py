@@ -20,7 +20,21 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         assert (
-            main(["profile", "my_net:make", "--recipe", "int8", "--runs", "3", "--out", "files", "-o", "p.json"]) == 0
+            main(
+                [
+                    "profile",
+                    "my_net:make",
+                    "--recipe",
+                    "int8",
+                    "--runs",
+                    "3",
+                    "--out",
+                    "files",
+                    "-o",
+                    "p.json",
+                ]
+            )
+            == 0
         )
     return folder
 
@@ -36,14 +50,24 @@ def test_inspect_tells_files_apart_by_content(folder, tmp_path, capsys):
     artifacts = etprof.load(folder / "p.json").artifacts
     for name, file in zip("abc", (artifacts.etrecord, artifacts.pte, artifacts.etdump)):
         (tmp_path / name).write_bytes(file.read_bytes())
-    assert main(["inspect", *(str(tmp_path / name) for name in "abc"), "-o", str(tmp_path / "p.json")]) == 0
+    assert (
+        main(["inspect", *(str(tmp_path / name) for name in "abc"), "-o", str(tmp_path / "p.json")])
+        == 0
+    )
     assert "int8" in capsys.readouterr().out
     assert "0:linear#0" in set(etprof.load(tmp_path / "p.json").kernels["layer"])
 
 
 def test_profile_takes_a_pte_with_its_reference(folder, tmp_path):
     artifacts = etprof.load(folder / "p.json").artifacts
-    options = ["--etrecord", artifacts.etrecord, "--reference", f"{folder}/my_net.py:make", "-o", tmp_path / "p.json"]
+    options = [
+        "--etrecord",
+        artifacts.etrecord,
+        "--reference",
+        f"{folder}/my_net.py:make",
+        "-o",
+        tmp_path / "p.json",
+    ]
     assert main(["profile", *map(str, [artifacts.pte, *options])]) == 0
     assert etprof.load(tmp_path / "p.json").layers["sqnr_db"].max() > 25
 

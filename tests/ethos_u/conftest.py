@@ -36,6 +36,8 @@ def split_profile(split, tmp_path_factory):
         patch.setenv("TMPDIR", str(temporary))
         patch.setattr("tempfile.tempdir", None)
         data = batches(x, 2)
-        profile = etprof.profile(model, x, backend="ethos-u55-128", calibration=data, clock_hz=100e6, runs=1, out=out)
+        profile = etprof.profile(
+            model, x, backend="ethos-u55-128", calibration=data, clock_hz=100e6, runs=1, out=out
+        )
     assert not list(temporary.glob("etprof*"))
     return profile

@@ -31,7 +31,9 @@ def board_dump(profile, path):
             log(f"native_call_{instruction.name.partition('::')[2]}", index, now + 5, KERNEL)
             now = log("OPERATOR_CALL", index, now, KERNEL + WRAPPER)
     log("Method::execute", -1, 0, now)
-    body = serialize_to_etdump_flatcc(flatcc.ETDumpFlatCC(0, [flatcc.RunData("Execute", -1, [], events)]))
+    body = serialize_to_etdump_flatcc(
+        flatcc.ETDumpFlatCC(0, [flatcc.RunData("Execute", -1, [], events)])
+    )
     path.write_bytes(len(body).to_bytes(4, "little") + body)  # the runtime writes the size first
     return path, now
 
@@ -49,7 +51,9 @@ def test_a_boards_cycles_stand_beside_the_estimate(split_profile, dump):
     assert summary["measured_cycles"] == total and summary["measured_cpu_cycles"] == 5 * KERNEL
     assert summary["measured_npu_cycles"] == 2 * NPU
     assert summary["measured_delegate_cycles"] == 2 * (NPU + COPY + DRIVER)
-    assert layers.loc[":cumprod#0", "measured_cycles"] == KERNEL and math.isnan(layers.loc[":cumprod#0", "et_cycles"])
+    assert layers.loc[":cumprod#0", "measured_cycles"] == KERNEL and math.isnan(
+        layers.loc[":cumprod#0", "et_cycles"]
+    )
     assert layers.query("backend == 'ethos-u'")["measured_cycles"].isna().all()
     assert f"{2 * KERNEL:,} cycles" in finding(both, "cpu-io-quantization")["message"]
 

@@ -10,9 +10,14 @@ U55 = "ethos-u55-128"
 
 def test_every_layer_on_both_sides_of_the_cpu_has_its_error(split_profile):
     layers = computed(split_profile)
-    assert layers.loc["block.conv1:conv2d#0", "fused"] == ("block.bn1:batch_norm#0", "block.relu:relu#0")
+    assert layers.loc["block.conv1:conv2d#0", "fused"] == (
+        "block.bn1:batch_norm#0",
+        "block.relu:relu#0",
+    )
     assert layers["sqnr_db"].between(15, 60).all() and (layers["backend_sqnr_db"] > 50).all()
-    assert split_profile.summary["probe_identical"] and "late:conv2d#0" in set(split_profile.quantization["layer"])
+    assert split_profile.summary["probe_identical"] and "late:conv2d#0" in set(
+        split_profile.quantization["layer"]
+    )
 
 
 def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(monkeypatch):
@@ -34,12 +39,17 @@ def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(mon
 def test_an_outlier_channel_is_found_in_its_block():
     model, x = spiked(2)
     profile = etprof.profile(model, x, backend=U55, calibration=batches(x), samples=[x], runs=1)
-    assert finding(profile, "outlier-range")["module"].startswith("2") and profile.summary["sqnr_db"] < 20
+    assert (
+        finding(profile, "outlier-range")["module"].startswith("2")
+        and profile.summary["sqnr_db"] < 20
+    )
 
 
 def test_tune_moves_the_block_with_the_outlier_to_the_cpu():
     model, x = spiked(1)
-    tuned = etprof.tune(model[:2], x, backend=U55, calibration=batches(x), samples=[x], min_sqnr_db=25, runs=1)
+    tuned = etprof.tune(
+        model[:2], x, backend=U55, calibration=batches(x), samples=[x], min_sqnr_db=25, runs=1
+    )
     on_cpu = computed(tuned).query("backend == 'portable'")
     assert tuned.summary["target_met"] and set(on_cpu["module"]) - {"1"} == {"1.widen", "1.narrow"}
     assert tuned.summary["et_cycles"] > 0

@@ -25,7 +25,9 @@ def stock(model, x, npu, folder):
     spec = EthosUCompileSpec(npu).dump_intermediate_artifacts_to(str(folder))
     quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
     with torch.no_grad():
-        prepared = prepare_pt2e(torch.export.export(model, (x,)).module(check_guards=False), quantizer)
+        prepared = prepare_pt2e(
+            torch.export.export(model, (x,)).module(check_guards=False), quantizer
+        )
         prepared(x)
         lowered = to_edge_transform_and_lower(
             torch.export.export(convert_pt2e(prepared), (x,)),
@@ -38,7 +40,9 @@ def stock(model, x, npu, folder):
 
 
 @pytest.mark.parametrize(("npu", "wide"), [(U55, 0), (U85, 2)])
-def test_the_figures_are_those_of_a_stock_lowering_and_the_widest_branch_costs_most(npu, wide, tmp_path):
+def test_the_figures_are_those_of_a_stock_lowering_and_the_widest_branch_costs_most(
+    npu, wide, tmp_path
+):
     from executorch.backends.arm.util.arm_model_evaluator import FileCompressionEvaluator
 
     model, x = uneven_branches(wide)
@@ -50,14 +54,21 @@ def test_the_figures_are_those_of_a_stock_lowering_and_the_widest_branch_costs_m
     assert profile.kernels["et_cycles"].sum() == summary["et_cycles"] == float(vela["cycles_total"])
     assert summary["et_ms"] == pytest.approx(1e3 * float(vela["inference_time"]))
     assert summary["sram_peak_bytes"] == 1024 * float(vela["sram_memory_used"])
-    assert (summary["memory_mode"], summary["system_config"]) == (vela["memory_mode"], vela["system_config"])
+    assert (summary["memory_mode"], summary["system_config"]) == (
+        vela["memory_mode"],
+        vela["system_config"],
+    )
     assert summary["attributed_pct"] == 100
     ratio = FileCompressionEvaluator("", str(graph)).evaluate()["compression_ratio"]
-    assert summary["compression_ratio"] == pytest.approx(ratio, rel=0.02)  # a zip file holds the path too
+    assert summary["compression_ratio"] == pytest.approx(
+        ratio, rel=0.02
+    )  # a zip file holds the path too
 
     assert layers["et_cycles"].idxmax() == f"paths.{wide}:conv2d#0"
     hot = layers.loc[f"paths.{wide}:conv2d#0"]
-    assert hot["mac_utilization_pct"] == pytest.approx(100 * hot["macs"] / hot["et_cycles"] / int(npu.split("-")[2]))
+    assert hot["mac_utilization_pct"] == pytest.approx(
+        100 * hot["macs"] / hot["et_cycles"] / int(npu.split("-")[2])
+    )
     assert hot["bound"] == "compute"
     # The transposes at both ends are labelled with one convolution, whose cycles they must not swell.
     narrow = layers.loc[[f"paths.{each}:conv2d#0" for each in {0, 1, 2} - {wide}], "et_cycles"]
@@ -65,21 +76,34 @@ def test_the_figures_are_those_of_a_stock_lowering_and_the_widest_branch_costs_m
     assert profile.layers.query("op == 'transpose'")["near"].iloc[-1] == ":mul#0"
 
 
-def test_an_unsupported_operator_makes_two_partitions_each_with_its_own_cycles(split, split_profile):
+def test_an_unsupported_operator_makes_two_partitions_each_with_its_own_cycles(
+    split, split_profile
+):
     model, _ = split
     kernels = split_profile.kernels.query("backend == 'ethos-u'")
     first, second = (rows for _, rows in kernels.groupby("instruction"))
-    assert {"early", "block.conv1", "gate"} <= set(first["module"]) and set(second["module"]) == {"", "late"}
+    assert {"early", "block.conv1", "gate"} <= set(first["module"]) and set(second["module"]) == {
+        "",
+        "late",
+    }
 
     alone = etprof.profile(model.late, torch.rand(1, 16, 16, 16), backend=U55, runs=1)
     assert second["et_cycles"].sum() == pytest.approx(alone.summary["et_cycles"], rel=0.01)
-    assert first["et_cycles"].sum() + second["et_cycles"].sum() == split_profile.measurement.trace.totals[0]
-    assert split_profile.summary["npu_partitions"] == 2 and split_profile.summary["attributed_pct"] == 100
+    assert (
+        first["et_cycles"].sum() + second["et_cycles"].sum()
+        == split_profile.measurement.trace.totals[0]
+    )
+    assert (
+        split_profile.summary["npu_partitions"] == 2
+        and split_profile.summary["attributed_pct"] == 100
+    )
 
 
 def test_the_time_of_an_operator_on_the_cpu_is_unknown_and_its_reason_is_given(split_profile):
     row, summary = computed(split_profile).loc[":cumprod#0"], split_profile.summary
-    assert row["backend"] == "portable" and math.isnan(row["et_cycles"]) and math.isnan(row["et_ms"])
+    assert (
+        row["backend"] == "portable" and math.isnan(row["et_cycles"]) and math.isnan(row["et_ms"])
+    )
     assert "The partitioner's reason" in finding(split_profile, "fallback")["message"]
     assert summary["cpu_operators"] == 5 and math.isnan(summary["delegated_pct"])
     assert "NPU's alone" in split_profile.timing_source
@@ -93,14 +117,20 @@ def test_times_are_estimates_at_the_given_clock_with_no_speed_up(split_profile):
 
 def test_a_saved_profile_keeps_its_figures(split_profile, tmp_path):
     loaded = etprof.load(split_profile.save(tmp_path / "npu.json"))
-    assert loaded.layers.equals(split_profile.layers) and loaded.findings.equals(split_profile.findings)
+    assert loaded.layers.equals(split_profile.layers) and loaded.findings.equals(
+        split_profile.findings
+    )
     assert loaded.summary["sram_peak_bytes"] == split_profile.summary["sram_peak_bytes"]
 
 
 def bulge(width):
     """Only `widen` and `narrow` hold the wide tensor, and `widen` holds the larger one beside it."""
     torch.manual_seed(0)
-    members = {"stem": nn.Conv2d(3, 32, 1), "widen": nn.Conv2d(32, width, 1), "narrow": nn.Conv2d(width, 16, 1)}
+    members = {
+        "stem": nn.Conv2d(3, 32, 1),
+        "widen": nn.Conv2d(32, width, 1),
+        "narrow": nn.Conv2d(width, 16, 1),
+    }
     return Lambda(lambda m, x: m.narrow(m.widen(m.stem(x))), **members), randn(1, 3, 128, 128)
 
 
@@ -108,16 +138,28 @@ def test_a_model_over_its_sram_budget_is_told_where_and_the_suggested_flag_makes
     flags = {"vela_flags": [f"--arena-cache-size={BUDGET}"]}
     recipes = {"plain": "int8", "capped": etprof.Recipe(options=flags)}
     both = etprof.compare(*bulge(128), recipes=recipes, backend=U55, sram_budget=BUDGET, runs=1)
-    found, over = finding(both["plain"], "sram-over-budget"), both["plain"].summary["sram_peak_bytes"] - BUDGET
-    assert (found["layer"], found["module"], found["severity"]) == ("widen:conv2d#0", "widen", "error")
+    found, over = (
+        finding(both["plain"], "sram-over-budget"),
+        both["plain"].summary["sram_peak_bytes"] - BUDGET,
+    )
+    assert (found["layer"], found["module"], found["severity"]) == (
+        "widen:conv2d#0",
+        "widen",
+        "error",
+    )
     assert f"{over / 1024:,.0f} KiB over" in found["message"]
-    assert "the output of widen:conv2d#0 (2,048 KiB), the output of stem:conv2d#0 (512 KiB)" in found["message"]
+    assert (
+        "the output of widen:conv2d#0 (2,048 KiB), the output of stem:conv2d#0 (512 KiB)"
+        in found["message"]
+    )
     assert str(flags) in found["fix"] and "sram-over-budget" not in codes(both["capped"])
 
 
 def test_a_narrower_model_is_within_the_budget():
     profile = etprof.profile(*bulge(64), backend=U55, sram_budget=BUDGET, runs=1)
-    assert BUDGET / 2 < profile.summary["sram_peak_bytes"] < BUDGET and "sram-over-budget" not in codes(profile)
+    assert BUDGET / 2 < profile.summary[
+        "sram_peak_bytes"
+    ] < BUDGET and "sram-over-budget" not in codes(profile)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +170,9 @@ def variants():
         "small": etprof.Recipe(backend="ethos-u55-32"),
         "large": etprof.Recipe(backend=U55),
         "lean": etprof.Recipe(backend=U55, options=lean),
-        "dedicated": etprof.Recipe(backend="ethos-u65-256", options={"memory_mode": "Dedicated_Sram_256KB"}),
+        "dedicated": etprof.Recipe(
+            backend="ethos-u65-256", options={"memory_mode": "Dedicated_Sram_256KB"}
+        ),
     }
     return etprof.compare(nn.Conv2d(16, 32, 3), randn(1, 16, 20, 24), recipes=recipes, runs=1)
 
@@ -140,13 +184,17 @@ def test_npu_sizes_and_memory_modes_compare(variants):
     large, dedicated = variants["large"].summary, variants["dedicated"].summary
     assert large["ram_bytes"] == large["arena_bytes"] + large["sram_peak_bytes"]
     assert (
-        dedicated["ram_bytes"] == dedicated["arena_bytes"] + dedicated["scratch_bytes"] + dedicated["sram_peak_bytes"]
+        dedicated["ram_bytes"]
+        == dedicated["arena_bytes"] + dedicated["scratch_bytes"] + dedicated["sram_peak_bytes"]
     )
 
 
 def test_quantization_at_the_ends_is_reported_and_its_fix_empties_the_cpu(variants):
     plain, lean = variants["large"], variants["lean"]
-    assert f"{16 * 20 * 24 + 32 * 18 * 22:,} input and output" in finding(plain, "cpu-io-quantization")["message"]
+    assert (
+        f"{16 * 20 * 24 + 32 * 18 * 22:,} input and output"
+        in finding(plain, "cpu-io-quantization")["message"]
+    )
     assert "cpu-io-quantization" not in codes(lean) and lean.summary["cpu_operators"] == 0
     assert [each.dtype for each in lean.program.methods[0].inputs] == ["int8"]
     assert lean.summary["sqnr_db"] == pytest.approx(plain.summary["sqnr_db"])
@@ -160,7 +208,9 @@ def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
     own = "[System_Config.Mine]\ninherit=System_Config.Ethos_U55_High_End_Embedded\ncore_clock=123e6  # measured\n"
     stock = Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text()
     config.write_text(f"{stock}\n; 8 ns ≈ one cycle\n{own}", encoding="utf-8-sig", newline="\r\n")
-    recipe = etprof.Recipe("int8-per-tensor", U55, options={"vela_config": str(config), "system_config": "Mine"})
+    recipe = etprof.Recipe(
+        "int8-per-tensor", U55, options={"vela_config": str(config), "system_config": "Mine"}
+    )
     x, labels = randn(2, 4), torch.tensor([0, 1])
     profile = etprof.profile(nn.Linear(4, 4), x, recipe=recipe, samples=[(x, labels)], runs=1)
     assert (profile.summary["system_config"], profile.summary["clock_hz"]) == ("Mine", 123e6)
@@ -171,9 +221,13 @@ def test_a_vela_failure_carries_its_words_and_leaves_no_file(tmp_path, monkeypat
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     recipe = etprof.Recipe(options={"memory_mode": "Roomy"})
-    with pytest.raises(etprof.EtprofError, match=r"(?s)Compiling with Vela failed.*Roomy not found"):
+    with pytest.raises(
+        etprof.EtprofError, match=r"(?s)Compiling with Vela failed.*Roomy not found"
+    ):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55, recipe=recipe)
-    assert not [each for each in Path(tmp_path).iterdir() if not each.name.startswith("torchinductor")]
+    assert not [
+        each for each in Path(tmp_path).iterdir() if not each.name.startswith("torchinductor")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +249,8 @@ def test_what_an_npu_cannot_do_is_refused(arguments, message):
 
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
     version = etprof.capture.toolchain.version
-    monkeypatch.setattr(etprof.capture.toolchain, "version", lambda name: None if "vela" in name else version(name))
+    monkeypatch.setattr(
+        etprof.capture.toolchain, "version", lambda name: None if "vela" in name else version(name)
+    )
     with pytest.raises(etprof.EtprofError, match=r'pip install "executorch\[ethos-u\]"'):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55)

@@ -11,8 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etprof.analysis import alignment
-from etprof.formats import bundled, etdump, ethos_u, etrecord, pte, tosa, xnnpack
+from etprof.capture.backends.ethos_u import tosa
+from etprof.delegates.ethos_u import blob as ethos_u
+from etprof.delegates.xnnpack import alignment
+from etprof.delegates.xnnpack import blob as xnnpack
+from etprof.formats import bundled, etdump, etrecord, pte
 from etprof.formats.flatbuffer import SCALAR_TYPES
 from etprof.formats.folder import Folder
 from etprof.records.program import DelegateNode, PlannedTensor, Value
@@ -47,7 +50,11 @@ def schema(package, name):
 
 def members(text, name):
     body = re.search(rf"(?:table|union|enum) {name}\b[^{{]*{{([^}}]*)}}", text)[1]
-    return [each.strip() for each in re.split(r"[;,]" if f"table {name}" not in text else ";", body) if each.strip()]
+    return [
+        each.strip()
+        for each in re.split(r"[;,]" if f"table {name}" not in text else ";", body)
+        if each.strip()
+    ]
 
 
 def test_xnnpack_node_kinds_and_their_fields():
@@ -55,10 +62,14 @@ def test_xnnpack_node_kinds_and_their_fields():
     union = members(text, "XNodeUnion")
     assert len(union) <= len(xnnpack._KINDS)
     for member, (kind, (inputs, output)) in zip(union, xnnpack._KINDS):
-        fields = [field.split(":")[0].strip() for field in members(text, member.split(":")[-1].strip())]
+        fields = [
+            field.split(":")[0].strip() for field in members(text, member.split(":")[-1].strip())
+        ]
         assert member.split(":")[0] == f"XNN{kind}"
         assert fields[output] in ("output_id", "output_value_id")
-        assert all(re.fullmatch(r"(input\d?|filter|query|key|value)_id", fields[index]) for index in inputs)
+        assert all(
+            re.fullmatch(r"(input\d?|filter|query|key|value)_id", fields[index]) for index in inputs
+        )
 
 
 def test_scalar_types():
@@ -90,7 +101,12 @@ def test_an_xnnpack_blob(build):
     from executorch.backends.xnnpack.xnnpack_preprocess import DEFAULT_DEBUG_HANDLE
 
     def value(number, datatype, **more):
-        tensor = {"id_out": number, "datatype": f"xnn_datatype_{datatype}", "dims": [2, number], **more}
+        tensor = {
+            "id_out": number,
+            "datatype": f"xnn_datatype_{datatype}",
+            "dims": [2, number],
+            **more,
+        }
         if datatype.startswith("q"):
             return union("xvalue_union", "XNNQuantizedTensorValue", tensor_value=tensor)
         return union("xvalue_union", "XNNTensorValue", **tensor)
@@ -99,15 +115,28 @@ def test_an_xnnpack_blob(build):
         return union("xnode_union", f"XNN{kind}", **body) | {"debug_handle": handle}
 
     for activation in ("qint8", "quint8", "qdint8", "qpint8"):
-        values = [value(1, "fp32"), value(2, activation), value(3, "qcint8"), value(4, "fp16"), value(5, "bf16")]
+        values = [
+            value(1, "fp32"),
+            value(2, activation),
+            value(3, "qcint8"),
+            value(4, "fp16"),
+            value(5, "bf16"),
+        ]
         nodes = [
             node("Convert", DEFAULT_DEBUG_HANDLE, input_id=1, output_id=2),
-            node("FullyConnected", 7, input1_id=2, filter_id=3, output_id=4) | {"output_min_max": {"output_max": 6}},
+            node("FullyConnected", 7, input1_id=2, filter_id=3, output_id=4)
+            | {"output_min_max": {"output_max": 6}},
             node("BatchMatrixMultiply", 8, input1_id=4, input2_id=5, output_id=6),
         ]
         values.append(value(6, "fp32", external_id=9, flags=2))
-        graph = build(XNNPACK, xnodes=nodes, xvalues=values, constant_data=[{}, {"named_key": "w"}]).read_bytes()
-        blob = XNNHeader(32, len(graph), 32 + len(graph), 11).to_bytes().ljust(32, b"\0") + graph + bytes(11)
+        graph = build(
+            XNNPACK, xnodes=nodes, xvalues=values, constant_data=[{}, {"named_key": "w"}]
+        ).read_bytes()
+        blob = (
+            XNNHeader(32, len(graph), 32 + len(graph), 11).to_bytes().ljust(32, b"\0")
+            + graph
+            + bytes(11)
+        )
         expected = (
             DelegateNode("Convert", None, (), "quantize", elements=4),
             DelegateNode("FullyConnected", 7, (0,), clamps=True, elements=8, integer=True),
@@ -118,7 +147,12 @@ def test_an_xnnpack_blob(build):
 
 def tensor(offset, **more):
     place = {"memory_id": 2, "memory_offset_low": offset, "memory_offset_high": 1}
-    fields = {"scalar_type": "SHORT", "sizes": [2, 3], "dim_order": [1, 0], "allocation_info": place}
+    fields = {
+        "scalar_type": "SHORT",
+        "sizes": [2, 3],
+        "dim_order": [1, 0],
+        "allocation_info": place,
+    }
     return union("val", "Tensor", **fields | more)
 
 
@@ -128,9 +162,18 @@ def step(kind, **body):
 
 def program(build, steps, values=(), blob=bytes(5), backend="Other", plan=None, **fields):
     delegates = [{"id": backend, "processed": {"location": "INLINE", "index": 1}}]
-    method = {"name": "run", "values": values, "chains": [{"instructions": steps}], "delegates": delegates}
+    method = {
+        "name": "run",
+        "values": values,
+        "chains": [{"instructions": steps}],
+        "delegates": delegates,
+    }
     inline = [{"data": []}, {"data": list(blob)}]
-    return pte.read(build(PROGRAM, execution_plan=[method | (plan or {})], backend_delegate_data=inline, **fields))
+    return pte.read(
+        build(
+            PROGRAM, execution_plan=[method | (plan or {})], backend_delegate_data=inline, **fields
+        )
+    )
 
 
 def test_a_program(build):
@@ -167,9 +210,21 @@ def test_a_program(build):
     method = read.methods[0]
     assert (read.weight_bytes, read.needs_ptd) == (5 + 20 + 300, True)
     assert (method.name, method.arena_bytes, method.keywords) == ("run", 320, ("mask",))
-    assert [each.name for each in method.instructions] == ["aten::cat.out", "Other", "jump", "free", "move"]
-    assert method.inputs == (Value("int16", (2, 3), (1, 0), True), *(Value(k, frozen=v) for k, v in scalars.items()))
-    assert [(each.role, each.memory, each.offset - 2**32, each.first, each.last) for each in method.tensors] == [
+    assert [each.name for each in method.instructions] == [
+        "aten::cat.out",
+        "Other",
+        "jump",
+        "free",
+        "move",
+    ]
+    assert method.inputs == (
+        Value("int16", (2, 3), (1, 0), True),
+        *(Value(k, frozen=v) for k, v in scalars.items()),
+    )
+    assert [
+        (each.role, each.memory, each.offset - 2**32, each.first, each.last)
+        for each in method.tensors
+    ] == [
         ("input", 2, 0, 0, 2),
         ("state", 2, 16, 0, 4),
         ("state", 2, 32, 0, 4),
@@ -179,20 +234,29 @@ def test_a_program(build):
 
 
 def test_without_constants_the_first_segment_is_not_theirs(build):
-    assert program(build, [], segments=[{"size": 9}], constant_segment={"offsets": []}).weight_bytes == 5
+    assert (
+        program(build, [], segments=[{"size": 9}], constant_segment={"offsets": []}).weight_bytes
+        == 5
+    )
 
 
 def test_a_tensor_on_a_gpu_is_not_state(build):
     if "device_type" not in (ROOT / PROGRAM).read_text():
         pytest.skip("this schema has no devices")
     values = [tensor(0, extra_tensor_info={"device_type": "CUDA"})]
-    assert program(build, [step("DelegateCall", args=[0])], values).methods[0].tensors[0].role == "activation"
+    assert (
+        program(build, [step("DelegateCall", args=[0])], values).methods[0].tensors[0].role
+        == "activation"
+    )
 
 
 def test_a_delegates_planned_scratch(build):
     if "DelegateScratch" not in (ROOT / PROGRAM).read_text():
         pytest.skip("this schema has no planned scratch")
-    call = step("DelegateCall", scratch=[{"allocation": {"memory_id": 1, "memory_offset_low": 32}, "size": 70}])
+    call = step(
+        "DelegateCall",
+        scratch=[{"allocation": {"memory_id": 1, "memory_offset_low": 32}, "size": 70}],
+    )
     (planned,) = program(build, [step("DelegateCall"), call]).methods[0].tensors
     assert planned == PlannedTensor(Value("uint8", (70,), (0,)), 70, 1, 32, 1, 1, "scratch")
 
@@ -202,9 +266,14 @@ def test_an_ethos_u_blob(build, external):
     vela = pytest.importorskip("executorch.backends.arm.arm_vela")
     if not hasattr(vela, "_EXTERNAL_REFERENCE"):
         pytest.skip("this backend has no external blocks")
-    blocks = [(b"weight_data", b"k" * 64, vela._EXTERNAL_REFERENCE * external), (b"scratch_size", b"\1\1\0\0", 0)]
+    blocks = [
+        (b"weight_data", b"k" * 64, vela._EXTERNAL_REFERENCE * external),
+        (b"scratch_size", b"\1\1\0\0", 0),
+    ]
     blob = b"".join(
-        vela._BLOCK_HEADER.pack(name, len(data), flag, b"") + data + bytes(-len(data) % vela._BLOCK_ALIGNMENT)
+        vela._BLOCK_HEADER.pack(name, len(data), flag, b"")
+        + data
+        + bytes(-len(data) % vela._BLOCK_ALIGNMENT)
         for name, data, flag in [(b"cmd_data", bytes(3), 0), *blocks]
     )
     read = program(build, [step("DelegateCall")], blob=blob, backend="EthosUBackend")
@@ -213,27 +282,40 @@ def test_an_ethos_u_blob(build, external):
 
 
 def test_a_bundled_program(build):
-    matrix = union("val", "Tensor", scalar_type="CHAR", sizes=[2, 3], dim_order=[1, 0], data=[0, 3, 1, 4, 2, 5])
+    matrix = union(
+        "val", "Tensor", scalar_type="CHAR", sizes=[2, 3], dim_order=[1, 0], data=[0, 3, 1, 4, 2, 5]
+    )
     scalars = [
         union("val", "Int", int_val=-3),
         union("val", "Bool", bool_val=True),
         union("val", "Double", double_val=2),
     ]
-    suite = {"method_name": "run", "test_cases": [{"inputs": scalars, "expected_outputs": [matrix]}]}
+    suite = {
+        "method_name": "run",
+        "test_cases": [{"inputs": scalars, "expected_outputs": [matrix]}],
+    }
     path = build(
-        "devtools/bundled_program/serialize/bundled_program_schema.fbs", method_test_suites=[suite], program=[7]
+        "devtools/bundled_program/serialize/bundled_program_schema.fbs",
+        method_test_suites=[suite],
+        program=[7],
     )
     folder = Folder()
     file, cases = bundled.unpack(path, folder)
     assert file.read_bytes() == b"\7"
     (case,) = cases["run"]
-    assert repr(case.inputs) == "[-3, True, 2.0]" and case.expected[0].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert repr(case.inputs) == "[-3, True, 2.0]" and case.expected[0].tolist() == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]
 
 
 def test_logged_tensors_leave_out_those_from_inside_a_delegate(build, tmp_path):
     def logged(offset, field="tensor", output=False, **more):
         each = {"scalar_type": "CHAR", "sizes": [2, 2], "strides": [1, 2], "offset": offset}
-        entry = {field: each if field == "tensor" else {"tensors": [each]}, "output": {"bool_val": output}}
+        entry = {
+            field: each if field == "tensor" else {"tensors": [each]},
+            "output": {"bool_val": output},
+        }
         return {"debug_event": {"instruction_id": 3, "debug_entry": entry, **more}}
 
     inner = [logged(0, delegate_debug_id_int=0), logged(0, delegate_debug_id_str="conv")]
@@ -241,13 +323,21 @@ def test_logged_tensors_leave_out_those_from_inside_a_delegate(build, tmp_path):
     (tmp_path / "buffer").write_bytes(bytes(range(8)))
     dump = build("devtools/etdump/etdump_schema_flatcc.fbs", run_data=[{"events": events}])
     found = etdump.read_tensors(dump, tmp_path / "buffer")
-    assert {key: [each[0].tolist() for each in found[key]] for key in found} == {3: [[1, 3], [2, 4]], None: [[3, 5]]}
+    assert {key: [each[0].tolist() for each in found[key]] for key in found} == {
+        3: [[1, 3], [2, 4]],
+        None: [[3, 5]],
+    }
 
 
 def test_a_tosa_graph(build):
-    schemas = sorted(ROOT.glob("backends/arm/tosa/schemas/tosa_1.*.fbs")) or pytest.skip("no TOSA schema is installed")
+    schemas = sorted(ROOT.glob("backends/arm/tosa/schemas/tosa_1.*.fbs")) or pytest.skip(
+        "no TOSA schema is installed"
+    )
     names = "CONCAT", "RESHAPE", "SLICE", "TRANSPOSE"
-    block = {"inputs": ["x"], "operators": [{"op": name, "inputs": ["x", "y"], "outputs": [name]} for name in names]}
+    block = {
+        "inputs": ["x"],
+        "operators": [{"op": name, "inputs": ["x", "y"], "outputs": [name]} for name in names],
+    }
     operators = tuple(tosa.Operator(getattr(tosa, name), ("x", "y"), name) for name in names)
     for each in schemas:
         graph = build(each, version={}, regions=[{"blocks": [block]}]).read_bytes()
@@ -261,7 +351,9 @@ def test_a_dump_written_by_the_stock_serializer(tmp_path_factory, runs):
     from executorch.devtools.etdump.serialize import serialize_to_etdump_flatcc
 
     def event(instruction, ticks, name=None, number=-1, text=None):
-        profile = flatcc.ProfileEvent(name, 0, instruction, number, text, None, 2**60, 2**60 + ticks)
+        profile = flatcc.ProfileEvent(
+            name, 0, instruction, number, text, None, 2**60, 2**60 + ticks
+        )
         return flatcc.Event(profile, None, None)
 
     def block(a, b, c):
@@ -270,8 +362,14 @@ def test_a_dump_written_by_the_stock_serializer(tmp_path_factory, runs):
 
     path = tmp_path_factory.mktemp("dump") / "a.etdp"
     body = serialize_to_etdump_flatcc(flatcc.ETDumpFlatCC(0, [block(*run) for run in runs]))
-    path.write_bytes(len(body).to_bytes(4, "little") * (len(runs) % 2) + body)  # with the runtime's prefix, or not
+    path.write_bytes(
+        len(body).to_bytes(4, "little") * (len(runs) % 2) + body
+    )  # with the runtime's prefix, or not
     trace = etdump.read(path, "cycles")
-    assert [(each.instruction, each.name) for each in trace.events] == [(0, "gémm"), (0, "7"), (1, "OPERATOR_CALL")]
+    assert [(each.instruction, each.name) for each in trace.events] == [
+        (0, "gémm"),
+        (0, "7"),
+        (1, "OPERATOR_CALL"),
+    ]
     assert np.array([each.durations for each in trace.events]).T.tolist() == runs
     assert trace.totals == pytest.approx([sum(run) for run in runs])

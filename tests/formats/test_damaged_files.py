@@ -21,7 +21,9 @@ def whole(tmp_path_factory):
     """The bytes of a sound file of each kind, all of one program, and a folder to work in."""
     from executorch.devtools import BundledProgram
     from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
-    from executorch.devtools.bundled_program.serialize import serialize_from_bundled_program_to_flatbuffer
+    from executorch.devtools.bundled_program.serialize import (
+        serialize_from_bundled_program_to_flatbuffer,
+    )
 
     folder, x = tmp_path_factory.mktemp("whole"), randn(1, 4)
     model = Lambda(lambda m, x: m.fc(x).relu().erf(), fc=nn.Linear(4, 4))
@@ -31,7 +33,9 @@ def whole(tmp_path_factory):
     program.get_etrecord().save(folder / "etrecord")
     stock_dump(folder / "pte", (x,), folder / "etdump")
     suite = MethodTestSuite("forward", [MethodTestCase([x], [model(x).detach()])])
-    (folder / "bpte").write_bytes(serialize_from_bundled_program_to_flatbuffer(BundledProgram(program, [suite])))
+    (folder / "bpte").write_bytes(
+        serialize_from_bundled_program_to_flatbuffer(BundledProgram(program, [suite]))
+    )
     etprof.profile(model, x, recipe="int8", runs=2).save(folder / "saved")
     with (folder / "pt2").open("wb") as stream:
         torch.export.save(torch.export.export(model, (x,)), stream)
@@ -45,7 +49,9 @@ def damaged(data, content):
     changed = bytearray(content)
     random = data.draw(st.randoms(use_true_random=True))
     for _ in range(random.randint(1, 4)):
-        changed[random.randrange(len(changed))] = random.choice([0, 1, 48, 127, 255, random.randrange(256)])
+        changed[random.randrange(len(changed))] = random.choice(
+            [0, 1, 48, 127, 255, random.randrange(256)]
+        )
     return bytes(changed)
 
 
@@ -73,12 +79,19 @@ def test_reading_a_damaged_file(whole, kind, data):
 
 @given(data=st.data())
 def test_reading_an_etrecord_whose_json_is_damaged(whole, data):
-    with zipfile.ZipFile(whole / "etrecord") as source, zipfile.ZipFile(whole / "rezipped", "w") as changed:
+    with (
+        zipfile.ZipFile(whole / "etrecord") as source,
+        zipfile.ZipFile(whole / "rezipped", "w") as changed,
+    ):
         victim = data.draw(
-            st.sampled_from(["edge_dialect_exported_program/forward", "debug_handle_map", "delegate_map"])
+            st.sampled_from(
+                ["edge_dialect_exported_program/forward", "debug_handle_map", "delegate_map"]
+            )
         )
         for name in source.namelist():
-            changed.writestr(name, damaged(data, source.read(name)) if name == victim else source.read(name))
+            changed.writestr(
+                name, damaged(data, source.read(name)) if name == victim else source.read(name)
+            )
     with contextlib.suppress(EtprofError):
         use(opened(whole, "etrecord", whole / "rezipped"))
 
@@ -100,7 +113,10 @@ def test_running_a_damaged_program(whole, kind, examples):
 @pytest.mark.parametrize("kind", ["pte", "etdump", "etrecord", "saved"])
 def test_a_file_that_is_empty_or_lacks_its_last_bytes_is_refused(whole, kind, tmp_path):
     content = (whole / kind).read_bytes()
-    for name, cut, message in (("empty", b"", "is empty"), ("cut", content[:-30], "cut short|not whole JSON")):
+    for name, cut, message in (
+        ("empty", b"", "is empty"),
+        ("cut", content[:-30], "cut short|not whole JSON"),
+    ):
         (tmp_path / name).write_bytes(cut)
         with pytest.raises(EtprofError, match=message):
             opened(whole, kind, tmp_path / name)

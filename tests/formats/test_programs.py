@@ -29,7 +29,9 @@ def lives(method):
 
 def test_a_complex_tensor_has_its_size(tmp_path):
     method = emitted(tmp_path, lambda m, x: torch.view_as_real(torch.fft.rfft(x)))
-    assert ("complex64", 4 * 5 * 8) in [(tensor.value.dtype, tensor.bytes) for tensor in method.tensors]
+    assert ("complex64", 4 * 5 * 8) in [
+        (tensor.value.dtype, tensor.bytes) for tensor in method.tensors
+    ]
 
 
 def test_a_view_without_an_instruction_is_the_tensor_under_it(tmp_path):
@@ -40,7 +42,12 @@ def test_a_view_without_an_instruction_is_the_tensor_under_it(tmp_path):
     method = emitted(tmp_path, forward)
     assert [each.writes for each in method.instructions] == [(1,), (1,), (2,)]
     assert method.instructions[2].reads == ((1, 1), (0, 1))
-    assert lives(method) == [("input", 0, 1), ("activation", 0, 2), ("activation", 1, 2), ("output", 2, 2)]
+    assert lives(method) == [
+        ("input", 0, 1),
+        ("activation", 0, 2),
+        ("activation", 1, 2),
+        ("output", 2, 2),
+    ]
 
 
 def test_results_in_a_dead_tensors_place_are_not_views(tmp_path):
@@ -56,7 +63,9 @@ def test_a_delegate_that_reads_a_buffer_is_not_its_writer(tmp_path):
 
 def test_a_buffer_changed_in_place_lives_throughout(tmp_path):
     method = emitted(
-        tmp_path, lambda m, x: m.cache.index_put_((m.row,), x).cumsum(0).cumsum(1), run_reinplace_pass=True
+        tmp_path,
+        lambda m, x: m.cache.index_put_((m.row,), x).cumsum(0).cumsum(1),
+        run_reinplace_pass=True,
     )
     assert ("state", 0, len(method.instructions) - 1) in lives(method)
 

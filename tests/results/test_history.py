@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import handmade
 import pytest
-from gate_runs import changed, run
+from check_runs import changed, run
 
 import etprof
 from etprof.capture import toolchain
@@ -21,7 +21,9 @@ def history(tmp_path):
         changed(run(et=3, cpu="Other"), program=larger),
     ]
     for day, profile in enumerate(profiles, 1):
-        dated = changed(profile, environment=profile.environment | {"date": f"2026-01-0{day}T00:00:00+00:00"})
+        dated = changed(
+            profile, environment=profile.environment | {"date": f"2026-01-0{day}T00:00:00+00:00"}
+        )
         dated.save(tmp_path / f"{9 - day}.json", label=handmade.HOSTILE if day == 3 else None)
     etprof.Comparison({"npu": etprof.Profile(handmade.estimated())}).save(tmp_path / "undated.json")
     (tmp_path / "package.json").write_text("{}")
@@ -41,7 +43,10 @@ def test_profiles_are_in_date_order_and_marked_where_they_moved(history):
 def test_the_plot_rings_each_move(history):
     figure = history.plot()
     figure.savefig(io.BytesIO())
-    rings = {ax.get_ylabel(): [ln.get_xdata()[0] for ln in ax.lines if ln.get_markersize() > 9] for ax in figure.axes}
+    rings = {
+        ax.get_ylabel(): [ln.get_xdata()[0] for ln in ax.lines if ln.get_markersize() > 9]
+        for ax in figure.axes
+    }
     assert rings == {"Time (ms)": [2, 3], "Cycles": [], "SQNR (dB)": [], "Size (KiB)": [3]}
 
 
@@ -56,7 +61,12 @@ def test_the_environment_names_the_tag_and_says_when_files_changed(tmp_path, mon
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     assert toolchain.environment(1)["commit"] is None
     (tmp_path / "model.py").write_text("1")
-    for words in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m a", "tag v2"):
+    for words in (
+        "init",
+        "add .",
+        "-c user.name=a -c user.email=a@example.com commit -m a",
+        "tag v2",
+    ):
         subprocess.run(["git", *words.split()], check=True, capture_output=True)
     assert toolchain.environment(1)["commit"] == "v2"
     (tmp_path / "model.py").write_text("22")

@@ -10,10 +10,14 @@ FAILURE = etprof.EtprofError("Lowering", f"/home/someone/net.py: {handmade.HOSTI
 
 
 def compared(**cases):
-    return etprof.Comparison({name: etprof.Profile(handmade.CASES[case]()) for name, case in cases.items()})
+    return etprof.Comparison(
+        {name: etprof.Profile(handmade.CASES[case]()) for name, case in cases.items()}
+    )
 
 
-@pytest.mark.parametrize("names", [list(handmade.CASES), list(handmade.CASES)[::-1], ["dump in cycles", "chain"], []])
+@pytest.mark.parametrize(
+    "names", [list(handmade.CASES), list(handmade.CASES)[::-1], ["dump in cycles", "chain"], []]
+)
 def test_every_view_names_every_variant(names, tmp_path):
     given = {name: etprof.Profile(handmade.CASES[name]()) for name in names} | {"broken": FAILURE}
     comparison = etprof.Comparison(given)
@@ -25,13 +29,22 @@ def test_every_view_names_every_variant(names, tmp_path):
 
 def test_names_stay_text(tmp_path):
     name = f"_{handmade.HOSTILE} | `x`"
-    comparison = etprof.Comparison({"a": compared(a="hostile")["a"], name: compared(a="hostile")["a"], "c": FAILURE})
+    comparison = etprof.Comparison(
+        {"a": compared(a="hostile")["a"], name: compared(a="hostile")["a"], "c": FAILURE}
+    )
     for html in (comparison._repr_html_(), comparison.to_html(tmp_path / "page.html").read_text()):
         assert "<img src=x" not in html and "&lt;img src=x" in html and "/home/" not in html
     markdown = comparison.to_markdown(tmp_path / "table.md")
     assert f"| `` _{handmade.HOSTILE} \\| `x` `` |" in markdown and "/home/" not in markdown
     assert all("<img" not in line for line in markdown.splitlines() if line.startswith("<"))
-    assert comparison.plot.error().axes[0].get_legend().get_texts()[1].get_text().startswith("_<img src=x")
+    assert (
+        comparison.plot.error()
+        .axes[0]
+        .get_legend()
+        .get_texts()[1]
+        .get_text()
+        .startswith("_<img src=x")
+    )
 
 
 def test_an_estimate_is_labelled_and_never_shares_an_axis_with_the_host():
@@ -42,7 +55,9 @@ def test_an_estimate_is_labelled_and_never_shares_an_axis_with_the_host():
     assert "another source: npu" in comparison.plot.latency().get_supxlabel()
 
 
-@pytest.mark.parametrize(("first", "hosted"), [("estimate", False), ("dump", False), ("chain", True)])
+@pytest.mark.parametrize(
+    ("first", "hosted"), [("estimate", False), ("dump", False), ("chain", True)]
+)
 def test_the_latency_plot_speaks_of_the_host_only_if_it_shows_the_hosts_times(first, hosted):
     caption = " ".join(compared(first=first, second="chain").plot.latency().get_supxlabel().split())
     assert ("measured on the host" in caption) == hosted

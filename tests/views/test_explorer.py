@@ -33,10 +33,14 @@ class App:
         return [name for name in found if name not in ("← Back", "Previous", "Next")]
 
     def click(self, start):
-        next(button for button in self.shown(widgets.Button) if button.description.startswith(start)).click()
+        next(
+            button for button in self.shown(widgets.Button) if button.description.startswith(start)
+        ).click()
 
     def choose(self, description, label):
-        next(each for each in self.shown(widgets.Dropdown) if each.description == description).label = label
+        next(
+            each for each in self.shown(widgets.Dropdown) if each.description == description
+        ).label = label
 
     def search(self, words):
         next(self.shown(widgets.Text)).value = words
@@ -74,7 +78,10 @@ def test_it_sorts_and_pages():
 
 
 def test_a_picked_layer_shows_its_tensors_or_why_not():
-    with_tensors, without = App(handmade.chain(), tensors=lambda layer: (VALUES, VALUES + 1)), App(handmade.chain())
+    with_tensors, without = (
+        App(handmade.chain(), tensors=lambda layer: (VALUES, VALUES + 1)),
+        App(handmade.chain()),
+    )
     for app in (with_tensors, without):
         app.click("head")
     assert "The worst is channel 0" in with_tensors.detail.value
@@ -84,7 +91,12 @@ def test_a_picked_layer_shows_its_tensors_or_why_not():
 @pytest.mark.parametrize("case", handmade.CASES)
 def test_every_row_of_every_kind_has_a_detail(case):
     tables = Tables(handmade.CASES[case]())
-    assert explorer.explore(tables, missing).children[1].titles == ("Overview", "Latency", "Error", "Timeline")
+    assert explorer.explore(tables, missing).children[1].titles == (
+        "Overview",
+        "Latency",
+        "Error",
+        "Timeline",
+    )
     for row in rows.of(tables):
         panel = detail.render(tables, row, missing)
         assert "Kernels" in panel and "<img" not in panel
@@ -97,7 +109,14 @@ def test_a_backends_own_columns_are_in_the_detail():
 
 
 @pytest.mark.parametrize(
-    "values", [np.zeros((2, 2)), np.array(3), np.ones((2, 3), bool), np.full((2, 2), np.nan), np.zeros((0, 4))]
+    "values",
+    [
+        np.zeros((2, 2)),
+        np.array(3),
+        np.ones((2, 3), bool),
+        np.full((2, 2), np.nan),
+        np.zeros((0, 4)),
+    ],
 )
 def test_odd_tensors_are_drawn_or_explained(values):
     for chart in (tensors.histograms(values, values), tensors.channels(values, values, "add")):

@@ -34,21 +34,31 @@ def test_the_trace_has_a_track_a_side_with_layers_named_in_microseconds():
 def test_slices_whose_medians_overlap_are_set_in_sequence():
     measurement = handmade.chain()
     events = tuple(replace(event, start=0.0) for event in measurement.trace.events)
-    runtime, _ = tracks(replace(measurement, trace=replace(measurement.trace, events=events))).values()
+    runtime, _ = tracks(
+        replace(measurement, trace=replace(measurement.trace, events=events))
+    ).values()
     assert [each["ts"] for each in runtime] == [0, 500, 1500, 3500, 6500, 10_500]
 
 
 def test_a_trace_in_cycles_says_so():
-    assert list(tracks(handmade.dump("cycles"))) == ["ExecuTorch (dump): kernels; 1 µs stands for 1 cycle"]
+    assert list(tracks(handmade.dump("cycles"))) == [
+        "ExecuTorch (dump): kernels; 1 µs stands for 1 cycle"
+    ]
 
 
 def test_names_stay_text_in_a_spreadsheet_and_numbers_stay_numbers():
     measurement = handmade.chain(("=1+1", "1.10", "@a", "-b", 'c,"d"'))
     errors = (replace(measurement.errors[0], sqnr_db=-2.5),)
-    table = csv.DictReader(io.StringIO(spreadsheet.render(Tables(replace(measurement, errors=errors)), "layers")))
+    table = csv.DictReader(
+        io.StringIO(spreadsheet.render(Tables(replace(measurement, errors=errors)), "layers"))
+    )
     layers = [row for row in table if row["kind"] == "layer"]
     assert [row["module"] for row in layers] == ["'=1+1", "'1.10", "'@a", "'-b", 'c,"d"']
-    assert (layers[0]["layer"], layers[0]["sqnr_db"], layers[1]["sqnr_db"]) == ("'=1+1:conv2d#0", "-2.5", "")
+    assert (layers[0]["layer"], layers[0]["sqnr_db"], layers[1]["sqnr_db"]) == (
+        "'=1+1:conv2d#0",
+        "-2.5",
+        "",
+    )
 
 
 @pytest.mark.parametrize("case", ["tuned", "empty"])

@@ -7,7 +7,16 @@ from matplotlib.text import Text
 from etprof import EtprofError
 from etprof.results.profile import Profile
 
-PLOTS = ["latency", "error", "timeline", "memory", "weights", "quantization", "sensitivity", "tradeoff"]
+PLOTS = [
+    "latency",
+    "error",
+    "timeline",
+    "memory",
+    "weights",
+    "quantization",
+    "sensitivity",
+    "tradeoff",
+]
 
 
 def words(figure):
@@ -26,7 +35,9 @@ def test_every_plot_has_marks_or_says_why_and_names_its_source(case):
 
 @pytest.mark.parametrize("name", PLOTS[:-1])
 def test_a_hostile_name_is_drawn_as_text(name):
-    figure = getattr(Profile(handmade.tuned((handmade.HOSTILE, "=1+1", handmade.HOSTILE + "2"))).plot, name)()
+    figure = getattr(
+        Profile(handmade.tuned((handmade.HOSTILE, "=1+1", handmade.HOSTILE + "2"))).plot, name
+    )()
     assert figure._repr_png_().startswith(b"\x89PNG")  # as mathtext, the name would not parse
     assert handmade.HOSTILE in words(figure)
 
@@ -35,7 +46,13 @@ def test_latency_bars_are_as_long_as_the_times_and_the_rest_is_counted():
     figure = Profile(handmade.chain()).plot.latency(by="module", top=2)
     (ax,) = figure.axes
     assert [label.get_text() for label in ax.get_yticklabels()] == ["block", "head"]
-    assert [bar.get_width() for bar in ax.patches] == [6, 3, 18, 5, 10]  # delegate, portable, PyTorch; then head's
+    assert [bar.get_width() for bar in ax.patches] == [
+        6,
+        3,
+        18,
+        5,
+        10,
+    ]  # delegate, portable, PyTorch; then head's
     assert "Not shown: 3 more, with 2.00 ms (12.5%)" in words(figure)
 
 
@@ -47,13 +64,20 @@ def test_an_estimate_does_not_share_an_axis_with_pytorch(name):
 
 
 def test_pytorchs_fused_operators_are_owned_up_to():
-    assert "PyTorch spends 7.00 ms in operators" in words(Profile(handmade.fused_attention()).plot.latency())
+    assert "PyTorch spends 7.00 ms in operators" in words(
+        Profile(handmade.fused_attention()).plot.latency()
+    )
 
 
 def test_infinities_have_ticks_of_their_own():
     (ax,) = Profile(handmade.extreme()).plot.error().axes
     ticks = dict(zip((label.get_text() for label in ax.get_yticklabels()), ax.get_yticks()))
-    assert list(ax.collections[0].get_offsets()[:, 1]) == [ticks["exact"], 30, ticks["−∞"], ticks["−∞"]]
+    assert list(ax.collections[0].get_offsets()[:, 1]) == [
+        ticks["exact"],
+        30,
+        ticks["−∞"],
+        ticks["−∞"],
+    ]
 
 
 @pytest.mark.parametrize("case", ["tuned", "empty"])

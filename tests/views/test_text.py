@@ -52,12 +52,17 @@ def test_a_missed_target_is_said():
 
 def test_a_program_that_never_ran_is_described():
     said = summary(handmade.never_run())
-    assert all(part in said for part in ("float32[1, 4, 8, 8]", "XnnpackBackend ×4", "aten::layer_norm ×1", "15.0 KiB"))
+    assert all(
+        part in said
+        for part in ("float32[1, 4, 8, 8]", "XnnpackBackend ×4", "aten::layer_norm ×1", "15.0 KiB")
+    )
 
 
 def test_control_characters_do_not_reach_the_terminal():
     name = "a\x1b[2J\r\x9b\u202e"
-    printed = text.summary(Tables(replace(handmade.chain((name, name + "norm"), name), notes=(name,))))
+    printed = text.summary(
+        Tables(replace(handmade.chain((name, name + "norm"), name), notes=(name,)))
+    )
     assert printed.replace("\n", "").isprintable()
     assert r"a\x1b[2J" in printed
 

@@ -32,7 +32,10 @@ def test_a_value_is_written_in_the_unit_of_its_key(key, value, text):
     [
         ("could not read /home/me/models/a.pte: cut short", "could not read a.pte: cut short"),
         (r'File "C:\Users\me\net.py", line 3', 'File "net.py", line 3'),
-        ("see https://example.org/a/b, and/or docs/views.md", "see https://example.org/a/b, and/or docs/views.md"),
+        (
+            "see https://example.org/a/b, and/or docs/views.md",
+            "see https://example.org/a/b, and/or docs/views.md",
+        ),
     ],
 )
 def test_absolute_paths_lose_their_folders(text, left):

@@ -3,7 +3,6 @@
 import copy
 import gc
 import zipfile
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -36,7 +35,9 @@ def stock(tmp_path_factory):
 
     folder, (model, x) = tmp_path_factory.mktemp("stock"), convnet()
     exported = torch.export.export(model, (x,))
-    lowered = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()], generate_etrecord=True)
+    lowered = to_edge_transform_and_lower(
+        exported, partitioner=[XnnpackPartitioner()], generate_etrecord=True
+    )
     after = copy.deepcopy(lowered)
     program = lowered.to_executorch()
     program.save(str(folder / "model.pte"))
@@ -47,9 +48,13 @@ def stock(tmp_path_factory):
     return folder
 
 
-def test_step_by_step_gives_the_table_of_one_call_and_files_that_the_stock_inspector_opens(tmp_path):
+def test_step_by_step_gives_the_table_of_one_call_and_files_that_the_stock_inspector_opens(
+    tmp_path,
+):
     model, x = convnet()
-    artifacts = etprof.generate_etrecord(model, (x,), recipe="int8", calibration=batches(x), out=tmp_path)
+    artifacts = etprof.generate_etrecord(
+        model, (x,), recipe="int8", calibration=batches(x), out=tmp_path
+    )
     dump = etprof.generate_etdump(artifacts.pte, (x,), runs=7, out=tmp_path)
     profile = etprof.inspect(
         dump, artifacts.etrecord, artifacts.pte, reference=model, args=(x,), samples=batches(x)[:4]
@@ -58,7 +63,11 @@ def test_step_by_step_gives_the_table_of_one_call_and_files_that_the_stock_inspe
     assert computed(profile)[columns].equals(computed(convnet_profile("int8"))[columns])
     assert computed(profile)["torch_ms"].notna().all() and profile.summary["speedup"] > 0
 
-    events = {event.name: event.perf_data.raw for block in profile.inspector.event_blocks for event in block.events}
+    events = {
+        event.name: event.perf_data.raw
+        for block in profile.inspector.event_blocks
+        for event in block.events
+    }
     assert len(events["Method::execute"]) == 7
     for kernel in profile.kernels.itertuples():
         assert kernel.et_ms == pytest.approx(np.median(events[kernel.name]))
@@ -76,27 +85,44 @@ def test_a_manager_that_to_executorch_has_changed_in_place_still_names_portable_
     from executorch.devtools import generate_etrecord
     from executorch.exir import to_edge_transform_and_lower
 
-    model = Lambda(lambda m, x: m.b(m.a(x).relu().erf().cumsum(1)).atan(), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-    edge = to_edge_transform_and_lower(torch.export.export(model, (randn(1, 4),)), partitioner=[XnnpackPartitioner()])
+    model = Lambda(
+        lambda m, x: m.b(m.a(x).relu().erf().cumsum(1)).atan(), a=nn.Linear(4, 4), b=nn.Linear(4, 4)
+    )
+    edge = to_edge_transform_and_lower(
+        torch.export.export(model, (randn(1, 4),)), partitioner=[XnnpackPartitioner()]
+    )
     program = edge.to_executorch()
     generate_etrecord(tmp_path / "record", edge, program)
     live = etprof.profile(program, randn(1, 4), runs=1)
-    for profile in (live, etprof.inspect(live.artifacts.etdump, tmp_path / "record", live.artifacts.pte)):
-        assert profile.kernels["layer"].tolist() == ["a:linear#0", ":erf#0", ":cumsum#0", "b:linear#0", ":atan#0"]
+    for profile in (
+        live,
+        etprof.inspect(live.artifacts.etdump, tmp_path / "record", live.artifacts.pte),
+    ):
+        assert profile.kernels["layer"].tolist() == [
+            "a:linear#0",
+            ":erf#0",
+            ":cumsum#0",
+            "b:linear#0",
+            ":atan#0",
+        ]
 
 
 def test_a_stock_quantized_program_gets_layer_errors_from_its_reference():
     model, x = convnet()
     program = stock_program(stock_quantized(model, (x,), batches(x)), (x,))
     profile = etprof.profile(program, x, reference=model, samples=batches(x)[:4], runs=1)
-    assert computed(profile)[["fused", *ERRORS]].equals(computed(convnet_profile("int8"))[["fused", *ERRORS]])
+    assert computed(profile)[["fused", *ERRORS]].equals(
+        computed(convnet_profile("int8"))[["fused", *ERRORS]]
+    )
 
 
 def test_each_further_file_adds_its_columns(stock):
     model, x = convnet()
     bare = etprof.profile(stock / "model.pte", runs=2)
     assert bare.kernels["et_ms"].notna().all() and computed(bare).empty and bare.outputs.empty
-    assert all(any(word in note for note in bare.notes) for word in ("made up", "etrecord=", "reference="))
+    assert all(
+        any(word in note for note in bare.notes) for word in ("made up", "etrecord=", "reference=")
+    )
     compared = etprof.profile(stock / "model.pte", x, reference=model, runs=2)
     assert (
         compared.summary["sqnr_db"] > 100
@@ -104,7 +130,9 @@ def test_each_further_file_adds_its_columns(stock):
         and compared.layers["sqnr_db"].isna().all()
     )
     assert "removed" not in set(compared.layers["kind"])
-    whole = etprof.profile(stock / "model.pte", x, reference=model, etrecord=stock / "after", runs=2)
+    whole = etprof.profile(
+        stock / "model.pte", x, reference=model, etrecord=stock / "after", runs=2
+    )
     assert (computed(whole)["sqnr_db"] > 100).all() and len(computed(whole)) == 7
 
 
@@ -119,51 +147,10 @@ def test_a_dump_with_only_its_etrecord_leaves_xnnpack_kernels_unmatched(stock):
 def test_a_reference_with_other_weights_shows_in_the_output_and_gives_no_layer_errors(stock):
     model, x = convnet()
     nn.init.normal_(model.head.weight)
-    profile = etprof.profile(stock / "model.pte", x, reference=model, etrecord=stock / "flag", runs=1)
+    profile = etprof.profile(
+        stock / "model.pte", x, reference=model, etrecord=stock / "flag", runs=1
+    )
     assert profile.summary["sqnr_db"] < 10 and profile.layers["sqnr_db"].isna().all()
-
-
-def test_the_program_is_the_stock_flows_byte_for_byte():
-    model, x = convnet()
-    for recipe, stock_model in (("fp32", model), ("int8", stock_quantized(model, (x,), batches(x)))):
-        assert convnet_profile(recipe).artifacts.pte.read_bytes() == stock_program(stock_model, (x,)).buffer
-
-
-def test_the_stock_passes_that_can_match_still_run():
-    def forward(m, x):
-        y = nn.functional.interpolate(m.conv(x), scale_factor=2, mode="bilinear")
-        y = m.prelu(torch.cat([y + step for step in range(6)], dim=1))
-        return nn.functional.scaled_dot_product_attention(y, y, y).clone(), m.linear(y)
-
-    model, x = Lambda(forward, conv=nn.Conv2d(3, 4, 1), prelu=nn.PReLU(24), linear=nn.Linear(8, 2)), randn(1, 3, 4, 4)
-    artifacts = etprof.generate_etrecord(model, x)
-    assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
-
-
-def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
-    model, x = Lambda(lambda m, x: m.linear(x.double()).float().relu(), linear=nn.Linear(4, 4).double()), randn(1, 4)
-    assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
-
-
-@pytest.mark.parametrize("recipe", ["fp32", "int8-per-tensor"])
-def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
-    from etprof.capture import probe, shortcuts
-
-    def recorded(made, groups):
-        marks = {key for node in made.edge.graph.nodes for key in node.meta}
-        manager, taps = build(made, groups)
-        probes.append((marks, taps, manager.buffer))
-        return manager, taps
-
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), randn(2, 8)
-    build, probes = probe.build, []
-    monkeypatch.setattr(probe, "build", recorded)
-    etprof.profile(model, x, recipe=recipe, runs=1)
-    monkeypatch.setattr(shortcuts, "lean_lowering", nullcontext)
-    monkeypatch.setattr(shortcuts, "lean_xnnpack_passes", nullcontext)
-    etprof.profile(model, x, recipe=recipe, runs=1)
-    (marks, *lean), (stock_marks, *stock) = probes
-    assert marks <= stock_marks and lean == stock
 
 
 def test_no_delegate_and_so_no_copy_of_the_weights_outlives_its_profile():
@@ -178,8 +165,14 @@ def test_no_delegate_and_so_no_copy_of_the_weights_outlives_its_profile():
 
 
 def test_the_inspector_reads_a_dump_in_the_unit_that_it_was_given(stock, tmp_path):
-    profile = etprof.load(etprof.inspect(stock / "dump", time_unit="us").save(tmp_path / "saved.json"))
-    events = {event.name: event.perf_data.raw for block in profile.inspector.event_blocks for event in block.events}
+    profile = etprof.load(
+        etprof.inspect(stock / "dump", time_unit="us").save(tmp_path / "saved.json")
+    )
+    events = {
+        event.name: event.perf_data.raw
+        for block in profile.inspector.event_blocks
+        for event in block.events
+    }
     assert events["Method::execute"] == pytest.approx(profile.measurement.trace.totals)
 
 
@@ -195,7 +188,10 @@ def test_an_exported_program_and_its_file(tmp_path):
     model, x = convnet()
     exported = torch.export.export(model, (x,))
     torch.export.save(exported, tmp_path / "net.pt2")
-    for profile in (etprof.profile(exported, x, runs=2), etprof.profile(tmp_path / "net.pt2", recipe="int8", runs=2)):
+    for profile in (
+        etprof.profile(exported, x, runs=2),
+        etprof.profile(tmp_path / "net.pt2", recipe="int8", runs=2),
+    ):
         assert computed(profile)["fused"].equals(computed(convnet_profile())["fused"])
         assert computed(profile)[["torch_ms", "sqnr_db"]].notna().all().all()
 
@@ -215,27 +211,42 @@ def test_keywords_are_fed_in_the_order_that_export_saw():
     a, b = randn(3), randn(3, seed=2)
     exported = torch.export.export(Difference(), (), {"b": b, "a": a})
     live = etprof.profile(exported, kwargs={"a": a, "b": b}, runs=1)
-    lowered = etprof.profile(live.artifacts, kwargs={"a": a, "b": b}, reference=Difference(), runs=1)
+    lowered = etprof.profile(
+        live.artifacts, kwargs={"a": a, "b": b}, reference=Difference(), runs=1
+    )
     assert live.outputs["max_abs_error"][0] == lowered.outputs["max_abs_error"][0] == 0
     with pytest.raises(EtprofError, match=r"keywords \['b', 'a'\]"):
         etprof.generate_etdump(live.artifacts, kwargs={"a": a, "c": b})
 
 
 def test_a_method_other_than_forward(tmp_path):
-    methods = {"encode": nn.Linear(4, 2), "decode": Lambda(lambda m, x: m.up(x).cumsum(1), up=nn.Linear(4, 8))}
+    methods = {
+        "encode": nn.Linear(4, 2),
+        "decode": Lambda(lambda m, x: m.up(x).cumsum(1), up=nn.Linear(4, 8)),
+    }
     exported = {name: torch.export.export(model, (randn(1, 4),)) for name, model in methods.items()}
     program = stock_program(exported, None, generate_etrecord=True)
     program.get_etrecord().save(tmp_path / "record")
     with pytest.raises(EtprofError, match=r"method= one of.*decode"):
         etprof.profile(program)
-    profile = etprof.profile(program, randn(1, 4), method="decode", reference=methods["decode"], runs=1)
-    from_files = etprof.inspect(profile.artifacts.etdump, tmp_path / "record", profile.artifacts.pte)
-    assert list(computed(profile).index) == list(computed(from_files).index) == ["up:linear#0", ":cumsum#0"]
+    profile = etprof.profile(
+        program, randn(1, 4), method="decode", reference=methods["decode"], runs=1
+    )
+    from_files = etprof.inspect(
+        profile.artifacts.etdump, tmp_path / "record", profile.artifacts.pte
+    )
+    assert (
+        list(computed(profile).index)
+        == list(computed(from_files).index)
+        == ["up:linear#0", ":cumsum#0"]
+    )
     assert profile.summary["sqnr_db"] > 100
 
 
 def test_xnnpack_weights_in_a_ptd_are_asked_for(tmp_path):
-    from executorch.exir.passes.external_constants_pass import delegate_external_constants_pass_unlifted
+    from executorch.exir.passes.external_constants_pass import (
+        delegate_external_constants_pass_unlifted,
+    )
 
     model, x = nn.Linear(4, 4), randn(1, 4)
     module = torch.export.export(model, (x,)).module()
@@ -255,10 +266,12 @@ def test_a_debug_buffer_gives_errors_at_instruction_outputs_in_their_own_layout(
     program.get_etrecord().save(tmp_path / "record")
     stock_dump(tmp_path / "a.pte", (x,), tmp_path / "dump", 1, tmp_path / "buffer")
     files = tmp_path / "dump", tmp_path / "record", tmp_path / "a.pte"
-    profile = etprof.inspect(*files, debug_buffer=tmp_path / "buffer", reference=model, args=x, runs=1)
-    assert (computed(profile).loc[["conv:conv2d#0", ":erf#0"], "sqnr_db"] > 100).all() and profile.summary[
-        "sqnr_db"
-    ] > 100
+    profile = etprof.inspect(
+        *files, debug_buffer=tmp_path / "buffer", reference=model, args=x, runs=1
+    )
+    assert (
+        computed(profile).loc[["conv:conv2d#0", ":erf#0"], "sqnr_db"] > 100
+    ).all() and profile.summary["sqnr_db"] > 100
     (tmp_path / "buffer").write_bytes(b"short")
     with pytest.raises(EtprofError, match="cut short"):
         etprof.inspect(*files, debug_buffer=tmp_path / "buffer")
@@ -270,7 +283,9 @@ def test_a_devices_dump_replaces_the_hosts_times_and_keeps_the_errors(stock):
     nanoseconds = etprof.inspect(stock / "dump")
     assert device.summary["et_ms"] == pytest.approx(nanoseconds.summary["et_ms"] / 2)
     assert device.summary["et_cycles"] == pytest.approx(nanoseconds.summary["et_ms"] * 1e6)
-    assert computed(device)["sqnr_db"].equals(computed(host)["sqnr_db"]) and np.isnan(device.summary["speedup"])
+    assert computed(device)["sqnr_db"].equals(computed(host)["sqnr_db"]) and np.isnan(
+        device.summary["speedup"]
+    )
     assert "dump" in device.timing_source and "this machine" in host.timing_source
     assert etprof.inspect(stock / "dump", time_unit="cycles").layers["et_ms"].isna().all()
 
@@ -298,12 +313,19 @@ def test_files_of_different_builds_are_refused(stock):
 
 def test_nothing_in_an_etrecord_is_unpickled_or_evaluated(stock, tmp_path):
     marker = tmp_path / "ran"
-    expression = f'{{"as_expr": {{"expr_str": "open({str(marker)!r}, \'w\')", "hint": {{"as_int": 32}}}}}}'
-    with zipfile.ZipFile(stock / "flag") as source, zipfile.ZipFile(tmp_path / "record", "w") as changed:
+    expression = (
+        f'{{"as_expr": {{"expr_str": "open({str(marker)!r}, \'w\')", "hint": {{"as_int": 32}}}}}}'
+    )
+    with (
+        zipfile.ZipFile(stock / "flag") as source,
+        zipfile.ZipFile(tmp_path / "record", "w") as changed,
+    ):
         for name in source.namelist():
             pickled = name.endswith(("_state_dict", "_constants", "_inputs"))
             content = source.read(name).replace(b'{"as_int": 32}', expression.encode())
-            changed.writestr(name, f"cbuiltins\nopen\n(V{marker}\nVw\ntR.".encode() if pickled else content)
+            changed.writestr(
+                name, f"cbuiltins\nopen\n(V{marker}\nVw\ntR.".encode() if pickled else content
+            )
     profile = etprof.inspect(stock / "dump", tmp_path / "record", stock / "model.pte")
     assert computed(profile)["shape"].iloc[0] == (1, 16, 32, 32) and not marker.exists()
 

@@ -2,14 +2,26 @@
 
 import pytest
 import torch
-from models import Lambda, batches, codes, computed, concatenated, convnet_profile, finding, randn, spiked
+from models import (
+    Lambda,
+    batches,
+    codes,
+    computed,
+    concatenated,
+    convnet_profile,
+    finding,
+    randn,
+    spiked,
+)
 from torch import nn
 
 import etprof
 
 
 def int8(model, x, **options):
-    return etprof.profile(model, x, **{"recipe": "int8", "calibration": batches(x), "runs": 1} | options)
+    return etprof.profile(
+        model, x, **{"recipe": "int8", "calibration": batches(x), "runs": 1} | options
+    )
 
 
 def pasted(fix):
@@ -27,21 +39,34 @@ def test_a_healthy_model_has_no_accuracy_finding(recipe):
 @pytest.mark.parametrize(
     ("model", "x", "layer"),
     [
-        (nn.Sequential(nn.Conv2d(2, 5, 1), nn.Softmax(3), nn.Tanh()), randn(1, 2, 4, 7), "1:softmax#0"),
+        (
+            nn.Sequential(nn.Conv2d(2, 5, 1), nn.Softmax(3), nn.Tanh()),
+            randn(1, 2, 4, 7),
+            "1:softmax#0",
+        ),
         (
             Lambda(
-                lambda m, x: m.b.addmm(x, m.w, alpha=2).tanh(), w=nn.Parameter(randn(6, 3)), b=nn.Parameter(randn(3))
+                lambda m, x: m.b.addmm(x, m.w, alpha=2).tanh(),
+                w=nn.Parameter(randn(6, 3)),
+                b=nn.Parameter(randn(3)),
             ),
             randn(4, 6),
             ":addmm#0",
         ),
     ],
 )
-def test_backend_mismatch_names_the_layer_that_xnnpack_gets_wrong_and_portable_kernels_cure_it(model, x, layer):
-    wrong, right = (etprof.profile(model, x, backend=backend, runs=1) for backend in ("xnnpack", "portable"))
+def test_backend_mismatch_names_the_layer_that_xnnpack_gets_wrong_and_portable_kernels_cure_it(
+    model, x, layer
+):
+    wrong, right = (
+        etprof.profile(model, x, backend=backend, runs=1) for backend in ("xnnpack", "portable")
+    )
     assert wrong.findings.query("code == 'backend-mismatch'")["layer"].tolist() == [layer]
     assert wrong.findings["severity"].iloc[0] == "error"
-    assert "backend-mismatch" not in codes(right) and right.summary["sqnr_db"] > 100 > 30 > wrong.summary["sqnr_db"]
+    assert (
+        "backend-mismatch" not in codes(right)
+        and right.summary["sqnr_db"] > 100 > 30 > wrong.summary["sqnr_db"]
+    )
 
 
 def test_shared_observer_names_the_starved_module_the_wide_one_and_the_join():
@@ -69,26 +94,36 @@ def test_shared_observer_through_a_quantizer_that_shares_the_inputs_of_a_join(jo
             for node in (node for node in model.graph.nodes if node.name in ("add", "sub")):
                 shared = pt2e.SharedQuantizationSpec((node.args[0], node))
                 inputs = dict(zip(node.args, (config.input_activation, shared)))
-                node.meta["quantization_annotation"] = pt2e.QuantizationAnnotation(inputs, config.output_activation)
+                node.meta["quantization_annotation"] = pt2e.QuantizationAnnotation(
+                    inputs, config.output_activation
+                )
 
     def forward(m, x):
         quiet = m.quiet(x).relu()
         return m.read(quiet), join(m.loud(x), quiet)
 
     torch.manual_seed(0)
-    model, x = Lambda(forward, quiet=nn.Linear(12, 12), loud=nn.Linear(12, 12), read=nn.Linear(12, 4)), randn(50, 12)
+    model, x = (
+        Lambda(forward, quiet=nn.Linear(12, 12), loud=nn.Linear(12, 12), read=nn.Linear(12, 4)),
+        randn(50, 12),
+    )
     model.loud.weight.data *= 150
     shared, apart = int8(model, x, recipe=Sharing().set_global(config)), int8(model, x)
     found = finding(shared, "shared-observer")
     assert found["module"] == "quiet" and f":{join.__name__}#0" in found["message"]
-    assert "shared-observer" not in codes(apart) and apart.outputs["sqnr_db"][0] > shared.outputs["sqnr_db"][0] + 15
+    assert (
+        "shared-observer" not in codes(apart)
+        and apart.outputs["sqnr_db"][0] > shared.outputs["sqnr_db"][0] + 15
+    )
 
 
 def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
     model, x = spiked(2)
     ruined = int8(model, x)
     found = finding(ruined, "outlier-range")
-    assert (found["module"], found["severity"]) == ("2.widen", "error") and ruined.summary["sqnr_db"] < 15
+    assert (found["module"], found["severity"]) == ("2.widen", "error") and ruined.summary[
+        "sqnr_db"
+    ] < 15
     cured = int8(model, x, recipe=pasted(found["fix"]))
     assert cured.summary["sqnr_db"] > 25 and not {"outlier-range", "left-in-float"} & codes(cured)
     assert "outlier-range" not in codes(int8(*spiked(2, gain=3)))
@@ -97,9 +132,15 @@ def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
 def test_clipping_fires_when_samples_exceed_the_calibration_and_not_once_calibrated_on_their_like():
     model, x = nn.Sequential(nn.Linear(16, 16)).eval(), randn(64, 16)
     louder = [4 * batch for batch in batches(x)]
-    clipped, cured = int8(model, x, samples=louder[:2]), int8(model, x, calibration=louder[2:], samples=louder[:2])
+    clipped, cured = (
+        int8(model, x, samples=louder[:2]),
+        int8(model, x, calibration=louder[2:], samples=louder[:2]),
+    )
     assert "clipping" in codes(clipped) and clipped.quantization["clipped_pct"].min() > 10
-    assert "clipping" not in codes(cured) and cured.summary["sqnr_db"] > clipped.summary["sqnr_db"] + 15
+    assert (
+        "clipping" not in codes(cured)
+        and cured.summary["sqnr_db"] > clipped.summary["sqnr_db"] + 15
+    )
 
 
 def test_non_finite_names_the_first_layer_that_overflows_float16():
@@ -110,23 +151,28 @@ def test_non_finite_names_the_first_layer_that_overflows_float16():
     )
     profile = etprof.profile(model, randn(8), recipe="fp16", runs=1)
     found = finding(profile, "non-finite")
-    assert (found["layer"], found["severity"]) == ("grow:mul#1", "error") and profile.summary["sqnr_db"] == -float(
-        "inf"
-    )
+    assert (found["layer"], found["severity"]) == ("grow:mul#1", "error") and profile.summary[
+        "sqnr_db"
+    ] == -float("inf")
     cured = etprof.profile(model, randn(8), recipe=pasted(found["fix"]), runs=1)
     assert "non-finite" not in codes(cured) and cured.summary["sqnr_db"] > 50
 
 
 def test_an_infinity_that_float_has_too_is_no_finding():
     profile = etprof.profile(Lambda(lambda m, x: x.relu().log()), randn(8), runs=1)
-    assert not {"non-finite", "backend-mismatch"} & codes(profile) and profile.summary["sqnr_db"] > 100
+    assert (
+        not {"non-finite", "backend-mismatch"} & codes(profile) and profile.summary["sqnr_db"] > 100
+    )
 
 
 def test_left_in_float_names_convolutions_under_a_dynamic_recipe():
     profile = convnet_profile("int8-dynamic")
     found = finding(profile, "left-in-float")
     assert found["layer"] == "block.conv1:conv2d#0" and "recipe='int8'" in found["fix"]
-    assert profile.summary["quantized_macs_pct"] < 50 and convnet_profile("int8").summary["quantized_macs_pct"] == 100
+    assert (
+        profile.summary["quantized_macs_pct"] < 50
+        and convnet_profile("int8").summary["quantized_macs_pct"] == 100
+    )
     assert any("changed little" in note for note in profile.notes)
 
 
@@ -158,7 +204,10 @@ def test_weak_reference_fires_on_an_output_near_zero_and_on_made_up_inputs():
     real = etprof.profile(model, randn(4), runs=1)
     assert "weak-reference" not in codes(real)
     assert (
-        "made up" in finding(etprof.profile(real.artifacts.pte, reference=model, runs=1), "weak-reference")["message"]
+        "made up"
+        in finding(etprof.profile(real.artifacts.pte, reference=model, runs=1), "weak-reference")[
+            "message"
+        ]
     )
 
 

@@ -7,7 +7,16 @@ import sys
 import numpy as np
 import pytest
 import torch
-from models import Lambda, batches, computed, convnet, convnet_profile, randn, spiked, uneven_branches
+from models import (
+    Lambda,
+    batches,
+    computed,
+    convnet,
+    convnet_profile,
+    randn,
+    spiked,
+    uneven_branches,
+)
 from torch import nn
 
 import etprof
@@ -34,15 +43,24 @@ def test_every_layer_has_both_times_and_the_table_adds_up(recipe):
     assert computed(profile)[["et_ms", "torch_ms", "sqnr_db", "local_sqnr_db"]].notna().all().all()
     assert profile.summary["attributed_pct"] == 100
     assert profile.layers["et_ms"].sum() == pytest.approx(profile.summary["traced_ms"])
-    assert profile.summary["traced_ms"] == pytest.approx(np.median(profile.measurement.trace.totals), rel=0.05)
+    assert profile.summary["traced_ms"] == pytest.approx(
+        np.median(profile.measurement.trace.totals), rel=0.05
+    )
     assert profile.by_module(1)["et_ms"].sum() == pytest.approx(profile.summary["traced_ms"])
-    assert profile.by_category()["torch_ms"].sum() == pytest.approx(profile.torch_ops["torch_ms"].sum())
+    assert profile.by_category()["torch_ms"].sum() == pytest.approx(
+        profile.torch_ops["torch_ms"].sum()
+    )
     assert len(profile.measurement.trace.totals) == profile.summary["runs"] == 10
 
 
 def test_what_the_lowering_added_or_dropped_is_shown_as_such():
     layers = convnet_profile("int8").layers.set_index("layer")
-    assert set(layers.loc[layers["kind"] == "overhead", "op"]) == {"quantize", "dequantize", "transpose", "unaccounted"}
+    assert set(layers.loc[layers["kind"] == "overhead", "op"]) == {
+        "quantize",
+        "dequantize",
+        "transpose",
+        "unaccounted",
+    }
     dropout = layers.loc["drop:dropout#0"]
     assert dropout["kind"] == "removed" and math.isnan(dropout["et_ms"]) and dropout["torch_ms"] > 0
 
@@ -90,10 +108,17 @@ def test_alignment_agrees_with_a_build_that_has_one_delegate_per_operator():
     apart = etprof.profile(model, x, backend=[XnnpackPartitioner(per_op_mode=True)], runs=1)
     links, together = apart.measurement.links, convnet_profile()
     truth = {}
-    for kernel in apart.kernels[~apart.kernels["name"].str.match("Transpose|Clamp|native")].itertuples():
+    for kernel in apart.kernels[
+        ~apart.kernels["name"].str.match("Transpose|Clamp|native")
+    ].itertuples():
         owner = links.calls[links.instructions[kernel.instruction][0]]
         truth.setdefault(together.layer_of(owner), kernel.name.split(" (")[0])
-    found = together.kernels.drop_duplicates("layer").set_index("layer")["name"].str.split(" (", regex=False).str[0]
+    found = (
+        together.kernels.drop_duplicates("layer")
+        .set_index("layer")["name"]
+        .str.split(" (", regex=False)
+        .str[0]
+    )
     assert len(truth) >= 6
     assert truth == found[list(truth)].to_dict()
 
@@ -138,7 +163,9 @@ def test_pytorchs_fused_attention_is_known_for_the_module_and_not_its_parts():
     model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)).eval()
     profile = etprof.profile(model, randn(1, 6, 16), runs=3)
     assert profile.torch_ops["name"].tolist() == ["aten::_transformer_encoder_layer_fwd"]
-    assert profile.layers["torch_ms"].isna().all() and any("fused operator" in note for note in profile.notes)
+    assert profile.layers["torch_ms"].isna().all() and any(
+        "fused operator" in note for note in profile.notes
+    )
     assert profile.by_module(1).set_index("module").loc["0", "torch_ms"] > 0
     assert computed(profile)["sqnr_db"].min() > 100
 
@@ -160,7 +187,9 @@ def test_each_recipe_has_the_same_layers_and_the_error_of_its_precision(recipe, 
 @pytest.mark.parametrize("recipe", ["fp16", "8da4w"])
 def test_kept_modules_stay_in_float(recipe):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(11))).eval()
-    layers = computed(etprof.profile(model, randn(4, 32), recipe=etprof.Recipe(recipe, keep_float=["1"]), runs=1))
+    layers = computed(
+        etprof.profile(model, randn(4, 32), recipe=etprof.Recipe(recipe, keep_float=["1"]), runs=1)
+    )
     assert layers.index[layers["precision"] == "float32"].tolist() == ["1:linear#0"]
 
 
@@ -173,15 +202,30 @@ def test_a_saved_profile_loads_equal_and_without_torch(tmp_path):
     profile = convnet_profile("int8")
     path = profile.save(tmp_path / "profile.json")
     loaded = etprof.load(path)
-    for table in ("layers", "kernels", "torch_ops", "outputs", "quantization", "memory", "findings"):
+    for table in (
+        "layers",
+        "kernels",
+        "torch_ops",
+        "outputs",
+        "quantization",
+        "memory",
+        "findings",
+    ):
         assert getattr(loaded, table).equals(getattr(profile, table)), table
-    assert (loaded.notes, loaded.environment, loaded.recipe) == (profile.notes, profile.environment, profile.recipe)
+    assert (loaded.notes, loaded.environment, loaded.recipe) == (
+        profile.notes,
+        profile.environment,
+        profile.recipe,
+    )
     script = (
         "import etprof, sys; p = etprof.load(sys.argv[1]); "
         "p.to_html(sys.argv[2]); p.plot.latency(); print(*sys.modules)"
     )
     run = subprocess.run(
-        [sys.executable, "-c", script, path, tmp_path / "r.html"], capture_output=True, text=True, check=True
+        [sys.executable, "-c", script, path, tmp_path / "r.html"],
+        capture_output=True,
+        text=True,
+        check=True,
     )
     assert not {"torch", "executorch"} & set(run.stdout.split())
 
@@ -191,4 +235,10 @@ def test_a_run_prints_only_its_progress_bar(monkeypatch):
     script = "import etprof, torch; etprof.profile(torch.nn.Linear(2, 2), torch.ones(1, 2), recipe='int8', runs=1)"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     steps = {line.split()[0] for line in run.stderr.splitlines() if line.strip()}
-    assert run.stdout == "" and steps == {"Starting", "Exporting", "Lowering", "Timing", "Measuring"}
+    assert run.stdout == "" and steps == {
+        "Starting",
+        "Exporting",
+        "Lowering",
+        "Timing",
+        "Measuring",
+    }

@@ -7,7 +7,7 @@ from models import Lambda
 
 import etprof
 from etprof import EtprofError
-from etprof.capture.runtime import Runtime
+from etprof.capture.devices.runtime import Runtime
 from etprof.formats import pte
 
 
@@ -23,27 +23,39 @@ def ones(path, method=None):
 def test_a_dump_alone_agrees_with_the_stock_inspector(samples):
     profile = etprof.inspect(samples / "tutorial.etdp")
     events = [event for block in profile.inspector.event_blocks for event in block.events]
-    theirs = [np.median(event.perf_data.raw) for event in events if event.name.startswith("native_call")]
+    theirs = [
+        np.median(event.perf_data.raw) for event in events if event.name.startswith("native_call")
+    ]
     ours = profile.kernels[profile.kernels["name"].str.startswith("native_call")]
     assert len(theirs) > 3 and ours["et_ms"].tolist() == pytest.approx(theirs)
 
 
 def test_an_old_etrecord_is_read_or_called_too_old(samples):
     try:
-        assert "conv" in " ".join(etprof.inspect(etrecord=samples / "etrecord-2023.bin").layers["op"])
+        assert "conv" in " ".join(
+            etprof.inspect(etrecord=samples / "etrecord-2023.bin").layers["op"]
+        )
     except EtprofError as error:
         assert "too old" in error.cause and "generate_etrecord" in error.advice
 
 
 def test_bundled_cases_run_and_report_their_error(samples):
     row = etprof.profile(samples / "bundled_program.bpte", runs=1).outputs.iloc[0]
-    assert (row["samples"], row["dtype"], row["max_abs_error"], row["mean_rel_error"]) == (10, "int32", 0, 0)
+    assert (row["samples"], row["dtype"], row["max_abs_error"], row["mean_rel_error"]) == (
+        10,
+        "int32",
+        0,
+        0,
+    )
 
 
 def test_a_program_for_another_target_is_described_and_names_what_is_missing(samples):
     path = samples / "keyword-spotting-cortex-m.pte"
     described = etprof.inspect(pte=path)
-    assert described.kernels["name"].str.startswith("cortex_m::").any() and described.kernels["et_ms"].isna().all()
+    assert (
+        described.kernels["name"].str.startswith("cortex_m::").any()
+        and described.kernels["et_ms"].isna().all()
+    )
     with pytest.raises(EtprofError, match="lacks cortex_m::"):
         etprof.profile(path)
 
@@ -87,4 +99,6 @@ def test_a_quantized_program(samples):
     result = outputs(path, ones(path))[0]
     assert result.ravel()[:2] == pytest.approx([0.6482, -0.2778], abs=1e-4)
     reference = Lambda(lambda m, x: torch.from_numpy(result) + 0 * x.sum())
-    assert etprof.profile(path, tuple(ones(path)), reference=reference, runs=1).outputs["max_abs_error"].tolist() == [0]
+    assert etprof.profile(path, tuple(ones(path)), reference=reference, runs=1).outputs[
+        "max_abs_error"
+    ].tolist() == [0]

@@ -41,7 +41,9 @@ def test_a_stopped_sweep_resumes(calls, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
     result = etprof.sweep(MODELS, ["int8", "stop"], out=tmp_path)
     assert calls[2:] == [("a", "stop"), ("b", "int8"), ("b", "stop")]
-    assert result.table["et_ms"].to_dict() == {(model, name): 15 for model in MODELS for name in ("int8", "stop")}
+    assert result.table["et_ms"].to_dict() == {
+        (model, name): 15 for model in MODELS for name in ("int8", "stop")
+    }
     assert len(list(tmp_path.glob("*.json"))) == 4
 
 
@@ -86,8 +88,15 @@ def test_a_dask_cluster_loses_no_result_with_a_worker(tmp_path):
     log.touch()
     gate.touch()
     # Whichever job starts second is held at the gate, where its worker is killed.
-    models = {f"width {width}": partial(sweep_models.linear, width, log, gate) for width in (8, 16, 24)}
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask", "memory_limit": 0}
+    models = {
+        f"width {width}": partial(sweep_models.linear, width, log, gate) for width in (8, 16, 24)
+    }
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "local_directory": tmp_path / "dask",
+        "memory_limit": 0,
+    }
 
     def started():
         return [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
@@ -98,9 +107,13 @@ def test_a_dask_cluster_loses_no_result_with_a_worker(tmp_path):
         ThreadPoolExecutor(1) as background,
     ):
         workers = set(client.run(os.getpid).values())
-        running = background.submit(etprof.sweep, models, ["fp32"], out=out, executor=client, runs=3)
+        running = background.submit(
+            etprof.sweep, models, ["fp32"], out=out, executor=client, runs=3
+        )
         try:
-            wait_for(lambda: running.done() or (len(started()) == 2 and list(out.glob("width*.json"))))
+            wait_for(
+                lambda: running.done() or (len(started()) == 2 and list(out.glob("width*.json")))
+            )
             finished = {file: file.read_bytes() for file in out.glob("width*.json")}
             (first, _), (interrupted, pid) = started()
             assert pid in workers and len(finished) == 1

@@ -7,13 +7,22 @@ import etprof
 def test_tune_keeps_only_the_faulty_block_in_float_and_its_recipe_rebuilds_the_program():
     model, x = spiked(1)
     tuned = etprof.tune(model, x, calibration=iter(batches(x)), min_sqnr_db=22, runs=3)
-    assert tuned.summary["target_met"] and tuned.summary["sqnr_db"] >= 22 and tuned.recipe.keep_float == ("1",)
+    assert (
+        tuned.summary["target_met"]
+        and tuned.summary["sqnr_db"] >= 22
+        and tuned.recipe.keep_float == ("1",)
+    )
     assert any("did not see" in note for note in tuned.notes)
     assert tuned.sensitivity["module"].iloc[0] == "1" and tuned.sensitivity["gain_db"].iloc[0] > 10
 
     measured = tuned.trials.dropna(subset="et_ms")
-    assert measured["keep_float"].tolist() == [(), ("1",)] and measured["chosen"].tolist() == [False, True]
-    assert measured["simulated_sqnr_db"].tolist() == pytest.approx(measured["sqnr_db"].tolist(), abs=1.5)
+    assert measured["keep_float"].tolist() == [(), ("1",)] and measured["chosen"].tolist() == [
+        False,
+        True,
+    ]
+    assert measured["simulated_sqnr_db"].tolist() == pytest.approx(
+        measured["sqnr_db"].tolist(), abs=1.5
+    )
     again = etprof.generate_etrecord(model, x, recipe=tuned.recipe, calibration=batches(x))
     assert again.pte.read_bytes() == tuned.artifacts.pte.read_bytes()
 
@@ -34,5 +43,7 @@ def test_sensitivity_leaves_the_recipe_as_it_is():
 
 def test_the_simulation_follows_the_runtime_through_fused_layers_and_shared_observers():
     model, x = convnet()
-    (trial,) = etprof.tune(model, x, calibration=batches(x), min_sqnr_db=20, runs=1).trials.itertuples()
+    (trial,) = etprof.tune(
+        model, x, calibration=batches(x), min_sqnr_db=20, runs=1
+    ).trials.itertuples()
     assert trial.keep_float == () and trial.simulated_sqnr_db == pytest.approx(trial.sqnr_db, abs=3)

@@ -12,7 +12,13 @@ _SOFTWARE = ("executorch", "torch", "torchao")
 def origin(tables: Tables) -> str:
     """Where the runtime's times come from; "" if there are none."""
     measurement = tables.measurement
-    return measurement.trace.origin if measurement.trace else HOST if "et" in measurement.timings else ""
+    return (
+        measurement.trace.origin
+        if measurement.trace
+        else HOST
+        if "et" in measurement.timings
+        else ""
+    )
 
 
 def clock(tables: Tables) -> Hashable:
@@ -46,4 +52,6 @@ def software_changes(old: Tables, new: Tables) -> str:
 
 def _changes(old: Tables, new: Tables, keys: tuple[str, ...]) -> str:
     pairs = {key: (old.environment.get(key), new.environment.get(key)) for key in keys}
-    return "; ".join(f"{key}: {before} and {after}" for key, (before, after) in pairs.items() if before != after)
+    return "; ".join(
+        f"{key}: {before} and {after}" for key, (before, after) in pairs.items() if before != after
+    )

@@ -17,7 +17,15 @@ _BLANK = {
     **dict.fromkeys(["variant", "layer", "module", "op", "kind"], ""),
     "fused": (),
     "backend": "",
-    **dict.fromkeys([*(key for pair in _DELTAS.items() for key in pair), "local_sqnr_db", "macs", "weight_bytes"], NAN),
+    **dict.fromkeys(
+        [
+            *(key for pair in _DELTAS.items() for key in pair),
+            "local_sqnr_db",
+            "macs",
+            "weight_bytes",
+        ],
+        NAN,
+    ),
 }
 
 Row = dict[str, Any]
@@ -31,7 +39,9 @@ def groups(profiles: Iterable[Tables]) -> dict[str, str]:
     for tables in profiles:
         for call in tables.measurement.calls:
             sets.setdefault(call.id, {call.id})
-        for layer, kind, fused in zip(tables.layers["layer"], tables.layers["kind"], tables.layers["fused"]):
+        for layer, kind, fused in zip(
+            tables.layers["layer"], tables.layers["kind"], tables.layers["fused"]
+        ):
             if kind in NO_MODULE:
                 loose[layer] = NO_MODULE[kind]
                 continue
@@ -41,7 +51,9 @@ def groups(profiles: Iterable[Tables]) -> dict[str, str]:
             sets |= dict.fromkeys(joined, joined)
     place = {call: index for index, call in enumerate(sets)}
     # A call that leads its row in every variant is the main operator, even with a pad or a view fused before it.
-    return {call: min(sets[call], key=lambda each: (not leads.get(each), place[each])) for call in sets} | loose
+    return {
+        call: min(sets[call], key=lambda each: (not leads.get(each), place[each])) for call in sets
+    } | loose
 
 
 def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
@@ -58,9 +70,14 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     for name, tables in profiles.items():
         first = next(iter(profiles))
         # A layer that is not there takes no time, but only in a profile whose kernels are tied to layers.
-        timed = clocks.clock(tables) == clocks.clock(profiles[first]) and _tied(tables) == _tied(profiles[first])
+        timed = clocks.clock(tables) == clocks.clock(profiles[first]) and _tied(tables) == _tied(
+            profiles[first]
+        )
         for layer, fused in members.items():
-            new, old = own[name].get(layer, {"kind": "absent"}), own[first].get(layer, {"kind": "absent"})
+            new, old = (
+                own[name].get(layer, {"kind": "absent"}),
+                own[first].get(layer, {"kind": "absent"}),
+            )
             row = {"variant": name, "layer": layer, "fused": tuple(fused)} | new
             if lead := described.get(layer):
                 row |= {"module": lead.module, "op": lead.op}
@@ -92,13 +109,17 @@ def _merged(rows: list[Row], place: Mapping[str, int]) -> Row:
     ran = [row for row in rows if row["kind"] != "removed"]
     if not ran:
         return {"kind": "removed"}
-    last = max(ran, key=lambda row: max(place.get(call, -1) for call in (row["layer"], *row["fused"])))
+    last = max(
+        ran, key=lambda row: max(place.get(call, -1) for call in (row["layer"], *row["fused"]))
+    )
     backends = {row["backend"] for row in ran} - {""}
     macs = [row["macs"] for row in ran if not math.isnan(row["macs"])]
     return {
         "kind": last["kind"],
         "backend": "mixed" if len(backends) > 1 else "".join(backends),
-        "et_ms": math.fsum(row["et_ms"] for row in ran),  # NaN if a part has no time: the rest would look fast
+        "et_ms": math.fsum(
+            row["et_ms"] for row in ran
+        ),  # NaN if a part has no time: the rest would look fast
         "et_cycles": math.fsum(row["et_cycles"] for row in ran),
         "sqnr_db": last["sqnr_db"],
         "local_sqnr_db": last["local_sqnr_db"] if len(ran) == 1 else NAN,

@@ -13,7 +13,12 @@ from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 
 # Keys of `Measurement.timings` and `.facts` that `etprof.compare` adds.
-COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED, ET_FP32 = "compiled", "quantized_eager", "quantized_compiled", "et_fp32"
+COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED, ET_FP32 = (
+    "compiled",
+    "quantized_eager",
+    "quantized_compiled",
+    "et_fp32",
+)
 FP32_BYTES, TORCH_QUANTIZED = "fp32_pte_bytes", "torch_quantized_macs_pct"
 
 Variants = Mapping[str, Tables | str]  # a failed variant is its cause
@@ -30,10 +35,16 @@ def succeeded(variants: Variants) -> dict[str, Tables]:
 
 def table(variants: Variants) -> pd.DataFrame:
     good = succeeded(variants)
-    rows = [_row(name, good) if name in good else {"error": each} for name, each in variants.items()]
+    rows = [
+        _row(name, good) if name in good else {"error": each} for name, each in variants.items()
+    ]
     frame = pd.DataFrame(rows, pd.Index(list(variants), name="variant"))
-    frame = frame.reindex(columns=list(dict.fromkeys([*_FIRST, *frame.columns, *_TEXT, "estimated"])))
-    texts = {column: frame[column].astype(object).where(frame[column].notna(), "") for column in _TEXT}
+    frame = frame.reindex(
+        columns=list(dict.fromkeys([*_FIRST, *frame.columns, *_TEXT, "estimated"]))
+    )
+    texts = {
+        column: frame[column].astype(object).where(frame[column].notna(), "") for column in _TEXT
+    }
     return frame.assign(**texts, estimated=frame["estimated"].eq(True))
 
 
@@ -41,7 +52,9 @@ def _row(name: str, good: Mapping[str, Tables]) -> dict[str, Any]:
     own, first = good[name], next(iter(good.values()))
     summary, recipe = own.summary, own.measurement.recipe
     ms = {side: median(samples) for side, samples in own.measurement.timings.items()}
-    compiled, eager_q, compiled_q = (ms.get(side, NAN) for side in (COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED))
+    compiled, eager_q, compiled_q = (
+        ms.get(side, NAN) for side in (COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED)
+    )
     et_ms = summary["et_ms"] if clocks.untraced_on_host(own) else NAN
 
     fp32 = _fp32_for(name, good)
@@ -80,7 +93,11 @@ def _speedup(own: Tables, baseline: Tables) -> float:
 def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
     """The fp32 variant of the same model: one timed in turn with it, else on the same machine, else the first."""
     own = good[name]
-    floats = [each for each, other in good.items() if other.measurement.recipe.base == "fp32" and _same(own, other)]
+    floats = [
+        each
+        for each, other in good.items()
+        if other.measurement.recipe.base == "fp32" and _same(own, other)
+    ]
 
     def distance(each: str) -> tuple[bool, bool]:
         return clocks.clock(own) != clocks.clock(good[each]), not clocks.in_turns(own, good[each])
@@ -93,7 +110,8 @@ def _same(one: Tables, other: Tables) -> bool:
     if one is other or clocks.in_turns(one, other):
         return True
     work = [
-        {(call.id, call.shape, call.macs) for call in each.measurement.calls if call.macs > 0} for each in (one, other)
+        {(call.id, call.shape, call.macs) for call in each.measurement.calls if call.macs > 0}
+        for each in (one, other)
     ]
     return one.title == other.title and work[0] == work[1]
 
@@ -136,7 +154,10 @@ def variant_notes(variants: Variants) -> list[str]:
     for name, each in good.items():
         for note in dict.fromkeys(each.notes):
             owners.setdefault(note, []).append(name)
-    return [note if len(names) == len(good) else f"{_listed(names)}: {note}" for note, names in owners.items()]
+    return [
+        note if len(names) == len(good) else f"{_listed(names)}: {note}"
+        for note, names in owners.items()
+    ]
 
 
 def _listed(names: list[str]) -> str:

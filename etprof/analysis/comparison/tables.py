@@ -15,7 +15,9 @@ class ComparisonTables:
 
     @property
     def title(self) -> str:
-        return ", ".join(dict.fromkeys(each.title for each in self.succeeded.values())) or "Comparison"
+        return (
+            ", ".join(dict.fromkeys(each.title for each in self.succeeded.values())) or "Comparison"
+        )
 
     @property
     def baseline(self) -> str:

@@ -16,9 +16,13 @@ def named(recipes: Any) -> dict[str, Any]:
         found = dict(recipes)
     else:
         found = {}
-        for recipe in recipes if isinstance(recipes, Iterable) and not isinstance(recipes, str) else [recipes]:
+        for recipe in (
+            recipes if isinstance(recipes, Iterable) and not isinstance(recipes, str) else [recipes]
+        ):
             name = name_of(recipe)
-            numbered = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+            numbered = itertools.chain(
+                [name], (f"{name} ({number})" for number in itertools.count(2))
+            )
             found[next(each for each in numbered if each not in found)] = recipe
     check_names(found, "recipes", 'recipes=["fp32", "int8"], or a mapping from names to recipes')
     return found
@@ -29,13 +33,19 @@ def check_names(given: Mapping[Any, Any], what: str, advice: str) -> None:
         raise EtprofError("Reading the arguments", f"there are no {what}", advice)
     for name in given:
         if not isinstance(name, str) or not name:
-            raise EtprofError("Reading the arguments", f"one of the {what} is named {name!r}", "a string as its name")
+            raise EtprofError(
+                "Reading the arguments",
+                f"one of the {what} is named {name!r}",
+                "a string as its name",
+            )
 
 
 def name_of(recipe: Any) -> str:
     """Says all that the recipe itself states, so that two backends or two settings never share a name."""
     if not isinstance(recipe, Recipe):
-        return (recipe if isinstance(recipe, str) else "" if recipe is None else type(recipe).__name__) or "default"
+        return (
+            recipe if isinstance(recipe, str) else "" if recipe is None else type(recipe).__name__
+        ) or "default"
     parts = [] if recipe.base is None else [name_of(recipe.base)]
     name = " on ".join(filter(None, [*parts, recipe.named().backend])) or "default"
     kept = recipe.keep_float

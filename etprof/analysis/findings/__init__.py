@@ -27,7 +27,15 @@ RULES: list[Rule] = [
     speed.slower_than_pytorch,
     speed.noisy_timing,
 ]
-_BLANK = {"code": "", "severity": "", "layer": "", "module": "", "message": "", "fix": "", "cost": 0.0}
+_BLANK = {
+    "code": "",
+    "severity": "",
+    "layer": "",
+    "module": "",
+    "message": "",
+    "fix": "",
+    "cost": 0.0,
+}
 
 
 def table(tables: "Tables") -> pd.DataFrame:

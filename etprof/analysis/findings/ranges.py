@@ -11,7 +11,10 @@ from etprof.analysis.findings.finding import Finding
 if TYPE_CHECKING:
     from etprof.analysis.tables import Tables
 
-_STARVED_RATIO, _STARVED_DB = 8, 30  # a tensor with an eighth of its range has lost three of its eight bits
+_STARVED_RATIO, _STARVED_DB = (
+    8,
+    30,
+)  # a tensor with an eighth of its range has lost three of its eight bits
 _OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
 _RUINED_DB = 20  # with the output below this, a cause that was found is an error
@@ -30,7 +33,9 @@ def _span(row: Any) -> float:
 def _passes_on(row: Any) -> bool:
     """Whether the tensor only carries on the values of another that it shares an observer with."""
     op = row.layer.rpartition(":")[2].partition("#")[0]
-    return bool(row.shares_with) and (operators.category(op) in ("data movement", "pooling") or row.layer in row.joins)
+    return bool(row.shares_with) and (
+        operators.category(op) in ("data movement", "pooling") or row.layer in row.joins
+    )
 
 
 def _module(tables: "Tables", layer: str) -> str:
@@ -73,7 +78,12 @@ def outlier_range(tables: "Tables") -> Iterator[Finding]:
         peak = min(max(-row.seen_low, row.seen_high), max(-row.low, row.high))
         drop, reader = max(((drops.get(each, 0), each) for each in row.readers), default=(0, ""))
         crushed = row.bulk_sqnr_db < _CRUSHED_DB or drop > _LARGE_DROP_DB
-        if peak < _OUTLIER_RATIO * row.bulk or not crushed or row.tensor in explained or row.levels_used < 3:
+        if (
+            peak < _OUTLIER_RATIO * row.bulk
+            or not crushed
+            or row.tensor in explained
+            or row.levels_used < 3
+        ):
             continue
         explained.update(row.shares_with)  # the same values, reshaped
         modules = filter(None, [row.module, *(_module(tables, each) for each in row.readers)])
@@ -121,14 +131,19 @@ def left_in_float(tables: "Tables") -> Iterator[Finding]:
     recipe, heavy = tables.measurement.recipe, tables.layers[tables.layers["precision"] != ""]
     if recipe.base in (None, "fp32", "fp16") or not heavy["macs"].sum():
         return
-    left = heavy[(heavy["precision"] != "quantized") & ~heavy["module"].map(recipe.keeps).astype(bool)]
+    left = heavy[
+        (heavy["precision"] != "quantized") & ~heavy["module"].map(recipe.keeps).astype(bool)
+    ]
     for op, rows in left.groupby("op"):
-        share, worst = 100 * rows["macs"].sum() / heavy["macs"].sum(), rows.sort_values("macs").iloc[-1]
+        share, worst = (
+            100 * rows["macs"].sum() / heavy["macs"].sum(),
+            rows.sort_values("macs").iloc[-1],
+        )
         fix = f"The quantizer has no rule for {op}. Write it with nn.Linear or nn.Conv2d, or pass a quantizer that has."
         if op.startswith(("conv", "linear")) and recipe.base in ("int8-dynamic", "8da4w"):
-            fix = (
-                f"{recipe.base} covers few convolutions, and only Linears of a width that suits it. Use recipe='int8'."
-            )
+            fix = f"{recipe.base} covers few convolutions, and only Linears of a width that suits it. Use recipe='int8'."
         if share >= _HEAVY_PCT:
             message = f"{len(rows)} {op} layer{'s' * (len(rows) > 1)}, with {share:.0f}% of the MACs, stayed in float."
-            yield Finding("left-in-float", "warning", worst["layer"], worst["module"], message, fix, share)
+            yield Finding(
+                "left-in-float", "warning", worst["layer"], worst["module"], message, fix, share
+            )

@@ -46,13 +46,13 @@ def fallback(tables: "Tables") -> Iterator[Finding]:
     _, total = _times(tables)
     layers = tables.layers.set_index("layer", drop=False)
     outside = tables.kernels[tables.kernels["backend"] == PORTABLE]
-    outside = outside.assign(time=outside[f"et_{tables.unit}"], op=outside["layer"].map(layers["op"]))
+    outside = outside.assign(
+        time=outside[f"et_{tables.unit}"], op=outside["layer"].map(layers["op"])
+    )
     outside = outside[outside["layer"].map(layers["kind"]) != "overhead"]
     if tables.measurement.recipe.backend == PORTABLE:
         if layers["category"].eq("matrix").any():
-            message = (
-                "Nothing is delegated: every layer runs on the runtime's own kernels, which are not built for speed."
-            )
+            message = "Nothing is delegated: every layer runs on the runtime's own kernels, which are not built for speed."
             yield Finding("fallback", "info", "", "", message, "Use backend='xnnpack'.", 100)
         return
 
@@ -61,12 +61,25 @@ def fallback(tables: "Tables") -> Iterator[Finding]:
         unknown, share = kernels["time"].isna().all(), 100 * kernels["time"].sum() / total
         if not unknown and share < _WORTH_PCT:
             continue
-        rows = layers.loc[kernels.groupby("layer")["time"].sum().sort_values(ascending=False, kind="stable").index]
+        rows = layers.loc[
+            kernels.groupby("layer")["time"].sum().sort_values(ascending=False, kind="stable").index
+        ]
         worst = rows.iloc[0]
-        names = kernels.groupby(kernels["name"].map(_kernel_op))["time"].sum().sort_values(ascending=False).index[:4]
+        names = (
+            kernels.groupby(kernels["name"].map(_kernel_op))["time"]
+            .sum()
+            .sort_values(ascending=False)
+            .index[:4]
+        )
         refusals = tables.measurement.links.refusals
-        stated = next((refusals[call] for call in (worst["layer"], *worst["fused"]) if call in refusals), None)
-        reason = f"The partitioner's reason: {stated.rstrip('.')}" if stated else "The partitioner did not take"
+        stated = next(
+            (refusals[call] for call in (worst["layer"], *worst["fused"]) if call in refusals), None
+        )
+        reason = (
+            f"The partitioner's reason: {stated.rstrip('.')}"
+            if stated
+            else "The partitioner did not take"
+        )
         cost = "an unknown time" if unknown else f"{share:.0f}% of the run"
         found.append(
             Finding(
@@ -75,14 +88,21 @@ def fallback(tables: "Tables") -> Iterator[Finding]:
                 worst["layer"] if worst["kind"] == "layer" else "",
                 worst["module"],
                 f"{_count(rows, op) if worst['kind'] == 'layer' else op} spent {cost} outside the delegate. "
-                + (f"{reason}. It ran as {', '.join(names)}." if stated else f"{reason} {', '.join(names)}."),
+                + (
+                    f"{reason}. It ran as {', '.join(names)}."
+                    if stated
+                    else f"{reason} {', '.join(names)}."
+                ),
                 _FALLBACK_FIXES.get(
-                    str(op), f"Replace {op} with operators that the backend takes, or move it out of the model."
+                    str(op),
+                    f"Replace {op} with operators that the backend takes, or move it out of the model.",
                 ),
                 share,
             )
         )
-    yield from sorted(found, key=lambda finding: -finding.cost)[: None if tables.summary["estimated"] else _MOST]
+    yield from sorted(found, key=lambda finding: -finding.cost)[
+        : None if tables.summary["estimated"] else _MOST
+    ]
 
 
 def _kernel_op(name: str) -> str:
@@ -115,7 +135,9 @@ def conversion_overhead(tables: "Tables") -> Iterator[Finding]:
             f"{what}: {share:.0f}% of the run, in {len(rows)} kernels. {cause}"
             + f"; the costliest is at {near}" * bool(near)
         )
-        yield Finding("conversion-overhead", _severity(share), near, module, message + ".", fix, share)
+        yield Finding(
+            "conversion-overhead", _severity(share), near, module, message + ".", fix, share
+        )
 
 
 def slower_than_pytorch(tables: "Tables") -> Iterator[Finding]:
@@ -133,7 +155,8 @@ def slower_than_pytorch(tables: "Tables") -> Iterator[Finding]:
         fix = "Try recipe='int8', and time it on the device, where the backend has other kernels."
         if worst["fallback_ms"] > worst["et_ms"] / 2:
             fix = _FALLBACK_FIXES.get(
-                str(op), f"It runs outside the delegate: replace {op} with operators that a backend takes."
+                str(op),
+                f"It runs outside the delegate: replace {op} with operators that a backend takes.",
             )
         elif worst["precision"] == "quantized" or tables.recipe.base == "fp16":
             fix = "Time it on the device: this machine may lack the instructions that make this precision fast."
@@ -142,12 +165,23 @@ def slower_than_pytorch(tables: "Tables") -> Iterator[Finding]:
                 f"{_count(rows, op)} took {rows['et_ms'].sum():.3g} ms on ExecuTorch and "
                 f"{rows['torch_ms'].sum():.3g} ms in PyTorch, a loss of {share:.0f}% of the run."
             )
-            yield Finding("slower-than-pytorch", _severity(share), worst["layer"], worst["module"], message, fix, share)
+            yield Finding(
+                "slower-than-pytorch",
+                _severity(share),
+                worst["layer"],
+                worst["module"],
+                message,
+                fix,
+                share,
+            )
 
 
 def noisy_timing(tables: "Tables") -> Iterator[Finding]:
     trace = tables.measurement.trace
-    series = {"ExecuTorch": tables.measurement.timings.get("et"), "PyTorch": tables.measurement.timings.get("torch")}
+    series = {
+        "ExecuTorch": tables.measurement.timings.get("et"),
+        "PyTorch": tables.measurement.timings.get("torch"),
+    }
     if trace and not tables.summary["estimated"]:
         series["ExecuTorch"] = series["ExecuTorch"] or trace.totals
     spreads = []
@@ -161,4 +195,6 @@ def noisy_timing(tables: "Tables") -> Iterator[Finding]:
         yield Finding("noisy-timing", "warning", "", "", message, fix, 0)
     elif 0 < (runs := len(series["ExecuTorch"] or ())) < _FEWEST_RUNS:
         message = f"With {runs} timed run{'s' * (runs > 1)}, the noise cannot be judged."
-        yield Finding("noisy-timing", "info", "", "", message, f"Time at least {_FEWEST_RUNS} runs.", 0)
+        yield Finding(
+            "noisy-timing", "info", "", "", message, f"Time at least {_FEWEST_RUNS} runs.", 0
+        )

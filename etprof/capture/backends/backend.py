@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
-from etprof.capture.runtime import Runtime
+from etprof.capture.devices.runtime import Runtime
 from etprof.records.measurement import Measurement
 from etprof.records.program import Program
 
@@ -40,17 +40,21 @@ class Backend:
 
     @contextmanager
     def refusals(self) -> Iterator[dict[str, str]]:
-        """Around a lowering: by the name of a node's origin, why it stayed outside the delegate."""
+        """Around a lowering: by the name of a node's provenance, why it stayed outside the delegate."""
         yield {}
 
-    def compile(self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False) -> Any:
+    def compile(
+        self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
+    ) -> Any:
         """Take the two steps of a lowering: to an `EdgeProgramManager` with delegates, and from it to the program.
 
         A `probe` is only ever given to `runner`.
         """
         return finish(partition())
 
-    def runner(self, manager: Any, pte: Path, program: Program, threads: int) -> AbstractContextManager[Runner]:
+    def runner(
+        self, manager: Any, pte: Path, program: Program, threads: int
+    ) -> AbstractContextManager[Runner]:
         """For a program that this backend lowered, be it the one that ships or a probe."""
         return Runtime(pte, program, threads)
 

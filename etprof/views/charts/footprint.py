@@ -14,7 +14,10 @@ _LABELLED_SHARE = 0.055  # of the axis: a thinner tensor's name would run into i
 
 
 def _unit(size: float) -> tuple[str, int]:
-    return next(((name, scale) for name, scale in (("MiB", 1 << 20), ("KiB", 1 << 10)) if size >= scale), ("bytes", 1))
+    return next(
+        ((name, scale) for name, scale in (("MiB", 1 << 20), ("KiB", 1 << 10)) if size >= scale),
+        ("bytes", 1),
+    )
 
 
 def memory(tables: Tables) -> Chart:
@@ -32,7 +35,10 @@ def memory(tables: Tables) -> Chart:
     boxes, margin, reach = [], [], 0.0
     for tensor in table.sort_values(["memory", "offset"], kind="stable").itertuples():
         name = tensor.layer or f"({tensor.role})"
-        across, up = min(0.002 * len(totals), 0.15), min(0.008 * sizes.sum(), tensor.bytes / 4)  # gaps between boxes
+        across, up = (
+            min(0.002 * len(totals), 0.15),
+            min(0.008 * sizes.sum(), tensor.bytes / 4),
+        )  # gaps between boxes
         box = Box(
             "peak" if tensor.at_peak else "memory",
             *(tensor.first_use - 0.5, (floors[tensor.memory] + tensor.offset) / scale),
@@ -42,9 +48,13 @@ def memory(tables: Tables) -> Chart:
         )
         boxes.append(box)
         if tensor.at_peak and tensor.bytes >= _LABELLED_SHARE * sizes.sum() and box.y >= reach:
-            margin.append((box.y + box.height / 2, f"{shortened(name, 44)} · {show('bytes', tensor.bytes)}"))
+            margin.append(
+                (box.y + box.height / 2, f"{shortened(name, 44)} · {show('bytes', tensor.bytes)}")
+            )
             reach = box.y + box.height
-    steps = [(step + side, live / scale) for step, live in enumerate(totals) for side in (-0.5, 0.5)]
+    steps = [
+        (step + side, live / scale) for step, live in enumerate(totals) for side in (-0.5, 0.5)
+    ]
     peak = f"At the peak, instruction {totals.index(max(totals))}, {show('bytes', max(totals))} are live"
     single = "The whole program is one instruction. " * (len(totals) == 1)
     return Chart(
@@ -72,27 +82,46 @@ def _sram(tables: Tables) -> Chart:
     for place, row in enumerate(used.itertuples()):
         tip = f"{row.layer}\n{show('bytes', row.sram_bytes)}"
         boxes.append(
-            Box("peak" if row.sram_bytes == most else "memory", place - 0.45, 0, 0.9, row.sram_bytes / scale, tip)
+            Box(
+                "peak" if row.sram_bytes == most else "memory",
+                place - 0.45,
+                0,
+                0.9,
+                row.sram_bytes / scale,
+                tip,
+            )
         )
     worst = used.loc[used["sram_bytes"].idxmax(), "layer"]
-    caption = f"The most is in use at {worst}. The peak is {show('bytes', summary['sram_peak_bytes'])}"
+    caption = (
+        f"The most is in use at {worst}. The peak is {show('bytes', summary['sram_peak_bytes'])}"
+    )
     caption += f", against a budget of {show('bytes', budget)}" * bool(budget)
     return Chart(
         "SRAM by layer (estimate)",
         caption=f"{caption}. The runtime's arena of {show('bytes', summary['arena_bytes'])} comes on top.",
         x=axis("Layers on the NPU, in run order", -0.5, len(used) - 0.5, whole=True),
         y=axis(f"SRAM in use ({unit})", 0, 1.1 * max(most, budget) / scale),
-        legend={"peak": "At the peak", "memory": "Other layers"} | ({"local": "Budget"} if budget else {}),
-        lines=[Line("local", [(-0.5, budget / scale), (len(used) - 0.5, budget / scale)])] * bool(budget),
+        legend={"peak": "At the peak", "memory": "Other layers"}
+        | ({"local": "Budget"} if budget else {}),
+        lines=[Line("local", [(-0.5, budget / scale), (len(used) - 0.5, budget / scale)])]
+        * bool(budget),
         boxes=boxes,
     )
 
 
 def weights(tables: Tables, table: Sequence[Row], depth: int | None, top: int | None) -> Bars:
     title = "Weights by module"
-    groups = [row for row in rows.ranked(rows.grouped(table, "module", depth), "weight_bytes") if row.weight_bytes > 0]
+    groups = [
+        row
+        for row in rows.ranked(rows.grouped(table, "module", depth), "weight_bytes")
+        if row.weight_bytes > 0
+    ]
     if not groups:
-        why = "No layer reads a weight." if tables.measurement.calls else "Without an ETRecord there are no modules."
+        why = (
+            "No layer reads a weight."
+            if tables.measurement.calls
+            else "Without an ETRecord there are no modules."
+        )
         return Bars(title, f"{why} {verdict.weights(tables)}".strip())
     whole, shown = sum(row.weight_bytes for row in groups), groups[:top]
     unit, scale = _unit(groups[0].weight_bytes)

@@ -35,13 +35,17 @@ def axis(label: str, low: float, high: float, margin: float = 0.0, whole: bool =
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if low else (0, 1)
     low, high = low - margin * (high - low), high + margin * (high - low)
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(next(power * each for each in (1, 2, 5, 10, 20) if (high - low) / (power * each) < 6), whole)
+    step = max(
+        next(power * each for each in (1, 2, 5, 10, 20) if (high - low) / (power * each) < 6), whole
+    )
     values = [step * each for each in range(math.ceil(low / step), math.floor(high / step) + 1)]
     return Axis(label, low, high, [(value, _tick(value)) for value in values])
 
 
 def _tick(value: float) -> str:
-    scale, suffix = next(((s, name) for s, name in ((1e6, "M"), (1e3, "k")) if 10 * s <= abs(value) < 1e12), (1, ""))
+    scale, suffix = next(
+        ((s, name) for s, name in ((1e6, "M"), (1e3, "k")) if 10 * s <= abs(value) < 1e12), (1, "")
+    )
     return f"{value / scale:zg}{suffix}"
 
 

@@ -22,13 +22,21 @@ def histograms(reference: np.ndarray, actual: np.ndarray) -> Chart:
     edges, lines = np.linspace(x.low, x.high, _BINS + 1), []
     for colour, values in finite.items():
         heights = np.log10(1 + np.histogram(values, edges)[0])
-        lines.append(Line(colour, list(zip(edges.repeat(2)[1:-1].tolist(), heights.repeat(2).tolist()))))
-    y = axis("Count", 0, 1.1 * max(height for line in lines for _, height in line.points), whole=True)
-    ticks = [(0.0, "0"), *((float(np.log10(1 + 10**power)), f"{10**power:,.0f}") for power, _ in y.ticks if power)]
+        lines.append(
+            Line(colour, list(zip(edges.repeat(2)[1:-1].tolist(), heights.repeat(2).tolist())))
+        )
+    y = axis(
+        "Count", 0, 1.1 * max(height for line in lines for _, height in line.points), whole=True
+    )
+    ticks = [
+        (0.0, "0"),
+        *((float(np.log10(1 + 10**power)), f"{10**power:,.0f}") for power, _ in y.ticks if power),
+    ]
     lost = reference.size + actual.size - both.size
     return Chart(
         title,
-        caption="On the first sample." + f" Left out: {count(lost, 'value')} of NaN or infinity." * bool(lost),
+        caption="On the first sample."
+        + f" Left out: {count(lost, 'value')} of NaN or infinity." * bool(lost),
         x=x,
         y=Axis("Count (log scale)", y.low, y.high, ticks),
         legend={"torch": "Float model", "delegate": "Runtime"},
@@ -42,10 +50,17 @@ def channels(reference: np.ndarray, actual: np.ndarray, op: str) -> Chart:
     title = "Error per channel"
     if reference.ndim < 2 or not reference.size or reference.shape != actual.shape:
         return Chart(title, "The tensor has no channel axis.")
-    along = 1 if reference.ndim > 3 or any(word in op for word in ("conv", "pool", "batch")) else reference.ndim - 1
+    along = (
+        1
+        if reference.ndim > 3 or any(word in op for word in ("conv", "pool", "batch"))
+        else reference.ndim - 1
+    )
     pairs = zip(*(np.moveaxis(side, along, 0) for side in (reference, actual)))
     if reference.shape[along] > 8 * _CHANNELS:
-        return Chart(title, f"Axis {along} has {reference.shape[along]:,} channels, which is too many to draw.")
+        return Chart(
+            title,
+            f"Axis {along} has {reference.shape[along]:,} channels, which is too many to draw.",
+        )
     found = []
     for number, (expected, got) in enumerate(pairs):
         noise = Noise()
@@ -63,6 +78,9 @@ def channels(reference: np.ndarray, actual: np.ndarray, op: str) -> Chart:
         x=axis(f"Channel (axis {along})", -0.5, reference.shape[along] - 0.5, whole=True),
         y=y,
         legend={"drift": "SQNR of one channel"},
-        dots=[Dot("drift", number, place(sqnr), f"channel {number}: {show('db', sqnr)}") for sqnr, number in shown],
+        dots=[
+            Dot("drift", number, place(sqnr), f"channel {number}: {show('db', sqnr)}")
+            for sqnr, number in shown
+        ],
         inches=1.6,
     )

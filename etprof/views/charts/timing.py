@@ -31,7 +31,11 @@ class Span:
 
 def legend(tables: Tables, colours: set[str]) -> dict[str, str]:
     names = {part: f"ExecuTorch: {name.lower()}" for part, name in _PARTS.items()}
-    return {key: name for key, name in (names | {"torch": verdict.torch_label(tables)}).items() if key in colours}
+    return {
+        key: name
+        for key, name in (names | {"torch": verdict.torch_label(tables)}).items()
+        if key in colours
+    }
 
 
 def why_untimed(tables: Tables) -> str:
@@ -47,12 +51,21 @@ def _time_label(tables: Tables) -> str:
 def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
     share = f" · {show('pct', 100 * row.time / whole)}" if known(row.time) and whole > 0 else ""
     runtime = Bar(row.parts, row.time_text(tables.unit) + share)
-    if not verdict.side_by_side(tables) or (row.kind in ("overhead", "unmatched") and not known(row.torch_ms)):
+    if not verdict.side_by_side(tables) or (
+        row.kind in ("overhead", "unmatched") and not known(row.torch_ms)
+    ):
         return [runtime]
-    return [runtime, Bar({"torch": row.torch_ms}, show("ms", row.torch_ms)) if known(row.torch_ms) else Bar({}, "–")]
+    return [
+        runtime,
+        Bar({"torch": row.torch_ms}, show("ms", row.torch_ms))
+        if known(row.torch_ms)
+        else Bar({}, "–"),
+    ]
 
 
-def latency(tables: Tables, table: Sequence[Row], by: str, depth: int | None, top: int | None) -> Bars:
+def latency(
+    tables: Tables, table: Sequence[Row], by: str, depth: int | None, top: int | None
+) -> Bars:
     groups = rows.ranked(rows.ranked(rows.grouped(table, by, depth), "torch_ms"), "time")
     noun = "kernel" if by == "layer" and not rows.has_layers(tables) else _NOUNS[by]
     title = f"{'Estimated latency' if tables.summary['estimated'] else 'Latency'} by {noun}"
@@ -60,16 +73,30 @@ def latency(tables: Tables, table: Sequence[Row], by: str, depth: int | None, to
     if not known(whole):
         return Bars(title, why_untimed(tables))
     if by == "module" and not rows.has_layers(tables):
-        return Bars(title, "No kernel is tied to a module. That takes the program's ETRecord and its .pte.")
+        return Bars(
+            title, "No kernel is tied to a module. That takes the program's ETRecord and its .pte."
+        )
     shown, rest = groups[:top], rows.merged("", groups[top:] if top else [])
-    remarks = [verdict.resolution(tables)] if any(row.time == 0 and row.kind == "layer" for row in shown) else []
+    remarks = (
+        [verdict.resolution(tables)]
+        if any(row.time == 0 and row.kind == "layer" for row in shown)
+        else []
+    )
     if rest.time > 0:
-        eager = f", and {show('ms', rest.torch_ms)} in PyTorch" * (verdict.side_by_side(tables) and rest.torch_ms > 0)
+        eager = f", and {show('ms', rest.torch_ms)} in PyTorch" * (
+            verdict.side_by_side(tables) and rest.torch_ms > 0
+        )
         share = show("pct", 100 * rest.time / whole)
-        remarks.append(f"Not shown: {len(rest.members):,} more, with {rest.time_text(tables.unit)} ({share}){eager}.")
+        remarks.append(
+            f"Not shown: {len(rest.members):,} more, with {rest.time_text(tables.unit)} ({share}){eager}."
+        )
     loose = rows.ranked((row for row in table if row.kind == "eager"), "torch_ms")
     spent = total(row.torch_ms for row in loose)
-    if by != "module" and verdict.side_by_side(tables) and spent > 0.02 * total(row.torch_ms for row in table):
+    if (
+        by != "module"
+        and verdict.side_by_side(tables)
+        and spent > 0.02 * total(row.torch_ms for row in table)
+    ):
         remarks.append(
             f"PyTorch spends {show('ms', spent)} in operators that belong to no layer, such as {loose[0].op}; "
             "group by module to compare those."
@@ -87,8 +114,17 @@ def spans(tables: Tables) -> tuple[list[Span], list[Span]]:
         "overhead" if layer in overhead else "portable" if backend == PORTABLE else "delegate"
         for layer, backend in zip(kernels["layer"], kernels["backend"])
     ]
-    runtime = map(Span, kernels["name"], kernels["layer"], parts, kernels[f"start_{unit}"], kernels[f"et_{unit}"])
-    eager = map(Span, ops["name"], ops["layer"], ["torch"] * len(ops), ops["start_ms"], ops["torch_ms"])
+    runtime = map(
+        Span,
+        kernels["name"],
+        kernels["layer"],
+        parts,
+        kernels[f"start_{unit}"],
+        kernels[f"et_{unit}"],
+    )
+    eager = map(
+        Span, ops["name"], ops["layer"], ["torch"] * len(ops), ops["start_ms"], ops["torch_ms"]
+    )
     return _in_sequence(list(runtime)), _in_sequence(list(eager))
 
 
@@ -107,7 +143,9 @@ def placement(tables: Tables) -> str:
     """How far the start times can be trusted."""
     if verdict.origin(tables) == ESTIMATE:
         return "Estimates are laid end to end, and kernels without one are left out."
-    return "Each span is a median over runs." + f" {END_TO_END}" * (XNNPACK in set(tables.kernels["backend"]))
+    return "Each span is a median over runs." + f" {END_TO_END}" * (
+        XNNPACK in set(tables.kernels["backend"])
+    )
 
 
 def timeline(tables: Tables) -> Chart:

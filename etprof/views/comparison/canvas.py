@@ -13,7 +13,10 @@ from etprof.views.charts.shapes import COLOURS, axis
 from etprof.views.drawing import GRID, LITERAL, MUTED, frame, titled
 from etprof.views.wording import printable, shortened
 
-_COLOURS = [COLOURS[name] for name in ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")]
+_COLOURS = [
+    COLOURS[name]
+    for name in ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")
+]
 _MARKERS = "osD^vPX"
 _NEAR_EXACT_DB = 100
 
@@ -32,7 +35,14 @@ def tidy(ax: Axes, across: str, up: str) -> None:
 def name_places(ax: Axes, names: Sequence[str], most: int, **look: Any) -> None:
     """Slanted names under the places 0, 1, 2 and so on, thinned out to at most `most`."""
     step = math.ceil(len(names) / most)
-    ax.set_xticks(range(0, len(names), step), names[::step], ha="right", rotation_mode="anchor", **look, **LITERAL)
+    ax.set_xticks(
+        range(0, len(names), step),
+        names[::step],
+        ha="right",
+        rotation_mode="anchor",
+        **look,
+        **LITERAL,
+    )
 
 
 def style(number: int) -> dict[str, Any]:
@@ -64,7 +74,12 @@ def sqnr_axis(ax: Axes, values: Iterable[float]) -> Callable[[float], float]:
     step = (scale.high - scale.low) / 8
     low, high, ticks = scale.low, scale.high, list(scale.ticks)
     if above := [value for value in known if value > max(usual)]:
-        ticks.append((high := high + step, "exact" if min(above) == math.inf else f"≥ {math.floor(min(above))}"))
+        ticks.append(
+            (
+                high := high + step,
+                "exact" if min(above) == math.inf else f"≥ {math.floor(min(above))}",
+            )
+        )
         ax.axhline(high - step / 2, color=MUTED, linewidth=0.6, linestyle=":")
     if -math.inf in known:
         ticks.append((low := low - step, "−∞"))

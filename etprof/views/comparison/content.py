@@ -47,7 +47,11 @@ def time_of(tables: Tables) -> float:
 def time_text(tables: Tables) -> str:
     """A sum of kernels is a lower bound if one has no time, as in an estimate for what runs on the CPU."""
     partial = not clocks.untraced_on_host(tables) and untimed_kernels(tables) > 0
-    return "≥ " * partial + duration(time_of(tables), tables.unit) + _SOURCE.get(clocks.origin(tables), "")
+    return (
+        "≥ " * partial
+        + duration(time_of(tables), tables.unit)
+        + _SOURCE.get(clocks.origin(tables), "")
+    )
 
 
 def main(comparison: ComparisonTables) -> Grid:
@@ -55,7 +59,9 @@ def main(comparison: ComparisonTables) -> Grid:
     table, headings = comparison.table, dict(_MAIN)
     references = set(table["fp32_variant"]) - {""}
     # Two builds of a changed model are each their own fp32, and then only the first tells them apart.
-    for key in ["speedup_vs_first"] if len(references) == 1 else ["speedup_vs_fp32", "size_vs_fp32"]:
+    for key in (
+        ["speedup_vs_first"] if len(references) == 1 else ["speedup_vs_fp32", "size_vs_fp32"]
+    ):
         del headings[key]
     if len(references) != 1:
         headings["speedup_vs_first"] = f"over {shortened(comparison.baseline, 24)}"
@@ -66,12 +72,19 @@ def main(comparison: ComparisonTables) -> Grid:
 def pytorch(comparison: ComparisonTables) -> Grid:
     """PyTorch against itself, for the variants that have more than the eager time."""
     table = comparison.table.reindex(columns=list(_PYTORCH))
-    return _grid(table[table[["quantized_eager_ms", "compiled_ms"]].notna().any(axis=1)], _PYTORCH, {})
+    return _grid(
+        table[table[["quantized_eager_ms", "compiled_ms"]].notna().any(axis=1)], _PYTORCH, {}
+    )
 
 
 def _grid(table: pd.DataFrame, headings: Mapping[str, str], times: Mapping[str, str]) -> Grid:
-    keys = [key for key in headings if key == "et_ms" or (key in table and table[key].notna().any())]
-    columns = [Column("variant", "Variant", False), *(Column(key, headings[key], True) for key in keys)]
+    keys = [
+        key for key in headings if key == "et_ms" or (key in table and table[key].notna().any())
+    ]
+    columns = [
+        Column("variant", "Variant", False),
+        *(Column(key, headings[key], True) for key in keys),
+    ]
     rows = (
         [name, *(times[name] if key == "et_ms" else _cell(key, row[key]) for key in keys)]
         for name, row in table.iterrows()
@@ -88,10 +101,16 @@ def _cell(key: str, value: Any) -> str:
 def sources(comparison: ComparisonTables) -> str:
     """Where the host's times come from. The notes speak for estimates and dumps."""
     hosted = [each for each in comparison.succeeded.values() if clocks.origin(each) == HOST]
-    machines = dict.fromkeys(f"{e.get('cpu')}, threads: {e.get('threads')}" for e in (p.environment for p in hosted))
+    machines = dict.fromkeys(
+        f"{e.get('cpu')}, threads: {e.get('threads')}" for e in (p.environment for p in hosted)
+    )
     eager = {each.summary["torch_ms"] for each in hosted if known(each.summary["torch_ms"])}
-    sentences = [f"Times without a remark were measured on the host ({'; '.join(machines)}), not on a device."]
-    sentences += [f"Eager PyTorch took {show('ms', min(eager))} in float."] if len(eager) == 1 else []
+    sentences = [
+        f"Times without a remark were measured on the host ({'; '.join(machines)}), not on a device."
+    ]
+    sentences += (
+        [f"Eager PyTorch took {show('ms', min(eager))} in float."] if len(eager) == 1 else []
+    )
     return " ".join(sentences) if hosted else ""
 
 
@@ -99,13 +118,19 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
     """The variant's layers against the baseline's, the largest change first."""
     old, new = (_layers(comparison, name) for name in (comparison.baseline, variant))
     old_unit, unit = (comparison.succeeded[name].unit for name in (comparison.baseline, variant))
-    new = new[new["kind"].isin(["layer", "overhead", "unmatched"]) | old["kind"].isin(["layer", "overhead"])]
+    new = new[
+        new["kind"].isin(["layer", "overhead", "unmatched"])
+        | old["kind"].isin(["layer", "overhead"])
+    ]
     change = new[f"delta_{unit}"]
     order = change.abs() if change.notna().any() else -new["local_sqnr_db"]
     new = new.loc[order.sort_values(ascending=False, kind="stable").index[:top]]
     old = old.loc[new.index]
     first, second = (shortened(name, 24) for name in (comparison.baseline, variant))
-    was, now = (_SOURCE.get(clocks.origin(comparison.succeeded[name]), "") for name in (comparison.baseline, variant))
+    was, now = (
+        _SOURCE.get(clocks.origin(comparison.succeeded[name]), "")
+        for name in (comparison.baseline, variant)
+    )
     series = [  # heading, unit, values, and what a positive value starts with
         (f"Time, {first}{was}", old_unit, old[f"et_{old_unit}"], ""),
         (f"Time, {second}{now}", unit, new[f"et_{unit}"], ""),
@@ -118,7 +143,9 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
     for heading, key, values, sign in series:
         if values.notna().any():
             columns.append(Column(key, heading, True))
-            cells.append([(sign * (value > 0) + duration(value, key), sort_key(value)) for value in values])
+            cells.append(
+                [(sign * (value > 0) + duration(value, key), sort_key(value)) for value in values]
+            )
     return Grid(columns, list(zip(*cells)))
 
 
@@ -136,20 +163,36 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
     if not comparison.succeeded:
         return Bars(title, "Every variant failed.")
     first = comparison.succeeded[comparison.baseline]
-    names = [name for name, each in comparison.succeeded.items() if clocks.clock(each) == clocks.clock(first)]
-    times = pd.DataFrame({name: _layers(comparison, name)[f"et_{first.unit}"] for name in names}).dropna(how="all")
+    names = [
+        name
+        for name, each in comparison.succeeded.items()
+        if clocks.clock(each) == clocks.clock(first)
+    ]
+    times = pd.DataFrame(
+        {name: _layers(comparison, name)[f"et_{first.unit}"] for name in names}
+    ).dropna(how="all")
     if times.empty:
         return Bars(title, "The first variant has no per-layer times.")
     slowest = times.loc[times.max(axis=1).sort_values(ascending=False, kind="stable").index[:top]]
 
     def bar(name: str, time: float) -> Bar:
         colour = "limit" if name == comparison.baseline else "delegate"
-        return Bar({colour: time} if known(time) else {}, f"{duration(time, first.unit)} · {shortened(name, 18)}")
+        return Bar(
+            {colour: time} if known(time) else {},
+            f"{duration(time, first.unit)} · {shortened(name, 18)}",
+        )
 
     left_out = [name for name in comparison.succeeded if name not in names]
     caption = f"The {len(slowest)} costliest of {len(times)} rows. " * (len(slowest) < len(times))
-    caption += {HOST: "From traced runs.", DEVICE: "From dumps."}.get(clocks.origin(first), "Estimates.")
-    caption += f" Left out, since their times have another source: {', '.join(left_out)}." * bool(left_out)
-    rows = [(layer, [bar(name, time) for name, time in row.items()]) for layer, row in slowest.iterrows()]
+    caption += {HOST: "From traced runs.", DEVICE: "From dumps."}.get(
+        clocks.origin(first), "Estimates."
+    )
+    caption += f" Left out, since their times have another source: {', '.join(left_out)}." * bool(
+        left_out
+    )
+    rows = [
+        (layer, [bar(name, time) for name, time in row.items()])
+        for layer, row in slowest.iterrows()
+    ]
     legend = {"limit": "The first variant"} | ({"delegate": "The others"} if names[1:] else {})
     return Bars(title, caption=caption, label=f"Time ({first.unit})", legend=legend, rows=rows)

@@ -12,7 +12,9 @@ from etprof.views.explorer.browser import panel, styled
 from etprof.views.wording import printable
 
 
-def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]) -> widgets.VBox:
+def explore(
+    comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]
+) -> widgets.VBox:
     macros = markup.macros()
 
     def differences(name: str) -> widgets.Widget:
@@ -34,7 +36,9 @@ def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.W
 
 def _chooser(names: Sequence[str], make: Callable[[str], widgets.Widget]) -> widgets.VBox:
     """Each variant's page is made when it is first chosen."""
-    choice = widgets.Dropdown(options=[(printable(name), name) for name in names], description="Variant")
+    choice = widgets.Dropdown(
+        options=[(printable(name), name) for name in names], description="Variant"
+    )
     box, made = widgets.VBox(), cache(make)
 
     def show(_: object = None) -> None:

@@ -21,7 +21,9 @@ class Plots:
 
     def __init__(self, comparison: ComparisonTables) -> None:
         self._comparison = comparison
-        self._styles = {name: canvas.style(number) for number, name in enumerate(comparison.succeeded)}
+        self._styles = {
+            name: canvas.style(number) for number, name in enumerate(comparison.succeeded)
+        }
 
     def tradeoff(self, ax: Axes | None = None) -> Figure:
         """Accuracy against time, with area for size. Each source of times has a panel; `ax` gets the first."""
@@ -31,13 +33,17 @@ class Plots:
             if known(content.time_of(each)) and known(each.summary["sqnr_db"]):
                 by_clock[clocks.clock(each)].append(name)
         if not by_clock:
-            return drawing.draw(Chart(title, "No variant has both a time and an SQNR."), comparison.title, "", ax)
+            return drawing.draw(
+                Chart(title, "No variant has both a time and an SQNR."), comparison.title, "", ax
+            )
         panels = list(by_clock.values())[: 1 if ax else None]
         shown = [name for name in good if any(name in panel for panel in panels)]
         missing = [name for name in comparison.variants if name not in shown]
         caption = f"Up and left is better. A mark's area is the program's size. {content.sources(comparison)}"
         caption += f" Not shown: {', '.join(missing)}." * bool(missing)
-        made = ax.figure.figure if ax else canvas.figure(f"{title}: {comparison.title}", caption, 4.2)
+        made = (
+            ax.figure.figure if ax else canvas.figure(f"{title}: {comparison.title}", caption, 4.2)
+        )
         axes = [ax] if ax else list(made.subplots(1, len(panels), squeeze=False, sharey=True)[0])
         height = canvas.sqnr_axis(axes[0], (good[name].summary["sqnr_db"] for name in shown))
         sizes = {name: size for name in shown if known(size := good[name].summary["pte_bytes"])}
@@ -46,12 +52,24 @@ class Plots:
             for name in sorted(names, key=lambda name: -sizes.get(name, 0)):
                 area = max(_AREA * sizes.get(name, 0) / max(sizes.values(), default=1), _LEAST_AREA)
                 point = content.time_of(good[name]), height(good[name].summary["sqnr_db"])
-                panel.scatter(*point, area, self._styles[name]["color"], alpha=0.85, edgecolors="white", zorder=3)
+                panel.scatter(
+                    *point,
+                    area,
+                    self._styles[name]["color"],
+                    alpha=0.85,
+                    edgecolors="white",
+                    zorder=3,
+                )
                 number = str(shown.index(name) + 1)
                 offset = (area**0.5 / 2 + 2, 0)
-                panel.annotate(number, point, offset, textcoords="offset points", va="center", fontsize=8.5)
+                panel.annotate(
+                    number, point, offset, textcoords="offset points", va="center", fontsize=8.5
+                )
             panel.set_xlim(0, 1.15 * max(content.time_of(good[name]) for name in names) or 1)
-        entries = [(self._entry(n, name), self._styles[name] | {"marker": "o"}) for n, name in enumerate(shown, 1)]
+        entries = [
+            (self._entry(n, name), self._styles[name] | {"marker": "o"})
+            for n, name in enumerate(shown, 1)
+        ]
         canvas.legend(axes[-1], entries)
         return made
 
@@ -59,13 +77,19 @@ class Plots:
 
     def _entry(self, number: int, name: str) -> str:
         tables = self._comparison.succeeded[name]
-        figures = [content.time_text(tables), *(show(key, tables.summary[key]) for key in ("sqnr_db", "pte_bytes"))]
+        figures = [
+            content.time_text(tables),
+            *(show(key, tables.summary[key]) for key in ("sqnr_db", "pte_bytes")),
+        ]
         return f"{number}  {shortened(name, 40)}\n{', '.join(figures)}"
 
     def _clock_label(self, name: str) -> str:
         tables = self._comparison.succeeded[name]
         threads = tables.environment.get("threads")
-        sources = {ESTIMATE: f"estimate for {tables.measurement.recipe.backend}", DEVICE: "a device's dump"}
+        sources = {
+            ESTIMATE: f"estimate for {tables.measurement.recipe.backend}",
+            DEVICE: "a device's dump",
+        }
         source = sources.get(clocks.origin(tables), f"host, {threads} thread{'s' * (threads != 1)}")
         return f"Time ({tables.unit}), {source}"
 
@@ -83,7 +107,9 @@ class Plots:
         comparison, title = self._comparison, "Error by layer"
         rows = comparison.layers.dropna(subset="sqnr_db")
         if rows.empty:
-            return drawing.draw(Chart(title, "No variant has per-layer errors."), comparison.title, "", ax)
+            return drawing.draw(
+                Chart(title, "No variant has per-layer errors."), comparison.title, "", ax
+            )
         measured = set(rows["layer"])
         layers = [layer for layer in comparison.layers["layer"].unique() if layer in measured]
         place = {layer: index for index, layer in enumerate(layers)}
@@ -93,9 +119,19 @@ class Plots:
         height = canvas.sqnr_axis(ax, rows["sqnr_db"])
         for name, own in rows.groupby("variant", sort=False):
             size = 4 if len(layers) < 80 else 1.5
-            ax.plot(own["layer"].map(place), own["sqnr_db"].map(height), markersize=size, lw=1.2, **self._styles[name])
-        canvas.name_places(ax, [shortened(layer, 30) for layer in layers], 24, rotation=45, fontsize=7.5)
-        canvas.legend(ax, [(shortened(name, 40), self._styles[name]) for name in rows["variant"].unique()])
+            ax.plot(
+                own["layer"].map(place),
+                own["sqnr_db"].map(height),
+                markersize=size,
+                lw=1.2,
+                **self._styles[name],
+            )
+        canvas.name_places(
+            ax, [shortened(layer, 30) for layer in layers], 24, rotation=45, fontsize=7.5
+        )
+        canvas.legend(
+            ax, [(shortened(name, 40), self._styles[name]) for name in rows["variant"].unique()]
+        )
         return ax.figure.figure
 
     def __repr__(self) -> str:

@@ -34,13 +34,23 @@ def page(comparison: ComparisonTables) -> str:
     return markup.render(
         "comparison/report.html",
         **overview(comparison),
-        tradeoff=picture(comparison, "tradeoff", "Accuracy against time and size; the table above has the figures"),
+        tradeoff=picture(
+            comparison,
+            "tradeoff",
+            "Accuracy against time and size; the table above has the figures",
+        ),
         error=picture(comparison, "error", "SQNR by layer; the tables below have the figures"),
         latency=content.latency(comparison, BARS),
         baseline=comparison.baseline,
-        differences={name: content.differences(comparison, name) for name in content.others(comparison)},
+        differences={
+            name: content.differences(comparison, name) for name in content.others(comparison)
+        },
         details={
-            name: (each.findings.to_dict("records"), grids.summary(each), grids.pairs(each.environment))
+            name: (
+                each.findings.to_dict("records"),
+                grids.summary(each),
+                grids.pairs(each.environment),
+            )
             for name, each in comparison.succeeded.items()
         },
     )
@@ -52,5 +62,7 @@ def picture(comparison: ComparisonTables, plot: str, description: str) -> Markup
     from etprof.views.comparison.plots import Plots
 
     figure = getattr(Plots(comparison), plot)()
-    tag = Markup('<img style="width:100%;max-width:950px;border-radius:6px" alt="{}" src="data:image/png;base64,{}">')
+    tag = Markup(
+        '<img style="width:100%;max-width:950px;border-radius:6px" alt="{}" src="data:image/png;base64,{}">'
+    )
     return tag.format(description, base64.b64encode(drawing.png(figure, dpi=170)).decode())

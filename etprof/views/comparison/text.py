@@ -17,7 +17,11 @@ _LAYERS = 8
 def summary(comparison: ComparisonTables) -> str:
     failures = [f"{name}: {cause}" for name, cause in comparison.failures.items()]
     remarks = [content.sources(comparison), *(f"Note: {note}" for note in comparison.notes)]
-    blocks = [[comparison.title], aligned(content.main(comparison)), aligned(content.pytorch(comparison))]
+    blocks = [
+        [comparison.title],
+        aligned(content.main(comparison)),
+        aligned(content.pytorch(comparison)),
+    ]
     blocks += [[line for each in texts for line in wrapped(each)] for texts in (failures, remarks)]
     return joined(blocks)
 
@@ -36,7 +40,9 @@ def markdown(comparison: ComparisonTables) -> str:
 
 
 def _folded(heading: str, body: str, name: str = "") -> Iterator[str]:
-    entities = "".join(each if each.isalnum() or each in " -," else f"&#{ord(each)};" for each in printable(name))
+    entities = "".join(
+        each if each.isalnum() or each in " -," else f"&#{ord(each)};" for each in printable(name)
+    )
     yield f"<details><summary>{heading}{f': <code>{entities}</code>' * bool(name)}</summary>"
     yield body
     yield "</details>"
@@ -45,8 +51,14 @@ def _folded(heading: str, body: str, name: str = "") -> Iterator[str]:
 def _table(grid: Grid) -> str:
     if not grid.rows:
         return ""
-    lines = [[_escaped(each.heading) for each in grid.columns], ["--:" if c.numeric else ":--" for c in grid.columns]]
-    lines += [[_code(row[0][0]).replace("|", r"\|"), *(_escaped(text) for text, _ in row[1:])] for row in grid.rows]
+    lines = [
+        [_escaped(each.heading) for each in grid.columns],
+        ["--:" if c.numeric else ":--" for c in grid.columns],
+    ]
+    lines += [
+        [_code(row[0][0]).replace("|", r"\|"), *(_escaped(text) for text, _ in row[1:])]
+        for row in grid.rows
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -26,12 +26,16 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
     if not error.why:
         pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
     tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
-    source = panel(macros.caption(f"{verdict.per_layer_source(tables)} {verdict.resolution(tables)}"))
+    source = panel(
+        macros.caption(f"{verdict.per_layer_source(tables)} {verdict.resolution(tables)}")
+    )
 
     def turn(_: object = None) -> None:
         page = tabs.titles[tabs.selected_index or 0]
         picked.layout.display = None if page in ("Latency", "Error") else "none"
-        source.layout.display = "none" if page == "Overview" else None  # the overview states it itself
+        source.layout.display = (
+            "none" if page == "Overview" else None
+        )  # the overview states it itself
 
     tabs.observe(turn, "selected_index")
     turn()

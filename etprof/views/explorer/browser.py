@@ -76,8 +76,14 @@ def styled(*parts: widgets.Widget) -> widgets.VBox:
 class Browser:
     """Names go only on buttons and in escaped HTML, since labels and descriptions are typeset as TeX."""
 
-    def __init__(self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]) -> None:
-        self._table, self._measure, self._pick = [row for row in table if measure.keeps(row)], measure, pick
+    def __init__(
+        self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]
+    ) -> None:
+        self._table, self._measure, self._pick = (
+            [row for row in table if measure.keeps(row)],
+            measure,
+            pick,
+        )
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
         self._trail: list[Row] = []  # the groups drilled into
         self._shown: list[Row] = []
@@ -87,7 +93,9 @@ class Browser:
         deepest = max((row.module.count(".") + 1 for row in self._table), default=1)
         self._by = widgets.Dropdown(options=_GROUPINGS, description="Group by")
         self._depth = widgets.Dropdown(options=range(1, deepest + 1), description="Depth")
-        self._order = widgets.Dropdown(options=list(_ORDERS), value=measure.order, description="Sort by")
+        self._order = widgets.Dropdown(
+            options=list(_ORDERS), value=measure.order, description="Sort by"
+        )
         self._search = widgets.Text(placeholder="Search by name")
         for control in (self._by, self._depth, self._order, self._search):
             control.observe(partial(self._changed, control in (self._by, self._depth)), "value")
@@ -96,13 +104,21 @@ class Browser:
         self._next = _button("Next", lambda: self._go(self._trail, self._page + 1))
         self._status = panel("", "etprof-status")
         self._lines = [
-            widgets.HBox([_button("", partial(self._clicked, place)), panel("")]).add_class("etprof-row")
+            widgets.HBox([_button("", partial(self._clicked, place)), panel("")]).add_class(
+                "etprof-row"
+            )
             for place in range(min(PAGE, len(self._table)))
         ]
-        controls = widgets.HBox([self._by, self._depth, self._order, self._search]).add_class("etprof-controls")
-        footer = widgets.HBox([self._back, self._status, self._previous, self._next]).add_class("etprof-controls")
+        controls = widgets.HBox([self._by, self._depth, self._order, self._search]).add_class(
+            "etprof-controls"
+        )
+        footer = widgets.HBox([self._back, self._status, self._previous, self._next]).add_class(
+            "etprof-controls"
+        )
         legend = panel(markup.macros().legend(measure.legend))
-        self.box = widgets.VBox([controls, legend, *self._lines, footer]).add_class(f"etprof-{measure.name}")
+        self.box = widgets.VBox([controls, legend, *self._lines, footer]).add_class(
+            f"etprof-{measure.name}"
+        )
         self._go([])
 
     def _changed(self, regrouped: bool, _: Any) -> None:
@@ -125,7 +141,10 @@ class Browser:
         found = [
             row
             for row in (inside.members if inside else self._table)
-            if all(word in f"{row.name} {row.op} {self._fused.get(row.layer, '')}".lower() for word in words)
+            if all(
+                word in f"{row.name} {row.op} {self._fused.get(row.layer, '')}".lower()
+                for word in words
+            )
         ]
         if not inside:
             found = rows.grouped(found, self._by.value, self._depth.value)
@@ -139,15 +158,22 @@ class Browser:
         self._page = min(max(page, 0), max(len(listed) - 1, 0) // PAGE)
         first = self._page * PAGE
         self._shown = listed[first : first + PAGE]
-        longest = max((bar.length for row in listed for bar in self._measure.bars(row)), default=0) or 1
+        longest = (
+            max((bar.length for row in listed for bar in self._measure.bars(row)), default=0) or 1
+        )
         for line in self._lines[len(self._shown) :]:
             line.layout.display = "none"
         for line, row in zip(self._lines, self._shown):
             button, bars = line.children
             name = pathless(row.name)
             with button.hold_sync():
-                button.description = printable(name) + f"  ({len(row.members)}) ▸" * bool(row.members)
-                button.tooltip, button.button_style = printable(name), "primary" if row is self._picked else ""
+                button.description = printable(name) + f"  ({len(row.members)}) ▸" * bool(
+                    row.members
+                )
+                button.tooltip, button.button_style = (
+                    printable(name),
+                    "primary" if row is self._picked else "",
+                )
             bars.value = macros.lanes(self._measure.bars(row), longest)
             line.layout.display = None
 
@@ -156,9 +182,17 @@ class Browser:
         self._previous.disabled, self._next.disabled = not first, first + PAGE >= len(listed)
         where = f" in {trail[-1].name}" if trail else ""
         grouped = any(row.members for row in self._shown)
-        advice = f"Click a group to open it. {self._measure.remark}" if grouped else "Click a name for its detail."
+        advice = (
+            f"Click a group to open it. {self._measure.remark}"
+            if grouped
+            else "Click a name for its detail."
+        )
         found = f"{first + 1}–{first + len(self._shown)} of {len(listed)}{where}. {advice}"
-        nothing = f"Nothing{where} matches the search." if self._table else "There are no layers or kernels."
+        nothing = (
+            f"Nothing{where} matches the search."
+            if self._table
+            else "There are no layers or kernels."
+        )
         self._status.value = macros.caption(found if listed else nothing)
 
 

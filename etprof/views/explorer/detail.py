@@ -27,7 +27,12 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
     names = grids.layer_headings(tables)
     kernels, ops, findings = tables.kernels, tables.torch_ops, tables.findings
     if row.layer:
-        facts = tables.layers[tables.layers["layer"] == row.layer].drop(columns=["layer", "kind"]).iloc[0].to_dict()
+        facts = (
+            tables.layers[tables.layers["layer"] == row.layer]
+            .drop(columns=["layer", "kind"])
+            .iloc[0]
+            .to_dict()
+        )
         facts["fallback_ms"] = facts["fallback_ms"] or None
     else:
         facts = {"module": row.module, "op": row.op, "torch_ms": row.torch_ms}
@@ -37,11 +42,17 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
     return markup.render(
         "detail.html",
         name=row.name,
-        remark="The part of the run that no kernel accounts for." if row.layer == UNACCOUNTED else _KINDS.get(row.kind),
+        remark="The part of the run that no kernel accounts for."
+        if row.layer == UNACCOUNTED
+        else _KINDS.get(row.kind),
         findings=findings[findings["layer"] == row.layer].to_dict("records") if row.layer else [],
         facts=[dict(pairs[:half]), dict(pairs[half:])],
-        kernels=grids.grid(kernels[kernels["layer"] == row.layer], names, hide=("layer", *grids.KERNEL_PLACES)),
-        operators=grids.grid(ops[ops["layer"] == row.layer], names, hide=("layer", "module", "start_ms")),
+        kernels=grids.grid(
+            kernels[kernels["layer"] == row.layer], names, hide=("layer", *grids.KERNEL_PLACES)
+        ),
+        operators=grids.grid(
+            ops[ops["layer"] == row.layer], names, hide=("layer", "module", "start_ms")
+        ),
         charts=[timing.spread(tables, row), *_tensors(row, tensors)] if row.layer else [],
     )
 
@@ -53,4 +64,7 @@ def _tensors(row: Row, tensors: Tensors) -> list[Chart]:
         reference, actual = tensors(row.layer)
     except EtprofError as error:
         return [Chart("Values", str(error))]
-    return [tensor_charts.histograms(reference, actual), tensor_charts.channels(reference, actual, row.op)]
+    return [
+        tensor_charts.histograms(reference, actual),
+        tensor_charts.channels(reference, actual, row.op),
+    ]

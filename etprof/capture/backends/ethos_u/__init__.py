@@ -10,7 +10,11 @@ from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
-SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}  # MACs a cycle
+SIZES = {
+    "u55": (32, 64, 128, 256),
+    "u65": (256, 512),
+    "u85": (128, 256, 512, 1024, 2048),
+}  # MACs a cycle
 INSTALL = 'pip install "executorch[ethos-u]"'
 _RECIPES = ("int8", "int8-per-tensor")
 _FLOAT_RECIPES = ("fp32", "fp16", "int8-dynamic", "8da4w")
@@ -27,8 +31,14 @@ def _words(value: Any) -> bool:
 # Each option's test, and what passes it.
 OPTIONS = {
     "clock_hz": (_positive, "a positive number, such as 500e6"),
-    "sram_budget": (lambda value: _positive(value) and value >= 1, "a number of bytes, such as 2 * 2**20"),
-    "memory_mode": (lambda value: isinstance(value, str), "a name from Vela's configuration, such as 'Shared_Sram'"),
+    "sram_budget": (
+        lambda value: _positive(value) and value >= 1,
+        "a number of bytes, such as 2 * 2**20",
+    ),
+    "memory_mode": (
+        lambda value: isinstance(value, str),
+        "a name from Vela's configuration, such as 'Shared_Sram'",
+    ),
     "system_config": (lambda value: isinstance(value, str), "a name from Vela's configuration"),
     "vela_config": (
         lambda value: isinstance(value, str) and Path(value).is_file(),
@@ -42,12 +52,22 @@ OPTIONS = {
 def backend(recipe: Recipe) -> Backend:
     names = [f"ethos-{family}-{size}" for family, sizes in SIZES.items() for size in sizes]
     if recipe.backend not in names:
-        raise EtprofError("Choosing the backend", f"there is no NPU {recipe.backend!r}", f"one of {', '.join(names)}")
+        raise EtprofError(
+            "Choosing the backend",
+            f"there is no NPU {recipe.backend!r}",
+            f"one of {', '.join(names)}",
+        )
     if missing := [name for name in ("ethos-u-vela", "tosa-tools") if not toolchain.version(name)]:
-        raise EtprofError("Choosing the backend", f"{recipe.backend} needs {' and '.join(missing)}", INSTALL)
+        raise EtprofError(
+            "Choosing the backend", f"{recipe.backend} needs {' and '.join(missing)}", INSTALL
+        )
     if recipe.base in _FLOAT_RECIPES:
         cause = f"an Ethos-U computes in integers with fixed scales, so it cannot run {recipe.base}"
-        raise EtprofError("Choosing the recipe", cause, f"{', '.join(_RECIPES)}, or an EthosUQuantizer of your own")
+        raise EtprofError(
+            "Choosing the recipe",
+            cause,
+            f"{', '.join(_RECIPES)}, or an EthosUQuantizer of your own",
+        )
     for name, value in recipe.options.items():
         if name in OPTIONS and not OPTIONS[name][0](value):
             raise EtprofError("Choosing the recipe", f"{name} is {value!r}", OPTIONS[name][1])

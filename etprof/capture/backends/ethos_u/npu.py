@@ -14,10 +14,10 @@ from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_qua
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 
-from etprof.analysis import vela_estimate
 from etprof.capture import graph, toolchain
 from etprof.capture.backends.backend import Backend, Runner
 from etprof.capture.backends.ethos_u import compiler, reference
+from etprof.capture.backends.ethos_u import estimate as vela_estimate
 from etprof.errors import EtprofError
 from etprof.records.measurement import Measurement
 from etprof.records.program import Program
@@ -29,7 +29,9 @@ class EthosU(Backend):
 
     def __init__(self, name: str, given: Mapping[str, Any], options: tuple[str, ...]) -> None:
         self.options, self._name, self._given = options, name, given
-        self._programs: weakref.WeakKeyDictionary[Any, reference.Lowered] = weakref.WeakKeyDictionary()
+        self._programs: weakref.WeakKeyDictionary[Any, reference.Lowered] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def _spec(self) -> EthosUCompileSpec:
         given = self._given
@@ -45,7 +47,9 @@ class EthosU(Backend):
         return [EthosUPartitioner(self._spec())]
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        return EthosUQuantizer(self._spec()).set_global(get_symmetric_quantization_config(per_channel))
+        return EthosUQuantizer(self._spec()).set_global(
+            get_symmetric_quantization_config(per_channel)
+        )
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         if not getattr(quantizer, "use_composable_quantizer", False):
@@ -62,21 +66,27 @@ class EthosU(Backend):
 
         def record(_: Any, node: Any, reason: str) -> None:
             if node.op == "call_function" and not graph.converts(node):
-                reasons.setdefault(graph.origin(node).name, reason)
+                reasons.setdefault(graph.provenance(node).name, reason)
 
         with mock.patch.object(WhyNoPartitionReporter, "report_reject", record):
             yield reasons
 
-    def compile(self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False) -> Any:
+    def compile(
+        self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
+    ) -> Any:
         with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
             lowered = partition()
         # `finish` rewrites the graph in place, into a form that only the runtime can run.
         kept = reference.Lowered(lowered.exported_program(), compiled)
-        manager = finish(_with_integer_io(lowered) if self._given.get("quantized_io") and not probe else lowered)
+        manager = finish(
+            _with_integer_io(lowered) if self._given.get("quantized_io") and not probe else lowered
+        )
         self._programs[manager] = kept
         return manager
 
-    def runner(self, manager: Any, pte: Path, program: Program, threads: int) -> AbstractContextManager[Runner]:
+    def runner(
+        self, manager: Any, pte: Path, program: Program, threads: int
+    ) -> AbstractContextManager[Runner]:
         return reference.Reference(self._programs[manager], threads)
 
     def estimate(self, manager: Any, measurement: Measurement) -> Measurement:
@@ -84,11 +94,17 @@ class EthosU(Backend):
         clock_hz = self._given.get("clock_hz")
         size = int(self._name.rpartition("-")[2])
         npu = vela_estimate.Npu(
-            self._name, size, f"Vela {version}", clock_hz and float(clock_hz), budget and int(budget)
+            self._name,
+            size,
+            f"Vela {version}",
+            clock_hz and float(clock_hz),
+            budget and int(budget),
         )
         compiled = self._programs[manager].partitions.values()
         partitions = [
-            vela_estimate.Partition(each.graph, each.handles, each.report) for each in compiled if each.report
+            vela_estimate.Partition(each.graph, each.handles, each.report)
+            for each in compiled
+            if each.report
         ]
         return vela_estimate.estimated(measurement, partitions, npu)
 
@@ -97,8 +113,15 @@ def _with_integer_io(lowered: Any) -> Any:
     """Only an input that is quantized at once, or an output that was just dequantized, can be left in integers."""
     program = lowered.exported_program()
     nodes = {node.name: node for node in program.graph.nodes}
-    readers = [list(nodes[name].users) if name in nodes else [] for name in program.graph_signature.user_inputs]
-    inputs = [index for index, each in enumerate(readers) if len(each) == 1 and graph.is_static_quantize(each[0])]
+    readers = [
+        list(nodes[name].users) if name in nodes else []
+        for name in program.graph_signature.user_inputs
+    ]
+    inputs = [
+        index
+        for index, each in enumerate(readers)
+        if len(each) == 1 and graph.is_static_quantize(each[0])
+    ]
     outputs = [
         index
         for index, node in enumerate(program.graph.output_node().args[0])

@@ -16,12 +16,14 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from etprof.capture import graph
 from etprof.capture.backends.ethos_u.compiler import Compiled
+from etprof.capture.devices.runtime import Worker
 from etprof.capture.inputs import to_numpy
-from etprof.capture.runtime import Worker
 from etprof.errors import EtprofError, stage
 
 _STAGE = "Running the TOSA reference model"
-_ADVICE = "check the inputs; if they are right, keep_float=[...] with the module that the error names"
+_ADVICE = (
+    "check the inputs; if they are right, keep_float=[...] with the module that the error names"
+)
 
 
 class Lowered:
@@ -31,19 +33,32 @@ class Lowered:
         self.graph, self.module = Graph(), torch.nn.Module()
         self.graph.output(self.graph.graph_copy(program.graph, {}))
         signature, held = program.graph_signature, program.constants | program.state_dict
-        self.held = [None if s.kind == InputKind.USER_INPUT else held[s.target] for s in signature.input_specs]
+        self.held = [
+            None if s.kind == InputKind.USER_INPUT else held[s.target]
+            for s in signature.input_specs
+        ]
         self.returned = [spec.kind != OutputKind.BUFFER_MUTATION for spec in signature.output_specs]
         self.partitions: dict[Node, Compiled] = {}
         for node in self.graph.nodes:
-            if node.op == "get_attr":  # the branch of a `cond`, or a delegate, of which only the partition is used
+            if (
+                node.op == "get_attr"
+            ):  # the branch of a `cond`, or a delegate, of which only the partition is used
                 branch = getattr(program.graph_module, node.target)
-                setattr(self.module, node.target, copy.deepcopy(branch) if isinstance(branch, GraphModule) else None)
+                setattr(
+                    self.module,
+                    node.target,
+                    copy.deepcopy(branch) if isinstance(branch, GraphModule) else None,
+                )
             elif graph.target(node).endswith("executorch_call_delegate"):
                 blob = getattr(program.graph_module, node.args[0].target).processed_bytes
                 self.partitions[node] = next(each for each in compiled if each.blob is blob)
         if len(self.partitions) != len(compiled):
             cause = "the CPU decides whether some of its NPU partitions run, so Vela's cycles do not add up to a run"
-            raise EtprofError("Lowering", cause, "profile each branch of the torch.cond or loop as a model of its own")
+            raise EtprofError(
+                "Lowering",
+                cause,
+                "profile each branch of the torch.cond or loop as a model of its own",
+            )
 
 
 class Reference(Worker):
@@ -61,7 +76,9 @@ class Reference(Worker):
         arguments = [next(given) if held is None else held for held in self._lowered.held]
         with stage(_STAGE, _ADVICE):
             outputs = _Interpreter(self._lowered, self).run(*arguments, enable_io_processing=False)
-        return [to_numpy(value) for value, returned in zip(outputs, self._lowered.returned) if returned]
+        return [
+            to_numpy(value) for value, returned in zip(outputs, self._lowered.returned) if returned
+        ]
 
 
 class _Interpreter(Interpreter):
@@ -72,12 +89,17 @@ class _Interpreter(Interpreter):
     def run_node(self, node: Node) -> Any:
         if node not in self._partitions:
             return super().run_node(node)
-        inputs = [self.env[each].permute(_order(each.meta["val"])).contiguous().numpy() for each in node.args[1:]]
+        inputs = [
+            self.env[each].permute(_order(each.meta["val"])).contiguous().numpy()
+            for each in node.args[1:]
+        ]
         request = "tosa_reference_model", "run", self._partitions[node].graph, inputs
         arrays, status = self._worker.call(_STAGE, _ADVICE, "function", *request)
         if status.name != "TOSA_VALID":
             raise EtprofError(_STAGE, f"it ended with {status.name}", _ADVICE)
-        return [_tensor(array, value) for array, value in zip(arrays, node.meta["val"], strict=True)]
+        return [
+            _tensor(array, value) for array, value in zip(arrays, node.meta["val"], strict=True)
+        ]
 
 
 def _order(value: torch.Tensor) -> tuple[int, ...]:

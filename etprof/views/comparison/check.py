@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from etprof.analysis.gate import Change
+from etprof.analysis.check.changes import Change
 from etprof.views.wording import count, printable, show
 
 NAMES = {
@@ -28,13 +28,20 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
     figure = change.figure
     if figure == "sqnr_db":
         amount = f"{'a rise' if change.change < 0 else 'a drop'} of {show('drop_db', abs(change.change))}"
-        amount = (amount if change.change else "no change beyond float32's rounding") + f", limit {limit:g} dB"
+        amount = (
+            amount if change.change else "no change beyond float32's rounding"
+        ) + f", limit {limit:g} dB"
     else:
         amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
         allowed = "" if math.isnan(change.drift) else " after allowing for the machine"
         amount += f" ± {change.noise:.1f}%{allowed}" * bool(change.noise) + f", limit {limit:g}%"
-    unsure = "; over it, but within the noise" * (change.change > limit and not change.exceeds(limit))
-    values = "median " * bool(change.noise) + f"{show(figure, change.baseline)} to {show(figure, change.new)}"
+    unsure = "; over it, but within the noise" * (
+        change.change > limit and not change.exceeds(limit)
+    )
+    values = (
+        "median " * bool(change.noise)
+        + f"{show(figure, change.baseline)} to {show(figure, change.new)}"
+    )
     yield f"  {'FAIL' if change.exceeds(limit) else 'ok  '}  {NAMES[figure]}: {values} ({amount}{unsure})"
     for layer, part in list(change.layers.items())[:_LAYERS]:
         yield f"          {layer}: {_part(figure, part)}"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from etprof.analysis import operators
-from etprof.analysis.tosa_tensors import PERMUTES, Owner, owners
-from etprof.formats import tosa
+from etprof.capture.backends.ethos_u import tosa
+from etprof.capture.backends.ethos_u.tosa_tensors import PERMUTES, Owner, owners
+from etprof.capture.backends.ethos_u.vela import Operation, Report
 from etprof.formats.etdump import OPERATOR
-from etprof.formats.vela import Operation, Report
 from etprof.records.graph import Call
 from etprof.records.measurement import ESTIMATE, Event, Fact, Measurement, PeakTensor, Trace
 
@@ -64,8 +64,11 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
         "sram_peak_bytes": fullest.report.sram_bytes if fullest else math.nan,
         "sram_budget": npu.sram_budget,
         "flash_bytes": program.bytes,
-        "ram_bytes": method.arena_bytes + max((each.scratch_bytes for each in method.instructions), default=0),
-        "compression_ratio": tosa.compression_ratio([each.graph for each in partitions]) if partitions else math.nan,
+        "ram_bytes": method.arena_bytes
+        + max((each.scratch_bytes for each in method.instructions), default=0),
+        "compression_ratio": tosa.compression_ratio([each.graph for each in partitions])
+        if partitions
+        else math.nan,
     }
     if fullest and fullest.report.activation_area != "SRAM":
         # There the SRAM is a cache, which the firmware reserves and the .pte does not state.
@@ -75,30 +78,44 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
         trace=Trace(tuple(events), (total,), "cycles", ESTIMATE, clock_hz, name=npu.compiler),
         peak_tensors=_at_peak(fullest, calls) if fullest else (),
         facts=measurement.facts | {name: fact for name, fact in facts.items() if fact is not None},
-        notes=(*measurement.notes, *_notes(npu, fullest.report if fullest else None, clock_hz, on_cpu)),
+        notes=(
+            *measurement.notes,
+            *_notes(npu, fullest.report if fullest else None, clock_hz, on_cpu),
+        ),
     )
 
 
 def _owners(partition: Partition, calls: dict[int, Call]) -> tuple[list[Owner], dict[str, Owner]]:
     """Of the operators by their place, and of the tensors by their name."""
     main, *others = tosa.blocks(partition.graph)
-    named = owners(main, {name: calls[handle] for name, handle in partition.handles.items() if handle in calls})
+    named = owners(
+        main, {name: calls[handle] for name, handle in partition.handles.items() if handle in calls}
+    )
     # Vela does not say which block an operator is in, so with control flow on the NPU no place is certain.
     return [] if others else [named.get(each.result, _UNKNOWN) for each in main.operators], named
 
 
-def _events(index: int, partition: Partition, calls: dict[int, Call], macs_per_cycle: int) -> list[Event]:
+def _events(
+    index: int, partition: Partition, calls: dict[int, Call], macs_per_cycle: int
+) -> list[Event]:
     by_place: dict[int | None, Owner] = dict(enumerate(_owners(partition, calls)[0]))
     events = []
     for operation in partition.report.operations:
         owner = by_place.get(operation.source, _UNKNOWN)
         call, op = (owner.call.id, owner.call.op) if owner.call else ("", "")
         # Vela inserts transposes of its own, and puts them down to the operator that needs them.
-        added = owner.role == "transposed" or (operation.name == "Transpose" and bool(op) and op not in PERMUTES)
+        added = owner.role == "transposed" or (
+            operation.name == "Transpose" and bool(op) and op not in PERMUTES
+        )
         if operation.fused and not operation.cycles and (added or op in operators.CLAMPS):
             continue  # a clamp with no kernel of its own joins its producer's row
-        name, details = operation.name + " (fused)" * operation.fused, _details(operation, macs_per_cycle)
-        events.append(Event(index, name, (float(operation.cycles),), 0, call, "transpose" * added, details))
+        name, details = (
+            operation.name + " (fused)" * operation.fused,
+            _details(operation, macs_per_cycle),
+        )
+        events.append(
+            Event(index, name, (float(operation.cycles),), 0, call, "transpose" * added, details)
+        )
     return events
 
 
@@ -115,8 +132,14 @@ def _details(operation: Operation, macs_per_cycle: int) -> dict[str, float | str
 def _at_peak(partition: Partition, calls: dict[int, Call]) -> tuple[PeakTensor, ...]:
     """Largest first. An operation that works in place gives one allocation two names."""
     report = partition.report
-    step = max(report.operations, key=lambda operation: operation.sram_bytes).step if report.operations else -1
-    live = {tensor.address: tensor for tensor in report.tensors if tensor.first <= step <= tensor.last}
+    step = (
+        max(report.operations, key=lambda operation: operation.sram_bytes).step
+        if report.operations
+        else -1
+    )
+    live = {
+        tensor.address: tensor for tensor in report.tensors if tensor.first <= step <= tensor.last
+    }
     found, named = [], _owners(partition, calls)[1]
     for tensor in sorted(live.values(), key=lambda tensor: -tensor.bytes):
         owner = Owner(None, "weights") if tensor.weights else named.get(tensor.name, _UNKNOWN)
@@ -140,7 +163,11 @@ def _notes(npu: Npu, report: Report | None, clock_hz: float | None, on_cpu: int)
             "CPU is unknown, not zero, and can be most of the run. with_etdump adds it from a board's dump."
         )
     if report.activation_area != "SRAM":
-        notes.append(f"In {report.memory_mode}, activations are in {report.activation_area}, and SRAM is a cache.")
+        notes.append(
+            f"In {report.memory_mode}, activations are in {report.activation_area}, and SRAM is a cache."
+        )
     elif report.weight_area in ("SRAM", "On-chip Flash") and report.memory_mode == "Sram_Only":
-        notes.append("Sram_Only reads weights at the speed of SRAM, but sram_peak_bytes does not count them.")
+        notes.append(
+            "Sram_Only reads weights at the speed of SRAM, but sram_peak_bytes does not count them."
+        )
     return notes

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import handmade
 import pytest
-from gate_runs import changed, run
+from check_runs import changed, run
 
 import etprof
 from etprof.records.measurement import Output
@@ -43,13 +43,17 @@ def test_the_layer_with_most_of_the_time_cannot_pose_as_the_machine():
 
 
 def test_a_runtime_that_is_slower_throughout_fails():
-    assert etprof.check(run(et=1.2), run(), max_slowdown=10).table.loc["et_ms", "change"] == pytest.approx(20)
+    assert etprof.check(run(et=1.2), run(), max_slowdown=10).table.loc[
+        "et_ms", "change"
+    ] == pytest.approx(20)
     assert not etprof.check(run(et=1.2), run(), max_slowdown=10)
     assert not etprof.check(run(et=1.8, torch=1.4), run(), max_slowdown=10)
 
 
 def test_a_model_that_grew_everywhere_is_not_excused_by_pytorch():
-    verdict = etprof.check(run(layers=dict.fromkeys("abcd", 1.5), grown=True), run(), max_slowdown=10)
+    verdict = etprof.check(
+        run(layers=dict.fromkeys("abcd", 1.5), grown=True), run(), max_slowdown=10
+    )
     assert not verdict and "no PyTorch times for unchanged work" in str(verdict)
 
 
@@ -64,12 +68,20 @@ def test_it_says_when_machines_differ():
 
 
 def with_sqnr(*values):
-    return changed(run(), outputs=tuple(Output(str(n), (), "", {"sqnr_db": v}) for n, v in enumerate(values)))
+    return changed(
+        run(), outputs=tuple(Output(str(n), (), "", {"sqnr_db": v}) for n, v in enumerate(values))
+    )
 
 
 @pytest.mark.parametrize(
     ("old", "new", "drop"),
-    [([30], [28], 2), ([20, 60], [20, 35], 25), ([math.inf], [130], 0), ([30], [-math.inf], math.inf), ([9], [12], -3)],
+    [
+        ([30], [28], 2),
+        ([20, 60], [20, 35], 25),
+        ([math.inf], [130], 0),
+        ([30], [-math.inf], math.inf),
+        ([9], [12], -3),
+    ],
 )
 def test_the_output_that_fell_most_is_judged(old, new, drop):
     verdict = etprof.check(with_sqnr(*new), with_sqnr(*old), max_sqnr_drop=1)
@@ -77,15 +89,23 @@ def test_the_output_that_fell_most_is_judged(old, new, drop):
 
 
 def test_the_layer_that_lost_accuracy_is_named():
-    errors = tuple(replace(e, local_sqnr_db=5.0) if e.call[0] == "c" else e for e in run().measurement.errors)
+    errors = tuple(
+        replace(e, local_sqnr_db=5.0) if e.call[0] == "c" else e for e in run().measurement.errors
+    )
     verdict = etprof.check(changed(with_sqnr(5), errors=errors), with_sqnr(30), max_sqnr_drop=1)
     assert verdict.layers.to_numpy().tolist() == [["c:conv2d#0", "sqnr_db", 38]]
 
 
 def test_sizes_are_judged_exactly():
     program = run().program
-    larger = replace(program, bytes=program.bytes * 11 // 10, methods=(replace(program.methods[0], arena_bytes=3072),))
-    verdict = etprof.check(changed(run(), program=larger), run(), max_size_growth=10, max_memory_growth=49)
+    larger = replace(
+        program,
+        bytes=program.bytes * 11 // 10,
+        methods=(replace(program.methods[0], arena_bytes=3072),),
+    )
+    verdict = etprof.check(
+        changed(run(), program=larger), run(), max_size_growth=10, max_memory_growth=49
+    )
     assert verdict.table[["change", "passed"]].to_dict("index") == {
         "arena_bytes": {"change": 50, "passed": False},
         "pte_bytes": {"change": 10, "passed": True},
@@ -100,7 +120,9 @@ def estimate(head=5000.0, total=12_500.0, sram=1000):
 
 
 def test_estimates_have_no_noise():
-    verdict = etprof.check(estimate(5250, 12_750, 1010), estimate(), max_cycles_growth=1, max_sram_growth=1)
+    verdict = etprof.check(
+        estimate(5250, 12_750, 1010), estimate(), max_cycles_growth=1, max_sram_growth=1
+    )
     assert verdict.table[["change", "passed"]].to_numpy().tolist() == [[2, False], [1, True]]
     assert verdict.layers["layer"].tolist() == ["head:conv2d#0"]
 
@@ -120,7 +142,12 @@ def test_a_layer_that_leaves_the_npu_is_no_saving():
         (run, estimate, {"max_sram_growth": 1}, "the new profile has no sram_peak_bytes"),
         (run, estimate, {"max_slowdown": 1}, "from an estimate"),
         (estimate, estimate, {"max_slowdown": 1}, "estimates"),
-        (run, lambda: etprof.Profile(handmade.never_run()), {"max_slowdown": 1}, "the baseline has no et_ms"),
+        (
+            run,
+            lambda: etprof.Profile(handmade.never_run()),
+            {"max_slowdown": 1},
+            "the baseline has no et_ms",
+        ),
         (lambda: changed(run(), outputs=()), run, {"max_sqnr_drop": 1}, "no sqnr_db"),
     ],
 )

@@ -25,7 +25,9 @@ class Xnnpack(Backend):
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-        config = xnnpack.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=dynamic)
+        config = xnnpack.get_symmetric_quantization_config(
+            is_per_channel=per_channel, is_dynamic=dynamic
+        )
         return shortcuts.without_training_patterns(xnnpack.XNNPACKQuantizer().set_global(config))
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
@@ -46,7 +48,7 @@ class Xnnpack(Backend):
 
         # The reasons are only logged, at a level that also makes the backend write graphs to the working folder.
         def record(_: Any, node: Any, reason: str) -> None:
-            reasons.setdefault(graph.origin(node).name, reason)
+            reasons.setdefault(graph.provenance(node).name, reason)
 
         with mock.patch.object(WhyNoPartition, "__call__", record):
             yield reasons
@@ -58,5 +60,7 @@ def backend(recipe: Recipe) -> Backend:
     given = list(recipe.backend) if isinstance(recipe.backend, list | tuple) else [recipe.backend]
     if not all(hasattr(each, "partition") and not isinstance(each, str | type) for each in given):
         advice = "a backend's name, or a list of Partitioner objects"
-        raise EtprofError("Choosing the backend", f"{recipe.backend!r} is not a list of partitioners", advice)
+        raise EtprofError(
+            "Choosing the backend", f"{recipe.backend!r} is not a list of partitioners", advice
+        )
     return Xnnpack(given)

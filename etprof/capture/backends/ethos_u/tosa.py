@@ -25,8 +25,14 @@ class Block:
 
 def blocks(graph: bytes) -> list[Block]:
     """The main block comes first. Control flow adds others."""
-    tables = (block for region in Table.at_offset(memoryview(graph)).tables(1) for block in region.tables(1))
-    return [Block(tuple(block.texts(3)), tuple(map(_operator, block.tables(1)))) for block in tables]
+    tables = (
+        block
+        for region in Table.at_offset(memoryview(graph)).tables(1)
+        for block in region.tables(1)
+    )
+    return [
+        Block(tuple(block.texts(3)), tuple(map(_operator, block.tables(1)))) for block in tables
+    ]
 
 
 def _operator(table: Table) -> Operator:

@@ -16,7 +16,9 @@ from etprof.records.program import DelegateNode
 _COPY = ("copy", "static reshape")
 _CONCATENATE = ("concatenate", "copy")
 _CONVOLUTION = ("convolution", "fully connected")  # a 1x1 convolution runs as a matrix product
-_TABLE = "invalid unary op"  # a lookup table, which stands for a run of elementwise nodes on 8-bit data
+_TABLE = (
+    "invalid unary op"  # a lookup table, which stands for a run of elementwise nodes on 8-bit data
+)
 _PACK = "pack lh"  # on CPUs with SME, it can come before a matrix kernel to rearrange that kernel's input
 _UNARY = {
     "Sigmoid": "sigmoid", "Clamp": "clamp", "Floor": "floor", "SquareRoot": "square root", "Ceiling": "ceiling",
@@ -53,9 +55,29 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "ArgMaxPooling2d": ("argmax pooling",),
     "Convert": ("convert", _PACK),
 }
-HEAVY = frozenset({"FullyConnected", "Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "BatchMatrixMultiply"})
-_VANISHING = {"Clamp", "Convert", "StaticReshape", "StaticTranspose", "StaticConstantPad", "Copy", "StaticSlice"}
-_ELEMENTWISE = {*_UNARY, "Convert", "Add", "Subtract", "Multiply", "Div", "Minimum", "Maximum", "PReLU"}
+HEAVY = frozenset(
+    {"FullyConnected", "Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "BatchMatrixMultiply"}
+)
+_VANISHING = {
+    "Clamp",
+    "Convert",
+    "StaticReshape",
+    "StaticTranspose",
+    "StaticConstantPad",
+    "Copy",
+    "StaticSlice",
+}
+_ELEMENTWISE = {
+    *_UNARY,
+    "Convert",
+    "Add",
+    "Subtract",
+    "Multiply",
+    "Div",
+    "Minimum",
+    "Maximum",
+    "PReLU",
+}
 _KNOWN = {name for names in KERNELS.values() for name in names}
 _HEAVY_KERNELS = {name for kind in HEAVY for name in KERNELS[kind]}
 
@@ -117,7 +139,9 @@ def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> list[set[int
     return candidates
 
 
-def _moves(state: State, names: list[str], nodes: Sequence[DelegateNode]) -> Iterator[tuple[State, int, int | None]]:
+def _moves(
+    state: State, names: list[str], nodes: Sequence[DelegateNode]
+) -> Iterator[tuple[State, int, int | None]]:
     """The next states, each with its cost and the node that the consumed kernel would be."""
     k, n = state
     name, node = names[k] if k < len(names) else None, nodes[n] if n < len(nodes) else None
@@ -128,12 +152,20 @@ def _moves(state: State, names: list[str], nodes: Sequence[DelegateNode]) -> Ite
     if node and name in KERNELS.get(node.kind, ()):
         yield (k + 1, n + 1), 0, n
     elif (
-        node and node.kind not in HEAVY and name not in _HEAVY_KERNELS and not (name in _KNOWN and node.kind in KERNELS)
+        node
+        and node.kind not in HEAVY
+        and name not in _HEAVY_KERNELS
+        and not (name in _KNOWN and node.kind in KERNELS)
     ):
         yield (k + 1, n + 1), _UNKNOWN_NAME, n
     if name == _PACK and node and node.kind in HEAVY:
         yield (k + 1, n), 0, n
-    elif name in KERNELS["Clamp"] and n and nodes[n - 1].clamps and names[k - 1] in KERNELS.get(nodes[n - 1].kind, ()):
+    elif (
+        name in KERNELS["Clamp"]
+        and n
+        and nodes[n - 1].clamps
+        and names[k - 1] in KERNELS.get(nodes[n - 1].kind, ())
+    ):
         yield (k + 1, n), 0, n - 1
     elif name not in _HEAVY_KERNELS:
         yield (k + 1, n), _UNEXPLAINED, None
@@ -145,10 +177,16 @@ def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
     if candidates is None or any(map(is_integer, kernels)) != any(node.integer for node in nodes):
         return False
     used = set().union(*candidates)
-    tables = set().union(*(choices for kernel, choices in zip(kernels, candidates) if family(kernel) == _TABLE))
-    for elementwise, indices in itertools.groupby(range(len(nodes)), lambda index: nodes[index].kind in _ELEMENTWISE):
+    tables = set().union(
+        *(choices for kernel, choices in zip(kernels, candidates) if family(kernel) == _TABLE)
+    )
+    for elementwise, indices in itertools.groupby(
+        range(len(nodes)), lambda index: nodes[index].kind in _ELEMENTWISE
+    ):
         if elementwise and (run := set(indices)) & tables:
             used |= run
     strays = sum(choices == {None} for choices in candidates)
-    silent = sum(index not in used and node.kind not in _VANISHING for index, node in enumerate(nodes))
+    silent = sum(
+        index not in used and node.kind not in _VANISHING for index, node in enumerate(nodes)
+    )
     return strays + silent <= len(nodes) // 10

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis import gate_timing
+from etprof.analysis.check import slowdown as gate_timing
 from etprof.analysis.comparison import clocks, layers
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
@@ -56,13 +56,21 @@ class Changes:
 
     def of(self, figure: str) -> Change:
         """Raises if the two profiles cannot answer, since a gate that cannot look must not pass."""
-        key = "et_cycles" if figure == "et_ms" and "cycles" in (self._old.unit, self._new.unit) else figure
+        key = (
+            "et_cycles"
+            if figure == "et_ms" and "cycles" in (self._old.unit, self._new.unit)
+            else figure
+        )
         was, now = (each.summary.get(key) for each in (self._old, self._new))
         if figure in ("et_ms", "et_cycles"):
             self._check_clocks(figure)
         for name, value in (("the baseline", was), ("the new profile", now)):
             if pd.isna(value):
-                raise EtprofError("Checking", f"{name} has no {key}", f"{_ADVICE[figure]}; or leave that limit out")
+                raise EtprofError(
+                    "Checking",
+                    f"{name} has no {key}",
+                    f"{_ADVICE[figure]}; or leave that limit out",
+                )
         assert was is not None and now is not None
         if figure == "et_ms":
             return self._time(key, was, now)
@@ -82,11 +90,28 @@ class Changes:
             cause = f"the baseline's times are from {_ORIGINS[was]}, and the new ones from {_ORIGINS[now]}"
             raise EtprofError("Checking", cause, "a baseline that was measured in the same way")
         if figure == "et_ms" and now == ESTIMATE:
-            raise EtprofError("Checking", "the times are estimates, not measurements", "max_cycles_growth")
-        if figure == "et_ms" and was == now == DEVICE and clocks.clock(self._old) != clocks.clock(self._new):
-            raise EtprofError("Checking", "the two dumps differ in unit or clock", "the same time_unit and clock_hz")
-        if figure == "et_ms" and was and now and len({clocks.untraced_on_host(p) for p in (self._old, self._new)}) > 1:
-            raise EtprofError("Checking", "only one of the two has untraced times", "etprof.profile for both")
+            raise EtprofError(
+                "Checking", "the times are estimates, not measurements", "max_cycles_growth"
+            )
+        if (
+            figure == "et_ms"
+            and was == now == DEVICE
+            and clocks.clock(self._old) != clocks.clock(self._new)
+        ):
+            raise EtprofError(
+                "Checking",
+                "the two dumps differ in unit or clock",
+                "the same time_unit and clock_hz",
+            )
+        if (
+            figure == "et_ms"
+            and was
+            and now
+            and len({clocks.untraced_on_host(p) for p in (self._old, self._new)}) > 1
+        ):
+            raise EtprofError(
+                "Checking", "only one of the two has untraced times", "etprof.profile for both"
+            )
 
     def _time(self, key: str, was: float, now: float) -> Change:
         if not gate_timing.Level.of(gate_timing.samples(self._old)).value:
@@ -101,28 +126,48 @@ class Changes:
 
     def _sqnr(self, was: float, now: float) -> Change:
         """The output that fell most, which need not be the worst one."""
-        olds, news = ({o.name: o.metrics["sqnr_db"] for o in p.measurement.outputs} for p in (self._old, self._new))
+        olds, news = (
+            {o.name: o.metrics["sqnr_db"] for o in p.measurement.outputs}
+            for p in (self._old, self._new)
+        )
         pairs = [(was, now), *((olds[name], news[name]) for name in olds if name in news)]
-        was, now = max((pair for pair in pairs if not math.isnan(_drop(*pair))), key=lambda pair: _drop(*pair))
+        was, now = max(
+            (pair for pair in pairs if not math.isnan(_drop(*pair))), key=lambda pair: _drop(*pair)
+        )
         old, new = self._layers
-        drops = {layer: _drop(old["local_sqnr_db"][layer], value) for layer, value in new["local_sqnr_db"].items()}
+        drops = {
+            layer: _drop(old["local_sqnr_db"][layer], value)
+            for layer, value in new["local_sqnr_db"].items()
+        }
         moved = {layer: drop for layer, drop in drops.items() if abs(drop) > _NAMED_DB}
         return Change("sqnr_db", was, now, _drop(was, now), layers=_worst_first(moved))
 
     def _cycles(self, was: float, now: float, growth: float) -> Change:
         """An estimate counts the NPU alone, so a layer that leaves it would otherwise read as a saving."""
         old, new = (each["kind"].eq("layer") & each["et_cycles"].isna() for each in self._layers)
-        moved = {layer: 100 * cycles / (was or 1) for layer, cycles in self._moved("et_cycles", 0.001 * was).items()}
+        moved = {
+            layer: 100 * cycles / (was or 1)
+            for layer, cycles in self._moved("et_cycles", 0.001 * was).items()
+        }
         if lost := list(new.index[new & ~old]):
-            remark = (
-                f"The new cycle count leaves out {len(lost)} of the layers that ran, such as {lost[0]}, so it fails."
+            remark = f"The new cycle count leaves out {len(lost)} of the layers that ran, such as {lost[0]}, so it fails."
+            return Change(
+                "et_cycles",
+                was,
+                now,
+                math.inf,
+                layers=dict.fromkeys(lost, math.inf) | moved,
+                remark=remark,
             )
-            return Change("et_cycles", was, now, math.inf, layers=dict.fromkeys(lost, math.inf) | moved, remark=remark)
         return Change("et_cycles", was, now, growth, layers=moved)
 
     def _moved(self, column: str, least: float) -> dict[str, float]:
-        old, new = (each[column].mask(each["kind"].isin(["absent", "removed"]), 0) for each in self._layers)
-        return _worst_first({layer: change for layer, change in (new - old).items() if abs(change) > least})
+        old, new = (
+            each[column].mask(each["kind"].isin(["absent", "removed"]), 0) for each in self._layers
+        )
+        return _worst_first(
+            {layer: change for layer, change in (new - old).items() if abs(change) > least}
+        )
 
     @cached_property
     def _layers(self) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -131,7 +176,9 @@ class Changes:
 
     def notes(self) -> list[str]:
         old, new, found = self._old, self._new, []
-        if HOST in (clocks.origin(old), clocks.origin(new)) and (changes := clocks.machine_changes(old, new)):
+        if HOST in (clocks.origin(old), clocks.origin(new)) and (
+            changes := clocks.machine_changes(old, new)
+        ):
             found.append(
                 f"The profiles come from different machines or thread counts ({changes}), so a verdict on time is "
                 "rough. Profile the baseline on the same machine."

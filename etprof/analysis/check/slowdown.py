@@ -15,7 +15,10 @@ _FEW = 5  # with fewer samples their spread says nothing
 _FEW_NOISE = 0.25
 _TICK_MS = 0.001  # XNNPACK counts whole microseconds
 _WITNESS = 0.25  # of the time: less unchanged work than this cannot speak for the machine
-_NAMED_SHARE, _NAMED_CHANGE = 0.01, 0.1  # a layer is named if it moves the whole by the first, and itself by the second
+_NAMED_SHARE, _NAMED_CHANGE = (
+    0.01,
+    0.1,
+)  # a layer is named if it moves the whole by the first, and itself by the second
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,11 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     merged = layers.groups([old, new])
     before, after = _work(old, merged), _work(new, merged)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
-    drift = _drift(new, old, merged, unchanged, before == after) if clocks.untraced_on_host(new) else math.nan
+    drift = (
+        _drift(new, old, merged, unchanged, before == after)
+        if clocks.untraced_on_host(new)
+        else math.nan
+    )
     # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown, but never make one.
     slowest, fastest = (1.0, 1.0) if math.isnan(drift) else (max(drift, 1), min(drift, 1))
 
@@ -69,16 +76,25 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
         olds, news = _kernel_levels(old, merged), _kernel_levels(new, merged)
         total = Level.of(old.measurement.trace.totals).value or math.inf
         common = _common_ratio(news, olds, unchanged)
-        machine = 1.0 if math.isnan(common) else max(common, fastest)  # most layers may truly have become faster
+        machine = (
+            1.0 if math.isnan(common) else max(common, fastest)
+        )  # most layers may truly have become faster
         if not math.isnan(common):
             changes = _changes(news, olds, machine).values()
             noise = math.hypot(*(each.noise for each in changes))
             readings.append((sum(each.value for each in changes) / total, _FLOOR + noise / total))
         for layer, change in _changes(news, olds, min(machine, slowest)).items():
-            if abs(change.value) - change.noise > max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value):
+            if abs(change.value) - change.noise > max(
+                _NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value
+            ):
                 moved[layer] = 100 * change.value / total
     change_of_whole, noise = max(readings, key=lambda reading: reading[0] - reading[1])
-    return Slowdown(100 * change_of_whole, 100 * noise, drift, dict(sorted(moved.items(), key=lambda each: -each[1])))
+    return Slowdown(
+        100 * change_of_whole,
+        100 * noise,
+        drift,
+        dict(sorted(moved.items(), key=lambda each: -each[1])),
+    )
 
 
 def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
@@ -88,7 +104,9 @@ def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
     return dict(found)
 
 
-def _drift(new: Tables, old: Tables, merged: Mapping[str, str], unchanged: list[str], same: bool) -> float:
+def _drift(
+    new: Tables, old: Tables, merged: Mapping[str, str], unchanged: list[str], same: bool
+) -> float:
     """A layer that grew slows PyTorch's total as well, so the total speaks only for a model that did not change."""
     was, now = (Level.of(each.measurement.timings.get("torch", ())).value for each in (old, new))
     if same and was and now:
@@ -108,10 +126,14 @@ def _levels(series: Sequence[tuple[str, Sequence[float]]], tick: float = 0.0) ->
     grouped = defaultdict(list)
     for layer, durations in series:
         grouped[layer].append(durations)
-    return defaultdict(Level, {layer: Level.of(np.nansum(each, axis=0), tick) for layer, each in grouped.items()})
+    return defaultdict(
+        Level, {layer: Level.of(np.nansum(each, axis=0), tick) for layer, each in grouped.items()}
+    )
 
 
-def _common_ratio(news: Mapping[str, Level], olds: Mapping[str, Level], among: Sequence[str]) -> float:
+def _common_ratio(
+    news: Mapping[str, Level], olds: Mapping[str, Level], among: Sequence[str]
+) -> float:
     """The median of new over old, weighted by time."""
     pairs = [(news[layer].value, olds[layer].value) for layer in among]
     ratios = sorted((now / was, was) for now, was in pairs if now and was)
@@ -121,7 +143,9 @@ def _common_ratio(news: Mapping[str, Level], olds: Mapping[str, Level], among: S
     return ratios[int(np.searchsorted(weights, weights[-1] / 2))][0]
 
 
-def _changes(news: Mapping[str, Level], olds: Mapping[str, Level], machine: float) -> dict[str, Level]:
+def _changes(
+    news: Mapping[str, Level], olds: Mapping[str, Level], machine: float
+) -> dict[str, Level]:
     pairs = {layer: (news[layer], olds[layer]) for layer in [*olds, *news]}
     return {
         layer: Level(now.value / machine - was.value, math.hypot(now.noise / machine, was.noise))

@@ -15,17 +15,28 @@ def run(et=1.0, torch=1.0, layers=None, grown=False, spikes=False, **environment
     Layers that have `grown` also have more MACs, and are as much slower in PyTorch. With `spikes`, two runs in three
     are interrupted.
     """
-    m, factors = handmade.chain(MODULES), {handmade.layer_id(name): each for name, each in (layers or {}).items()}
+    m, factors = (
+        handmade.chain(MODULES),
+        {handmade.layer_id(name): each for name, each in (layers or {}).items()},
+    )
     work = factors if grown else {}
 
     def samples(ms):
-        return tuple(ms * (1 + number / 3000) * (2 if spikes and number % 3 else 1) for number in range(30))
+        return tuple(
+            ms * (1 + number / 3000) * (2 if spikes and number % 3 else 1) for number in range(30)
+        )
 
     def total(series):
         return tuple(map(sum, zip(*(each.durations for each in series))))
 
-    events = [replace(e, durations=samples(et * factors.get(e.call, 1) * e.durations[1])) for e in m.trace.events[1:]]
-    eager = [replace(op, durations=samples(torch * work.get(op.call, 1) * op.durations[1])) for op in m.eager]
+    events = [
+        replace(e, durations=samples(et * factors.get(e.call, 1) * e.durations[1]))
+        for e in m.trace.events[1:]
+    ]
+    eager = [
+        replace(op, durations=samples(torch * work.get(op.call, 1) * op.durations[1]))
+        for op in m.eager
+    ]
     return etprof.Profile(
         replace(
             m,

@@ -16,16 +16,22 @@ _LIMITS = {
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("new", metavar="NEW.json", help="the saved profile to judge")
-    parser.add_argument("--baseline", metavar="OLD.json", required=True, help="the saved profile to hold it against")
+    parser.add_argument(
+        "--baseline", metavar="OLD.json", required=True, help="the saved profile to hold it against"
+    )
     for name, figure in _LIMITS.items():
         unit = "DB" if name == "sqnr_drop" else "PERCENT"
-        parser.add_argument(f"--max-{name.replace('_', '-')}", type=float, metavar=unit, help=f"limit on {figure}")
+        parser.add_argument(
+            f"--max-{name.replace('_', '-')}", type=float, metavar=unit, help=f"limit on {figure}"
+        )
 
 
 def run(arguments: Namespace) -> int:
     limits = {f"max_{name}": getattr(arguments, f"max_{name}") for name in _LIMITS}
     if all(limit is None for limit in limits.values()):
-        raise etprof.EtprofError("Reading the arguments", "no limit was given", "--max-slowdown 10, or see --help")
+        raise etprof.EtprofError(
+            "Reading the arguments", "no limit was given", "--max-slowdown 10, or see --help"
+        )
     verdict = etprof.check(arguments.new, arguments.baseline, **limits)
     print(verdict)
     return 0 if verdict else 1

@@ -38,7 +38,9 @@ def read(blob: memoryview) -> tuple[tuple[DelegateNode, ...], set[str], int]:
         start, size, _, inline = struct.unpack_from("<IIIQ", blob, 10)
         blob = blob[start : start + size]
     graph = Table.at_offset(blob)
-    tensors = (v.table(1).table(0) if v.number(0, "B") == 2 else v.table(1) for v in graph.tables(2))
+    tensors = (
+        v.table(1).table(0) if v.number(0, "B") == 2 else v.table(1) for v in graph.tables(2)
+    )
     values = {tensor.number(6, "I"): tensor for tensor in tensors}
 
     nodes: list[DelegateNode] = []
@@ -50,7 +52,10 @@ def read(blob: memoryview) -> tuple[tuple[DelegateNode, ...], set[str], int]:
             nodes.append(DelegateNode("Unknown", handle))
             continue
         (kind, (input_fields, output_field)), body = _KINDS[code - 1], node.table(1)
-        inputs, output = [body.number(field, "I") for field in input_fields], body.number(output_field, "I")
+        inputs, output = (
+            [body.number(field, "I") for field in input_fields],
+            body.number(output_field, "I"),
+        )
         result, overhead = values[output], ""
         if kind == "StaticTranspose" and handle is None:
             overhead = "transpose"
@@ -65,5 +70,7 @@ def read(blob: memoryview) -> tuple[tuple[DelegateNode, ...], set[str], int]:
         matrix = kind.endswith(("Conv2d", "ConvTranspose2d", "FullyConnected", "MatrixMultiply"))
         integer = matrix and any(values[value].number(0, "h") not in _FLOAT for value in inputs)
         clamps = bool(node.optional(3))
-        nodes.append(DelegateNode(kind, handle, producers, overhead, clamps, argument, elements, integer))
+        nodes.append(
+            DelegateNode(kind, handle, producers, overhead, clamps, argument, elements, integer)
+        )
     return tuple(nodes), {entry.text(2) for entry in graph.tables(8)} - {""}, inline

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis.gate import Change
+from etprof.analysis.check.changes import Change
 
 _COLUMNS = ["baseline", "new", "change", "noise"]
 
@@ -26,12 +26,18 @@ class Verdict:
             | {"limit": limit, "passed": not change.exceeds(limit)}
             for change, limit in self._judged
         ]
-        return pd.DataFrame(rows, pd.Index([change.figure for change, _ in self._judged], name="figure"))
+        return pd.DataFrame(
+            rows, pd.Index([change.figure for change, _ in self._judged], name="figure")
+        )
 
     @cached_property
     def layers(self) -> pd.DataFrame:
         """The layers that changed, by figure and worst first."""
-        rows = [(layer, change.figure, part) for change, _ in self._judged for layer, part in change.layers.items()]
+        rows = [
+            (layer, change.figure, part)
+            for change, _ in self._judged
+            for layer, part in change.layers.items()
+        ]
         return pd.DataFrame(rows, columns=["layer", "figure", "change"])
 
     def raise_if_failed(self) -> None:
@@ -43,6 +49,6 @@ class Verdict:
         return self.passed
 
     def __repr__(self) -> str:
-        from etprof.views.comparison import gate
+        from etprof.views.comparison import check
 
-        return gate.text(self._judged, self.notes)
+        return check.text(self._judged, self.notes)

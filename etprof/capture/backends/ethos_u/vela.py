@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-FLAGS = ("--enable-debug-db", "--verbose-performance")  # the database has no cycles without the second
+FLAGS = (
+    "--enable-debug-db",
+    "--verbose-performance",
+)  # the database has no cycles without the second
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ def copy_config(source: str, target: Path) -> None:
 def read(folder: Path) -> Report:
     (summary,) = csv.DictReader(io.StringIO(next(folder.glob("*_summary_*.csv")).read_text()))
     database = ElementTree.parse(next(folder.glob("*_debug.xml"))).getroot()
-    tables = {each.get("name"): list(csv.DictReader(io.StringIO((each.text or "").strip()))) for each in database}
+    tables = {
+        each.get("name"): list(csv.DictReader(io.StringIO((each.text or "").strip())))
+        for each in database
+    }
     sources = {row["id"]: row for row in tables.get("source", ())}
     steps = {row["id"]: int(row["time_index"]) for row in tables.get("perf_debug", ())}
     fused = {row["id"] for row in tables.get("group", ()) if row["id"] != row["group_id"]}
@@ -71,10 +77,21 @@ def read(folder: Path) -> Report:
     for row in tables.get("perf", ()):
         source = sources.get(row["source_id"], {})
         place = int(source["ext_key"]) if source.get("ext_key", "").isdigit() else None
-        figures = (int(row[column]) for column in ("op_cycles", "npu_cycles", "mac_count", "staging_usage"))
+        figures = (
+            int(row[column]) for column in ("op_cycles", "npu_cycles", "mac_count", "staging_usage")
+        )
         cycles, compute, macs, sram = figures
         operations.append(
-            Operation(row["operator"], place, cycles, compute, macs, sram, steps[row["id"]], row["id"] in fused)
+            Operation(
+                row["operator"],
+                place,
+                cycles,
+                compute,
+                macs,
+                sram,
+                steps[row["id"]],
+                row["id"] in fused,
+            )
         )
     return Report(
         tuple(operations),
@@ -91,4 +108,10 @@ def read(folder: Path) -> Report:
 
 def _tensor(row: dict[str, str]) -> Tensor:
     place = int(row["start_address"], 16), int(row["size"], 16)
-    return Tensor(row["name"], *place, int(row["start_time"]), int(row["end_time"]), row["usage"] == "OpBuffering")
+    return Tensor(
+        row["name"],
+        *place,
+        int(row["start_time"]),
+        int(row["end_time"]),
+        row["usage"] == "OpBuffering",
+    )

@@ -2,14 +2,16 @@ import subprocess
 import sys
 
 import pytest
-from gate_runs import run
+from check_runs import run
 
 from etprof.cli import main
 
 
 @pytest.fixture
 def files(tmp_path):
-    return str(run(layers={"b": 3}).save(tmp_path / "new.json")), str(run().save(tmp_path / "old.json"))
+    return str(run(layers={"b": 3}).save(tmp_path / "new.json")), str(
+        run().save(tmp_path / "old.json")
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,20 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from etprof.formats import tosa
+from etprof.capture.backends.ethos_u import tosa
 from etprof.records.graph import Call
 
-PERMUTES = {"permute", "transpose", "t", "movedim", "swapaxes", "numpy_T", "mT", "pixel_shuffle", "pixel_unshuffle"}
+PERMUTES = {
+    "permute",
+    "transpose",
+    "t",
+    "movedim",
+    "swapaxes",
+    "numpy_T",
+    "mT",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,9 @@ def owners(block: tosa.Block, makers: dict[str, Call]) -> dict[str, Owner]:
     found = {name: Owner(makers[name], "inner") for name in working}
     for name in {makers[name].id: name for name in working}.values():
         found[name] = Owner(makers[name], "output")
-    found |= {name: Owner(served(name, True) or served(name, False), "transposed") for name in layout}
+    found |= {
+        name: Owner(served(name, True) or served(name, False), "transposed") for name in layout
+    }
     return found | dict.fromkeys(block.inputs, Owner(None, "input"))
 
 
@@ -44,10 +56,16 @@ def _layout(block: tosa.Block, makers: dict[str, Call], readers: dict[str, list[
     def added(name: str) -> bool:
         return name not in makers or makers[name].op not in PERMUTES
 
-    layout = {each.result for each in block.operators if each.code == tosa.TRANSPOSE and added(each.result)}
+    layout = {
+        each.result
+        for each in block.operators
+        if each.code == tosa.TRANSPOSE and added(each.result)
+    }
 
     def part(name: str, others: list[str]) -> bool:
-        return bool(others) and all(other in layout and makers.get(other) is makers.get(name) for other in others)
+        return bool(others) and all(
+            other in layout and makers.get(other) is makers.get(name) for other in others
+        )
 
     for each in reversed(block.operators):
         if each.code == tosa.SLICE and part(each.result, readers[each.result]):

@@ -2,11 +2,11 @@
 
 from numbers import Real
 
-from etprof.analysis.gate import FIGURES, Changes
+from etprof.analysis.check.changes import FIGURES, Changes
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.results.check import Verdict
 from etprof.results.comparison import profile_of
-from etprof.results.gate import Verdict
 from etprof.results.profile import Profile
 
 
@@ -25,12 +25,24 @@ def check(
 
     The verdict is true if every limit held. A limit on a figure that either profile lacks raises `EtprofError`.
     """
-    given = max_slowdown, max_sqnr_drop, max_size_growth, max_memory_growth, max_cycles_growth, max_sram_growth
+    given = (
+        max_slowdown,
+        max_sqnr_drop,
+        max_size_growth,
+        max_memory_growth,
+        max_cycles_growth,
+        max_sram_growth,
+    )
     limits = {name: limit for name, limit in zip(FIGURES, given) if limit is not None}
     if not limits:
-        raise EtprofError("Reading the arguments", "no limit was given", f"at least one of {', '.join(FIGURES)}")
+        raise EtprofError(
+            "Reading the arguments", "no limit was given", f"at least one of {', '.join(FIGURES)}"
+        )
     for name, limit in limits.items():
         if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:
             raise EtprofError("Reading the arguments", f"{name} is {limit!r}", "a number from 0")
     changes = Changes(profile_of(new), profile_of(baseline))
-    return Verdict([(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()], changes.notes())
+    return Verdict(
+        [(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()],
+        changes.notes(),
+    )

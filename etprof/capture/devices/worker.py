@@ -16,11 +16,15 @@ from typing import Any
 
 import numpy as np
 
-Input = tuple[Any, str, tuple[int, ...]]  # a value, and the dtype and dim order that the program states
+Input = tuple[
+    Any, str, tuple[int, ...]
+]  # a value, and the dtype and dim order that the program states
 
 
 class Worker:
-    def start(self, threads: int, with_torch: bool, libraries: list[str]) -> tuple[list[str], list[str]]:
+    def start(
+        self, threads: int, with_torch: bool, libraries: list[str]
+    ) -> tuple[list[str], list[str]]:
         """The runtime's operators and backends. Without torch it starts in a fraction of a second."""
         os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "torch" if with_torch else "executorch"
         from executorch.extension.pybindings import portable_lib
@@ -43,12 +47,17 @@ class Worker:
         """Only a new load resets mutable buffers. There is no debug buffer: with one, the runtime aborts easily."""
         self.unload(traced)
         verify = self.runtime.Verification.InternalConsistency
-        program = self.runtime._load_program(pte, traced, 0, verify, **({"data_path": ptd} if ptd else {}))
+        program = self.runtime._load_program(
+            pte, traced, 0, verify, **({"data_path": ptd} if ptd else {})
+        )
         self.loaded[traced] = program, program.load_method(method)
 
     def unload(self, traced: bool) -> None:
         program, method = self.loaded.pop(traced, (None, None))
-        del method, program  # in this order: 1.5 crashes if a traced program is freed before its method
+        del (
+            method,
+            program,
+        )  # in this order: 1.5 crashes if a traced program is freed before its method
 
     def run(self, inputs: list[Input]) -> list[Any]:
         method, values = self.loaded[False][1], self._values(inputs)
@@ -56,7 +65,9 @@ class Worker:
         method.execute()
         return [self._exported(output) for output in method.get_outputs()]
 
-    def time(self, traced: bool, inputs: list[Input], count: int, restart: str | None) -> list[float | None]:
+    def time(
+        self, traced: bool, inputs: list[Input], count: int, restart: str | None
+    ) -> list[float | None]:
         """The milliseconds of `count` runs, and None for each that failed on the way.
 
         A cache that counts its own position fills up. Then the method `restart` is loaded again, to empty it.
@@ -96,7 +107,11 @@ class Worker:
             if isinstance(value, np.ndarray):
                 # The runtime reads memory as the program's layout, whatever the strides say.
                 value = value.transpose(order).copy().transpose(np.argsort(order).tolist())
-                value = self.torch.from_numpy(value).to(getattr(self.torch, dtype)) if self.torch else value
+                value = (
+                    self.torch.from_numpy(value).to(getattr(self.torch, dtype))
+                    if self.torch
+                    else value
+                )
             values.append(value)
         return values
 
@@ -108,7 +123,9 @@ class Worker:
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever the runtime prints is kept as its last words, and cannot corrupt a reply
+    os.dup2(
+        2, 1
+    )  # whatever the runtime prints is kept as its last words, and cannot corrupt a reply
     worker = Worker()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, arguments = pickle.load(sys.stdin.buffer)

@@ -21,14 +21,22 @@ from etprof.formats import etdump
 from etprof.records.program import Method, Program, Value
 
 RUN_TIMEOUT_S = 600
-_BUILT_IN = ("aten::", "dim_order_ops::", "executorch_prim::", "quantized_decomposed::", "et_copy::")
+_BUILT_IN = (
+    "aten::",
+    "dim_order_ops::",
+    "executorch_prim::",
+    "quantized_decomposed::",
+    "et_copy::",
+)
 _SCALARS = {"Int": int, "Double": float, "Bool": bool, "String": str, "Null": type(None)}
 _LAST_WORDS = 6
 _RUN_ADVICE = "check the inputs; if they are right, backend='portable' tells the backend's faults from the model's"
 _MOST_SPARES = 2
 
 Process = tuple["subprocess.Popen[bytes]", IO[bytes]]  # with the file that holds what it printed
-_spares: dict[int, list[Process]] = defaultdict(list)  # by owner, since a forked child must not share its parent's
+_spares: dict[int, list[Process]] = defaultdict(
+    list
+)  # by owner, since a forked child must not share its parent's
 
 
 def _spare(spares: list[Process]) -> Process | None:
@@ -44,7 +52,9 @@ def _started(threads: int) -> Process:
     log = tempfile.TemporaryFile()  # noqa: SIM115
     command = [sys.executable, "-P", "-W", "ignore", str(Path(__file__).with_name("worker.py"))]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment), log
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment
+    ), log
 
 
 class Worker:
@@ -52,9 +62,15 @@ class Worker:
 
     def __init__(self, threads: int, with_torch: bool = False) -> None:
         # On 1.5 a worker must import torch, which takes seconds, so one that ended well is kept for the next use.
-        self._spares = _spares[os.getpid()] if toolchain.check_pair().startswith("executorch 1.5") else None
+        self._spares = (
+            _spares[os.getpid()] if toolchain.check_pair().startswith("executorch 1.5") else None
+        )
         self._process, self._log = _spare(self._spares or []) or _started(threads)
-        libraries = sorted(sys.modules["torch"].ops.loaded_libraries) if with_torch and "torch" in sys.modules else []
+        libraries = (
+            sorted(sys.modules["torch"].ops.loaded_libraries)
+            if with_torch and "torch" in sys.modules
+            else []
+        )
         try:
             advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
             self.operators, self.backends = self.call(
@@ -92,7 +108,10 @@ class Worker:
                 succeeded, reply = pickle.load(replies)
             else:
                 self._process.kill()
-                succeeded, reply = False, f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit"
+                succeeded, reply = (
+                    False,
+                    f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit",
+                )
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             code = self._process.wait()
             how = f"{signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
@@ -100,10 +119,19 @@ class Worker:
         if succeeded:
             return reply
         # 1.5 puts only a hex code in its exceptions, and the reason in its log.
-        words = os.pread(self._log.fileno(), 1 << 20, start).decode(errors="replace").strip().splitlines()
-        words = [line for line in words if "with type id" not in line]  # one for each argument, after the reason
+        words = (
+            os.pread(self._log.fileno(), 1 << 20, start)
+            .decode(errors="replace")
+            .strip()
+            .splitlines()
+        )
+        words = [
+            line for line in words if "with type id" not in line
+        ]  # one for each argument, after the reason
         last = "\n".join(line[:300] for line in words[-_LAST_WORDS:])
-        raise EtprofError(stage, reply[:1000] + (f". Its last words:\n{last}" if last else ""), advice)
+        raise EtprofError(
+            stage, reply[:1000] + (f". Its last words:\n{last}" if last else ""), advice
+        )
 
 
 class Runtime(Worker):
@@ -112,25 +140,47 @@ class Runtime(Worker):
     def __init__(self, pte: Path, program: Program, threads: int, ptd: Path | None = None) -> None:
         self.method = method = program.methods[0]
         if program.needs_ptd and not ptd:
-            raise EtprofError("Loading the program", f"the weights of {pte.name} are in a .ptd file", "pass it as ptd=")
-        if method.arena_bytes > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-            cause = f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}"
-            raise EtprofError("Loading the program", cause, "etprof.inspect(pte=...) describes it without running it")
-        operators = {each.name for each in method.instructions if not (each.delegated or each.control)}
+            raise EtprofError(
+                "Loading the program",
+                f"the weights of {pte.name} are in a .ptd file",
+                "pass it as ptd=",
+            )
+        if method.arena_bytes > (
+            memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        ):
+            cause = (
+                f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}"
+            )
+            raise EtprofError(
+                "Loading the program",
+                cause,
+                "etprof.inspect(pte=...) describes it without running it",
+            )
+        operators = {
+            each.name for each in method.instructions if not (each.delegated or each.control)
+        }
         bfloat16 = any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs))
-        super().__init__(threads, bfloat16 or not all(name.startswith(_BUILT_IN) for name in operators))
+        super().__init__(
+            threads, bfloat16 or not all(name.startswith(_BUILT_IN) for name in operators)
+        )
         self._threads = threads
         self._source = str(pte), ptd and str(ptd), method.name
         self._kept: list[bool] = []  # for each traced run, whether it was timed or a warm-up
         try:
             missing = sorted(operators - set(self.operators))
-            missing += sorted({each.name for each in method.instructions if each.delegated} - set(self.backends))
+            missing += sorted(
+                {each.name for each in method.instructions if each.delegated} - set(self.backends)
+            )
             if missing:
                 advice = (
                     "etprof.inspect(pte=...) describes it, and adds times from a device's etdump=. "
                     "For a custom operator, import its kernel library first"
                 )
-                raise EtprofError("Loading the program", f"this machine's runtime lacks {', '.join(missing)}", advice)
+                raise EtprofError(
+                    "Loading the program",
+                    f"this machine's runtime lacks {', '.join(missing)}",
+                    advice,
+                )
             self.reset()
         except BaseException:
             self.close()
@@ -141,7 +191,9 @@ class Runtime(Worker):
         self.call("Loading the program", advice, "load", traced, *self._source)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        outputs: list[Any] = self.call("Running the program", _RUN_ADVICE, "run", fitted(inputs, self.method))
+        outputs: list[Any] = self.call(
+            "Running the program", _RUN_ADVICE, "run", fitted(inputs, self.method)
+        )
         return outputs
 
     def time(self, inputs: Sequence[Any], count: int, traced: bool = False) -> list[float]:
@@ -149,8 +201,16 @@ class Runtime(Worker):
         if traced and not self._kept:
             self.reset(traced=True)
         stateful = any(tensor.role == "state" for tensor in self.method.tensors)
-        request = "time", traced, fitted(inputs, self.method), count + 1, self.method.name if stateful else None
-        times: list[float | None] = self.call("Running the program", _RUN_ADVICE, *request, runs=count + 1)
+        request = (
+            "time",
+            traced,
+            fitted(inputs, self.method),
+            count + 1,
+            self.method.name if stateful else None,
+        )
+        times: list[float | None] = self.call(
+            "Running the program", _RUN_ADVICE, *request, runs=count + 1
+        )
         times[next(index for index, each in enumerate(times) if each is not None)] = None
         self._kept += [each is not None for each in times if traced]
         return [each for each in times if each is not None]
@@ -168,10 +228,14 @@ def fitted(inputs: Sequence[Any], method: Method) -> list[tuple[Any, str, tuple[
     """`inputs`, checked against what the method states: the runtime aborts on some mistakes, and misreads others."""
 
     def wrong(cause: str) -> EtprofError:
-        return EtprofError("Reading the inputs", cause, f"pass ({', '.join(map(str, method.inputs))})")
+        return EtprofError(
+            "Reading the inputs", cause, f"pass ({', '.join(map(str, method.inputs))})"
+        )
 
     tensors = [value for value in method.inputs if value.shape is not None]
-    if len(inputs) == len(tensors) < len(method.inputs) and all(isinstance(each, np.ndarray) for each in inputs):
+    if len(inputs) == len(tensors) < len(method.inputs) and all(
+        isinstance(each, np.ndarray) for each in inputs
+    ):
         given = iter(inputs)  # scalars are frozen at export, yet must be passed
         inputs = [value.frozen if value.shape is None else next(given) for value in method.inputs]
     if len(inputs) != len(method.inputs):
@@ -193,5 +257,8 @@ def _fits(given: Any, value: Value) -> bool:
     if not isinstance(given, np.ndarray) or given.ndim != len(value.shape):
         return False
     narrowed = value.dtype in ("float16", "bfloat16") and given.dtype == np.float32
-    sizes = all(size <= bound if value.dynamic else size == bound for size, bound in zip(given.shape, value.shape))
+    sizes = all(
+        size <= bound if value.dynamic else size == bound
+        for size, bound in zip(given.shape, value.shape)
+    )
     return sizes and (narrowed or str(given.dtype) == value.dtype)

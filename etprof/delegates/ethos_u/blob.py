@@ -16,5 +16,9 @@ def read(blob: memoryview) -> tuple[int, int, set[str]]:
             blocks[bytes(blob[at : at + 16]).rstrip(b"\0")] = body
         at += _HEADER + size + -size % 16
     stated = blocks.get(b"scratch_size")
-    scratch = len(blocks.get(b"scratch_data", b"")) if stated is None else int.from_bytes(stated[:8], "little")
+    scratch = (
+        len(blocks.get(b"scratch_data", b""))
+        if stated is None
+        else int.from_bytes(stated[:8], "little")
+    )
     return len(blocks.get(b"weight_data", b"")), scratch, keys

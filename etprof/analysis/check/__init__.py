@@ -1,0 +1,1 @@
+"""What `etprof.check` measures: how each figure changed from a baseline."""

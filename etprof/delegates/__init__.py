@@ -1,0 +1,1 @@
+"""What each delegate's blob and events mean."""

@@ -1,0 +1,65 @@
+"""The shortcuts change no byte of a program."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from models import Lambda, batches, convnet, convnet_profile, randn, stock_program, stock_quantized
+from torch import nn
+
+import etprof
+
+
+def test_the_program_is_the_stock_flows_byte_for_byte():
+    model, x = convnet()
+    for recipe, stock_model in (
+        ("fp32", model),
+        ("int8", stock_quantized(model, (x,), batches(x))),
+    ):
+        assert (
+            convnet_profile(recipe).artifacts.pte.read_bytes()
+            == stock_program(stock_model, (x,)).buffer
+        )
+
+
+def test_the_stock_passes_that_can_match_still_run():
+    def forward(m, x):
+        y = nn.functional.interpolate(m.conv(x), scale_factor=2, mode="bilinear")
+        y = m.prelu(torch.cat([y + step for step in range(6)], dim=1))
+        return nn.functional.scaled_dot_product_attention(y, y, y).clone(), m.linear(y)
+
+    model, x = (
+        Lambda(forward, conv=nn.Conv2d(3, 4, 1), prelu=nn.PReLU(24), linear=nn.Linear(8, 2)),
+        randn(1, 3, 4, 4),
+    )
+    artifacts = etprof.generate_etrecord(model, x)
+    assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
+    model, x = (
+        Lambda(lambda m, x: m.linear(x.double()).float().relu(), linear=nn.Linear(4, 4).double()),
+        randn(1, 4),
+    )
+    assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "int8-per-tensor"])
+def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
+    from etprof.capture import lowering, shortcuts
+
+    def recorded(edge, *others):
+        marks = {key for node in edge.graph.nodes for key in node.meta}
+        manager = relower(edge, *others)
+        probes.append((marks, manager.buffer))
+        return manager
+
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), randn(2, 8)
+    relower, probes = lowering.relower, []
+    monkeypatch.setattr(lowering, "relower", recorded)
+    etprof.profile(model, x, recipe=recipe, runs=1)
+    monkeypatch.setattr(shortcuts, "lean_lowering", nullcontext)
+    monkeypatch.setattr(shortcuts, "lean_xnnpack_passes", nullcontext)
+    etprof.profile(model, x, recipe=recipe, runs=1)
+    (marks, *lean), (stock_marks, *stock) = probes
+    assert marks <= stock_marks and lean == stock
