@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from etprof.analysis import variants
 from etprof.analysis.check import slowdown as gate_timing
 from etprof.analysis.check.changes import Changes
-from etprof.analysis.comparison import clocks, variants
 from etprof.analysis.layers import NAN, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
@@ -38,7 +38,7 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
         rows.append(
             row
             | {
-                "times": clocks.origin(profile),
+                "times": profile.origin,
                 "commit": environment.get("commit") or "",
                 "file": file,
             }
@@ -55,14 +55,14 @@ def _judged_ms(profile: Tables) -> float:
     """The level at which the gate reads the samples. A median can rise while this falls."""
     if profile.summary["estimated"]:
         return NAN
-    scale = 1.0 if clocks.untraced_on_host(profile) else scales(profile.measurement.trace)[0]
+    scale = 1.0 if profile.untraced else scales(profile.measurement.trace)[0]
     level = gate_timing.Level.of(gate_timing.samples(profile)).value
     return scale * level if level else NAN
 
 
 def _series(profile: Tables) -> str:
     recipe = profile.measurement.recipe
-    source = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}.get(clocks.origin(profile), "")
+    source = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}.get(profile.origin, "")
     return profile.title + f" · {variants.name_of(recipe)}" * bool(recipe.base) + source
 
 
@@ -70,7 +70,7 @@ def _moves(new: Tables, old: Tables | None) -> dict[str, Any]:
     worse: list[str] = []
     better: list[str] = []
     layers: list[str] = []
-    other_machine = old is not None and clocks.clock(old) != clocks.clock(new)
+    other_machine = old is not None and old.clock != new.clock
     if old is not None:
         directions = (worse, Changes(new, old)), (better, Changes(old, new))
         for figure, step in STEPS.items():

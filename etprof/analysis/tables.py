@@ -1,6 +1,7 @@
 """Every table of one measurement, each computed when it is first read."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import asdict, fields
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import findings, layers, memory, quantization, rollups, summary
+from etprof.analysis import clocks, findings, layers, memory, quantization, rollups, summary
 from etprof.analysis.attribution import Attribution, attribute
 from etprof.errors import EtprofError
 from etprof.records.measurement import Fact, Measurement, Sensitivity, Trial
@@ -99,6 +100,26 @@ class Tables:
             *self.attribution.notes,
             *summary.gaps(self.measurement, self.layers),
         ]
+
+    @property
+    def origin(self) -> str:
+        """Where the runtime's times come from: "host", "device", "estimate", or "" for none."""
+        return clocks.origin(self.measurement)
+
+    @property
+    def traced(self) -> bool:
+        """Whether the runtime has times for each kernel, from a trace or an estimate."""
+        return self.measurement.trace is not None
+
+    @property
+    def untraced(self) -> bool:
+        """Whether `summary["et_ms"]` is of runs without tracing. Only those make a speed-up."""
+        return clocks.untraced(self.measurement)
+
+    @property
+    def clock(self) -> Hashable:
+        """Equal for two profiles whose times can be subtracted."""
+        return clocks.clock(self.measurement)
 
     @property
     def timing_source(self) -> str:

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import pandas as pd
 
+from etprof.analysis import clocks, layers
 from etprof.analysis.check import slowdown as gate_timing
-from etprof.analysis.comparison import clocks, layers
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
@@ -85,7 +85,7 @@ class Changes:
         return Change(figure, was, now, growth)
 
     def _check_clocks(self, figure: str) -> None:
-        was, now = map(clocks.origin, (self._old, self._new))
+        was, now = self._old.origin, self._new.origin
         if was and now and was != now:
             cause = f"the baseline's times are from {_ORIGINS[was]}, and the new ones from {_ORIGINS[now]}"
             raise EtprofError("Checking", cause, "a baseline that was measured in the same way")
@@ -93,11 +93,7 @@ class Changes:
             raise EtprofError(
                 "Checking", "the times are estimates, not measurements", "max_cycles_growth"
             )
-        if (
-            figure == "et_ms"
-            and was == now == DEVICE
-            and clocks.clock(self._old) != clocks.clock(self._new)
-        ):
+        if figure == "et_ms" and was == now == DEVICE and self._old.clock != self._new.clock:
             raise EtprofError(
                 "Checking",
                 "the two dumps differ in unit or clock",
@@ -107,7 +103,7 @@ class Changes:
             figure == "et_ms"
             and was
             and now
-            and len({clocks.untraced_on_host(p) for p in (self._old, self._new)}) > 1
+            and len({p.untraced for p in (self._old, self._new)}) > 1
         ):
             raise EtprofError(
                 "Checking", "only one of the two has untraced times", "etprof.profile for both"
@@ -176,14 +172,14 @@ class Changes:
 
     def notes(self) -> list[str]:
         old, new, found = self._old, self._new, []
-        if HOST in (clocks.origin(old), clocks.origin(new)) and (
-            changes := clocks.machine_changes(old, new)
+        if HOST in (old.origin, new.origin) and (
+            changes := clocks.machine_changes(old.measurement, new.measurement)
         ):
             found.append(
                 f"The profiles come from different machines or thread counts ({changes}), so a verdict on time is "
                 "rough. Profile the baseline on the same machine."
             )
-        if changes := clocks.software_changes(old, new):
+        if changes := clocks.software_changes(old.measurement, new.measurement):
             found.append(f"The versions differ ({changes}).")
         was, now = _build(old), _build(new)
         if was != now:

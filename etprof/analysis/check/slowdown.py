@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis.comparison import clocks, layers
+from etprof.analysis import layers
 from etprof.analysis.tables import Tables
 
 _FLOOR = 0.02  # no two runs are trusted to agree better than this
@@ -50,7 +50,7 @@ class Slowdown:
 
 def samples(tables: Tables) -> tuple[float, ...]:
     measurement = tables.measurement
-    if clocks.untraced_on_host(tables):
+    if tables.untraced:
         return measurement.timings["et"]
     return measurement.trace.totals if measurement.trace else ()
 
@@ -60,11 +60,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     merged = layers.groups([old, new])
     before, after = _work(old, merged), _work(new, merged)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
-    drift = (
-        _drift(new, old, merged, unchanged, before == after)
-        if clocks.untraced_on_host(new)
-        else math.nan
-    )
+    drift = _drift(new, old, merged, unchanged, before == after) if new.untraced else math.nan
     # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown, but never make one.
     slowest, fastest = (1.0, 1.0) if math.isnan(drift) else (max(drift, 1), min(drift, 1))
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis.comparison import clocks
 from etprof.analysis.layers import NAN, frame
 from etprof.analysis.rollups import NO_MODULE
 from etprof.analysis.tables import Tables
@@ -70,9 +69,7 @@ def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     for name, tables in profiles.items():
         first = next(iter(profiles))
         # A layer that is not there takes no time, but only in a profile whose kernels are tied to layers.
-        timed = clocks.clock(tables) == clocks.clock(profiles[first]) and _tied(tables) == _tied(
-            profiles[first]
-        )
+        timed = tables.clock == profiles[first].clock and _tied(tables) == _tied(profiles[first])
         for layer, fused in members.items():
             new, old = (
                 own[name].get(layer, {"kind": "absent"}),

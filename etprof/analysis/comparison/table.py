@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis.comparison import clocks
+from etprof.analysis import clocks
 from etprof.analysis.layers import NAN, median
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
@@ -55,7 +55,7 @@ def _row(name: str, good: Mapping[str, Tables]) -> dict[str, Any]:
     compiled, eager_q, compiled_q = (
         ms.get(side, NAN) for side in (COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED)
     )
-    et_ms = summary["et_ms"] if clocks.untraced_on_host(own) else NAN
+    et_ms = summary["et_ms"] if own.untraced else NAN
 
     fp32 = _fp32_for(name, good)
     if fp32:
@@ -65,7 +65,7 @@ def _row(name: str, good: Mapping[str, Tables]) -> dict[str, Any]:
     row = {
         "recipe": recipe.label if recipe.base else "",
         "backend": recipe.backend or "",
-        "times": clocks.origin(own),
+        "times": own.origin,
         "fp32_variant": fp32 or _UNLISTED * (FP32_BYTES in summary),
         "speedup_vs_fp32": versus_fp32,
         "speedup_vs_first": _speedup(own, first),
@@ -85,8 +85,8 @@ def _row(name: str, good: Mapping[str, Tables]) -> dict[str, Any]:
 
 
 def _speedup(own: Tables, baseline: Tables) -> float:
-    alike = clocks.untraced_on_host(own) and clocks.untraced_on_host(baseline)
-    alike &= clocks.clock(own) == clocks.clock(baseline)
+    alike = own.untraced and baseline.untraced
+    alike &= own.clock == baseline.clock
     return ratio(baseline.summary["et_ms"], own.summary["et_ms"]) if alike else NAN
 
 
@@ -100,14 +100,16 @@ def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
     ]
 
     def distance(each: str) -> tuple[bool, bool]:
-        return clocks.clock(own) != clocks.clock(good[each]), not clocks.in_turns(own, good[each])
+        return own.clock != good[each].clock, not clocks.in_turns(
+            own.measurement, good[each].measurement
+        )
 
     return min(floats, key=distance, default="")
 
 
 def _same(one: Tables, other: Tables) -> bool:
     """Whether two profiles are of one float model, on inputs of one size."""
-    if one is other or clocks.in_turns(one, other):
+    if one is other or clocks.in_turns(one.measurement, other.measurement):
         return True
     work = [
         {(call.id, call.shape, call.macs) for call in each.measurement.calls if call.macs > 0}
@@ -124,18 +126,18 @@ def notes(variants: Variants) -> list[str]:
         DEVICE: "The times of {} come from a dump, which does not say what device wrote it, and give no speed-up.",
     }
     for origin, sentence in reasons.items():
-        if names := [name for name, each in good.items() if clocks.origin(each) == origin]:
+        if names := [name for name, each in good.items() if each.origin == origin]:
             found.append(sentence.format(_listed(names)))
-    hosted = {name: each for name, each in good.items() if clocks.origin(each) == HOST}
+    hosted = {name: each for name, each in good.items() if each.origin == HOST}
     apart = []
     for name, each in list(hosted.items())[1:]:
         first = next(iter(hosted))
-        if changes := clocks.machine_changes(hosted[first], each):
+        if changes := clocks.machine_changes(hosted[first].measurement, each.measurement):
             found.append(
                 f"{_listed([first, name])} were timed on different machines or thread counts ({changes}), "
                 "so their times are not set against each other."
             )
-        elif not clocks.in_turns(hosted[first], each):
+        elif not clocks.in_turns(hosted[first].measurement, each.measurement):
             apart.append(name)
     if apart:
         found.append(

@@ -1,0 +1,58 @@
+"""Where the runtime's times come from, and whose times may be set against whose.
+
+A new kind of device needs a case here, and nowhere else in the analysis.
+"""
+
+from collections.abc import Hashable
+
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
+
+_MACHINE = ("cpu", "cores", "os", "threads")
+_SOFTWARE = ("executorch", "torch", "torchao")
+
+
+def origin(measurement: Measurement) -> str:
+    """HOST, DEVICE or ESTIMATE; "" if the runtime has no times at all."""
+    if measurement.trace:
+        return measurement.trace.origin
+    return HOST if "et" in measurement.timings else ""
+
+
+def untraced(measurement: Measurement) -> bool:
+    """Whether the headline time is of whole runs without tracing. Only those make a speed-up.
+
+    An estimate leaves out work, and a dump does not say what device wrote it.
+    """
+    return origin(measurement) == HOST and "et" in measurement.timings
+
+
+def clock(measurement: Measurement) -> Hashable:
+    """Equal for two measurements whose times can be subtracted."""
+    trace = measurement.trace
+    if trace and trace.origin == ESTIMATE:
+        return ESTIMATE, trace.name, trace.clock_hz, measurement.recipe.backend
+    if trace and trace.origin == DEVICE:
+        return DEVICE, trace.unit, trace.clock_hz
+    return origin(measurement), *map(measurement.environment.get, _MACHINE)
+
+
+def in_turns(one: Measurement, other: Measurement) -> bool:
+    """Whether the two were timed together. Then they share PyTorch's very samples."""
+    samples = one.timings.get("torch")
+    return bool(samples) and samples == other.timings.get("torch")
+
+
+def machine_changes(old: Measurement, new: Measurement) -> str:
+    """How the two machines differ, in words; "" if they do not."""
+    return _changes(old, new, _MACHINE)
+
+
+def software_changes(old: Measurement, new: Measurement) -> str:
+    """How the two sets of packages differ, in words; "" if they do not."""
+    return _changes(old, new, _SOFTWARE)
+
+
+def _changes(old: Measurement, new: Measurement, keys: tuple[str, ...]) -> str:
+    before, after = old.environment.get, new.environment.get
+    changed = [key for key in keys if before(key) != after(key)]
+    return "; ".join(f"{key}: {before(key)} and {after(key)}" for key in changed)
