@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import variants
 from etprof.analysis.check import slowdown as gate_timing
 from etprof.analysis.check.changes import Changes
+from etprof.analysis.comparison import variants
 from etprof.analysis.layers import NAN, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError

@@ -6,8 +6,9 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis import clocks, layers
+from etprof.analysis import clocks
 from etprof.analysis.check import slowdown as gate_timing
+from etprof.analysis.comparison import layers
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import layers
+from etprof.analysis.comparison import layers
 from etprof.analysis.tables import Tables
 
 _FLOOR = 0.02  # no two runs are trusted to agree better than this
