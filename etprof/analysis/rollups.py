@@ -1,67 +1,96 @@
-"""The layer table, summed by module, operator or category."""
+"""The layer table, summed by module, operator or category.
+
+`group` and `roll_up` hold the rules, for the tables and for the views alike. They take any rows
+that have the layer table's columns as attributes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 
 from etprof.analysis import operators
+from etprof.analysis.layers import total
 from etprof.errors import EtprofError
 
+# By kind of row, the name that stands for its module.
+NO_MODULE = {"overhead": "(overhead)", "unmatched": "(unmatched)"}
+
 _SUMS = ["et_ms", "et_cycles", "fallback_ms", "torch_ms", "macs", "weight_bytes"]
-_WORST = {"sqnr_db": "min", "sqnr_drop_db": "max", "local_sqnr_db": "min", "backend_sqnr_db": "min"}
-NO_MODULE = {
-    "overhead": "(overhead)",
-    "unmatched": "(unmatched)",
-}  # by kind, the name that stands for a module
+_WORST: dict[str, Callable[[list[float]], float]] = {
+    "sqnr_db": min,
+    "sqnr_drop_db": max,
+    "local_sqnr_db": min,
+    "backend_sqnr_db": min,
+}
 
 
 def check_depth(depth: int | None) -> None:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
-        raise EtprofError(
-            "Grouping by module",
-            f"depth is {depth!r}",
-            "a whole number from 0, or None for all levels",
-        )
+        advice = "a whole number from 0, or None for all levels"
+        raise EtprofError("Grouping by module", f"depth is {depth!r}", advice)
 
 
 def ancestor(module: str, depth: int | None) -> str:
-    return module if depth is None else ".".join(module.split(".")[:depth])
+    return ".".join(module.split(".")[:depth])
+
+
+def group(rows: Iterable[Any], by: str, depth: int | None = None) -> dict[str, list[Any]]:
+    """The rows for each value of the column `by`, in run order. Modules are cut at `depth`."""
+    groups = defaultdict(list)
+    for row in rows:
+        name = getattr(row, by)
+        if by == "module":
+            name = NO_MODULE.get(row.kind) or ancestor(name, depth)
+        groups[name].append(row)
+    return groups
+
+
+def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, float]:
+    """A group's figures: each error is its worst, and the rest add up. NaN where none is known."""
+    return {
+        column: total((getattr(row, column) for row in rows), _WORST.get(column, math.fsum))
+        for column in columns
+    }
 
 
 def by_module(layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None) -> pd.DataFrame:
     """In run order. Work that belongs to no module has the rows "(overhead)" and "(unmatched)"."""
     check_depth(depth)
-    rows = with_loose_operators(layers, torch_ops)
-    names = [
-        NO_MODULE.get(kind) or ancestor(module, depth)
-        for kind, module in zip(rows["kind"], rows["module"])
-    ]
-    return _roll_up(rows.assign(module=names), "module")
+    return _table(with_loose_operators(layers, torch_ops), "module", depth)
 
 
 def by_column(layers: pd.DataFrame, torch_ops: pd.DataFrame, column: str) -> pd.DataFrame:
     """Slowest first."""
-    table = _roll_up(with_loose_operators(layers, torch_ops), column)
-    return table.sort_values(
-        ["et_ms", "et_cycles", "torch_ms"], ascending=False, kind="stable", ignore_index=True
-    )
+    table = _table(with_loose_operators(layers, torch_ops), column)
+    times = ["et_ms", "et_cycles", "torch_ms"]
+    return table.sort_values(times, ascending=False, kind="stable", ignore_index=True)
 
 
 def with_loose_operators(layers: pd.DataFrame, torch_ops: pd.DataFrame) -> pd.DataFrame:
-    """`layers`, then rows of kind "eager" for what PyTorch ran that is no layer, such as its fused attention."""
+    """`layers`, then a row of kind "eager" for each operator of PyTorch's that is no layer.
+
+    Its fused attention is one.
+    """
     loose = torch_ops[torch_ops["layer"] == ""]
     if loose.empty:
         return layers
-    ops = [operators.short_name(name) for name in loose["name"]]
-    extra = loose[["layer", "module", "torch_ms"]].assign(
-        op=ops, category=list(map(operators.category, ops))
-    )
-    return pd.concat([layers, extra.assign(kind="eager")], ignore_index=True)
+    ops = loose["name"].map(operators.short_name)
+    extra = loose[["layer", "module", "torch_ms"]]
+    extra = extra.assign(op=ops, category=ops.map(operators.category), kind="eager")
+    return pd.concat([layers, extra], ignore_index=True)
 
 
-def _roll_up(rows: pd.DataFrame, key: str) -> pd.DataFrame:
-    groups = rows.assign(layers=rows["kind"] == "layer").groupby(key, sort=False)
-    table = pd.concat(
-        [groups["layers"].sum(), groups[_SUMS].sum(min_count=1), groups.agg(_WORST)], axis=1
-    )
+def _table(rows: pd.DataFrame, by: str, depth: int | None = None) -> pd.DataFrame:
+    columns = [*_SUMS, *_WORST]
+    groups = []
+    for name, members in group(rows.itertuples(), by, depth).items():
+        layers = sum(member.kind == "layer" for member in members)
+        groups.append({by: name, "layers": layers} | roll_up(members, columns))
+    table = pd.DataFrame(groups, columns=[by, "layers", *columns])
+    table = table.astype({"layers": int, **rows.dtypes[[by, *columns]]})
     time = table["et_ms"].fillna(table["et_cycles"])
-    table.insert(2, "et_pct", 100 * time / time.sum())
-    return table.reset_index()
+    table.insert(3, "et_pct", 100 * time / time.sum())
+    return table

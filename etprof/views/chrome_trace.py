@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from etprof.analysis.tables import Tables
-from etprof.views import verdict
+from etprof.views import sources
 from etprof.views.charts import timing
 from etprof.views.wording import pathless
 
@@ -17,7 +17,7 @@ def render(tables: Tables) -> str:
     about = {
         "generator": "etprof",
         "model": tables.title,
-        "source": verdict.per_layer_source(tables),
+        "source": sources.per_layer_source(tables),
     }
     about = {
         key: pathless(text)
@@ -28,12 +28,12 @@ def render(tables: Tables) -> str:
     caveats += ["1 µs stands for 1 cycle"] * cycles
     tracks = [
         (
-            verdict.runtime_label(tables),
+            sources.runtime_label(tables),
             "; ".join(["kernels", *caveats]),
             runtime,
             1 if cycles else 1000,
         ),
-        (verdict.torch_label(tables), "operators", eager, 1000),
+        (sources.torch_label(tables), "operators", eager, 1000),
     ]
     events: list[dict[str, Any]] = []
     for number, (process, thread, spans, microseconds) in enumerate(tracks, 1):

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from etprof.analysis.tables import Tables
-from etprof.views import verdict
+from etprof.views import sources
 from etprof.views.wording import known, label, show
 
 KERNEL_PLACES = ("module", "start_ms", "start_cycles", "instruction")
@@ -36,8 +36,8 @@ def headings(tables: Tables) -> dict[str, str]:
     """Of the per-layer times, which say where they come from."""
     cycles = "Cycles (estimate)" if tables.summary["estimated"] else "Cycles"
     return {
-        "et_ms": verdict.runtime_label(tables),
-        "torch_ms": verdict.torch_label(tables),
+        "et_ms": sources.runtime_label(tables),
+        "torch_ms": sources.torch_label(tables),
         "et_cycles": cycles,
     }
 

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from etprof.analysis.tables import Tables
-from etprof.views import rows, verdict
+from etprof.views import rows, sources, verdict
 from etprof.views.charts import accuracy, footprint, timing
 from etprof.views.charts.shapes import Bars, Chart
 from etprof.views.drawing import checked, draw
@@ -58,7 +58,7 @@ class Plots:
 
     def _draw(self, chart: Chart | Bars, ax: Axes | None, per_layer: bool = False) -> Figure:
         tables = self._tables
-        source = verdict.per_layer_source(tables) if per_layer else tables.timing_source
+        source = sources.per_layer_source(tables) if per_layer else tables.timing_source
         return draw(chart, verdict.subject(tables), source, ax)
 
     def __repr__(self) -> str:

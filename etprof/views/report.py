@@ -5,7 +5,7 @@ from typing import Any
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import grids, markup, rows, verdict
+from etprof.views import grids, markup, rows, sources, verdict
 from etprof.views.charts import accuracy, footprint, timing
 from etprof.views.rows import Row
 from etprof.views.wording import known
@@ -35,7 +35,7 @@ def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dic
         "sentences": verdict.sentences(tables, table),
         "figures": verdict.headline(tables),
         "findings": tables.findings.to_dict("records"),
-        "source": verdict.per_layer_source(tables),
+        "source": sources.per_layer_source(tables),
         "costliest": timing.latency(tables, table, "layer", 1, top),
         "methods": verdict.program(tables),
         "size": verdict.weights(tables),
@@ -68,10 +68,10 @@ def page(tables: Tables) -> str:
             tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}
         ),
         tree=_tree(_top_level(table), "", total(row.time for row in table)),
-        resolution=verdict.resolution(tables),
+        resolution=sources.resolution(tables),
         unit=tables.unit,
         names=names,
-        with_torch=verdict.side_by_side(tables),
+        with_torch=sources.side_by_side(tables),
         with_errors=any(known(row.sqnr_db) for row in table),
         layers=grids.layers(tables),
         kernels=grids.grid(tables.kernels, names, hide=grids.KERNEL_PLACES),

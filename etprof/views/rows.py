@@ -1,4 +1,4 @@
-"""The layer table as the views draw it: one time a row, split by where it was spent, and summed into groups."""
+"""The layer table as the views draw it: one time a row, split by where it was spent."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from etprof.analysis import rollups
-from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
@@ -16,10 +15,13 @@ NAN = math.nan
 ROOT = "(top level)"
 GROUPINGS = ("layer", "module", "op", "category")
 
+_FIGURES = ("torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "weight_bytes")
+_NEVER_RUN = {"removed": "removed", "eager": "PyTorch only"}  # by kind, what stands for the time
+
 
 @dataclass(frozen=True)
 class Row:
-    """A layer, one of PyTorch's operators that belongs to no layer (kind "eager"), or a group of these."""
+    """A layer, an operator of PyTorch's that is no layer (kind "eager"), or a group of these."""
 
     name: str
     kind: str
@@ -28,9 +30,7 @@ class Row:
     op: str = ""
     category: str = ""
     time: float = NAN  # in the tables' unit
-    parts: dict[str, float] = field(
-        default_factory=dict
-    )  # of `time`: "delegate", "portable" and "overhead"
+    parts: dict[str, float] = field(default_factory=dict)  # of `time`: delegate, portable, overhead
     partial: bool = False  # some of it ran for a time that is not known
     torch_ms: float = NAN
     sqnr_db: float = NAN
@@ -39,51 +39,48 @@ class Row:
     weight_bytes: float = NAN
     members: tuple["Row", ...] = ()
 
+    @property
+    def has_error(self) -> bool:
+        return known(self.sqnr_db) or known(self.local_sqnr_db)
+
     def time_text(self, unit: str) -> str:
         if not known(self.time):
-            return {"removed": "removed", "eager": "PyTorch only"}.get(self.kind, "no time")
-        return "≥ " * self.partial + duration(self.time, unit)
+            return _NEVER_RUN.get(self.kind, "no time")
+        text = duration(self.time, unit)
+        return f"≥ {text}" if self.partial else text
 
 
 def of(tables: Tables) -> list[Row]:
     """In run order."""
     column, kernels = f"et_{tables.unit}", tables.kernels
-    outside = kernels[kernels["backend"] == PORTABLE].groupby("layer")[column].sum().to_dict()
+    portable = kernels[kernels["backend"] == PORTABLE].groupby("layer")[column].sum().to_dict()
     kernel_names = dict(zip(kernels["layer"], kernels["name"]))
+    unmatched = "(unmatched) " if has_layers(tables) else ""
     rows = []
     for each in rollups.with_loose_operators(tables.layers, tables.torch_ops).to_dict("records"):
         layer, kind, time = each["layer"], each["kind"], each[column]
-        names = {
-            "unmatched": f"{'(unmatched) ' * has_layers(tables)}{kernel_names.get(layer)}",
-            "eager": f"{each['module']}:{each['op']} (PyTorch)",
-        }
-        portable = outside.get(layer, 0.0)
-        parts = (
-            {"overhead": time}
-            if kind == "overhead"
-            else {"delegate": time - portable, "portable": portable}
-        )
-        copied = (
-            "op",
-            "category",
-            "torch_ms",
-            "sqnr_db",
-            "sqnr_drop_db",
-            "local_sqnr_db",
-            "weight_bytes",
-        )
+        name = layer
+        if kind == "unmatched":
+            name = f"{unmatched}{kernel_names.get(layer)}"
+        elif kind == "eager":
+            name = f"{each['module']}:{each['op']} (PyTorch)"
         row = Row(
-            names.get(kind, layer),
-            kind,
-            layer,
-            rollups.NO_MODULE.get(kind, each["module"]),
+            name=name,
+            module=rollups.NO_MODULE.get(kind, each["module"]),
             time=time,
-            parts={part: value for part, value in parts.items() if value > 1e-9 * time},
-            partial=kind not in ("removed", "eager") and not known(time),
-            **{key: each[key] for key in copied},
+            parts=_parts(kind, time, portable.get(layer, 0.0)),
+            partial=kind not in _NEVER_RUN and not known(time),
+            **{key: each[key] for key in ("kind", "layer", "op", "category", *_FIGURES)},
         )
         rows.append(row)
     return rows
+
+
+def _parts(kind: str, time: float, portable: float) -> dict[str, float]:
+    parts = {"delegate": time - portable, "portable": portable}
+    if kind == "overhead":
+        parts = {"overhead": time}
+    return {part: value for part, value in parts.items() if value > 1e-9 * time}
 
 
 def has_layers(tables: Tables) -> bool:
@@ -92,71 +89,70 @@ def has_layers(tables: Tables) -> bool:
 
 
 def merged(name: str, members: Sequence[Row], module: str = "") -> Row:
-    """Times add up, and each error is the worst of the group."""
+    """One row for a group, with the figures that `Profile.by_module` would give it."""
     parts: dict[str, float] = defaultdict(float)
     for member in members:
         for part, value in member.parts.items():
             parts[part] += value
     kinds = {member.kind for member in members}
     return Row(
-        name,
-        kinds.pop() if len(kinds) == 1 else "layer",
+        name=name,
+        kind=kinds.pop() if len(kinds) == 1 else "layer",
         module=module,
-        time=total(member.time for member in members),
         parts=dict(sorted(parts.items())),
         partial=any(member.partial for member in members),
-        torch_ms=total(member.torch_ms for member in members),
-        sqnr_db=total((member.sqnr_db for member in members), min),
-        sqnr_drop_db=total((member.sqnr_drop_db for member in members), max),
-        local_sqnr_db=total((member.local_sqnr_db for member in members), min),
-        weight_bytes=total(member.weight_bytes for member in members),
         members=tuple(members),
+        **rollups.roll_up(members, ("time", *_FIGURES)),
     )
 
 
 def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
     if by not in GROUPINGS:
-        raise EtprofError(
-            "Grouping the layers", f"by is {by!r}", f"one of {', '.join(map(repr, GROUPINGS))}"
-        )
+        advice = f"one of {', '.join(map(repr, GROUPINGS))}"
+        raise EtprofError("Grouping the layers", f"by is {by!r}", advice)
     rollups.check_depth(depth)
     if by == "layer":
         return list(rows)
-    groups = defaultdict(list)
-    for row in rows:
-        named = by == "module" and row.kind not in rollups.NO_MODULE
-        groups[rollups.ancestor(row.module, depth) if named else getattr(row, by)].append(row)
     return [
-        merged(key or ROOT, members, key if by == "module" else "")
-        for key, members in groups.items()
+        merged(name or ROOT, members, name if by == "module" else "")
+        for name, members in rollups.group(rows, by, depth).items()
     ]
 
 
+def depth_of(module: str) -> int:
+    return module.count(".") + 1
+
+
 def children(rows: Sequence[Row], module: str = "") -> list[Row]:
-    """One level of the module tree: the layers of `module` itself, and a group for each submodule."""
-    depth = module.count(".") + 2 if module else 1
+    """One level of the module tree: the layers of `module` itself, and a group a submodule."""
+    depth = depth_of(module) + 1 if module else 1
     found: list[Row] = []
     for group in grouped(rows, "module", depth):
-        found += group.members if group.module == module or len(group.members) == 1 else [group]
+        if group.module == module or len(group.members) == 1:
+            found += group.members
+        else:
+            found.append(group)
     return found
 
 
 def ranked(rows: Iterable[Row], key: str, descending: bool = True) -> list[Row]:
     """Rows without a value come last, in the order that they had."""
-    sign = -1 if descending else 1
-    return sorted(
-        rows, key=lambda row: (0, sign * value) if known(value := getattr(row, key)) else (1, 0)
-    )
+
+    def place(row: Row) -> tuple[bool, float]:
+        value = getattr(row, key)
+        if not known(value):
+            return True, 0
+        return False, -value if descending else value
+
+    return sorted(rows, key=place)
 
 
 def telling_depth(rows: Sequence[Row]) -> int:
     """The shallowest module depth at which no module holds most of the layers."""
-    own = [row.module for row in rows if row.kind == "layer"]
-    deepest = max((module.count(".") + 1 for module in own), default=1)
+    modules = [row.module for row in rows if row.kind == "layer"]
+    deepest = max(map(depth_of, modules), default=1)
     for depth in range(1, deepest):
-        sizes = Counter(
-            rollups.ancestor(module, depth) for module in own if module.count(".") >= depth
-        )
-        if max(sizes.values()) <= len(own) / 2:
+        sizes = Counter(rollups.ancestor(each, depth) for each in modules if depth_of(each) > depth)
+        if max(sizes.values()) <= len(modules) / 2:
             return depth
     return deepest

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import rows, terminal, verdict
+from etprof.views import rows, sources, terminal, verdict
 from etprof.views.grids import Column, Grid
 from etprof.views.wording import count, known, printable, shortened, show
 
@@ -25,7 +25,7 @@ def summary(tables: Tables) -> str:
         _pairs(figures),
         _costliest(tables, table),
         _program(tables) if not rows.has_layers(tables) or not tables.measurement.trace else [],
-        _wrapped(verdict.per_layer_source(tables)),
+        _wrapped(sources.per_layer_source(tables)),
         (line for note in tables.notes for line in _wrapped(note, "Note: ")),
     ]
     return terminal.joined(blocks)
@@ -60,11 +60,11 @@ def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
     name = "Costliest layers" if rows.has_layers(tables) else "Costliest kernels"
     columns = {
         name: [shortened(row.name, 52) for row in top],
-        verdict.runtime_label(tables): [row.time_text(tables.unit) for row in top],
+        sources.runtime_label(tables): [row.time_text(tables.unit) for row in top],
         "Share": [show("pct", 100 * row.time / whole) for row in top],
     }
-    if verdict.side_by_side(tables):
-        columns[verdict.torch_label(tables)] = [show("ms", row.torch_ms) for row in top]
+    if sources.side_by_side(tables):
+        columns[sources.torch_label(tables)] = [show("ms", row.torch_ms) for row in top]
     if any(known(row.sqnr_db) for row in top):
         columns["SQNR"] = [show("db", row.sqnr_db) for row in top]
     grid = Grid.of_texts(

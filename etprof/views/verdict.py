@@ -1,8 +1,8 @@
-"""What a reader should know first: whether the model got faster, what costs most, and where accuracy went."""
+"""What a reader should know first: the speed, what costs most, and where accuracy went."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +10,13 @@ import numpy as np
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
-from etprof.records.program import XNNPACK
-from etprof.views import rows
+from etprof.views import rows, sources
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, label, show
 
 ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
 _SAME_SPEED = 1.05
-_HEADLINE = (
+_PLAIN_FIGURES = (
     "pte_bytes",
     "arena_bytes",
     "measured_cycles",
@@ -26,7 +25,6 @@ _HEADLINE = (
     "ram_bytes",
 )
 _SETTINGS = ("memory_mode", "system_config")
-_RUNTIME = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
 
 
 @dataclass(frozen=True)
@@ -36,56 +34,15 @@ class Figure:
     remark: str = ""
 
 
-def origin(tables: Tables) -> str | None:
-    return tables.measurement.trace.origin if tables.measurement.trace else None
-
-
-def runtime_label(tables: Tables) -> str:
-    """What to call the runtime's per-layer times."""
-    return f"ExecuTorch ({_RUNTIME.get(origin(tables) or '', 'not traced')})"
-
-
-def torch_label(tables: Tables) -> str:
-    return "PyTorch (profiled)" if origin(tables) in (HOST, None) else "PyTorch (host)"
-
-
-def side_by_side(tables: Tables) -> bool:
-    """Whether PyTorch's times may share an axis with the runtime's. Beside an estimate they would imply a speed-up."""
-    return bool(tables.measurement.eager) and tables.unit == "ms" and origin(tables) != ESTIMATE
-
-
-def per_layer_source(tables: Tables) -> str:
-    """`timing_source`, and how per-layer times differ from the headline's."""
-    if origin(tables) != HOST:
-        return tables.timing_source
-    eager = " and from torch.profiler" if tables.measurement.eager else ""
-    headline = (
-        ", so they need not add up to the untraced headline"
-        if "et" in tables.measurement.timings
-        else ""
-    )
-    return f"{tables.timing_source} Per-layer times are medians from traced runs{eager}{headline}."
-
-
-def resolution(tables: Tables) -> str:
-    """Why a kernel reads 0, if one does."""
-    kernels = tables.kernels
-    zeros = (
-        origin(tables) == HOST and (kernels.loc[kernels["backend"] == XNNPACK, "et_ms"] == 0).any()
-    )
-    return "XNNPACK counts whole microseconds, so a shorter kernel reads 0." if zeros else ""
-
-
 def build(tables: Tables) -> str:
     """The recipe and the backend, as far as they are known."""
     recipe, method = tables.recipe.named(), tables.measurement.method
-    delegates = (
-        dict.fromkeys(each.backend for each in method.instructions if each.delegated)
-        if method
-        else ()
-    )
-    parts = [recipe.label if recipe.base else "", recipe.backend or ", ".join(delegates)]
-    return " · ".join(str(part) for part in [*parts, *map(tables.summary.get, _SETTINGS)] if part)
+    backend = recipe.backend
+    if method and not backend:
+        delegates = [each.backend for each in method.instructions if each.delegated]
+        backend = ", ".join(dict.fromkeys(delegates))
+    parts = [recipe.label if recipe.base else "", backend, *map(tables.summary.get, _SETTINGS)]
+    return " · ".join(str(part) for part in parts if part)
 
 
 def subject(tables: Tables) -> str:
@@ -93,27 +50,27 @@ def subject(tables: Tables) -> str:
 
 
 def headline(tables: Tables) -> list[Figure]:
-    summary, source = tables.summary, origin(tables)
-    untraced = source in (HOST, None) and "et" in tables.measurement.timings
-    how = "untraced median" if untraced else _RUNTIME.get(source or "", "")
-    how += ", at least" * (untimed_kernels(tables) > 0 and not untraced)
-    figures = {
+    """The main figures of the summary, for those that are known."""
+    summary = tables.summary
+    how = "untraced median" if tables.untraced else sources.trace_kind(tables)
+    if sources.is_lower_bound(tables):
+        how += ", at least"
+    output = "worst output" if len(tables.outputs) > 1 else "higher is closer"
+    wanted = {  # by key, its label and its remark
         "et_ms": ("ExecuTorch", how),
-        "et_cycles": ("Cycles", how if source != HOST else "traced"),
-        "torch_ms": ("PyTorch eager", "untraced median" if untraced else "on the host"),
+        "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
+        "torch_ms": ("PyTorch eager", how if tables.untraced else "on the host"),
         "speedup": ("Speed-up", "over PyTorch eager"),
-        "sqnr_db": (
-            "Output SQNR",
-            "worst output" if len(tables.outputs) > 1 else "higher is closer",
-        ),
+        "sqnr_db": ("Output SQNR", output),
         "delegated_pct": ("Delegated", "of kernel time"),
-        **{key: (label(key), "") for key in _HEADLINE},
+        **{key: (label(key), "") for key in _PLAIN_FIGURES},
     }
-    hidden = ("torch_ms", "speedup") if summary["estimated"] else ()
+    if summary["estimated"]:
+        del wanted["torch_ms"], wanted["speedup"]
     return [
         Figure(name, show(key, summary[key]), remark)
-        for key, (name, remark) in figures.items()
-        if known(summary.get(key)) and key not in hidden
+        for key, (name, remark) in wanted.items()
+        if known(summary.get(key))
     ]
 
 
@@ -123,63 +80,61 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
         "Speed": _speed(tables),
         "Cost": _cost(tables, table),
         "Accuracy": _accuracy(tables, table),
+        "Target": _target(tables),
     }
-    return {
-        topic: sentence
-        for topic, sentence in (found | {"Target": _target(tables)}).items()
-        if sentence
-    }
-
-
-def untimed_kernels(tables: Tables) -> int:
-    return int(tables.kernels[f"et_{tables.unit}"].isna().sum())
+    return {topic: sentence for topic, sentence in found.items() if sentence}
 
 
 def _speed(tables: Tables) -> str:
-    summary, source = tables.summary, origin(tables)
+    summary = tables.summary
     time = summary[f"et_{tables.unit}"]
     if not known(time):
         return "The runtime was not timed."
-    took, gap = duration(time, tables.unit), ""
-    if source != HOST and (untimed := untimed_kernels(tables)):
-        gap = f" That leaves out {count(untimed, 'kernel')} whose time is unknown, not zero."
-    if source == ESTIMATE:
-        cycles = f" ({duration(summary['et_cycles'], 'cycles')})" * (
-            tables.unit == "ms" and known(summary["et_cycles"])
-        )
-        return f"One run is estimated at {took}{cycles}; this is not a measurement.{gap}"
-    if source == DEVICE:
-        return f"One run takes {took} in the dump, with tracing on.{gap}"
-    speedup, eager = summary["speedup"], f"PyTorch eager ({show('ms', summary['torch_ms'])})"
+    took = duration(time, tables.unit)
+    if tables.origin == ESTIMATE:
+        if tables.unit == "ms" and known(summary["et_cycles"]):
+            took += f" ({duration(summary['et_cycles'], 'cycles')})"
+        text = f"One run is estimated at {took}; this is not a measurement."
+    elif tables.origin == DEVICE:
+        text = f"One run takes {took} in the dump, with tracing on."
+    else:
+        return f"ExecuTorch takes {took}{_against_eager(tables)}."
+    if untimed := sources.untimed_kernels(tables):
+        text += f" That leaves out {count(untimed, 'kernel')} whose time is unknown, not zero."
+    return text
+
+
+def _against_eager(tables: Tables) -> str:
+    """The end of the sentence on speed. It names a winner only if the runs tell the two apart."""
+    speedup, timings = tables.summary["speedup"], tables.measurement.timings
     if not known(speedup) or speedup <= 0:
-        return f"ExecuTorch takes {took} a run."
+        return " a run"
+    eager = f"PyTorch eager ({show('ms', tables.summary['torch_ms'])})"
     factor = max(speedup, 1 / speedup)
     if factor < _SAME_SPEED:
-        return f"ExecuTorch takes {took}, about the same as {eager}."
-    (low, high), (eager_low, eager_high) = (
-        np.nanpercentile(tables.measurement.timings[side], [25, 75]) for side in ("et", "torch")
-    )
+        return f", about the same as {eager}"
+    low, high = np.nanpercentile(timings["et"], [25, 75])
+    eager_low, eager_high = np.nanpercentile(timings["torch"], [25, 75])
     if low <= eager_high and eager_low <= high:
-        return f"ExecuTorch takes {took}; the runs vary too much to tell it from {eager}."
-    return f"ExecuTorch takes {took}, {factor:.2f}× {'faster' if speedup > 1 else 'slower'} than {eager}."
+        return f"; the runs vary too much to tell it from {eager}"
+    return f", {factor:.2f}× {'faster' if speedup > 1 else 'slower'} than {eager}"
 
 
 def _cost(tables: Tables, table: Sequence[Row]) -> str:
-    whole = total(row.time for row in table)
     timed = [row for row in rows.ranked(table, "time") if row.time > 0 and row.layer != UNACCOUNTED]
     if not timed:
-        return resolution(tables)
-    kind = {ESTIMATE: "estimated", HOST: "traced"}.get(origin(tables) or "", "dump's")
+        return sources.resolution(tables)
+    whole = total(row.time for row in table)
+    kind = {ESTIMATE: "estimated", HOST: "traced"}.get(tables.origin, "dump's")
     top = ", then ".join(f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in timed[:3])
-    portable = 100 * sum(row.parts.get("portable", 0) for row in table) / whole
-    outside = (
-        f" Portable kernels, outside any delegate, take {portable:.0f}% of the run."
-        if portable >= 5
-        else ""
-    )
-    rest = sum(row.time for row in table if row.layer == UNACCOUNTED)
-    between = f" No kernel accounts for {100 * rest / whole:.0f}%." if rest > 0.1 * whole else ""
-    return f"The costliest in the {kind} run is {top}.{outside}{between}"
+    text = f"The costliest in the {kind} run is {top}."
+    portable = sum(row.parts.get("portable", 0) for row in table) / whole
+    if portable >= 0.05:
+        text += f" Portable kernels, outside any delegate, take {portable:.0%} of the run."
+    unaccounted = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
+    if unaccounted > 0.1:
+        text += f" No kernel accounts for {unaccounted:.0%}."
+    return text
 
 
 def _accuracy(tables: Tables, table: Sequence[Row]) -> str:
@@ -192,35 +147,32 @@ def _accuracy(tables: Tables, table: Sequence[Row]) -> str:
         return f"Every output equals that of {reference} exactly."
     if sqnr >= ROUNDING_DB:
         return f"{output} matches {reference} to rounding ({show('db', sqnr)} SQNR)."
-    if sqnr == -math.inf:
-        broken = next((row.name for row in table if row.sqnr_db == -math.inf), "")
-        cause = (
-            "has NaN or infinity that" if _non_finite(tables) else "has error and no signal, which"
-        )
-        return (
-            f"{output} {cause} {reference} does not."
-            + f" The first layer at −∞ dB is {broken}." * bool(broken)
-        )
-    sentence = f"{output} has an SQNR of {show('db', sqnr)} against {reference}."
-    drop = next((row for row in rows.ranked(table, "sqnr_drop_db") if row.sqnr_drop_db > 0), None)
-    local = next(
-        (
-            row
-            for row in rows.ranked(table, "local_sqnr_db", False)
-            if row.local_sqnr_db < ROUNDING_DB
-        ),
-        None,
-    )
-    if drop:
-        sentence += f" SQNR falls most at {drop.name} (by {show('drop_db', drop.sqnr_drop_db)})."
-    if local:
-        name = "That layer also" if local is drop else local.name
-        sentence += f" {name} adds the most error of its own (local SQNR {show('db', local.local_sqnr_db)})."
-    return sentence
+    if sqnr > -math.inf:
+        return f"{output} has an SQNR of {show('db', sqnr)} against {reference}.{_blame(table)}"
+    if any(each.metrics.get("non_finite") for each in measurement.outputs):
+        text = f"{output} has NaN or infinity that {reference} does not."
+    else:
+        text = f"{output} has error and no signal, which {reference} does not."
+    if broken := [row.name for row in table if row.sqnr_db == -math.inf]:
+        text += f" The first layer at −∞ dB is {broken[0]}."
+    return text
 
 
-def _non_finite(tables: Tables) -> bool:
-    return any(output.metrics.get("non_finite") for output in tables.measurement.outputs)
+def _blame(table: Sequence[Row]) -> str:
+    """Where SQNR falls most, and which layer adds the most error of its own."""
+    drops = [row for row in table if row.sqnr_drop_db > 0]
+    steepest = max(drops, key=lambda row: row.sqnr_drop_db, default=None)
+    lossy = [row for row in table if row.local_sqnr_db < ROUNDING_DB]
+    noisiest = min(lossy, key=lambda row: row.local_sqnr_db, default=None)
+    text = ""
+    if steepest:
+        drop = show("drop_db", steepest.sqnr_drop_db)
+        text += f" SQNR falls most at {steepest.name} (by {drop})."
+    if noisiest:
+        name = "That layer also" if noisiest is steepest else noisiest.name
+        local = show("db", noisiest.local_sqnr_db)
+        text += f" {name} adds the most error of its own (local SQNR {local})."
+    return text
 
 
 def _target(tables: Tables) -> str:
@@ -234,29 +186,32 @@ def _target(tables: Tables) -> str:
 
 def program(tables: Tables) -> dict[str, dict[str, str]]:
     """Each method of the .pte, described."""
+    if not tables.program:
+        return {}
     described = {}
-    for method in tables.program.methods if tables.program else ():
+    for method in tables.program.methods:
         steps = [each for each in method.instructions if not each.control]
-        operators = Counter(each.name for each in steps if not each.delegated)
-        delegates = Counter(each.name for each in steps if each.delegated)
-        scratch = max((each.scratch_bytes for each in steps), default=0)
         described[method.name] = {
             "Inputs": ", ".join(map(str, method.inputs)) or "none",
             "Outputs": ", ".join(map(str, method.outputs)) or "none",
-            "Delegates": ", ".join(f"{name} ×{times}" for name, times in delegates.most_common())
-            or "none",
-            "Operators": ", ".join(f"{name} ×{times}" for name, times in operators.most_common())
-            or "none",
+            "Delegates": _tally(each.name for each in steps if each.delegated),
+            "Operators": _tally(each.name for each in steps if not each.delegated),
             "Arena": show("bytes", method.arena_bytes),
-        } | ({"Delegate scratch": show("bytes", scratch)} if scratch else {})
+        }
+        if scratch := max((each.scratch_bytes for each in steps), default=0):
+            described[method.name]["Delegate scratch"] = show("bytes", scratch)
     return described
+
+
+def _tally(names: Iterable[str]) -> str:
+    return ", ".join(f"{name} ×{times}" for name, times in Counter(names).most_common()) or "none"
 
 
 def weights(tables: Tables) -> str:
     if not tables.program:
         return ""
     size, held = show("bytes", tables.program.bytes), show("bytes", tables.program.weight_bytes)
-    return (
-        f"The program is {size}, with {held} of weights."
-        + " More are in a .ptd file." * tables.program.needs_ptd
-    )
+    text = f"The program is {size}, with {held} of weights."
+    if tables.program.needs_ptd:
+        text += " More are in a .ptd file."
+    return text

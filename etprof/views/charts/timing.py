@@ -8,7 +8,7 @@ from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import ESTIMATE
 from etprof.records.program import PORTABLE, XNNPACK
-from etprof.views import rows, verdict
+from etprof.views import rows, sources
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, axis
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, show
@@ -33,7 +33,7 @@ def legend(tables: Tables, colours: set[str]) -> dict[str, str]:
     names = {part: f"ExecuTorch: {name.lower()}" for part, name in _PARTS.items()}
     return {
         key: name
-        for key, name in (names | {"torch": verdict.torch_label(tables)}).items()
+        for key, name in (names | {"torch": sources.torch_label(tables)}).items()
         if key in colours
     }
 
@@ -51,7 +51,7 @@ def _time_label(tables: Tables) -> str:
 def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
     share = f" · {show('pct', 100 * row.time / whole)}" if known(row.time) and whole > 0 else ""
     runtime = Bar(row.parts, row.time_text(tables.unit) + share)
-    if not verdict.side_by_side(tables) or (
+    if not sources.side_by_side(tables) or (
         row.kind in ("overhead", "unmatched") and not known(row.torch_ms)
     ):
         return [runtime]
@@ -78,13 +78,13 @@ def latency(
         )
     shown, rest = groups[:top], rows.merged("", groups[top:] if top else [])
     remarks = (
-        [verdict.resolution(tables)]
+        [sources.resolution(tables)]
         if any(row.time == 0 and row.kind == "layer" for row in shown)
         else []
     )
     if rest.time > 0:
         eager = f", and {show('ms', rest.torch_ms)} in PyTorch" * (
-            verdict.side_by_side(tables) and rest.torch_ms > 0
+            sources.side_by_side(tables) and rest.torch_ms > 0
         )
         share = show("pct", 100 * rest.time / whole)
         remarks.append(
@@ -94,7 +94,7 @@ def latency(
     spent = total(row.torch_ms for row in loose)
     if (
         by != "module"
-        and verdict.side_by_side(tables)
+        and sources.side_by_side(tables)
         and spent > 0.02 * total(row.torch_ms for row in table)
     ):
         remarks.append(
@@ -141,7 +141,7 @@ def _in_sequence(found: list[Span]) -> list[Span]:
 
 def placement(tables: Tables) -> str:
     """How far the start times can be trusted."""
-    if verdict.origin(tables) == ESTIMATE:
+    if tables.origin == ESTIMATE:
         return "Estimates are laid end to end, and kernels without one are left out."
     return "Each span is a median over runs." + f" {END_TO_END}" * (
         XNNPACK in set(tables.kernels["backend"])
@@ -153,7 +153,7 @@ def timeline(tables: Tables) -> Chart:
     runtime, eager = spans(tables)
     if not runtime:
         return Chart(title, why_untimed(tables))
-    tracks = {"PyTorch": eager} if verdict.side_by_side(tables) else {}
+    tracks = {"PyTorch": eager} if sources.side_by_side(tables) else {}
     tracks["ExecuTorch"] = runtime
     modules = dict(zip(tables.layers["layer"], tables.layers["module"]))
     boxes = [
@@ -168,7 +168,7 @@ def timeline(tables: Tables) -> Chart:
     ]
     return Chart(
         title,
-        caption=f"{placement(tables)} {verdict.resolution(tables)}".strip(),
+        caption=f"{placement(tables)} {sources.resolution(tables)}".strip(),
         x=axis(_time_label(tables), 0, max(box.x + box.width for box in boxes)),
         y=Axis("", 0, len(tracks), [(level + 0.5, name) for level, name in enumerate(tracks)]),
         legend=legend(tables, {box.colour for box in boxes}),
@@ -184,7 +184,7 @@ def spread(tables: Tables, row: Row) -> Chart:
         return Chart(title, "An estimate has no runs.")
     part = max(row.parts, key=row.parts.__getitem__, default="delegate")
     series = {part: tables.run_times(row.layer)}
-    if verdict.side_by_side(tables):
+    if sources.side_by_side(tables):
         series["torch"] = tables.run_times(row.layer, "torch")
     dots = [
         Dot(colour, run, time, f"run {run}: {duration(time, tables.unit)}")

@@ -11,7 +11,7 @@ from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views.charts.shapes import Bar, Bars
 from etprof.views.grids import Column, Grid, sort_key
-from etprof.views.verdict import untimed_kernels
+from etprof.views.sources import untimed_kernels
 from etprof.views.wording import duration, known, shortened, show
 
 _MAIN = {

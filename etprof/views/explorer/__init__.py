@@ -3,7 +3,7 @@
 import ipywidgets as widgets
 
 from etprof.analysis.tables import Tables
-from etprof.views import markup, report, rows, verdict
+from etprof.views import markup, report, rows, sources
 from etprof.views.charts import accuracy, timing
 from etprof.views.explorer import detail
 from etprof.views.explorer.browser import Browser, error_measure, latency_measure, panel, styled
@@ -27,7 +27,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
         pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
     tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
     source = panel(
-        macros.caption(f"{verdict.per_layer_source(tables)} {verdict.resolution(tables)}")
+        macros.caption(f"{sources.per_layer_source(tables)} {sources.resolution(tables)}")
     )
 
     def turn(_: object = None) -> None:

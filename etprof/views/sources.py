@@ -1,0 +1,65 @@
+"""What the views say about where a profile's times come from, and how far to trust them."""
+
+from etprof.analysis.tables import Tables
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.program import XNNPACK
+
+_TRACES = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
+
+
+def trace_kind(tables: Tables) -> str:
+    return _TRACES[tables.origin] if tables.traced else "not traced"
+
+
+def runtime_label(tables: Tables) -> str:
+    """What to call the runtime's per-layer times."""
+    return f"ExecuTorch ({trace_kind(tables)})"
+
+
+def torch_label(tables: Tables) -> str:
+    return "PyTorch (profiled)" if tables.origin in (HOST, "") else "PyTorch (host)"
+
+
+def side_by_side(tables: Tables) -> bool:
+    """Whether PyTorch's times may share an axis with the runtime's.
+
+    Beside an estimate they would imply a speed-up.
+    """
+    return bool(tables.measurement.eager) and tables.unit == "ms" and tables.origin != ESTIMATE
+
+
+def per_layer_source(tables: Tables) -> str:
+    """`timing_source`, and how per-layer times differ from the headline's."""
+    if not tables.traced or tables.origin != HOST:
+        return tables.timing_source
+    text = f"{tables.timing_source} Per-layer times are medians from traced runs"
+    if tables.measurement.eager:
+        text += " and from torch.profiler"
+    if tables.untraced:
+        text += ", so they need not add up to the untraced headline"
+    return f"{text}."
+
+
+def resolution(tables: Tables) -> str:
+    """Why a kernel reads 0, if one does."""
+    kernels = tables.kernels
+    if tables.origin == HOST and XNNPACK in set(kernels.loc[kernels["et_ms"] == 0, "backend"]):
+        return "XNNPACK counts whole microseconds, so a shorter kernel reads 0."
+    return ""
+
+
+def without_starts(tables: Tables) -> list[str]:
+    """The delegates whose kernels' start times are made up, since they report only durations."""
+    return ["XNNPACK"] if XNNPACK in set(tables.kernels["backend"]) else []
+
+
+def untimed_kernels(tables: Tables) -> int:
+    return int(tables.kernels[f"et_{tables.unit}"].isna().sum())
+
+
+def is_lower_bound(tables: Tables) -> bool:
+    """Whether the whole time is a sum of kernels of which one has no time.
+
+    An estimate has none for what runs on the CPU.
+    """
+    return not tables.untraced and untimed_kernels(tables) > 0
