@@ -1,4 +1,4 @@
-"""Runs of a four-layer model, built by hand, for the gate and the history."""
+"""Runs of a four-layer model, built by hand, for the check and the history."""
 
 from dataclasses import replace
 
@@ -10,15 +10,13 @@ MODULES = ("a", "b", "c", "d")  # 1, 2, 3 and 4 ms
 
 
 def run(et=1.0, torch=1.0, layers=None, grown=False, spikes=False, **environment):
-    """`et` and `torch` multiply all of one side's times, and `layers` those of single modules on the runtime.
+    """`et` and `torch` multiply one side's times, and `layers` single modules' on the runtime.
 
-    Layers that have `grown` also have more MACs, and are as much slower in PyTorch. With `spikes`, two runs in three
-    are interrupted.
+    Layers that have `grown` also have more MACs, and are as much slower in PyTorch. With `spikes`,
+    two runs in three are interrupted.
     """
-    m, factors = (
-        handmade.chain(MODULES),
-        {handmade.layer_id(name): each for name, each in (layers or {}).items()},
-    )
+    m = handmade.chain(MODULES)
+    factors = {handmade.layer_id(name): each for name, each in (layers or {}).items()}
     work = factors if grown else {}
 
     def samples(ms):

@@ -44,8 +44,9 @@ def layer_id(module):
 def chain(modules=MODULES, title="Net"):
     """One layer a module, then a dropout that was removed.
 
-    Layer `i` takes `i + 1` ms, twice that in PyTorch, and has an SQNR of `40 - 3 * i` dB. A module whose name ends
-    in "norm" runs outside the delegate. A transpose and the unaccounted time take 0.5 ms each.
+    Layer `i` takes `i + 1` ms, twice that in PyTorch, and has an SQNR of `40 - 3 * i` dB. A module
+    whose name ends in "norm" runs outside the delegate. A transpose and the unaccounted time take
+    0.5 ms each.
     """
     ids = [layer_id(module) for module in modules]
     calls, events, eager, errors, instructions, start = [], [], [], [], [], 0.5
@@ -103,7 +104,7 @@ def quantized(call, index):
         call=call, name=f"q{index}", scale=0.1, zero_point=0, low=-12.8, high=12.7, levels=256, levels_used=200,
         clipped=0.0, seen_low=-10.0, seen_high=10.0, sqnr_db=40.0 - index, unclipped_sqnr_db=40.0 - index,
         bulk=9.0, bulk_sqnr_db=38.0, histogram=(1, 5, 30, 90, 80, 20, 4, 1), group=index,
-    )  # fmt: skip
+    )
 
 
 def tuned(modules=MODULES):
@@ -124,7 +125,7 @@ def tuned(modules=MODULES):
 
 
 def estimated(clock_hz=1e6):
-    """A thousand cycles for each millisecond of `chain`, but no time for the layer outside the delegate."""
+    """A thousand cycles for each millisecond of `chain`, but none outside the delegate."""
     measurement = chain()
     events = tuple(
         replace(event, durations=(math.nan,), start=math.nan)

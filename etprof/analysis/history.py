@@ -1,48 +1,45 @@
 """Saved profiles in the order of their making, and where a figure moved."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 
-from etprof.analysis.check import slowdown as gate_timing
+from etprof.analysis.check.slowdown import run_level
 from etprof.analysis.check.changes import Changes
 from etprof.analysis.comparison import variants
-from etprof.analysis.layers import NAN, scales
+from etprof.analysis.layers import NAN, Cells, scales
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE
 
-# What counts as a move: percent, or dB. Time has the gate's allowance for noise on top.
+# What counts as a move: percent, or dB. Time has the check's allowance for noise on top.
 STEPS = {"et_ms": 10.0, "et_cycles": 1.0, "sqnr_db": 0.5, "pte_bytes": 1.0, "arena_bytes": 1.0}
+_SOURCES = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}
 
 
-def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
-    """`profiles` is by file name. Each is held against the one before it in its series: one model, built one way."""
-    dates = {name: _date(each) for name, each in profiles.items()}
-    order = sorted(
-        profiles,
-        key=lambda name: (pd.isna(dates[name]), 0 if pd.isna(dates[name]) else dates[name], name),
-    )
+def history_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
+    """`profiles` is by file name.
+
+    Each is held against the one before it in its series: one model, built one way.
+    """
+    dates = {file: _date(profile) for file, profile in sorted(profiles.items())}
     last: dict[str, Tables] = {}
     rows = []
-    for file in order:
+    for file in pd.Series(dates).sort_values(kind="stable").index:  # those with no date come last
         profile = profiles[file]
-        environment, series = profile.environment, _series(profile)
-        label = environment.get("label") or environment.get("commit") or file.removesuffix(".json")
-        row = {"series": series, "label": str(label), "date": dates[file]}
-        row |= {figure: profile.summary[figure] for figure in STEPS} | {
-            "p10_ms": _judged_ms(profile)
+        series, commit = _series(profile), profile.environment.get("commit") or ""
+        row = {
+            "series": series,
+            "label": str(profile.environment.get("label") or commit or file.removesuffix(".json")),
+            "date": dates[file],
+            **{figure: profile.summary[figure] for figure in STEPS},
+            "p10_ms": _judged_ms(profile),
+            **_moves(profile, last.get(series, profile)),
+            "times": profile.origin,
+            "commit": commit,
+            "file": file,
         }
-        row |= _moves(profile, last.get(series))
-        rows.append(
-            row
-            | {
-                "times": profile.origin,
-                "commit": environment.get("commit") or "",
-                "file": file,
-            }
-        )
+        rows.append(row)
         last[series] = profile
     return pd.DataFrame(rows)
 
@@ -52,38 +49,37 @@ def _date(profile: Tables) -> pd.Timestamp:
 
 
 def _judged_ms(profile: Tables) -> float:
-    """The level at which the gate reads the samples. A median can rise while this falls."""
-    if profile.summary["estimated"]:
+    """The level at which a check reads the samples. A median can rise while this falls."""
+    if profile.origin == ESTIMATE:
         return NAN
-    scale = 1.0 if profile.untraced else scales(profile.measurement.trace)[0]
-    level = gate_timing.Level.of(gate_timing.samples(profile)).value
-    return scale * level if level else NAN
+    scale = 1.0 if profile.untraced else scales(profile.measurement.trace).ms
+    return scale * run_level(profile).value or NAN
 
 
 def _series(profile: Tables) -> str:
-    recipe = profile.measurement.recipe
-    source = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}.get(profile.origin, "")
-    return profile.title + f" · {variants.name_of(recipe)}" * bool(recipe.base) + source
+    recipe, name = profile.measurement.recipe, profile.title
+    if recipe.base:
+        name += f" · {variants.name_of(recipe)}"
+    return name + _SOURCES.get(profile.origin, "")
 
 
-def _moves(new: Tables, old: Tables | None) -> dict[str, Any]:
-    worse: list[str] = []
-    better: list[str] = []
-    layers: list[str] = []
-    other_machine = old is not None and old.clock != new.clock
-    if old is not None:
-        directions = (worse, Changes(new, old)), (better, Changes(old, new))
-        for figure, step in STEPS.items():
-            if figure == "et_ms" and (other_machine or new.unit != "ms"):
-                continue
-            for found, changes in directions:
-                try:
-                    change = changes.of(figure)
-                except EtprofError:  # one of the two lacks this figure
-                    break
-                if change.exceeds(step):
-                    found.append(figure)
-                    layers += [layer for layer, part in change.layers.items() if part > 0][:1]
-                    break
-    moved = {"worse": tuple(worse), "better": tuple(better), "layers": tuple(dict.fromkeys(layers))}
-    return moved | {"other_machine": other_machine}
+def _moves(new: Tables, old: Tables) -> Cells:
+    """Which figures moved, and in which layers. The first of a series is its own `old`."""
+    other_machine = old.clock != new.clock
+    figures = [] if old is new else list(STEPS)
+    moved: dict[str, list[str]] = {"worse": [], "better": [], "layers": []}
+    directions = {"worse": Changes(new, old), "better": Changes(old, new)}
+    for figure in figures:
+        if figure == "et_ms" and (other_machine or new.unit != "ms"):
+            continue
+        for direction, changes in directions.items():
+            try:
+                change = changes.of(figure)
+            except EtprofError:  # one of the two lacks this figure
+                break
+            if change.exceeds(STEPS[figure]):
+                moved[direction].append(figure)
+                moved["layers"] += [layer for layer, part in change.layers.items() if part > 0][:1]
+                break
+    cells: Cells = {column: tuple(dict.fromkeys(names)) for column, names in moved.items()}
+    return cells | {"other_machine": other_machine}

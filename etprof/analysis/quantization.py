@@ -1,33 +1,33 @@
 """The table of quantized tensors."""
 
-import math
 from collections import defaultdict
 
 import pandas as pd
 
 from etprof.analysis.attribution import Attribution
-from etprof.analysis.layers import frame
+from etprof.analysis.layers import NAN, frame
 from etprof.records.measurement import Measurement
 
 _BLANK = {
     **dict.fromkeys(["layer", "module", "tensor"], ""),
-    **{
-        "scale": math.nan,
-        "zero_point": 0,
-        "low": math.nan,
-        "high": math.nan,
-        "levels_used": 0,
-        "levels": 0,
-    },
-    **{"clipped_pct": math.nan, "shares_with": (), "joins": ()},
-    **dict.fromkeys(
-        ["seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db", "bulk", "bulk_sqnr_db"], math.nan
-    ),
-    **dict.fromkeys(["readers", "histogram"], ()),
+    "scale": NAN,
+    "zero_point": 0,
+    "low": NAN,
+    "high": NAN,
+    "levels_used": 0,
+    "levels": 0,
+    "clipped_pct": NAN,
+    "shares_with": (),
+    "joins": (),
+    **dict.fromkeys(["seen_low", "seen_high", "sqnr_db", "unclipped_sqnr_db"], NAN),
+    "bulk": NAN,
+    "bulk_sqnr_db": NAN,
+    "readers": (),
+    "histogram": (),
 }
 
 
-def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
+def quantization_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     modules = {call.id: call.module for call in measurement.calls}
 
     def layers(calls: tuple[str, ...]) -> tuple[str, ...]:
@@ -40,19 +40,17 @@ def table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
     rows = []
     for name, tensor in zip(names, measurement.quantization):
         layer = name if tensor.call else ""
-        others = tuple(other for other in dict.fromkeys(sharing[tensor.group]) if other != name)
-        rows.append(
-            {column: value for column, value in vars(tensor).items() if column in _BLANK}
-            | {
-                "layer": layer,
-                "module": modules.get(layer, ""),
-                "tensor": name,
-                "clipped_pct": 100 * tensor.clipped,
-            }
-            | {
-                "shares_with": others,
-                "joins": layers(tensor.joins),
-                "readers": layers(tensor.readers),
-            }
-        )
+        row = {column: value for column, value in vars(tensor).items() if column in _BLANK}
+        row |= {
+            "layer": layer,
+            "module": modules.get(layer, ""),
+            "tensor": name,
+            "clipped_pct": 100 * tensor.clipped,
+            "shares_with": tuple(
+                other for other in dict.fromkeys(sharing[tensor.group]) if other != name
+            ),
+            "joins": layers(tensor.joins),
+            "readers": layers(tensor.readers),
+        }
+        rows.append(row)
     return frame(rows, _BLANK)

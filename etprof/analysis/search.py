@@ -1,4 +1,7 @@
-"""Which modules to keep in float. Works on any function from a set of quantized modules to the output's SQNR."""
+"""Which modules to keep in float.
+
+The search works on any function from a set of quantized modules to the output's SQNR.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +20,10 @@ def _lineage(module: str) -> list[str]:
 
 
 class Search:
-    """`modules` are those with quantized operators of their own. Keeping one in float keeps all under it too."""
+    """`modules` are those with quantized operators of their own.
+
+    Keeping one in float keeps all under it too.
+    """
 
     def __init__(
         self,
@@ -27,48 +33,41 @@ class Search:
     ) -> None:
         self._modules, self._sqnr = frozenset(modules), cache(simulate)
         self._order = list(modules)
-        self._under: dict[str, set[str]] = defaultdict(
-            set
-        )  # of `modules`, by each one and each of its ancestors
+        # Those of `modules` that lie under each one of them, and under each of its ancestors.
+        self._under: dict[str, set[str]] = defaultdict(set)
         for module in modules:
             for ancestor in _lineage(module):
                 self._under[ancestor].add(module)
         self._macs: Counter[str] = Counter()
         for call in calls:
-            self._macs[call.module] += int(call.macs) if call.macs > 0 else 0
+            if call.macs > 0:
+                self._macs[call.module] += int(call.macs)
 
     def sensitivity(self) -> tuple[Sensitivity, ...]:
         """For every module that holds something quantized, the most gain first."""
-        # The root has a row only for operators of its own.
-        names = dict.fromkeys(
-            name for module in self._order for name in _lineage(module)[1:] or [""]
-        )
+        names = []
+        for module in self._order:
+            names += _lineage(module)[1:] or [""]  # the root has a row only for its own operators
         macs: Counter[str] = Counter()
         for module, count in self._macs.items():
             macs.update(dict.fromkeys(_lineage(module), count))
         start, rows = self._sqnr(self._modules), []
-        for name in names:
+        for name in dict.fromkeys(names):
             under = frozenset(self._under[name])
             kept = self._sqnr(self._modules - under)
-            rows.append(
-                Sensitivity(
-                    name,
-                    self._sqnr(under),
-                    kept,
-                    kept - start if kept != start else 0.0,
-                    macs[name],
-                )
-            )
+            gain = kept - start if kept != start else 0.0  # infinity less infinity is no gain
+            rows.append(Sensitivity(name, self._sqnr(under), kept, gain, macs[name]))
         return tuple(sorted(rows, key=lambda row: (-row.gain_db, row.alone_sqnr_db)))
 
     def cheapest(self, target_db: float) -> list[Trial]:
-        """The steps from all in float to the most that can be quantized within the target; the last is the answer.
+        """The steps from all in float to the most that can be quantized within the target.
 
-        Modules are quantized in order of the noise that they add for the MACs that they bring. Going this way round
-        finds faults that hide each other: with two ruinous blocks, keeping either one in float gains nothing.
+        The last step is the answer. Modules are quantized in order of the noise that they add for
+        the MACs that they bring. Going this way round finds faults that hide each other: with two
+        ruinous blocks, keeping either one in float gains nothing.
         """
         if self._sqnr(self._modules) >= target_db:
-            return [self.trial(self._modules)]
+            return [self.everything()]
 
         def price(module: str) -> float:
             alone = max(min(self._sqnr(frozenset([module])), _BOUND_DB), -_BOUND_DB)
@@ -85,9 +84,8 @@ class Search:
 
     def trial(self, quantized: frozenset[str]) -> Trial:
         kept = self._modules - quantized
-        in_float, whole = (
-            sum(self._macs[module] for module in each) for each in (kept, self._modules)
-        )
+        in_float = sum(self._macs[module] for module in kept)
+        whole = sum(self._macs[module] for module in self._modules)
         return Trial(self._shortest(kept), 100 * in_float / (whole or 1), self._sqnr(quantized))
 
     def everything(self) -> Trial:
@@ -96,9 +94,8 @@ class Search:
     def _shortest(self, kept: frozenset[str]) -> tuple[str, ...]:
         """The same set in few names: a block stands for its parts if all of them are kept."""
         blocks = {name for name, under in self._under.items() if len(under) > 1 and under <= kept}
-        modules = (module for module in self._order if module in kept)
-        return tuple(
-            dict.fromkeys(
-                next((up for up in _lineage(each) if up in blocks), each) for each in modules
-            )
-        )
+
+        def outermost(module: str) -> str:
+            return next((name for name in _lineage(module) if name in blocks), module)
+
+        return tuple(dict.fromkeys(outermost(module) for module in self._order if module in kept))

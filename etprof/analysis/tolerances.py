@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -14,63 +14,69 @@ _STAGE = "Judging the tolerances"
 
 
 def tolerances(profile: Tables, *, atol: float, rtol: float) -> pd.DataFrame:
-    """For each output: whether the `atol` and `rtol` of a test could be tightened, and a pair that passes.
+    """For each output: whether a test's tolerances could be tightened, and a pair that passes.
 
-    The pair passes `torch.testing.assert_close(actual, reference)` on the profile's samples, with a margin of 25%.
-    Where `can_tighten` is true, neither of its numbers is above the present one.
+    The pair passes `torch.testing.assert_close(actual, reference)` on the profile's samples, with
+    a margin of 25%. Where `can_tighten` is true, neither of its numbers is above the present one.
+
+    Args:
+        profile: A profile with errors, from `etprof.profile` or `etprof.load`.
+        atol: The absolute tolerance that the test has now.
+        rtol: The relative tolerance that the test has now.
+
+    Example:
+        etprof.tolerances(profile, atol=1e-3, rtol=1e-3)["advice"]
     """
     for name, value in (("atol", atol), ("rtol", rtol)):
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf:
             raise EtprofError(_STAGE, f"{name} is {value!r}", "a finite number from 0")
     if not isinstance(profile, Tables):
-        raise EtprofError(
-            _STAGE,
-            f"it takes a profile, not a {type(profile).__name__}",
-            "etprof.profile or etprof.load",
-        )
+        cause = f"it takes a profile, not a {type(profile).__name__}"
+        raise EtprofError(_STAGE, cause, "etprof.profile or etprof.load")
     if not profile.measurement.outputs:
         raise EtprofError(_STAGE, "this profile has no errors", "profile with the float model")
-    rows = [
-        {"output": each.name} | _judged(each.metrics, atol, rtol)
-        for each in profile.measurement.outputs
-    ]
-    return pd.DataFrame(rows).set_index("output")
+    rows = {each.name: _judge(each.metrics, atol, rtol) for each in profile.measurement.outputs}
+    return pd.DataFrame(rows.values(), pd.Index(rows, name="output"))
 
 
-def _judged(metrics: dict[str, float], atol: float, rtol: float) -> dict[str, Any]:
+class _Judgement(NamedTuple):
+    can_tighten: bool
+    atol: float
+    rtol: float
+    advice: str
+
+
+def _judge(metrics: dict[str, float], atol: float, rtol: float) -> _Judgement:
     safe_atol, safe_rtol = metrics.get("atol", math.nan), metrics.get("rtol", math.nan)
     if math.isnan(safe_atol + safe_rtol):
-        advice = "No tolerance can be suggested: the output is empty, or has NaN or infinity on one side only."
-        return {"can_tighten": False, "atol": math.nan, "rtol": math.nan, "advice": advice}
-    # The suggested pair passes, and so does the largest error as atol alone. So does every pair between those two.
+        advice = (
+            "No tolerance can be suggested: the output is empty, or has NaN or infinity on one "
+            "side only."
+        )
+        return _Judgement(False, math.nan, math.nan, advice)
+
+    # The suggested pair passes, and so does the largest error as atol alone. So does every pair
+    # between those two.
     weight = min(rtol / safe_rtol, 1) if safe_rtol else 1
-    least = (
-        weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"],
-        min(rtol, safe_rtol),
-    )
-    pair = tuple(map(_rounded_up, least))
-    if least[0] > atol:
-        pair = _rounded_up(safe_atol), _rounded_up(safe_rtol)
-        advice = "The present pair may fail, or has little margin. atol={:g}, rtol={:g} passes."
-        return {
-            "can_tighten": False,
-            "atol": pair[0],
-            "rtol": pair[1],
-            "advice": advice.format(*pair),
-        }
-    pair = min(pair[0], atol), min(pair[1], rtol)
-    tighter = pair != (atol, rtol)
-    advice = (
-        "Tighten to atol={:g}, rtol={:g}.".format(*pair)
-        if tighter
-        else "The present pair is as tight as is safe."
-    )
-    return {"can_tighten": tighter, "atol": pair[0], "rtol": pair[1], "advice": advice}
+    least_atol = weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"]
+    if least_atol > atol:
+        atol, rtol = _round_up(safe_atol), _round_up(safe_rtol)
+        advice = (
+            f"The present pair may fail, or has little margin. atol={atol:g}, rtol={rtol:g} passes."
+        )
+        return _Judgement(False, atol, rtol, advice)
+
+    new_atol, new_rtol = min(_round_up(least_atol), atol), min(_round_up(safe_rtol), rtol)
+    if (new_atol, new_rtol) == (atol, rtol):
+        return _Judgement(False, atol, rtol, "The present pair is as tight as is safe.")
+    advice = f"Tighten to atol={new_atol:g}, rtol={new_rtol:g}."
+    return _Judgement(True, new_atol, new_rtol, advice)
 
 
-def _rounded_up(value: float) -> float:
+def _round_up(value: float) -> float:
     """To two digits, which people can copy."""
     near = float(f"{value:.1e}")
-    return (
-        near if near >= value else float(f"{near + 10 ** (math.floor(math.log10(value)) - 1):.1e}")
-    )
+    if near >= value:
+        return near
+    last_digit = 10 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{near + last_digit:.1e}")

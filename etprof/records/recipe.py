@@ -1,56 +1,73 @@
 """How a model is to be built."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-CUSTOM = "custom"
+CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the user's own
+DEFAULT_BACKEND = "xnnpack"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A base recipe's name or a PT2E `Quantizer`, a backend, the modules kept in float, and options.
+    """How to build a model: what every `recipe=` takes where a name is not enough.
 
     `base` and `backend` may be left out: the call's own `backend`, then the defaults, fill them in.
+
+    Args:
+        base: "fp32", "fp16", "int8", "int8-per-tensor", "int8-dynamic" or "8da4w"; or a PT2E
+            `Quantizer` of your own.
+        backend: A backend's name, such as "xnnpack", "portable" or "ethos-u55-128"; or a list of
+            partitioners of your own.
+        keep_float: The modules that stay in float32, each with all under it. "" is the whole model.
+        options: Settings of the recipe or the backend, such as `channels_last`.
+            docs/reference.md lists them.
+
+    Example:
+        etprof.profile(model, x, recipe=etprof.Recipe("int8", keep_float=["head"]))
     """
 
+    # The types of a quantizer and of a partitioner are torch's, and a record opens without torch.
     base: Any = None
     backend: Any = None
     keep_float: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        kept: Iterable[str] = (
-            (self.keep_float,) if isinstance(self.keep_float, str) else self.keep_float
-        )
+        kept = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
         object.__setattr__(self, "keep_float", tuple(kept))
 
     def keeps(self, module: str) -> bool:
+        """Whether the module of this name stays in float, as in `recipe.keeps("head.0")`."""
         return any(inside(module, kept) for kept in self.keep_float)
 
     def named(self) -> "Recipe":
         """This recipe as a file can hold it: a user's quantizer or partitioners become "custom"."""
-        base, backend = (
-            p if isinstance(p, str | None) else CUSTOM for p in (self.base, self.backend)
-        )
-        return replace(self, base=base, backend=backend)
+        return replace(self, base=_name(self.base), backend=_name(self.backend))
 
     def to_json(self) -> str:
+        """The fields of `named()`, as a JSON object."""
         return json.dumps(vars(self.named()))
 
     @property
     def label(self) -> str:
-        named, kept = self.named(), len(self.keep_float)
-        return (named.base or "unknown recipe") + (
-            f", {kept} module{'s' * (kept > 1)} in float" if kept else ""
-        )
+        """A few words for a title, as in "int8, 2 modules in float"."""
+        base, kept = _name(self.base) or "unknown recipe", len(self.keep_float)
+        if not kept:
+            return base
+        return f"{base}, {kept} {'module' if kept == 1 else 'modules'} in float"
 
     def __repr__(self) -> str:
-        given = "".join(
-            f", {name}={value!r}" for name, value in vars(self).items() if value and name != "base"
-        )
-        return f"etprof.Recipe({self.base!r}{given})"
+        arguments = [repr(self.base)]
+        for name, value in vars(self).items():
+            if value and name != "base":
+                arguments.append(f"{name}={value!r}")
+        return f"etprof.Recipe({', '.join(arguments)})"
+
+
+def _name(part: object) -> str | None:
+    return part if isinstance(part, str | None) else CUSTOM
 
 
 def inside(module: str, ancestor: str) -> bool:

@@ -1,4 +1,4 @@
-"""The verdict of `etprof.check`."""
+"""The result of `etprof.check`."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,25 +10,29 @@ from etprof.analysis.check.changes import Change
 _COLUMNS = ["baseline", "new", "change", "noise"]
 
 
-class Verdict:
-    """True if every limit held. Its text says what changed, and in which layers."""
+class CheckResult:
+    """True if every limit held. Its text says what changed, and in which layers.
+
+    `passed` is that truth as a bool, and `notes` says what makes the result less sure.
+    """
 
     def __init__(self, judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> None:
-        self._judged = sorted(judged, key=lambda each: not each[0].exceeds(each[1]))
+        self._judged = sorted(judged, key=lambda pair: not Change.exceeds(*pair))  # failures first
         self.passed = not any(change.exceeds(limit) for change, limit in judged)
         self.notes = [*notes, *(change.remark for change, _ in judged if change.remark)]
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """One row a limit, those that failed first. `change` is positive for the worse, in dB or percent."""
-        rows = [
-            {column: getattr(change, column) for column in _COLUMNS}
-            | {"limit": limit, "passed": not change.exceeds(limit)}
-            for change, limit in self._judged
-        ]
-        return pd.DataFrame(
-            rows, pd.Index([change.figure for change, _ in self._judged], name="figure")
-        )
+        """One row a limit, those that failed first.
+
+        `change` is positive for the worse, in dB for SQNR and else in percent.
+        """
+        rows = []
+        for change, limit in self._judged:
+            row = {column: getattr(change, column) for column in _COLUMNS}
+            rows.append(row | {"limit": limit, "passed": not change.exceeds(limit)})
+        figures = [change.figure for change, _ in self._judged]
+        return pd.DataFrame(rows, pd.Index(figures, name="figure"))
 
     @cached_property
     def layers(self) -> pd.DataFrame:
@@ -41,6 +45,7 @@ class Verdict:
         return pd.DataFrame(rows, columns=["layer", "figure", "change"])
 
     def raise_if_failed(self) -> None:
+        """Raise an `AssertionError` with this result's text, unless every limit held."""
         __tracebackhide__ = True  # pytest then points at the caller
         if not self.passed:
             raise AssertionError(str(self))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.comparison.variants import check_names
@@ -11,6 +11,8 @@ from etprof.formats import files, saved
 from etprof.results.profile import Profile
 
 if TYPE_CHECKING:
+    from ipywidgets import Widget
+
     from etprof.views.comparison.plots import Plots
 
 
@@ -19,31 +21,36 @@ def profile_of(given: Profile | files.FilePath) -> Profile:
     if isinstance(given, Profile):
         return given
     if isinstance(given, Comparison):
-        raise EtprofError(
-            "Reading the arguments",
-            "a comparison is not one profile",
-            'one variant: comparison["int8"]',
-        )
+        advice = 'one variant: comparison["int8"]'
+        raise EtprofError("Reading the arguments", "a comparison is not one profile", advice)
     document = saved.read(given)
     if document.kind != "profile" or "" not in document.profiles:
-        raise files.refusal(
-            given, "it does not hold one profile", 'save one variant: comparison["int8"].save(...)'
-        )
+        advice = 'save one variant: comparison["int8"].save(...)'
+        raise files.refusal(given, "it does not hold one profile", advice)
     return Profile.restored(document.profiles[""], given)
 
 
 class Comparison(ComparisonTables):
-    """Named profiles, or paths of saved ones. An `EtprofError` stands for a variant that failed."""
+    """Several profiles side by side. `comparison[name]` is one of them.
+
+    Args:
+        variants: By name, a profile or the path of a saved one. An `EtprofError` stands for a
+            variant that failed. The first that did not fail is the baseline.
+
+    Example:
+        etprof.Comparison({"before": "main.json", "after": etprof.profile(model, x)}).table
+    """
 
     def __init__(self, variants: Mapping[str, Profile | files.FilePath | EtprofError]) -> None:
         advice = 'a mapping from names to profiles, as in Comparison({"before": a, "after": b})'
         if not isinstance(variants, Mapping):
-            raise EtprofError(
-                "Reading the arguments", f"the variants are a {type(variants).__name__}", advice
-            )
+            cause = f"the variants are a {type(variants).__name__}"
+            raise EtprofError("Reading the arguments", cause, advice)
         check_names(variants, "variants", advice)
         self._profiles = {
-            name: profile_of(v) for name, v in variants.items() if not isinstance(v, EtprofError)
+            name: profile_of(each)
+            for name, each in variants.items()
+            if not isinstance(each, EtprofError)
         }
         super().__init__(
             {name: self._profiles.get(name) or str(each) for name, each in variants.items()}
@@ -53,9 +60,8 @@ class Comparison(ComparisonTables):
         if name in self.failures:
             raise EtprofError(f"The variant {name!r}", self.failures[name])
         if name not in self._profiles:
-            raise EtprofError(
-                "Finding the variant", f"there is no {name!r}", f"one of {list(self.variants)}"
-            )
+            advice = f"one of {list(self.variants)}"
+            raise EtprofError("Finding the variant", f"there is no {name!r}", advice)
         return self._profiles[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -65,7 +71,10 @@ class Comparison(ComparisonTables):
         return len(self.variants)
 
     def save(self, path: files.FilePath) -> Path:
-        """Write every variant's raw samples as one JSON file, which `etprof.load` reads."""
+        """Write every variant's raw samples as JSON to `path`, and return that path.
+
+        After `comparison.save("recipes.json")`, `etprof.load("recipes.json")` reads it again.
+        """
         entries = {name: profile.entry_for(path) for name, profile in self._profiles.items()}
         document = saved.Document(
             "etprof", saved.VERSION, "comparison", entries, self.failures, tuple(self.variants)
@@ -74,34 +83,41 @@ class Comparison(ComparisonTables):
 
     @classmethod
     def restored(cls, document: saved.Document, path: files.FilePath) -> "Comparison":
-        """The inverse of `save`."""
+        """The comparison in `document`, which was read from `path`. Use `etprof.load`."""
         with files.reading(path, "save the result again"):
-            found: dict[str, Any] = {
+            found: dict[str, Profile | EtprofError] = {
                 name: Profile.restored(entry, path) for name, entry in document.profiles.items()
             }
-            found |= {name: _Saved("", cause) for name, cause in document.failures.items()}
+            found |= {name: _SavedFailure("", cause) for name, cause in document.failures.items()}
             return cls({name: found[name] for name in document.order} | found)
 
     @property
     def plot(self) -> "Plots":
+        """The matplotlib plots. Each method returns a `Figure`."""
         from etprof.views.comparison.plots import Plots
 
         return Plots(self)
 
-    def explore(self) -> Any:
-        """The ipywidgets explorer: the overview, the layers that differ, and each variant's own explorer."""
+    def explore(self) -> "Widget":
+        """A widget for Jupyter: the overview, the layers that differ, and each variant's own."""
         from etprof.views.comparison import explorer
 
         return explorer.explore(self, lambda name: self[name].explore())
 
     def to_html(self, path: files.FilePath) -> Path:
-        """Write the report: one file that needs neither a network nor Python."""
+        """Write the report to `path`, as in `to_html("recipes.html")`, and return that path.
+
+        It is one file that needs neither a network nor Python.
+        """
         from etprof.views.comparison import report
 
         return files.write_text(path, report.page(self), report.SIGNATURE)
 
     def to_markdown(self, path: files.FilePath | None = None) -> str:
-        """The table and the largest per-layer differences, for a pull request. Also written to `path`, if given."""
+        """The table and the largest per-layer differences, for a pull request.
+
+        The text is also written to `path`, if that is given, as in `to_markdown("comment.md")`.
+        """
         from etprof.views.comparison import text
 
         content = text.markdown(self)
@@ -120,7 +136,7 @@ class Comparison(ComparisonTables):
         return report.cell(self)
 
 
-class _Saved(EtprofError):
+class _SavedFailure(EtprofError):
     """A file holds a failure's whole message."""
 
     def __str__(self) -> str:

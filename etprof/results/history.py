@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from etprof.analysis.history import table
+from etprof.analysis.history import history_table
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
 from etprof.results.profile import Profile
@@ -15,21 +15,29 @@ if TYPE_CHECKING:
 
 
 class History:
-    """`table` has a row for each saved profile, oldest first. `notes` names the files that were left out."""
+    """Saved profiles over time.
+
+    `table` has a row for each, oldest first, and says which figures got `worse` or `better` than
+    in the row before it in its `series`. `notes` names the files that were left out.
+    """
 
     def __init__(self, table: pd.DataFrame, notes: list[str]) -> None:
         self.table, self.notes = table, notes
 
     def plot(self, series: str | None = None) -> "Figure":
-        """Time, error and size by commit or label, with a mark where one moved. `series` picks one from `table`."""
+        """Time, error and size by commit or label, with a mark where one moved.
+
+        `series` picks one value of the table's `series` column, as in `plot("Net · int8")`. By
+        default all are drawn.
+        """
         from etprof.views.comparison import history_plot
 
+        if series is None:
+            return history_plot.plot(self.table)
         names = list(self.table["series"].unique())
-        if series is not None and series not in names:
+        if series not in names:
             raise EtprofError("Plotting", f"there is no series {series!r}", f"one of {names}")
-        return history_plot.plot(
-            self.table if series is None else self.table[self.table["series"] == series]
-        )
+        return history_plot.plot(self.table[self.table["series"] == series])
 
     def __repr__(self) -> str:
         from etprof.views.comparison import history
@@ -38,7 +46,15 @@ class History:
 
 
 def history(folder: files.FilePath) -> History:
-    """The profiles and comparisons saved as .json files in `folder`. Needs neither torch nor executorch."""
+    """How time, error and size moved over saved results. Needs neither torch nor executorch.
+
+    Args:
+        folder: Holds the .json files that `save` wrote, of profiles or of comparisons.
+
+    Example:
+        etprof.profile(model, x).save("profiles/today.json", label="wider stem")
+        etprof.history("profiles").plot()
+    """
     advice = "a folder of files written by profile.save()"
     if not isinstance(folder, str | Path) or not Path(folder).expanduser().is_dir():
         raise EtprofError("Reading the history", f"{folder} is not a folder", advice)
@@ -46,13 +62,11 @@ def history(folder: files.FilePath) -> History:
     for file in sorted(Path(folder).expanduser().glob("*.json")):
         try:
             for variant, entry in saved.read(file).profiles.items():
-                profiles[file.name + f": {variant}" * bool(variant)] = Profile.restored(entry, file)
+                name = f"{file.name}: {variant}" if variant else file.name
+                profiles[name] = Profile.restored(entry, file)
         except EtprofError as error:
             notes.append(f"{file.name} was left out: {error.cause.splitlines()[0]}")
     if not profiles:
-        raise EtprofError(
-            "Reading the history",
-            " ".join([f"{folder} holds no saved profile.", *notes[:3]]),
-            advice,
-        )
-    return History(table(profiles), notes)
+        cause = " ".join([f"{folder} holds no saved profile.", *notes[:3]])
+        raise EtprofError("Reading the history", cause, advice)
+    return History(history_table(profiles), notes)

@@ -14,11 +14,25 @@ from etprof.records.measurement import ESTIMATE, Measurement
 from etprof.records.recipe import Recipe
 
 if TYPE_CHECKING:
+    from executorch.devtools import Inspector
+    from ipywidgets import Widget
+
     from etprof.views.plots import Plots
+
+_TABLES_TO_CHECK = ("summary", "findings", "memory", "quantization", "outputs", "notes")
 
 
 class Profile(Tables):
-    """The layer table of one program, and every view of it. docs/reference.md lists the members."""
+    """The layer table of one program, and every view of it.
+
+    `etprof.profile`, `inspect`, `tune` and `load` return one. Start with `summary`, `findings` and
+    `layers`; docs/reference.md defines every column. `measurement` holds the raw samples, and
+    `artifacts` the paths of the .pte, the ETRecord and the dump.
+
+    Example:
+        profile = etprof.profile(model, x, recipe="int8")
+        profile.layers.nlargest(5, "et_ms")
+    """
 
     def __init__(self, measurement: Measurement, artifacts: Artifacts | None = None) -> None:
         super().__init__(measurement)
@@ -26,72 +40,78 @@ class Profile(Tables):
 
     @property
     def recipe(self) -> Recipe:
-        """What was built. Passed back to `profile` with the same calibration, it builds the same program."""
+        """What was built. With the same calibration, `etprof.profile` builds it again from this."""
         return self.artifacts.recipe or self.measurement.recipe
 
     @cached_property
-    def inspector(self) -> Any:
-        """The stock `Inspector` over this profile's files. It evaluates text in an ETRecord: trust the file first."""
+    def inspector(self) -> "Inspector":
+        """ExecuTorch's own `Inspector` over this profile's files.
+
+        It evaluates text in an ETRecord, so trust the file first.
+        """
         purpose, artifacts = "Opening the Inspector", self.artifacts
-        trace = self.measurement.board or self.measurement.trace
         dump = artifacts.need("etdump", purpose, "run the program, or pass a dump to with_etdump")
         optional = {
-            name: artifacts.need(name, purpose, "")
-            for name in {"etrecord", "debug_buffer"} & {*artifacts.paths()}
+            name: str(artifacts.need(name, purpose, ""))
+            for name in ("etrecord", "debug_buffer")
+            if name in artifacts.paths()
         }
-        with stage(
-            purpose, "use this profile's own tables: the stock Inspector cannot read every program"
-        ):
+        trace = self.measurement.board or self.measurement.trace
+        advice = "use this profile's own tables: the stock Inspector cannot read every program"
+        with stage(purpose, advice):
             from executorch.devtools.inspector import Inspector, TimeScale
 
-            cycles = trace is not None and trace.unit == "cycles"
+            if trace and trace.unit == "cycles":
+                source = target = TimeScale.CYCLES
+            else:
+                source, target = TimeScale(trace.tick if trace else "ns"), TimeScale.MS
             return Inspector(
                 etdump_path=str(dump),
-                etrecord=str(optional["etrecord"]) if "etrecord" in optional else None,
-                debug_buffer_path=str(optional["debug_buffer"])
-                if "debug_buffer" in optional
-                else None,
-                source_time_scale=TimeScale.CYCLES
-                if cycles
-                else TimeScale(trace.tick if trace else "ns"),
-                target_time_scale=TimeScale.CYCLES if cycles else TimeScale.MS,
+                etrecord=optional.get("etrecord"),
+                debug_buffer_path=optional.get("debug_buffer"),
+                source_time_scale=source,
+                target_time_scale=target,
             )
 
     def tensors(self, layer: str) -> tensors.Pair:
-        """The float model's and the runtime's output of a layer on the first sample, as numpy arrays."""
+        """The float model's and the runtime's output of a layer on the first sample, in numpy.
+
+        `layer` is whatever `layer_of` takes, as in `reference, actual = profile.tensors("stem")`.
+        """
         row, purpose = self.layer_of(layer), "Reading the layer's tensors"
-        file = self.artifacts.need(
-            "tensors", purpose, "profile with the float model; `notes` says what was skipped"
-        )
+        advice = "profile with the float model; `notes` says what was skipped"
+        file = self.artifacts.need("tensors", purpose, advice)
         pair = tensors.read(file, self.attribution.groups.get(row, [row])[-1])
         if pair is None:
-            raise EtprofError(
-                purpose, f"none were captured for {row!r}", "a layer that has a value in `sqnr_db`"
-            )
+            advice = "a layer that has a value in `sqnr_db`"
+            raise EtprofError(purpose, f"none were captured for {row!r}", advice)
         return pair
 
     def with_etdump(
         self, path: files.FilePath, *, time_unit: str | None = None, clock_hz: float | None = None
     ) -> "Profile":
-        """This profile with a device's times in place of the host's, or beside an estimate.
+        """A new profile with a device's times in place of the host's, or beside an estimate.
 
-        `time_unit` is "ns" by default, and "cycles" beside an estimate, since that is what an NPU's board counts.
+        Args:
+            path: The ETDump that the device wrote for this profile's .pte.
+            time_unit: What the dump counts: "ns", "us", "ms", "s" or "cycles". By default "ns",
+                and "cycles" beside an estimate, since that is what an NPU's board counts.
+            clock_hz: The device's clock, to turn cycles into milliseconds.
+
+        Example:
+            on_phone = profile.with_etdump("phone.etdp")
         """
-        measurement = self.measurement
-        estimated = measurement.trace is not None and measurement.trace.origin == ESTIMATE
+        measurement, estimated = self.measurement, self.origin == ESTIMATE
         trace = etdump.read(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
         belonging.check_dump(trace, measurement.method, measurement.links)
         if estimated:
             measurement = replace(measurement, board=trace)
         else:
-            timings = {
-                side: samples for side, samples in measurement.timings.items() if side != "et"
-            }
+            timings = dict(measurement.timings)
+            timings.pop("et", None)
             measurement = replace(measurement, trace=trace, timings=timings)
-        return Profile(
-            measurement,
-            replace(self.artifacts, etdump=files.existing(path).resolve(), debug_buffer=None),
-        )
+        dump = files.existing(path).resolve()
+        return Profile(measurement, replace(self.artifacts, etdump=dump, debug_buffer=None))
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""
@@ -100,59 +120,71 @@ class Profile(Tables):
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Profile":
-        """The inverse of `entry_for`. The tables are built now, so that a damaged file fails here and not later."""
+        """The profile in `entry`, which was read from `path`. Use `etprof.load`."""
         folder = Path(path).expanduser().resolve().parent
         with files.reading(path, "save the result again"):
             paths: dict[str, Any] = {
                 name: (folder / file).resolve() for name, file in entry.files.items()
             }
             profile = cls(entry.measurement, Artifacts(**paths))
-            _ = (
-                profile.summary,
-                profile.findings,
-                profile.memory,
-                profile.quantization,
-                profile.outputs,
-                profile.notes,
-            )
+            for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
+                getattr(profile, table)
         return profile
 
     def save(self, path: files.FilePath, *, label: str | None = None) -> Path:
-        """Write the raw samples and the environment as JSON, which `etprof.load` reads. `label` is for a history."""
+        """Write the raw samples and the environment as JSON, and return the file's path.
+
+        Args:
+            path: The file, which `etprof.load` reads without torch.
+            label: What `etprof.history` calls this profile. By default, its commit.
+
+        Example:
+            profile.save("baseline.json", label="v1.2")
+        """
         entry = self.entry_for(path)
         if label is not None:
-            labelled = replace(
-                self.measurement, environment=self.environment | {"label": str(label)}
-            )
-            entry = replace(entry, measurement=labelled)
+            environment = self.environment | {"label": str(label)}
+            entry = replace(entry, measurement=replace(self.measurement, environment=environment))
         return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": entry}))
 
     @property
     def plot(self) -> "Plots":
+        """The matplotlib plots. Each method returns a `Figure`."""
         from etprof.views.plots import Plots
 
         return Plots(self)
 
-    def explore(self) -> Any:
-        """The ipywidgets explorer."""
+    def explore(self) -> "Widget":
+        """A widget for Jupyter, to search and sort the layers and to look into each."""
         from etprof.views import explorer
 
         return explorer.explore(self, self.tensors)
 
     def to_html(self, path: files.FilePath) -> Path:
-        """Write the report: one file that needs neither a network nor Python."""
+        """Write the report to `path`, as in `to_html("report.html")`, and return that path.
+
+        It is one file that needs neither a network nor Python.
+        """
         from etprof.views import report
 
         return files.write_text(path, report.page(self), report.SIGNATURE)
 
     def to_chrome_trace(self, path: files.FilePath) -> Path:
-        """Write a trace that Perfetto opens."""
+        """Write a trace that Perfetto opens to `path`, as in `to_chrome_trace("trace.json")`."""
         from etprof.views import chrome_trace
 
         return files.write_text(path, chrome_trace.render(self), chrome_trace.SIGNATURE)
 
     def to_csv(self, path: files.FilePath, table: str = "layers") -> Path:
-        """Write one table, with names that stay text in a spreadsheet."""
+        """Write one table as CSV, with names that stay text in a spreadsheet.
+
+        Args:
+            path: The file, which is also returned.
+            table: The name of one of this profile's tables, such as "kernels" or "findings".
+
+        Example:
+            profile.to_csv("kernels.csv", "kernels")
+        """
         from etprof.views import spreadsheet
 
         return files.write_text(path, spreadsheet.render(self, table), spreadsheet.SIGNATURE)

@@ -6,7 +6,7 @@ from etprof.results.comparison import Comparison
 
 
 class Sweep(dict[str, Comparison]):
-    """A comparison for each model."""
+    """A comparison for each model, by its name: `sweep["resnet"]["int8"]` is a profile."""
 
     @property
     def table(self) -> pd.DataFrame:

@@ -7,8 +7,8 @@ from functools import cached_property
 import pandas as pd
 
 from etprof.analysis import clocks
-from etprof.analysis.check import slowdown as gate_timing
-from etprof.analysis.comparison import layers
+from etprof.analysis.check.slowdown import run_level, slowdown
+from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
@@ -36,7 +36,7 @@ _NAMED_DB = 1.0
 
 @dataclass(frozen=True)
 class Change:
-    """`change` is positive for the worse: in dB for SQNR, and otherwise in percent of the baseline."""
+    """`change` is positive for the worse: in dB for SQNR, and else in percent of the baseline."""
 
     figure: str
     baseline: float
@@ -56,136 +56,131 @@ class Changes:
         self._new, self._old = new, old
 
     def of(self, figure: str) -> Change:
-        """Raises if the two profiles cannot answer, since a gate that cannot look must not pass."""
-        key = (
-            "et_cycles"
-            if figure == "et_ms" and "cycles" in (self._old.unit, self._new.unit)
-            else figure
-        )
-        was, now = (each.summary.get(key) for each in (self._old, self._new))
+        """Raises if the two profiles cannot answer: a check that cannot look must not pass."""
         if figure in ("et_ms", "et_cycles"):
-            self._check_clocks(figure)
+            self._check_origins()
+        key = figure
+        if figure == "et_ms":
+            self._check_clocks()
+            if "cycles" in (self._old.unit, self._new.unit):
+                key = "et_cycles"
+        was, now = (each.summary.get(key, math.nan) for each in (self._old, self._new))
         for name, value in (("the baseline", was), ("the new profile", now)):
             if pd.isna(value):
-                raise EtprofError(
-                    "Checking",
-                    f"{name} has no {key}",
-                    f"{_ADVICE[figure]}; or leave that limit out",
-                )
-        assert was is not None and now is not None
+                raise _refusal(f"{name} has no {key}", f"{_ADVICE[figure]}; or leave that limit out")
+
         if figure == "et_ms":
             return self._time(key, was, now)
         if figure == "sqnr_db":
             return self._sqnr(was, now)
-        growth = 100 * (now - was) / was if was else math.inf if now else 0.0
         if figure == "et_cycles":
-            return self._cycles(was, now, growth)
-        if figure == "pte_bytes":
-            moved = self._moved("weight_bytes", 0) if growth else {}
-            return Change(figure, was, now, growth, layers=moved)
-        return Change(figure, was, now, growth)
+            return self._cycles(was, now)
+        moved = self._moved("weight_bytes", 0) if figure == "pte_bytes" and was != now else {}
+        return Change(figure, was, now, _growth(was, now), layers=moved)
 
-    def _check_clocks(self, figure: str) -> None:
+    def _check_origins(self) -> None:
         was, now = self._old.origin, self._new.origin
         if was and now and was != now:
-            cause = f"the baseline's times are from {_ORIGINS[was]}, and the new ones from {_ORIGINS[now]}"
-            raise EtprofError("Checking", cause, "a baseline that was measured in the same way")
-        if figure == "et_ms" and now == ESTIMATE:
-            raise EtprofError(
-                "Checking", "the times are estimates, not measurements", "max_cycles_growth"
-            )
-        if figure == "et_ms" and was == now == DEVICE and self._old.clock != self._new.clock:
-            raise EtprofError(
-                "Checking",
-                "the two dumps differ in unit or clock",
-                "the same time_unit and clock_hz",
-            )
-        if (
-            figure == "et_ms"
-            and was
-            and now
-            and len({p.untraced for p in (self._old, self._new)}) > 1
-        ):
-            raise EtprofError(
-                "Checking", "only one of the two has untraced times", "etprof.profile for both"
+            raise _refusal(
+                f"the baseline's times are from {_ORIGINS[was]}, and the new ones from "
+                f"{_ORIGINS[now]}",
+                "a baseline that was measured in the same way",
             )
 
+    def _check_clocks(self) -> None:
+        old, new = self._old, self._new
+        if new.origin == ESTIMATE:
+            raise _refusal("the times are estimates, not measurements", "max_cycles_growth")
+        if old.origin == new.origin == DEVICE and old.clock != new.clock:
+            raise _refusal(
+                "the two dumps differ in unit or clock", "the same time_unit and clock_hz"
+            )
+        if old.origin and new.origin and old.untraced != new.untraced:
+            raise _refusal("only one of the two has untraced times", "etprof.profile for both")
+
     def _time(self, key: str, was: float, now: float) -> Change:
-        if not gate_timing.Level.of(gate_timing.samples(self._old)).value:
-            raise EtprofError("Checking", "the baseline's runs took no time", _ADVICE["et_ms"])
-        found = gate_timing.slowdown(self._new, self._old)
-        remark = (
-            "There are no PyTorch times for unchanged work, so a slower machine reads as a slowdown."
-            if math.isnan(found.drift)
-            else f"PyTorch took {found.drift:.2f} times as long as in the baseline for the work that did not change."
-        )
-        return Change(key, was, now, found.pct, found.noise_pct, found.layers, remark, found.drift)
+        if not run_level(self._old).value:
+            raise _refusal("the baseline's runs took no time", _ADVICE["et_ms"])
+        found = slowdown(self._new, self._old)
+        if math.isnan(found.drift):
+            remark = (
+                "There are no PyTorch times for unchanged work, so a slower machine reads as a "
+                "slowdown."
+            )
+        else:
+            remark = (
+                f"PyTorch took {found.drift:.2f} times as long as in the baseline for the work "
+                "that did not change."
+            )
+        layers = _worst_first(found.layers)
+        return Change(key, was, now, found.pct, found.noise_pct, layers, remark, found.drift)
 
     def _sqnr(self, was: float, now: float) -> Change:
         """The output that fell most, which need not be the worst one."""
-        olds, news = (
-            {o.name: o.metrics["sqnr_db"] for o in p.measurement.outputs}
-            for p in (self._old, self._new)
-        )
-        pairs = [(was, now), *((olds[name], news[name]) for name in olds if name in news)]
-        was, now = max(
-            (pair for pair in pairs if not math.isnan(_drop(*pair))), key=lambda pair: _drop(*pair)
-        )
-        old, new = self._layers
-        drops = {
-            layer: _drop(old["local_sqnr_db"][layer], value)
-            for layer, value in new["local_sqnr_db"].items()
-        }
-        moved = {layer: drop for layer, drop in drops.items() if abs(drop) > _NAMED_DB}
+        olds = {output.name: output.metrics["sqnr_db"] for output in self._old.measurement.outputs}
+        for output in self._new.measurement.outputs:
+            before, after = olds.get(output.name, math.nan), output.metrics["sqnr_db"]
+            if _drop(before, after) > _drop(was, now):
+                was, now = before, after
+        old, new = (each["local_sqnr_db"] for each in self._layers)
+        drops = old.combine(new, _drop)
+        moved = drops[drops.abs() > _NAMED_DB]
         return Change("sqnr_db", was, now, _drop(was, now), layers=_worst_first(moved))
 
-    def _cycles(self, was: float, now: float, growth: float) -> Change:
-        """An estimate counts the NPU alone, so a layer that leaves it would otherwise read as a saving."""
-        old, new = (each["kind"].eq("layer") & each["et_cycles"].isna() for each in self._layers)
+    def _cycles(self, was: float, now: float) -> Change:
+        """An estimate counts the NPU alone, so a layer that leaves it would read as a saving."""
         moved = {
             layer: 100 * cycles / (was or 1)
             for layer, cycles in self._moved("et_cycles", 0.001 * was).items()
         }
-        if lost := list(new.index[new & ~old]):
-            remark = f"The new cycle count leaves out {len(lost)} of the layers that ran, such as {lost[0]}, so it fails."
-            return Change(
-                "et_cycles",
-                was,
-                now,
-                math.inf,
-                layers=dict.fromkeys(lost, math.inf) | moved,
-                remark=remark,
-            )
-        return Change("et_cycles", was, now, growth, layers=moved)
+        old, new = (each["kind"].eq("layer") & each["et_cycles"].isna() for each in self._layers)
+        lost = new.index[new & ~old]
+        if lost.empty:
+            return Change("et_cycles", was, now, _growth(was, now), layers=moved)
+        remark = (
+            f"The new cycle count leaves out {len(lost)} of the layers that ran, such as "
+            f"{lost[0]}, so it fails."
+        )
+        moved = dict.fromkeys(lost, math.inf) | moved
+        return Change("et_cycles", was, now, math.inf, layers=moved, remark=remark)
 
     def _moved(self, column: str, least: float) -> dict[str, float]:
         old, new = (
             each[column].mask(each["kind"].isin(["absent", "removed"]), 0) for each in self._layers
         )
-        return _worst_first(
-            {layer: change for layer, change in (new - old).items() if abs(change) > least}
-        )
+        changes = new - old
+        return _worst_first(changes[changes.abs() > least])
 
     @cached_property
     def _layers(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        table = layers.table({"old": self._old, "new": self._new}).set_index("layer")
+        """The baseline's rows and the new profile's, with one index."""
+        table = difference_table({"old": self._old, "new": self._new}).set_index("layer")
         return table[table["variant"] == "old"], table[table["variant"] == "new"]
 
     def notes(self) -> list[str]:
         old, new, found = self._old, self._new, []
-        if HOST in (old.origin, new.origin) and (
-            changes := clocks.machine_changes(old.measurement, new.measurement)
-        ):
+        machines = clocks.machine_changes(old.measurement, new.measurement)
+        if machines and HOST in (old.origin, new.origin):
             found.append(
-                f"The profiles come from different machines or thread counts ({changes}), so a verdict on time is "
-                "rough. Profile the baseline on the same machine."
+                f"The profiles come from different machines or thread counts ({machines}), so a "
+                "verdict on time is rough. Profile the baseline on the same machine."
             )
-        if changes := clocks.software_changes(old.measurement, new.measurement):
-            found.append(f"The versions differ ({changes}).")
+        if versions := clocks.software_changes(old.measurement, new.measurement):
+            found.append(f"The versions differ ({versions}).")
         was, now = _build(old), _build(new)
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _refusal(cause: str, advice: str) -> EtprofError:
+    return EtprofError("Checking", cause, advice)
+
+
+def _growth(was: float, now: float) -> float:
+    if was:
+        return 100 * (now - was) / was
+    return math.inf if now else 0.0
 
 
 def _build(tables: Tables) -> str:
@@ -198,5 +193,5 @@ def _drop(was: float, now: float) -> float:
     return 0.0 if was == now else was - now
 
 
-def _worst_first(changes: dict[str, float]) -> dict[str, float]:
+def _worst_first(changes: dict[str, float] | pd.Series) -> dict[str, float]:
     return dict(sorted(changes.items(), key=lambda each: -each[1]))

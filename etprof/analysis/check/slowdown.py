@@ -1,41 +1,57 @@
-"""How much slower a program became, with the machine's drift taken out. docs/comparing.md gives the method."""
+"""How much slower a program became, with the machine's drift taken out.
+
+docs/comparing.md gives the method.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis.comparison import layers
+from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
 
 _FLOOR = 0.02  # no two runs are trusted to agree better than this
 _FEW = 5  # with fewer samples their spread says nothing
 _FEW_NOISE = 0.25
-_TICK_MS = 0.001  # XNNPACK counts whole microseconds
+_TICK_MS = 0.001  # a delegate may count whole microseconds
 _WITNESS = 0.25  # of the time: less unchanged work than this cannot speak for the machine
-_NAMED_SHARE, _NAMED_CHANGE = (
-    0.01,
-    0.1,
-)  # a layer is named if it moves the whole by the first, and itself by the second
+_NAMED_SHARE = 0.01  # a layer is named if it moves the whole by this much,
+_NAMED_CHANGE = 0.1  # and itself by this much
 
 
 @dataclass(frozen=True)
 class Level:
-    """Other work on the machine only ever adds time, so the fast end of the samples is the steadiest."""
+    """A time, or a change of time, and how far it may be off."""
 
     value: float = 0.0
     noise: float = 0.0
 
     @classmethod
     def of(cls, samples: Sequence[float] | np.ndarray, tick: float = 0.0) -> "Level":
+        """Other work only ever adds time, so the fast end of the samples is the steadiest."""
         values = np.asarray(samples, float)
         values = np.sort(values[~np.isnan(values)])
         if not values.size:
             return cls()
-        low, fastest = float(np.percentile(values, 10)), values[: max(_FEW, values.size // 10 + 1)]
-        return cls(low, max(float(np.ptp(fastest)), tick, _FEW_NOISE * low * (values.size < _FEW)))
+        low = float(np.percentile(values, 10))
+        fastest = values[: max(_FEW, values.size // 10 + 1)]
+        noise = max(float(np.ptp(fastest)), tick)
+        if values.size < _FEW:
+            noise = max(noise, _FEW_NOISE * low)
+        return cls(low, noise)
+
+    def since(self, was: "Level", machine: float) -> "Level":
+        """The change from `was`, if the machine has become `machine` times as slow."""
+        return Level(self.value / machine - was.value, math.hypot(self.noise / machine, was.noise))
+
+    def share_of(self, whole: float) -> "Level":
+        return Level(self.value / whole, _FLOOR + self.noise / whole)
+
+
+Levels = Mapping[str, Level]  # by merged layer; one that is not there takes no time
 
 
 @dataclass(frozen=True)
@@ -45,55 +61,47 @@ class Slowdown:
     pct: float
     noise_pct: float
     drift: float  # PyTorch's time for unchanged work, new over old; NaN where nothing tells
-    layers: dict[str, float]  # what each layer that moved adds, largest first
+    layers: dict[str, float]  # what each layer that moved adds
 
 
-def samples(tables: Tables) -> tuple[float, ...]:
+def run_level(tables: Tables) -> Level:
+    """Of whole runs: the untraced ones if there are any, and else those of the trace."""
     measurement = tables.measurement
     if tables.untraced:
-        return measurement.timings["et"]
-    return measurement.trace.totals if measurement.trace else ()
+        return Level.of(measurement.timings["et"])
+    return Level.of(measurement.trace.totals if measurement.trace else ())
 
 
 def slowdown(new: Tables, old: Tables) -> Slowdown:
-    """The surer of two readings: the whole run against PyTorch, and the layers against each other."""
-    merged = layers.groups([old, new])
+    """The surer of two readings: the whole run against PyTorch, and layers against each other."""
+    merged = groups([old, new])
     before, after = _work(old, merged), _work(new, merged)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
     drift = _drift(new, old, merged, unchanged, before == after) if new.untraced else math.nan
-    # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown, but never make one.
+    # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown,
+    # but never make one.
     slowest, fastest = (1.0, 1.0) if math.isnan(drift) else (max(drift, 1), min(drift, 1))
 
-    was, now = Level.of(samples(old)), Level.of(samples(new))
-    whole = now.value / was.value / slowest
-    readings = [(whole - 1, _FLOOR + math.hypot(was.noise, now.noise / slowest) / was.value)]
+    was = run_level(old)
+    readings = [run_level(new).since(was, slowest).share_of(was.value)]
     moved = {}
-    if old.measurement.trace and new.measurement.trace and before and after:
+    if old.measurement.trace and new.traced and before and after:
         olds, news = _kernel_levels(old, merged), _kernel_levels(new, merged)
         total = Level.of(old.measurement.trace.totals).value or math.inf
-        common = _common_ratio(news, olds, unchanged)
-        machine = (
-            1.0 if math.isnan(common) else max(common, fastest)
-        )  # most layers may truly have become faster
+        machine, common = 1.0, _common_ratio(news, olds, unchanged)
         if not math.isnan(common):
-            changes = _changes(news, olds, machine).values()
-            noise = math.hypot(*(each.noise for each in changes))
-            readings.append((sum(each.value for each in changes) / total, _FLOOR + noise / total))
+            machine = max(common, fastest)  # most layers may truly have become faster
+            readings.append(_sum(_changes(news, olds, machine).values()).share_of(total))
         for layer, change in _changes(news, olds, min(machine, slowest)).items():
-            if abs(change.value) - change.noise > max(
-                _NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value
-            ):
+            least = max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value)
+            if abs(change.value) - change.noise > least:
                 moved[layer] = 100 * change.value / total
-    change_of_whole, noise = max(readings, key=lambda reading: reading[0] - reading[1])
-    return Slowdown(
-        100 * change_of_whole,
-        100 * noise,
-        drift,
-        dict(sorted(moved.items(), key=lambda each: -each[1])),
-    )
+    surest = max(readings, key=lambda reading: reading.value - reading.noise)
+    return Slowdown(100 * surest.value, 100 * surest.noise, drift, moved)
 
 
 def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
+    """By merged layer, a value that is equal where two models compute the same."""
     found: dict[str, list[object]] = defaultdict(list)
     for call in tables.measurement.calls:
         found[merged[call.id]].append((call.id, call.shape, call.macs if call.macs > 0 else 0))
@@ -101,49 +109,50 @@ def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
 
 
 def _drift(
-    new: Tables, old: Tables, merged: Mapping[str, str], unchanged: list[str], same: bool
+    new: Tables, old: Tables, merged: Mapping[str, str], unchanged: list[str], same_model: bool
 ) -> float:
-    """A layer that grew slows PyTorch's total as well, so the total speaks only for a model that did not change."""
+    """A layer that grew slows PyTorch too, so its total speaks only for an unchanged model."""
     was, now = (Level.of(each.measurement.timings.get("torch", ())).value for each in (old, new))
-    if same and was and now:
+    if same_model and was and now:
         return now / was
-    olds, news = (_levels([(merged.get(op.call, op.module), op.durations) for op in each.measurement.eager])
-                  for each in (old, new))  # fmt: skip
-    return _common_ratio(news, olds, unchanged)
+    return _common_ratio(_eager_levels(new, merged), _eager_levels(old, merged), unchanged)
 
 
-def _kernel_levels(tables: Tables, merged: Mapping[str, str]) -> dict[str, Level]:
-    series = zip(tables.kernels["layer"], tables.attribution.kernels)
-    tick = _TICK_MS if tables.measurement.trace and tables.measurement.trace.unit == "ms" else 0
-    return _levels([(merged[layer], kernel.event.durations) for layer, kernel in series], tick)
+def _eager_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:
+    eager = tables.measurement.eager
+    return _levels((merged.get(op.call, op.module), op.durations) for op in eager)
 
 
-def _levels(series: Sequence[tuple[str, Sequence[float]]], tick: float = 0.0) -> dict[str, Level]:
+def _kernel_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:
+    trace = tables.measurement.trace
+    layers = tables.kernels["layer"].map(merged)
+    durations = [kernel.event.durations for kernel in tables.attribution.kernels]
+    return _levels(zip(layers, durations), _TICK_MS if trace and trace.unit == "ms" else 0)
+
+
+def _levels(series: Iterable[tuple[str, Sequence[float]]], tick: float = 0.0) -> Levels:
     grouped = defaultdict(list)
     for layer, durations in series:
         grouped[layer].append(durations)
-    return defaultdict(
-        Level, {layer: Level.of(np.nansum(each, axis=0), tick) for layer, each in grouped.items()}
-    )
+    levels = {layer: Level.of(np.nansum(each, axis=0), tick) for layer, each in grouped.items()}
+    return defaultdict(Level, levels)
 
 
-def _common_ratio(
-    news: Mapping[str, Level], olds: Mapping[str, Level], among: Sequence[str]
-) -> float:
+def _common_ratio(news: Levels, olds: Levels, among: Sequence[str]) -> float:
     """The median of new over old, weighted by time."""
-    pairs = [(news[layer].value, olds[layer].value) for layer in among]
-    ratios = sorted((now / was, was) for now, was in pairs if now and was)
-    weights = np.cumsum([weight for _, weight in ratios])
-    if not ratios or weights[-1] < _WITNESS * sum(each.value for each in olds.values()):
+    timed = [layer for layer in among if olds[layer].value and news[layer].value]
+    weights = [olds[layer].value for layer in timed]
+    if not timed or sum(weights) < _WITNESS * _sum(olds.values()).value:
         return math.nan
-    return ratios[int(np.searchsorted(weights, weights[-1] / 2))][0]
+    ratios = [news[layer].value / olds[layer].value for layer in timed]
+    return float(np.quantile(ratios, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def _changes(
-    news: Mapping[str, Level], olds: Mapping[str, Level], machine: float
-) -> dict[str, Level]:
-    pairs = {layer: (news[layer], olds[layer]) for layer in [*olds, *news]}
-    return {
-        layer: Level(now.value / machine - was.value, math.hypot(now.noise / machine, was.noise))
-        for layer, (now, was) in pairs.items()
-    }
+def _changes(news: Levels, olds: Levels, machine: float) -> Levels:
+    return {layer: news[layer].since(olds[layer], machine) for layer in [*olds, *news]}
+
+
+def _sum(levels: Collection[Level]) -> Level:
+    """Their noises are taken to be independent."""
+    noise = math.hypot(*(level.noise for level in levels))
+    return Level(sum(level.value for level in levels), noise)

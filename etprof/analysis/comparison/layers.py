@@ -1,125 +1,113 @@
-"""Per-layer differences. Variants fuse differently, so rows that share a call in any of them are merged."""
+"""Per-layer differences between profiles.
+
+Variants fuse differently, so rows that share a call in any of them are merged.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import pandas as pd
 
-from etprof.analysis.layers import NAN, frame
+from etprof.analysis.layers import NAN, Cells, frame, total
 from etprof.analysis.rollups import NO_MODULE
 from etprof.analysis.tables import Tables
+from etprof.records.graph import Call
 
-_DELTAS = {"et_ms": "delta_ms", "et_cycles": "delta_cycles", "sqnr_db": "delta_sqnr_db"}
 _BLANK = {
     **dict.fromkeys(["variant", "layer", "module", "op", "kind"], ""),
     "fused": (),
     "backend": "",
-    **dict.fromkeys(
-        [
-            *(key for pair in _DELTAS.items() for key in pair),
-            "local_sqnr_db",
-            "macs",
-            "weight_bytes",
-        ],
-        NAN,
-    ),
+    **dict.fromkeys(["et_ms", "delta_ms", "et_cycles", "delta_cycles"], NAN),
+    **dict.fromkeys(["sqnr_db", "delta_sqnr_db", "local_sqnr_db", "macs", "weight_bytes"], NAN),
 }
-
-Row = dict[str, Any]
+_ABSENT = {"kind": "absent"}
 
 
 def groups(profiles: Iterable[Tables]) -> dict[str, str]:
-    """For each id of a row or a call, in graph order, the id of its merged row: that of the first row in it."""
-    sets: dict[str, set[str]] = {}
-    leads: dict[str, bool] = {}
-    loose = {}
+    """For each id of a call or a row, in graph order, the id of its merged row."""
+    from networkx.utils import UnionFind
+
+    sets = UnionFind()
+    calls: dict[str, Call] = {}
+    followers, loose = set(), {}
     for tables in profiles:
-        for call in tables.measurement.calls:
-            sets.setdefault(call.id, {call.id})
-        for layer, kind, fused in zip(
-            tables.layers["layer"], tables.layers["kind"], tables.layers["fused"]
-        ):
-            if kind in NO_MODULE:
-                loose[layer] = NO_MODULE[kind]
-                continue
-            leads.setdefault(layer, True)
-            leads |= dict.fromkeys(fused, False)
-            joined = set().union(*(sets[member] for member in (layer, *fused)))
-            sets |= dict.fromkeys(joined, joined)
-    place = {call: index for index, call in enumerate(sets)}
-    # A call that leads its row in every variant is the main operator, even with a pad or a view fused before it.
-    return {
-        call: min(sets[call], key=lambda each: (not leads.get(each), place[each])) for call in sets
-    } | loose
+        calls |= tables.calls
+        for row in tables.layers.itertuples():
+            if row.kind in NO_MODULE:
+                loose[row.layer] = NO_MODULE[row.kind]
+            else:
+                sets.union(row.layer, *row.fused)
+                followers.update(row.fused)
+    # A merged row is named for its first call that leads a row in every variant. That is the main
+    # operator, even with a pad or a view fused before it.
+    names: dict[str, str] = {}
+    for call in sorted(calls, key=lambda call: call in followers):
+        names.setdefault(sets[call], call)
+    return {call: names[sets[call]] for call in calls} | loose
 
 
-def table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
+def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     """One row for each variant and merged layer, with its differences from the first variant."""
     merged = groups(profiles.values())
-    members: dict[str, list[str]] = defaultdict(list)
+    fused: dict[str, list[str]] = {layer: [] for layer in merged.values()}
     for call, layer in merged.items():
-        fused = members[layer]  # every row gets an entry, even with nothing fused into it
         if call != layer and layer not in NO_MODULE.values():
-            fused.append(call)
-    own = {name: _rows(tables, merged) for name, tables in profiles.items()}
-    described = {call.id: call for tables in profiles.values() for call in tables.measurement.calls}
+            fused[layer].append(call)
+    calls = {call.id: call for tables in profiles.values() for call in tables.measurement.calls}
+    own = {name: _merge_rows(tables, merged) for name, tables in profiles.items()}
+    first = next(iter(profiles), "")
     rows = []
     for name, tables in profiles.items():
-        first = next(iter(profiles))
-        # A layer that is not there takes no time, but only in a profile whose kernels are tied to layers.
-        timed = tables.clock == profiles[first].clock and _tied(tables) == _tied(profiles[first])
-        for layer, fused in members.items():
-            new, old = (
-                own[name].get(layer, {"kind": "absent"}),
-                own[first].get(layer, {"kind": "absent"}),
-            )
-            row = {"variant": name, "layer": layer, "fused": tuple(fused)} | new
-            if lead := described.get(layer):
+        timed = _times_subtract(tables, profiles[first])
+        for layer, members in fused.items():
+            new, old = own[name].get(layer, _ABSENT), own[first].get(layer, _ABSENT)
+            row = {"variant": name, "layer": layer, "fused": tuple(members), **new}
+            if lead := calls.get(layer):
                 row |= {"module": lead.module, "op": lead.op}
-            for column in ("et_ms", "et_cycles"):
+            for unit in ("ms", "cycles"):
+                column = f"et_{unit}"
+                # A layer that is absent or removed on one side takes no time there.
                 if timed and (column in new or column in old):
-                    row[_DELTAS[column]] = _time(new, column) - _time(old, column)
+                    row[f"delta_{unit}"] = new.get(column, 0) - old.get(column, 0)
             before, after = old.get("sqnr_db", NAN), new.get("sqnr_db", NAN)
-            rows.append(row | {"delta_sqnr_db": 0.0 if before == after else after - before})
+            row["delta_sqnr_db"] = 0.0 if before == after else after - before
+            rows.append(row)
     return frame(rows, _BLANK)
 
 
-def _tied(tables: Tables) -> bool:
-    return bool(tables.layers["kind"].eq("layer").any())
+def _times_subtract(one: Tables, other: Tables) -> bool:
+    """A missing layer takes no time only in a profile whose kernels are tied to layers."""
+    one_tied, other_tied = (each.layers["kind"].eq("layer").any() for each in (one, other))
+    return one.clock == other.clock and one_tied == other_tied
 
 
-def _time(row: Row, column: str) -> float:
-    return 0.0 if row["kind"] in ("absent", "removed") else row[column]
-
-
-def _rows(tables: Tables, merged: Mapping[str, str]) -> dict[str, Row]:
+def _merge_rows(tables: Tables, merged: Mapping[str, str]) -> dict[str, Cells]:
     parts = defaultdict(list)
     for row in tables.layers.to_dict("records"):
         parts[merged[row["layer"]]].append(row)
-    place = {call.id: index for index, call in enumerate(tables.measurement.calls)}
-    return {layer: _merged(rows, place) for layer, rows in parts.items()}
+    place = {call: index for index, call in enumerate(tables.calls)}
+    return {layer: _merge(rows, place) for layer, rows in parts.items()}
 
 
-def _merged(rows: list[Row], place: Mapping[str, int]) -> Row:
+def _merge(rows: list[Cells], place: Mapping[str, int]) -> Cells:
     ran = [row for row in rows if row["kind"] != "removed"]
     if not ran:
         return {"kind": "removed"}
-    last = max(
-        ran, key=lambda row: max(place.get(call, -1) for call in (row["layer"], *row["fused"]))
-    )
+
+    def end(row: Cells) -> int:
+        return max(place.get(call, -1) for call in (row["layer"], *row["fused"]))
+
+    last = max(ran, key=end)
     backends = {row["backend"] for row in ran} - {""}
-    macs = [row["macs"] for row in ran if not math.isnan(row["macs"])]
     return {
         "kind": last["kind"],
         "backend": "mixed" if len(backends) > 1 else "".join(backends),
-        "et_ms": math.fsum(
-            row["et_ms"] for row in ran
-        ),  # NaN if a part has no time: the rest would look fast
+        # A time is NaN if one part has none: the rest would look fast.
+        "et_ms": math.fsum(row["et_ms"] for row in ran),
         "et_cycles": math.fsum(row["et_cycles"] for row in ran),
         "sqnr_db": last["sqnr_db"],
         "local_sqnr_db": last["local_sqnr_db"] if len(ran) == 1 else NAN,
-        "macs": sum(macs) if macs else NAN,
+        "macs": total(row["macs"] for row in ran),
         "weight_bytes": math.fsum(row["weight_bytes"] for row in ran),
     }

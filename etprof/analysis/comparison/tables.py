@@ -4,34 +4,46 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis.comparison import layers, table
+from etprof.analysis.comparison.layers import difference_table
+from etprof.analysis.comparison.table import (
+    Variants,
+    ratio_notes,
+    succeeded,
+    variant_notes,
+    variant_table,
+)
 
 
 class ComparisonTables:
-    def __init__(self, variants: table.Variants) -> None:
+    """`succeeded` has the variants' profiles by name, and `failures` the causes of the rest."""
+
+    def __init__(self, variants: Variants) -> None:
         self.variants = dict(variants)
-        self.succeeded = table.succeeded(variants)
+        self.succeeded = succeeded(variants)
         self.failures = {name: cause for name, cause in variants.items() if isinstance(cause, str)}
 
     @property
     def title(self) -> str:
-        return (
-            ", ".join(dict.fromkeys(each.title for each in self.succeeded.values())) or "Comparison"
-        )
+        """The names of the models."""
+        titles = dict.fromkeys(each.title for each in self.succeeded.values())
+        return ", ".join(titles) or "Comparison"
 
     @property
     def baseline(self) -> str:
-        """The first variant that did not fail. `layers` and `speedup_vs_first` are set against it."""
+        """The first variant that did not fail. `layers` and `speedup_vs_first` are against it."""
         return next(iter(self.succeeded), "")
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return table.table(self.variants)
+        """One row a variant: its summary, its ratios to the baselines, and why it failed."""
+        return variant_table(self.variants)
 
     @cached_property
     def layers(self) -> pd.DataFrame:
-        return layers.table(self.succeeded)
+        """One row for each variant and layer, with its differences from `baseline`."""
+        return difference_table(self.succeeded)
 
     @cached_property
     def notes(self) -> list[str]:
-        return [*table.notes(self.variants), *table.variant_notes(self.variants)]
+        """Why a ratio is missing or unsure, and then the variants' own notes."""
+        return [*ratio_notes(self.succeeded), *variant_notes(self.succeeded)]

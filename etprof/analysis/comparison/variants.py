@@ -1,6 +1,5 @@
 """A name for each recipe of a comparison or a sweep."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,15 +14,14 @@ def named(recipes: Any) -> dict[str, Any]:
     if isinstance(recipes, Mapping):
         found = dict(recipes)
     else:
+        several = isinstance(recipes, Iterable) and not isinstance(recipes, str)
         found = {}
-        for recipe in (
-            recipes if isinstance(recipes, Iterable) and not isinstance(recipes, str) else [recipes]
-        ):
-            name = name_of(recipe)
-            numbered = itertools.chain(
-                [name], (f"{name} ({number})" for number in itertools.count(2))
-            )
-            found[next(each for each in numbered if each not in found)] = recipe
+        for recipe in recipes if several else [recipes]:
+            name, number = name_of(recipe), 1
+            while name in found:
+                number += 1
+                name = f"{name_of(recipe)} ({number})"
+            found[name] = recipe
     check_names(found, "recipes", 'recipes=["fp32", "int8"], or a mapping from names to recipes')
     return found
 
@@ -33,22 +31,21 @@ def check_names(given: Mapping[Any, Any], what: str, advice: str) -> None:
         raise EtprofError("Reading the arguments", f"there are no {what}", advice)
     for name in given:
         if not isinstance(name, str) or not name:
-            raise EtprofError(
-                "Reading the arguments",
-                f"one of the {what} is named {name!r}",
-                "a string as its name",
-            )
+            cause = f"one of the {what} is named {name!r}"
+            raise EtprofError("Reading the arguments", cause, "a string as its name")
 
 
-def name_of(recipe: Any) -> str:
-    """Says all that the recipe itself states, so that two backends or two settings never share a name."""
+def name_of(recipe: object) -> str:
+    """Says all that the recipe states, so that two backends or settings never share a name."""
+    if recipe is None or isinstance(recipe, str):
+        return recipe or "default"
     if not isinstance(recipe, Recipe):
-        return (
-            recipe if isinstance(recipe, str) else "" if recipe is None else type(recipe).__name__
-        ) or "default"
-    parts = [] if recipe.base is None else [name_of(recipe.base)]
-    name = " on ".join(filter(None, [*parts, recipe.named().backend])) or "default"
-    kept = recipe.keep_float
-    what = (kept[0] or "all") if len(kept) == 1 else f"{len(kept)} modules"
-    floats = [f"{what} in float"] if kept else []
-    return ", ".join([name, *floats, *(f"{key}={value}" for key, value in recipe.options.items())])
+        return type(recipe).__name__  # a quantizer
+    base = "" if recipe.base is None else name_of(recipe.base)
+    parts = [" on ".join(filter(None, [base, recipe.named().backend])) or "default"]
+    if len(recipe.keep_float) > 1:
+        parts.append(f"{len(recipe.keep_float)} modules in float")
+    elif recipe.keep_float:
+        parts.append(f"{recipe.keep_float[0] or 'all'} in float")
+    parts += [f"{key}={value}" for key, value in recipe.options.items()]
+    return ", ".join(parts)

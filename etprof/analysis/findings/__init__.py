@@ -1,16 +1,13 @@
-"""What is wrong with a model, and what to change. A rule is one function from tables to findings."""
+"""What is wrong with a model, and what to change. A rule is a function of the evidence."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import accuracy, npu, ranges, speed
 from etprof.analysis.findings.finding import SEVERITIES, Rule
 from etprof.analysis.layers import frame
-
-if TYPE_CHECKING:
-    from etprof.analysis.tables import Tables
 
 RULES: list[Rule] = [
     accuracy.backend_mismatch,
@@ -28,18 +25,15 @@ RULES: list[Rule] = [
     speed.noisy_timing,
 ]
 _BLANK = {
-    "code": "",
-    "severity": "",
-    "layer": "",
-    "module": "",
-    "message": "",
-    "fix": "",
+    **dict.fromkeys(["code", "severity", "layer", "module", "message", "fix"], ""),
     "cost": 0.0,
 }
 
 
-def table(tables: "Tables") -> pd.DataFrame:
+def finding_table(evidence: Evidence) -> pd.DataFrame:
     """The gravest first, and among equals the costliest."""
-    found = [finding for rule in RULES for finding in rule(tables)]
+    found = [finding for rule in RULES for finding in rule(evidence)]
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
-    return frame([asdict(finding) for finding in found], _BLANK)
+    modules = dict(zip(evidence.layers["layer"], evidence.layers["module"]))
+    rows = [asdict(finding) | {"module": modules.get(finding.layer, "")} for finding in found]
+    return frame(rows, _BLANK)

@@ -1,0 +1,192 @@
+"""The tables that state what was measured, each computed when it is first read."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import asdict, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from etprof.analysis import clocks, layers, memory, quantization, summary
+from etprof.analysis.attribution import Attribution, attribute
+from etprof.errors import EtprofError
+from etprof.records.graph import Call
+from etprof.records.measurement import Fact, Measurement, Sensitivity, Trial
+from etprof.records.program import Program
+from etprof.records.recipe import Recipe
+
+
+class Evidence:
+    """What findings are drawn from. `Tables` adds the findings themselves, and the roll-ups."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self.measurement = measurement
+
+    @property
+    def title(self) -> str:
+        """The name of the model or the file."""
+        return self.measurement.title
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the program was built, as far as that is known."""
+        return self.measurement.recipe
+
+    @property
+    def program(self) -> Program | None:
+        """What the .pte holds: each method's inputs, outputs and instructions, and the weights."""
+        return self.measurement.program
+
+    @property
+    def environment(self) -> dict[str, Fact]:
+        """The machine, the versions, the date and the commit of the measurement."""
+        return dict(self.measurement.environment)
+
+    @cached_property
+    def calls(self) -> dict[str, Call]:
+        """Every operator call of the float model, by its id."""
+        return {call.id: call for call in self.measurement.calls}
+
+    @cached_property
+    def attribution(self) -> Attribution:
+        """Which calls of the model each kernel ran. The tables below follow from it."""
+        return attribute(self.measurement)
+
+    @cached_property
+    def kernels(self) -> pd.DataFrame:
+        """One row for each kernel of the runtime, with its time and its layer."""
+        return layers.kernel_table(self.measurement, self.attribution)
+
+    @cached_property
+    def torch_ops(self) -> pd.DataFrame:
+        """One row for each outermost operator that PyTorch ran, with its time and its layer."""
+        return layers.torch_table(self.measurement, self.attribution)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """One row a layer, in run order: its time on both sides, its error and its size."""
+        return layers.layer_table(self.measurement, self.attribution, self.kernels, self.torch_ops)
+
+    @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """One row for each output of the model, with every error metric."""
+        rows = [
+            {"output": output.name, "shape": output.shape, "dtype": output.dtype, **output.metrics}
+            for output in self.measurement.outputs
+        ]
+        table = layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
+        counts = table.columns.intersection(["samples", "worst_sample", "non_finite"])
+        return table.astype(dict.fromkeys(counts, int))
+
+    @cached_property
+    def quantization(self) -> pd.DataFrame:
+        """One row for each activation with a static scale: its range, and how well that fits."""
+        return quantization.quantization_table(self.measurement, self.attribution)
+
+    @cached_property
+    def memory(self) -> pd.DataFrame:
+        """One row for each tensor in the arena: its place, and when it is in use."""
+        return memory.memory_table(self.measurement, self.attribution)
+
+    @cached_property
+    def sensitivity(self) -> pd.DataFrame:
+        """The simulated cost of quantizing each module, from `etprof.sensitivity` or `tune`."""
+        return _records(self.measurement.sensitivity, Sensitivity)
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """The sets of float modules that `etprof.tune` tried."""
+        return _records(self.measurement.trials, Trial)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The headline figures, such as "et_ms" and "sqnr_db". NaN where one was not measured."""
+        return summary.figures(self.measurement, self.layers, self.kernels)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What was skipped or assumed, why columns are empty, and what would fill them."""
+        return [
+            *self.measurement.notes,
+            *self.attribution.notes,
+            *summary.gaps(self.measurement, self.layers),
+        ]
+
+    @property
+    def origin(self) -> str:
+        """Where the runtime's times come from: "host", "device", "estimate", or "" for none."""
+        return clocks.origin(self.measurement)
+
+    @property
+    def traced(self) -> bool:
+        """Whether the runtime has times for each kernel, from a trace or an estimate."""
+        return self.measurement.trace is not None
+
+    @property
+    def untraced(self) -> bool:
+        """Whether `summary["et_ms"]` is of runs without tracing. Only those make a speed-up."""
+        return clocks.untraced(self.measurement)
+
+    @property
+    def clock(self) -> Hashable:
+        """Equal for two profiles whose times can be subtracted."""
+        return clocks.clock(self.measurement)
+
+    @property
+    def timing_source(self) -> str:
+        """A sentence that says where the runtime's times come from. Every view shows it."""
+        return summary.timing_source(self.measurement)
+
+    @property
+    def unit(self) -> str:
+        """Which `et_<unit>` column has values: "ms", or "cycles" if the clock is not known."""
+        trace = self.measurement.trace
+        return "cycles" if trace and trace.unit == "cycles" and not trace.clock_hz else "ms"
+
+    def layer_of(self, name: str) -> str:
+        """The id of a row in `layers`.
+
+        `name` is a layer's id, the id of a call that was fused into a layer, or the name of a
+        module with one layer. For example, `profile.layer_of("stem.0")` is "stem.0:conv2d#0".
+        """
+        return self._row_ids.get(name) or self._only_layer(name)
+
+    @cached_property
+    def _row_ids(self) -> dict[str, str]:
+        ids = {}
+        for layer, fused in zip(self.layers["layer"], self.layers["fused"]):
+            ids |= dict.fromkeys((layer, *fused), layer)
+        return ids
+
+    def _only_layer(self, module: str) -> str:
+        ids = (self._row_ids[call.id] for call in self.measurement.calls if call.module == module)
+        rows = list(dict.fromkeys(ids))
+        if len(rows) == 1:
+            return rows[0]
+        cause = f"there is no layer {module!r}"
+        if rows:
+            cause = f"module {module!r} has {len(rows)} layers: {rows[:8]}"
+        raise EtprofError("Finding the layer", cause, "an id from the `layer` column of `layers`")
+
+    def run_times(self, layer: str, side: str = "et") -> np.ndarray:
+        """A layer's time in each traced run, as in `profile.run_times("stem.0").std()`.
+
+        `layer` is whatever `layer_of` takes. `side` is "et" for the runtime's times, in `unit`,
+        or "torch" for PyTorch's, in milliseconds.
+        """
+        layer, scale = self.layer_of(layer), 1.0
+        if side == "torch":
+            parts, owners = [op.durations for op in self.measurement.eager], self.torch_ops["layer"]
+        else:
+            parts = [kernel.event.durations for kernel in self.attribution.kernels]
+            owners = self.kernels["layer"]
+            scale = getattr(layers.scales(self.measurement.trace), self.unit)
+        series = [durations for durations, owner in zip(parts, owners) if owner == layer]
+        return np.sum(series, axis=0) * scale if series else np.zeros(0)
+
+
+def _records(records: tuple[Any, ...], kind: type) -> pd.DataFrame:
+    columns = [each.name for each in fields(kind)]
+    return pd.DataFrame(map(asdict, records), columns=columns)
