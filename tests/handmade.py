@@ -101,9 +101,23 @@ def chain(modules=MODULES, title="Net"):
 
 def quantized(call, index):
     return QuantizedTensor(
-        call=call, name=f"q{index}", scale=0.1, zero_point=0, low=-12.8, high=12.7, levels=256, levels_used=200,
-        clipped=0.0, seen_low=-10.0, seen_high=10.0, sqnr_db=40.0 - index, unclipped_sqnr_db=40.0 - index,
-        bulk=9.0, bulk_sqnr_db=38.0, histogram=(1, 5, 30, 90, 80, 20, 4, 1), group=index,
+        call=call,
+        name=f"q{index}",
+        scale=0.1,
+        zero_point=0,
+        low=-12.8,
+        high=12.7,
+        levels=256,
+        levels_used=200,
+        clipped=0.0,
+        seen_low=-10.0,
+        seen_high=10.0,
+        sqnr_db=40.0 - index,
+        unclipped_sqnr_db=40.0 - index,
+        bulk=9.0,
+        bulk_sqnr_db=38.0,
+        histogram=(1, 5, 30, 90, 80, 20, 4, 1),
+        group=index,
     )
 
 

@@ -155,7 +155,7 @@ class Evidence:
 
     @cached_property
     def _row_ids(self) -> dict[str, str]:
-        ids = {}
+        ids: dict[str, str] = {}
         for layer, fused in zip(self.layers["layer"], self.layers["fused"]):
             ids |= dict.fromkeys((layer, *fused), layer)
         return ids

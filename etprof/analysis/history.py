@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from etprof.analysis.check.slowdown import run_level
 from etprof.analysis.check.changes import Changes
+from etprof.analysis.check.slowdown import run_level
 from etprof.analysis.comparison import variants
 from etprof.analysis.layers import NAN, Cells, scales
 from etprof.analysis.tables import Tables

@@ -5,7 +5,7 @@ from numbers import Real
 from etprof.analysis.check.changes import FIGURES, Changes
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
-from etprof.results.check import Verdict
+from etprof.results.check import CheckResult
 from etprof.results.comparison import profile_of
 from etprof.results.profile import Profile
 
@@ -20,7 +20,7 @@ def check(
     max_memory_growth: float | None = None,
     max_cycles_growth: float | None = None,
     max_sram_growth: float | None = None,
-) -> Verdict:
+) -> CheckResult:
     """Hold a profile against a baseline. `max_sqnr_drop` is in dB, and the other limits are in percent.
 
     The verdict is true if every limit held. A limit on a figure that either profile lacks raises `EtprofError`.
@@ -42,7 +42,7 @@ def check(
         if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:
             raise EtprofError("Reading the arguments", f"{name} is {limit!r}", "a number from 0")
     changes = Changes(profile_of(new), profile_of(baseline))
-    return Verdict(
+    return CheckResult(
         [(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()],
         changes.notes(),
     )

@@ -52,20 +52,15 @@ def test_signed_maxima_stay_negative():
 def test_zeros():
     assert metrics(([0, 0], [0, 0]))["sqnr_db"] == math.inf
     found = metrics(([0, 0], [0, 1]))
-    assert (
-        found["sqnr_db"] == -math.inf
-        and math.isnan(found["cosine"])
-        and found["max_percentage_error"] == 0
-    )
+    assert found["sqnr_db"] == -math.inf
+    assert math.isnan(found["cosine"])
+    assert found["max_percentage_error"] == 0
 
 
 def test_a_nan_on_one_side_is_not_averaged_away_and_one_on_both_sides_agrees():
     found = metrics(([1, 2], [1, 2]), ([1, 2], [1, math.nan]))
-    assert (found["sqnr_db"], found["non_finite"], found["worst_sample"]) == (
-        -math.inf,
-        1,
-        1,
-    ) and math.isnan(found["mse"])
+    assert (found["sqnr_db"], found["non_finite"], found["worst_sample"]) == (-math.inf, 1, 1)
+    assert math.isnan(found["mse"])
     assert metrics(([math.nan, -math.inf, 10], [math.nan, -math.inf, 9]))[
         "sqnr_db"
     ] == pytest.approx(20)

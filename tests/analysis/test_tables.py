@@ -75,10 +75,8 @@ def test_a_fused_row_sums_eager_time_and_the_drop_is_found_through_a_removed_cal
         6,
         30,
     ]
-    assert (
-        math.isnan(layers.loc["layer1:linear#0", "sqnr_drop_db"])
-        and layers.loc["layer10:erf#0", "sqnr_drop_db"] == 12
-    )
+    assert math.isnan(layers.loc["layer1:linear#0", "sqnr_drop_db"])
+    assert layers.loc["layer10:erf#0", "sqnr_drop_db"] == 12
 
 
 def test_layer10_is_not_part_of_layer1():
@@ -102,9 +100,8 @@ def test_a_delegate_with_its_own_unit_is_timed_by_its_call():
     base = measurement()
     events = (Event(0, "npu", (5000.0,)), Event(0, "DELEGATE_CALL", (7.0,)))
     tables = Tables(replace(base, program=None, trace=Trace(events, (8.0,))))
-    assert tables.kernels["et_ms"].tolist() == [7] and any(
-        "another unit" in note for note in tables.notes
-    )
+    assert tables.kernels["et_ms"].tolist() == [7]
+    assert any(("another unit" in note for note in tables.notes))
 
 
 def test_the_search_finds_two_faults_that_hide_each_other():

@@ -19,9 +19,8 @@ import etprof
 
 
 def int8(model, x, **options):
-    return etprof.profile(
-        model, x, **{"recipe": "int8", "calibration": batches(x), "runs": 1} | options
-    )
+    defaults = {"recipe": "int8", "calibration": batches(x), "runs": 1}
+    return etprof.profile(model, x, **defaults | options)
 
 
 def pasted(fix):
@@ -58,15 +57,12 @@ def test_a_healthy_model_has_no_accuracy_finding(recipe):
 def test_backend_mismatch_names_the_layer_that_xnnpack_gets_wrong_and_portable_kernels_cure_it(
     model, x, layer
 ):
-    wrong, right = (
-        etprof.profile(model, x, backend=backend, runs=1) for backend in ("xnnpack", "portable")
-    )
+    wrong = etprof.profile(model, x, runs=1)
     assert wrong.findings.query("code == 'backend-mismatch'")["layer"].tolist() == [layer]
     assert wrong.findings["severity"].iloc[0] == "error"
-    assert (
-        "backend-mismatch" not in codes(right)
-        and right.summary["sqnr_db"] > 100 > 30 > wrong.summary["sqnr_db"]
-    )
+    right = etprof.profile(model, x, backend="portable", runs=1)
+    assert "backend-mismatch" not in codes(right)
+    assert right.summary["sqnr_db"] > 100 > 30 > wrong.summary["sqnr_db"]
 
 
 def test_shared_observer_names_the_starved_module_the_wide_one_and_the_join():
@@ -76,9 +72,8 @@ def test_shared_observer_names_the_starved_module_the_wide_one_and_the_join():
     assert "loud:linear#0" in found["message"] and ":cat#0" in found["message"]
     row = starved.quantization.set_index("layer").loc["quiet:linear#0"]
     assert row["levels_used"] < 8 and "loud:linear#0" in row["shares_with"] and row["levels"] == 256
-    assert not {"shared-observer", "outlier-range", "clipping"} & (
-        codes(rescaled) | codes(starved) - {"shared-observer"}
-    )
+    assert not {"outlier-range", "clipping"} & codes(starved)
+    assert not {"shared-observer", "outlier-range", "clipping"} & codes(rescaled)
     assert rescaled.summary["sqnr_db"] > starved.summary["sqnr_db"] + 15
 
 
@@ -103,27 +98,22 @@ def test_shared_observer_through_a_quantizer_that_shares_the_inputs_of_a_join(jo
         return m.read(quiet), join(m.loud(x), quiet)
 
     torch.manual_seed(0)
-    model, x = (
-        Lambda(forward, quiet=nn.Linear(12, 12), loud=nn.Linear(12, 12), read=nn.Linear(12, 4)),
-        randn(50, 12),
-    )
+    model = Lambda(forward, quiet=nn.Linear(12, 12), loud=nn.Linear(12, 12), read=nn.Linear(12, 4))
+    x = randn(50, 12)
     model.loud.weight.data *= 150
     shared, apart = int8(model, x, recipe=Sharing().set_global(config)), int8(model, x)
     found = finding(shared, "shared-observer")
     assert found["module"] == "quiet" and f":{join.__name__}#0" in found["message"]
-    assert (
-        "shared-observer" not in codes(apart)
-        and apart.outputs["sqnr_db"][0] > shared.outputs["sqnr_db"][0] + 15
-    )
+    assert "shared-observer" not in codes(apart)
+    assert apart.outputs["sqnr_db"][0] > shared.outputs["sqnr_db"][0] + 15
 
 
 def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
     model, x = spiked(2)
     ruined = int8(model, x)
     found = finding(ruined, "outlier-range")
-    assert (found["module"], found["severity"]) == ("2.widen", "error") and ruined.summary[
-        "sqnr_db"
-    ] < 15
+    assert (found["module"], found["severity"]) == ("2.widen", "error")
+    assert ruined.summary["sqnr_db"] < 15
     cured = int8(model, x, recipe=pasted(found["fix"]))
     assert cured.summary["sqnr_db"] > 25 and not {"outlier-range", "left-in-float"} & codes(cured)
     assert "outlier-range" not in codes(int8(*spiked(2, gain=3)))
@@ -132,15 +122,11 @@ def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
 def test_clipping_fires_when_samples_exceed_the_calibration_and_not_once_calibrated_on_their_like():
     model, x = nn.Sequential(nn.Linear(16, 16)).eval(), randn(64, 16)
     louder = [4 * batch for batch in batches(x)]
-    clipped, cured = (
-        int8(model, x, samples=louder[:2]),
-        int8(model, x, calibration=louder[2:], samples=louder[:2]),
-    )
+    clipped = int8(model, x, samples=louder[:2])
     assert "clipping" in codes(clipped) and clipped.quantization["clipped_pct"].min() > 10
-    assert (
-        "clipping" not in codes(cured)
-        and cured.summary["sqnr_db"] > clipped.summary["sqnr_db"] + 15
-    )
+    cured = int8(model, x, calibration=louder[2:], samples=louder[:2])
+    assert "clipping" not in codes(cured)
+    assert cured.summary["sqnr_db"] > clipped.summary["sqnr_db"] + 15
 
 
 def test_non_finite_names_the_first_layer_that_overflows_float16():
@@ -151,28 +137,24 @@ def test_non_finite_names_the_first_layer_that_overflows_float16():
     )
     profile = etprof.profile(model, randn(8), recipe="fp16", runs=1)
     found = finding(profile, "non-finite")
-    assert (found["layer"], found["severity"]) == ("grow:mul#1", "error") and profile.summary[
-        "sqnr_db"
-    ] == -float("inf")
+    assert (found["layer"], found["severity"]) == ("grow:mul#1", "error")
+    assert profile.summary["sqnr_db"] == -float("inf")
     cured = etprof.profile(model, randn(8), recipe=pasted(found["fix"]), runs=1)
     assert "non-finite" not in codes(cured) and cured.summary["sqnr_db"] > 50
 
 
 def test_an_infinity_that_float_has_too_is_no_finding():
     profile = etprof.profile(Lambda(lambda m, x: x.relu().log()), randn(8), runs=1)
-    assert (
-        not {"non-finite", "backend-mismatch"} & codes(profile) and profile.summary["sqnr_db"] > 100
-    )
+    assert not {"non-finite", "backend-mismatch"} & codes(profile)
+    assert profile.summary["sqnr_db"] > 100
 
 
 def test_left_in_float_names_convolutions_under_a_dynamic_recipe():
     profile = convnet_profile("int8-dynamic")
     found = finding(profile, "left-in-float")
     assert found["layer"] == "block.conv1:conv2d#0" and "recipe='int8'" in found["fix"]
-    assert (
-        profile.summary["quantized_macs_pct"] < 50
-        and convnet_profile("int8").summary["quantized_macs_pct"] == 100
-    )
+    assert profile.summary["quantized_macs_pct"] < 50
+    assert convnet_profile("int8").summary["quantized_macs_pct"] == 100
     assert any("changed little" in note for note in profile.notes)
 
 
@@ -203,12 +185,8 @@ def test_weak_reference_fires_on_an_output_near_zero_and_on_made_up_inputs():
     model = Lambda(lambda m, x: x.sin() * 1e-2)
     real = etprof.profile(model, randn(4), runs=1)
     assert "weak-reference" not in codes(real)
-    assert (
-        "made up"
-        in finding(etprof.profile(real.artifacts.pte, reference=model, runs=1), "weak-reference")[
-            "message"
-        ]
-    )
+    made_up = etprof.profile(real.artifacts.pte, reference=model, runs=1)
+    assert "made up" in finding(made_up, "weak-reference")["message"]
 
 
 def test_the_memory_peak_is_the_one_worked_by_hand():

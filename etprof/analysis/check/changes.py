@@ -67,7 +67,9 @@ class Changes:
         was, now = (each.summary.get(key, math.nan) for each in (self._old, self._new))
         for name, value in (("the baseline", was), ("the new profile", now)):
             if pd.isna(value):
-                raise _refusal(f"{name} has no {key}", f"{_ADVICE[figure]}; or leave that limit out")
+                raise _refusal(
+                    f"{name} has no {key}", f"{_ADVICE[figure]}; or leave that limit out"
+                )
 
         if figure == "et_ms":
             return self._time(key, was, now)
