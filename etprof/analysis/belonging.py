@@ -1,250 +1,192 @@
-"""Checks that a dump, a program and an ETRecord are of one build. None of the files says so itself."""
+"""Checks that a dump, a program and an ETRecord are of one build. None of them says so itself."""
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NoReturn
 
 from etprof.analysis import operators
-from etprof.delegates.xnnpack import alignment
+from etprof.delegates import reader_for
 from etprof.errors import EtprofError
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
 from etprof.records.graph import GraphNode, Links, Lowering
 from etprof.records.measurement import Trace
-from etprof.records.program import PORTABLE, XNNPACK, Method
+from etprof.records.program import Instruction, Method
 
 _MATRIX = {"convolution", "linear", "addmm", "mm", "bmm"}
-_EDGE_OPS = {
-    "Conv2d": {"convolution"},
-    "DepthwiseConv2d": {"convolution"},
-    "ConvTranspose2d": {"convolution"},
-    "FullyConnected": {"linear", "addmm", "mm", "bmm"},
-    "BatchMatrixMultiply": {"bmm"},
-    "Softmax": {"softmax"},
-    "Sigmoid": {"sigmoid", "silu"},
-    "Tanh": {"tanh"},
-    "Gelu": {"gelu"},
-    "Subtract": {"sub"},
-    "Add": {"add"},
-    "Clamp": operators.CLAMPS,
-}
+
+ByHandle = dict[int | None, list[GraphNode]]
 
 
-def _refuse(first: str, second: str, evidence: str) -> EtprofError:
-    cause = f"the {first} and the {second} do not belong together: {evidence}"
-    return EtprofError(
-        "Matching the files", cause, "pass files of one export, and the method= that was run"
-    )
-
-
-def check_dump(
-    trace: Trace, method: Method | None, links: Links, control_flow: bool = False
-) -> None:
-    names = defaultdict(list)
-    for event in trace.events:
-        names[event.instruction].append(event.name)
-    if method:
-        expected = {index: each.backend for index, each in enumerate(method.instructions)}
-        branches = any(each.name == "jump" for each in method.instructions)
-        needed = {
-            index
-            for index, each in enumerate(method.instructions)
-            if not (each.control or branches)
-        }
-    elif links.instructions:
-        expected = {
-            index: links.delegates.get(index, PORTABLE)
-            for index in range(max(links.instructions) + 1)
-        }
-        expected |= dict.fromkeys(names.keys() - expected.keys(), PORTABLE) if control_flow else {}
-        needed = set(links.delegates)
-    else:
-        return
-    other = ".pte" if method else "ETRecord"
-    if names and (missing := needed - names.keys()):
-        raise _refuse("dump", other, f"the dump never runs instruction {min(missing)}")
-    for index, found in names.items():
-        if index not in expected:
-            raise _refuse(
-                "dump",
-                other,
-                f"the dump runs instruction {index}, and the {other} has {len(expected)}",
-            )
-        stated = method or index in links.instructions
-        if stated and (OPERATOR if expected[index] != PORTABLE else DELEGATE) in found:
-            raise _refuse("dump", other, f"only one of them has a delegate at instruction {index}")
-        if not method:
-            continue
-        instruction, kernels = (
-            method.instructions[index],
-            [name for name in found if name != DELEGATE],
-        )
-        native = next(
-            (name.removeprefix(NATIVE) for name in found if name.startswith(NATIVE)), None
-        )
-        if native and operators.short_name(f"aten::{native}") != operators.short_name(
-            instruction.name
-        ):
-            raise _refuse(
-                "dump",
-                other,
-                f"instruction {index} is {native} in one and {instruction.name} in the other",
-            )
-        if (
-            instruction.backend == XNNPACK
-            and kernels
-            and not alignment.fits(kernels, instruction.nodes)
-        ):
-            raise _refuse(
-                "dump",
-                other,
-                f"the kernels of instruction {index} are not those of its XNNPACK graph",
-            )
+def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
+    """Check a dump against its program, or else against what an ETRecord said of that."""
+    names = _names(trace)
+    if method and names:
+        _check_dump_against_method(names, method)
+    elif links.instructions and names:
+        _check_dump_against_maps(names, links, branches=False)
 
 
 def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
-    """Without the .pte, the matrix operators of each XNNPACK delegate can still be counted."""
-    nodes = _by_handle(lowering)
-    links = Links({}, lowering.instructions, lowering.delegates)
-    check_dump(
-        trace, None, links, any(node.target.startswith("higher_order") for node in lowering.edge)
-    )
-    kernels = Counter(
-        e.instruction
-        for e in trace.events
-        if alignment.is_heavy(e.name) and e.instruction in lowering.delegates
-    )
-    for index, count in kernels.items():
-        held = {
-            node.name
-            for handle in lowering.instructions.get(index, ())
-            for node in nodes[handle]
-            if _matrix(node)
-        }
-        shared = Counter(
-            handle for handles in lowering.instructions.values() for handle in set(handles)
-        )
-        split = any(
-            shared[handle] > 1 and any(map(_matrix, nodes[handle]))
-            for handle in lowering.instructions[index]
-        )
-        if lowering.delegates.get(index) == XNNPACK and len(held) != count and not split:
-            evidence = f"instruction {index} has {count} matrix kernels in one and {len(held)} in the other"
-            raise _refuse("dump", "ETRecord", evidence)
-    integer = any(alignment.is_integer(event.name) for event in trace.events)
-    quantized = {node.name for node in lowering.edge if operators.conversion(node.target)}
-    if (
-        kernels
-        and integer
-        != any(_matrix(node) and quantized.intersection(node.inputs[1:]) for node in lowering.edge)
-        and integer != bool(quantized)
-    ):
-        raise _refuse("dump", "ETRecord", "only one of them is quantized")
-    for event in trace.events:
-        if event.name.startswith(NATIVE):
-            _check_operator(
-                f"aten::{event.name.removeprefix(NATIVE)}",
-                event.instruction,
-                lowering,
-                nodes,
-                "dump",
-            )
+    """Without the .pte, the operators and each delegate's matrix kernels can still be compared."""
+    names, nodes = _names(trace), _by_handle(lowering)
+    if lowering.instructions and names:
+        branches = any(node.target.startswith("higher_order") for node in lowering.edge)
+        _check_dump_against_maps(names, lowering, branches)
+    _check_matrix_kernels(names, lowering, nodes)
+    for index, found in names.items():
+        if op := _native_operator(found):
+            _check_operator(op, index, lowering, nodes, "dump")
 
 
 def check_record(lowering: Lowering, method: Method) -> None:
-    delegates = {
-        index: each.backend for index, each in enumerate(method.instructions) if each.delegated
-    }
-    if any(
-        each.name == "jump" for each in method.instructions
-    ):  # the record leaves out what is inside a branch
-        delegates = {
-            index: backend for index, backend in delegates.items() if index in lowering.instructions
-        }
-    if delegates != lowering.delegates or max(lowering.instructions, default=-1) >= len(
-        method.instructions
-    ):
-        raise _refuse(".pte", "ETRecord", "their instructions differ")
-    nodes = _by_handle(lowering)
+    """Check an ETRecord against its program."""
+    delegates = {i: each.name for i, each in enumerate(method.instructions) if each.delegated}
+    if method.branches:  # the record leaves out what is inside a branch
+        delegates = {i: name for i, name in delegates.items() if i in lowering.instructions}
+    too_long = any(index >= len(method.instructions) for index in lowering.instructions)
+    if delegates != lowering.delegates or too_long:
+        _refuse(".pte", "ETRecord", "their instructions differ")
+
     static = not any(value.dynamic for value in method.inputs)
-    inputs = Counter(node.shape or () for node in lowering.edge if node.target == "input")
-    stated = Counter(value.shape for value in method.inputs if value.shape is not None)
-    if static and inputs and stated - inputs:
-        raise _refuse(
-            ".pte",
-            "ETRecord",
-            f"the .pte takes {', '.join(map(str, method.inputs))}, and the ETRecord does not",
-        )
+    recorded = Counter(node.shape or () for node in lowering.edge if node.target == "input")
+    taken = Counter(value.shape for value in method.inputs if value.shape is not None)
+    if static and recorded and taken - recorded:
+        inputs = ", ".join(map(str, method.inputs))
+        _refuse(".pte", "ETRecord", f"the .pte takes {inputs}, and the ETRecord does not")
+
+    nodes = _by_handle(lowering)
     for index, instruction in enumerate(method.instructions):
         if not instruction.delegated:
-            _check_operator(instruction.name, index, lowering, nodes, ".pte")
-        if index not in delegates:
-            continue
-        handles = set(lowering.instructions.get(index, ()))
-        for node in instruction.nodes:
-            if node.handle is None or node.overhead:
-                continue
-            edge = nodes[node.handle]
-            ops = {operators.short_name(each.target) for each in edge}
-            sizes = {math.prod(each.shape or ()) for each in edge}
-            wrong_op = (
-                ops
-                and node.kind in _EDGE_OPS
-                and not ops & (_EDGE_OPS[node.kind] | operators.BATCH_NORMS)
-            )
-            wrong_size = (
-                static
-                and sizes
-                and node.kind in alignment.HEAVY
-                and node.elements not in sizes
-                and _any_matrix(edge)
-            )
-            if node.handle not in handles or wrong_op or wrong_size:
-                raise _refuse(
-                    ".pte",
-                    "ETRecord",
-                    f"the .pte has a {node.kind} where the ETRecord has another operator or size",
-                )
-        if instruction.nodes:
-            held = {node.handle for node in instruction.nodes}
-            if any(
-                handle not in held and len(nodes[handle]) == 1 and _matrix(nodes[handle][0])
-                for handle in handles
-            ):
-                raise _refuse(
-                    ".pte", "ETRecord", "the ETRecord has a matrix operator that the .pte lacks"
-                )
+            _check_operator(operators.short_name(instruction.name), index, lowering, nodes, ".pte")
+        elif index in delegates and instruction.nodes:
+            _check_blob(instruction, set(lowering.instructions.get(index, ())), nodes, static)
 
 
-def _check_operator(
-    name: str, index: int, lowering: Lowering, nodes: dict[int, list[GraphNode]], other: str
+def _refuse(first: str, second: str, evidence: str) -> NoReturn:
+    cause = f"the {first} and the {second} do not belong together: {evidence}"
+    advice = "pass files of one export, and the method= that was run"
+    raise EtprofError("Matching the files", cause, advice)
+
+
+def _check_dump_against_method(names: dict[int, list[str]], method: Method) -> None:
+    needed = {index for index, each in enumerate(method.instructions) if not each.control}
+    delegated = {index: each.delegated for index, each in enumerate(method.instructions)}
+    _check_instructions(names, delegated, set() if method.branches else needed, ".pte")
+    for index, found in names.items():
+        instruction, op = method.instructions[index], _native_operator(found)
+        if op and op != operators.short_name(instruction.name):
+            evidence = f"instruction {index} is {op} in one and {instruction.name} in the other"
+            _refuse("dump", ".pte", evidence)
+        reader = reader_for(instruction.backend)
+        kernels = [name for name in found if name != DELEGATE]
+        if kernels and not reader.fits(kernels, instruction):
+            graph = f"its {reader.title} graph"
+            _refuse("dump", ".pte", f"the kernels of instruction {index} are not those of {graph}")
+
+
+def _check_dump_against_maps(
+    names: dict[int, list[str]], maps: Links | Lowering, branches: bool
 ) -> None:
-    op = operators.short_name(name)
-    ops = {
-        operators.short_name(node.target)
-        for handle in lowering.instructions.get(index, ())
-        for node in nodes[handle]
-    }
-    # Later passes add copies, views and conversions under a neighbour's handle, so only real work must agree.
-    if (
-        ops
-        and op not in ops
-        and operators.category(op) not in ("data movement", "other", "creation")
-    ):
-        raise _refuse(
-            other, "ETRecord", f"instruction {index} is {op} in one and {min(ops)} in the other"
-        )
+    """The maps say nothing of an instruction with no handle, such as one inside a branch."""
+    delegated: dict[int, bool | None] = dict.fromkeys(range(max(maps.instructions) + 1))
+    if branches:
+        delegated |= dict.fromkeys(names)
+    delegated |= {index: index in maps.delegates for index in maps.instructions}
+    _check_instructions(names, delegated, set(maps.delegates), "ETRecord")
 
 
-def _by_handle(lowering: Lowering) -> dict[int, list[GraphNode]]:
-    nodes: dict[int, list[GraphNode]] = defaultdict(list)
+def _check_instructions(
+    names: dict[int, list[str]], delegated: Mapping[int, bool | None], needed: set[int], other: str
+) -> None:
+    """The dump runs all that is `needed`, and has delegates where the other file has."""
+    if missing := needed - names.keys():
+        _refuse("dump", other, f"the dump never runs instruction {min(missing)}")
+    for index, found in names.items():
+        if index not in delegated:
+            evidence = f"the dump runs instruction {index}, and the {other} has {len(delegated)}"
+            _refuse("dump", other, evidence)
+        wrong_call = OPERATOR if delegated[index] else DELEGATE
+        if delegated[index] is not None and wrong_call in found:
+            _refuse("dump", other, f"only one of them has a delegate at instruction {index}")
+
+
+def _check_matrix_kernels(names: dict[int, list[str]], lowering: Lowering, nodes: ByHandle) -> None:
+    """Each delegate has a kernel for each matrix operator, and both are quantized or neither."""
+    holders: Counter[int | None] = Counter(
+        handle for each in lowering.instructions.values() for handle in set(each)
+    )
+    integer: list[bool] = []
+    for index, delegate_id in lowering.delegates.items():
+        reader = reader_for(delegate_id)
+        kernels = [name for name in names.get(index, ()) if reader.is_matrix(name)]
+        integer += map(reader.is_integer, kernels)
+        handles = set(lowering.instructions.get(index, ()))
+        held = [node for handle in handles for node in nodes[handle] if _is_matrix(node)]
+        is_split = any(holders[node.handle] > 1 for node in held)
+        if kernels and len(kernels) != len(held) and not is_split:
+            counts = f"{len(kernels)} matrix kernels in one and {len(held)} in the other"
+            _refuse("dump", "ETRecord", f"instruction {index} has {counts}")
+
+    conversions = {node.name for node in lowering.edge if operators.conversion(node.target)}
+    quantized_weights = any(
+        _is_matrix(node) and conversions.intersection(node.inputs[1:]) for node in lowering.edge
+    )
+    if integer and any(integer) not in (quantized_weights, bool(conversions)):
+        _refuse("dump", "ETRecord", "only one of them is quantized")
+
+
+def _check_blob(instruction: Instruction, handles: set[int], nodes: ByHandle, static: bool) -> None:
+    """Each node of a delegate's blob is the operator that the ETRecord has under its handle."""
+    edge_ops = reader_for(instruction.backend).edge_ops
+    for node in instruction.nodes:
+        if node.handle is None or node.overhead:
+            continue
+        ops = {operators.short_name(each.target) for each in nodes[node.handle]}
+        sizes = {math.prod(each.shape or ()) for each in nodes[node.handle]}
+        expected = edge_ops.get(node.kind, set())
+        wrong_op = ops and expected and not ops & (expected | operators.BATCH_NORMS)
+        wrong_size = static and ops & _MATRIX and expected & _MATRIX and node.elements not in sizes
+        if node.handle not in handles or wrong_op or wrong_size:
+            evidence = f"the .pte has a {node.kind} where the ETRecord has another operator or size"
+            _refuse(".pte", "ETRecord", evidence)
+    for handle in handles - {node.handle for node in instruction.nodes}:
+        if len(nodes[handle]) == 1 and _is_matrix(nodes[handle][0]):
+            _refuse(".pte", "ETRecord", "the ETRecord has a matrix operator that the .pte lacks")
+
+
+def _check_operator(op: str, index: int, lowering: Lowering, nodes: ByHandle, other: str) -> None:
+    # Later passes add copies, views and conversions under a neighbour's handle.
+    if operators.category(op) in ("data movement", "other", "creation"):
+        return
+    handles = lowering.instructions.get(index, ())
+    ops = {operators.short_name(node.target) for handle in handles for node in nodes[handle]}
+    if ops and op not in ops:
+        evidence = f"instruction {index} is {op} in one and {min(ops)} in the other"
+        _refuse(other, "ETRecord", evidence)
+
+
+def _names(trace: Trace) -> dict[int, list[str]]:
+    """The names of each instruction's events."""
+    names = defaultdict(list)
+    for event in trace.events:
+        names[event.instruction].append(event.name)
+    return names
+
+
+def _native_operator(names: list[str]) -> str:
+    """The operator that one of an instruction's events names, or ""."""
+    native = next((name for name in names if name.startswith(NATIVE)), "")
+    return operators.short_name(native.replace(NATIVE, "aten::"))
+
+
+def _by_handle(lowering: Lowering) -> ByHandle:
+    nodes: ByHandle = defaultdict(list)
     for node in lowering.edge:
         if node.handle is not None:
             nodes[node.handle].append(node)
     return nodes
 
 
-def _matrix(node: GraphNode) -> bool:
+def _is_matrix(node: GraphNode) -> bool:
     return operators.short_name(node.target) in _MATRIX
-
-
-def _any_matrix(nodes: list[GraphNode]) -> bool:
-    return any(map(_matrix, nodes))

@@ -7,42 +7,61 @@ from collections.abc import Sequence
 from etprof.records.graph import Shape
 
 _CATEGORIES = {
-    "matrix": "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm "
-    "bmm addmm baddbmm einsum bilinear dot mv lstm gru rnn_tanh rnn_relu lstm_cell gru_cell",
-    "attention": "scaled_dot_product_attention native_multi_head_attention transformer_encoder_layer_fwd",
-    "normalization": "batch_norm layer_norm group_norm instance_norm rms_norm native_layer_norm native_group_norm "
-    "native_batch_norm_legit_no_training softmax log_softmax",
-    "pooling": "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices avg_pool1d avg_pool2d avg_pool3d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d",
-    "reduction": "mean sum prod amax amin max min argmax argmin any all var std var_mean norm linalg_vector_norm "
-    "cumsum topk sort logsumexp",
-    "data movement": "view reshape flatten unflatten permute transpose t squeeze unsqueeze expand expand_as view_as "
-    "reshape_as contiguous clone copy alias detach to type_as to_dim_order clone_dim_order cat concat stack split "
-    "split_with_sizes chunk unbind slice select narrow index index_select index_put index_copy gather scatter "
-    "slice_scatter select_scatter embedding pad constant_pad_nd repeat repeat_interleave tile roll flip et_view "
-    "pixel_shuffle pixel_unshuffle upsample_nearest2d upsample_bilinear2d upsample_bicubic2d unfold im2col movedim "
-    "swapaxes dropout feature_dropout lift_fresh as_strided numpy_T mT meshgrid",
-    "creation": "arange zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
-    "scalar_tensor eye linspace fill zero tril triu",
-    "elementwise": "add sub rsub mul div pow neg abs sqrt rsqrt square exp log sin cos tanh sigmoid erf relu relu6 "
-    "hardtanh clamp clamp_min clamp_max clip gelu silu hardswish hardsigmoid leaky_relu elu prelu mish softplus glu "
-    "where masked_fill eq ne lt le gt ge and or iand ior logical_not logical_and logical_or bitwise_and bitwise_or "
-    "bitwise_not minimum maximum floor ceil round reciprocal sign remainder floor_divide true_divide addcmul log1p",
+    "matrix": """
+        conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d linear
+        matmul mm bmm addmm baddbmm einsum bilinear dot mv lstm gru rnn_tanh rnn_relu lstm_cell
+        gru_cell
+    """,
+    "attention": """
+        scaled_dot_product_attention native_multi_head_attention transformer_encoder_layer_fwd
+    """,
+    "normalization": """
+        batch_norm layer_norm group_norm instance_norm rms_norm native_layer_norm native_group_norm
+        native_batch_norm_legit_no_training softmax log_softmax
+    """,
+    "pooling": """
+        max_pool1d max_pool2d max_pool3d max_pool2d_with_indices avg_pool1d avg_pool2d avg_pool3d
+        adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d
+    """,
+    "reduction": """
+        mean sum prod amax amin max min argmax argmin any all var std var_mean norm
+        linalg_vector_norm cumsum topk sort logsumexp
+    """,
+    "data movement": """
+        view reshape flatten unflatten permute transpose t squeeze unsqueeze expand expand_as
+        view_as reshape_as contiguous clone copy alias detach to type_as to_dim_order
+        clone_dim_order cat concat stack split split_with_sizes chunk unbind slice select narrow
+        index index_select index_put index_copy gather scatter slice_scatter select_scatter
+        embedding pad constant_pad_nd repeat repeat_interleave tile roll flip et_view pixel_shuffle
+        pixel_unshuffle upsample_nearest2d upsample_bilinear2d upsample_bicubic2d unfold im2col
+        movedim swapaxes dropout feature_dropout lift_fresh as_strided numpy_T mT meshgrid
+    """,
+    "creation": """
+        arange zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones
+        new_full scalar_tensor eye linspace fill zero tril triu
+    """,
+    "elementwise": """
+        add sub rsub mul div pow neg abs sqrt rsqrt square exp log sin cos tanh sigmoid erf relu
+        relu6 hardtanh clamp clamp_min clamp_max clip gelu silu hardswish hardsigmoid leaky_relu elu
+        prelu mish softplus glu where masked_fill eq ne lt le gt ge and or iand ior logical_not
+        logical_and logical_or bitwise_and bitwise_or bitwise_not minimum maximum floor ceil round
+        reciprocal sign remainder floor_divide true_divide addcmul log1p
+    """,
 }
 _CATEGORY_OF = {op: category for category, ops in _CATEGORIES.items() for op in ops.split()}
 
-CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"})
-BATCH_NORMS = frozenset({"batch_norm", "native_batch_norm_legit_no_training"})
-PADS = frozenset({"pad", "constant_pad_nd"})
-IDENTITIES = frozenset(
-    {"dropout", "feature_dropout", "contiguous", "clone", "alias", "detach", "to", "type_as"}
-)
+CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
+BATCH_NORMS = {"batch_norm", "native_batch_norm_legit_no_training"}
+PADS = {"pad", "constant_pad_nd"}
+IDENTITIES = {
+    "dropout", "feature_dropout", "contiguous", "clone", "alias", "detach", "to", "type_as",
+}  # fmt: skip
 
 
 def short_name(target: str) -> str:
-    """ "aten.add_.Tensor", "aten::add_" and "aten::add.out" are all "add"."""
-    parts = re.split(r"::|\.", target)
-    return parts[min(1, len(parts) - 1)].strip("_")
+    """The name of "aten.add_.Tensor", "aten::add_" and "aten::add.out" is "add"."""
+    namespace, *rest = re.split(r"::|\.", target)
+    return (rest[0] if rest else namespace).strip("_")
 
 
 def category(op: str) -> str:
@@ -50,7 +69,7 @@ def category(op: str) -> str:
 
 
 def conversion(target: str) -> str:
-    """ "quantize" or "dequantize" for an operator that only changes a tensor's number format."""
+    """Either "quantize" or "dequantize" if it only changes a number format; else empty."""
     op = short_name(target)
     if op.startswith("dequantize_"):
         return "dequantize"
@@ -74,7 +93,6 @@ def macs(
         query, key, value = shapes[:3]
         return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     if op in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        return math.prod(shapes[0][:-1]) * sum(
-            math.prod(shape) for shape in shapes[1:] if len(shape) == 2
-        )
+        matrices = [shape for shape in shapes[1:] if len(shape) == 2]
+        return math.prod(shapes[0][:-1]) * sum(map(math.prod, matrices))
     return math.nan

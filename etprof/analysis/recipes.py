@@ -1,11 +1,12 @@
-"""What a lowered graph says of its recipe: which one made it, and where it did less than its name promises."""
+"""What a lowered graph says of its recipe: which one made it, and where that fell short."""
 
 import json
 from collections.abc import Sequence
 
 from etprof.analysis import operators
+from etprof.delegates import reader_for
 from etprof.records.graph import Call, Lowering
-from etprof.records.program import PORTABLE, XNNPACK
+from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, Recipe
 
 _LITTLE_PCT = 50
@@ -25,39 +26,31 @@ def likely_recipe(record: Lowering) -> Recipe:
     ops = {operators.short_name(node.target) for node in record.edge}
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
-    backends = sorted(set(record.delegates.values())) or [PORTABLE]
+    backends = [reader_for(name).backend for name in record.delegates.values()]
     return Recipe(
         base if stated.base in (None, CUSTOM, "fp32") else stated.base,
-        backends[0] if stated.backend in (None, CUSTOM) else stated.backend,
+        min(backends, default=PORTABLE) if stated.backend in (None, CUSTOM) else stated.backend,
         stated.keep_float,
         stated.options,
     )
 
 
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
+    """Notes on where the recipe did less than its name promises."""
     if recipe.base == "fp32":
         return []
     if recipe.base == "fp16":
         if record.source and not any(node.dtype == "float32" for node in record.source):
             return ["The recipe fp16 changed nothing: the model has no float32 tensor."]
-        if XNNPACK in record.delegates.values() and any(
-            call.op.startswith("conv") and call.precision for call in calls
-        ):
-            return [
-                "XNNPACK stores the weights of convolutions as float32, so fp16 does not shrink them in the .pte."
-            ]
-        return []
+        readers = map(reader_for, sorted(set(record.delegates.values())))
+        return [note for reader in readers if (note := reader.shortfall(recipe.base, calls))]
+
+    changed = f"The recipe {recipe.label} changed"
     if not any(node.target.startswith(("quantized_decomposed", "torchao")) for node in record.edge):
-        return [
-            f"The recipe {recipe.label} changed nothing: it quantized no operator of this model."
-        ]
+        return [f"{changed} nothing: it quantized no operator of this model."]
     matrix = [call for call in calls if call.macs > 0 and call.precision]
-    total, quantized = (
-        sum(c.macs for c in matrix),
-        sum(c.macs for c in matrix if c.precision == "quantized"),
-    )
+    total = sum(call.macs for call in matrix)
+    quantized = sum(call.macs for call in matrix if call.precision == "quantized")
     if 100 * quantized < _LITTLE_PCT * total:
-        return [
-            f"The recipe {recipe.label} changed little: it quantized {100 * quantized / total:.0f}% of the MACs."
-        ]
+        return [f"{changed} little: it quantized {100 * quantized / total:.0f}% of the MACs."]
     return []

@@ -25,30 +25,25 @@ def unpack(path: files.FilePath, folder: Folder) -> tuple[Path, dict[str, list[C
     with files.reading(file):
         data = files.mapped(file)
         if data[4:8] != b"BP08":
-            raise files.refusal(
-                file, "its bundle format is not the current one, BP08", "bundle the program again"
-            )
+            cause = "its bundle format is not the current one, BP08"
+            raise files.refusal(file, cause, "bundle the program again")
         root = Table.at_offset(data)
         with folder.create(".pte") as program:
             program.write_bytes(root.raw(2))
-        return folder.file(".pte"), {
-            suite.text(0): [
-                Case(*(list(map(_value, case.tables(side))) for side in (0, 1)))
-                for case in suite.tables(1)
-            ]
-            for suite in root.tables(1)
-        }
+        cases = {suite.text(0): list(map(_case, suite.tables(1))) for suite in root.tables(1)}
+        return folder.file(".pte"), cases
+
+
+def _case(case: Table) -> Case:
+    return Case(list(map(_value, case.tables(0))), list(map(_value, case.tables(1))))
 
 
 def _value(value: Table) -> Any:
     kind, body = value.number(0, "B"), value.table(1)
     if kind in _SCALARS:
         return body.number(0, _SCALARS[kind])
-    (dtype, size), shape, order = (
-        SCALAR_TYPES[body.number(0, "b")],
-        body.numbers(1, "i"),
-        body.numbers(3, "B"),
-    )
+    dtype, size = SCALAR_TYPES[body.number(0, "b")]
+    shape, order = body.numbers(1, "i"), body.numbers(3, "B")
     if math.prod(shape) * size != len(body.raw(2)):
         raise ValueError("a test case's shape does not fit its data, so the file is corrupt")
     strides = [0] * len(order)

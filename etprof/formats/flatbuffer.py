@@ -1,4 +1,4 @@
-"""Bounds-checked reading of flatbuffers by field position, one table at a time or a whole column at once."""
+"""Bounds-checked reading of flatbuffers by field position: one table, or a column of many."""
 
 import struct
 from typing import Any
@@ -7,12 +7,14 @@ import numpy as np
 
 # ExecuTorch's ScalarType, as torch spells it, with the size of an element.
 SCALAR_TYPES = {
-    0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8), 5: ("float16", 2),
-    6: ("float32", 4), 7: ("float64", 8), 11: ("bool", 1), 12: ("qint8", 1), 13: ("quint8", 1), 14: ("qint32", 4),
-    15: ("bfloat16", 2), 16: ("quint4x2", 1), 17: ("quint2x4", 1), 22: ("bits16", 2), 23: ("float8_e5m2", 1),
-    24: ("float8_e4m3fn", 1), 25: ("float8_e5m2fnuz", 1), 26: ("float8_e4m3fnuz", 1), 27: ("uint16", 2),
-    28: ("uint32", 4), 29: ("uint64", 8),
-    8: ("complex32", 4), 9: ("complex64", 8), 10: ("complex128", 16),  # written, though the schema does not list them
+    0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8),
+    5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 11: ("bool", 1), 12: ("qint8", 1),
+    13: ("quint8", 1), 14: ("qint32", 4), 15: ("bfloat16", 2), 16: ("quint4x2", 1),
+    17: ("quint2x4", 1), 22: ("bits16", 2), 23: ("float8_e5m2", 1), 24: ("float8_e4m3fn", 1),
+    25: ("float8_e5m2fnuz", 1), 26: ("float8_e4m3fnuz", 1), 27: ("uint16", 2), 28: ("uint32", 4),
+    29: ("uint64", 8),
+    # These are written, though the schema does not list them.
+    8: ("complex32", 4), 9: ("complex64", 8), 10: ("complex128", 16),
 }  # fmt: skip
 ELEMENT_BYTES = dict(SCALAR_TYPES.values())
 _OUTSIDE = "an offset points outside the file, so it is cut short or corrupt"
@@ -25,7 +27,7 @@ def _unpack(code: str, data: memoryview, at: int) -> Any:
 
 
 class Table:
-    """A field is named by its position in the schema. A union takes two: its type, then its value."""
+    """A field is named by its position in the schema. A union takes two: a type and a value."""
 
     def __init__(self, data: memoryview, at: int) -> None:
         self.data, self.at = data, at
@@ -37,10 +39,11 @@ class Table:
         return cls(data, pointer + _unpack("i", data, pointer))
 
     def _place(self, field: int) -> int:
-        offset = (
-            _unpack("H", self.data, self._vtable + 4 + 2 * field) if field < self._fields else 0
-        )
-        return offset and self.at + offset
+        """Where the table holds `field`, or 0."""
+        if field >= self._fields:
+            return 0
+        offset = _unpack("H", self.data, self._vtable + 4 + 2 * field)
+        return self.at + offset if offset else 0
 
     def number(self, field: int, code: str, default: int = 0) -> Any:
         place = self._place(field)
@@ -93,7 +96,7 @@ def _span(data: memoryview, at: int, size: int) -> tuple[int, int]:
 
 
 class Column:
-    """Many tables of one type. Each read is one numpy gather, which is what makes large dumps quick."""
+    """Many tables of one type. Each read is one numpy gather, so that large dumps are quick."""
 
     def __init__(self, data: memoryview, pointers: np.ndarray) -> None:
         self._data = data
@@ -108,22 +111,21 @@ class Column:
         return np.ndarray(count, dtype, self._data, strides=(1,))[at]
 
     def _follow(self, pointers: np.ndarray) -> np.ndarray:
-        return pointers + self._gather(
-            "<i4", pointers
-        )  # flatcc shares strings, by offsets that wrap around
+        # They are signed, because flatcc shares strings by offsets that wrap around.
+        return pointers + self._gather("<i4", pointers)
 
     def places(self, field: int) -> np.ndarray:
         """Where each table holds `field`, or 0."""
         listed = self._size > 4 + 2 * field
-        offsets = self._gather("<u2", np.where(listed, self._vtable + 4 + 2 * field, 0)) * listed
-        return np.where(offsets > 0, self._at + offsets, 0)
+        offsets = self._gather("<u2", np.where(listed, self._vtable + 4 + 2 * field, 0))
+        return np.where(listed & (offsets > 0), self._at + offsets, 0)
 
     def numbers(self, field: int, dtype: str, default: int = 0) -> np.ndarray:
         places = self.places(field)
         return np.where(places > 0, self._gather(dtype, places), default)
 
     def texts(self, field: int, codes: dict[str, int]) -> np.ndarray:
-        """Each table's string as its number in `codes`, which grows as needed. An absent string is ""."""
+        """Each table's string as its number in `codes`, which grows. An absent string is ""."""
         places = self.places(field)
         present = places > 0
         starts = self._follow(places[present]) + 4

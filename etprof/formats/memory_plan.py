@@ -1,152 +1,173 @@
-"""A .pte method's values, and the life of each planned tensor. Field positions follow schema/program.fbs."""
+"""A .pte method's values, and the life of each planned tensor.
+
+Field positions follow schema/program.fbs. A value is known by its index in the method's values.
+"""
 
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from etprof.formats.flatbuffer import ELEMENT_BYTES, SCALAR_TYPES, Table
 from etprof.records.program import Instruction, PlannedTensor, Value
 
 _VALUE_KINDS = dict(enumerate(("Null", "Int", "Bool", "Double", "Tensor", "String"), 1))
-TENSOR, _TENSOR_LISTS = 5, (10, 11)
+_SCALARS = {"Int": ("q", int), "Bool": ("?", bool), "Double": ("d", float)}
+_TENSOR, _TENSOR_LISTS = 5, (10, 11)
 _MAX_RANK = 16  # the runtime's own limit
 _VIEW = "executorch_prim::et_view.default"
-_STACK = "executorch_prim::et_copy_index"  # a loop fills its result with this, through the first argument
+_STACK = "executorch_prim::et_copy_index"  # a loop fills its result, the first argument, with this
+_WRITE_BACK = "aten::copy_"  # into a buffer, the first argument
+
+Step = tuple[Instruction, tuple[int, ...]]  # an instruction and its arguments
 
 
-def read_value(kind: int, body: Table) -> Value:
-    name = _VALUE_KINDS.get(kind, "List")
-    if kind == TENSOR:
+class _Place(NamedTuple):
+    bytes: int
+    memory: int
+    offset: int
+
+
+def read_value(value: Table) -> Value:
+    kind, body = _VALUE_KINDS.get(value.number(0, "B"), "List"), value.table(1)
+    if kind == "Tensor":
         shape, order = body.numbers(2, "i"), body.numbers(3, "B")
-        if (
-            len(shape) > _MAX_RANK
-            or min(shape, default=0) < 0
-            or sorted(order) != list(range(len(shape)))
-        ):
+        is_permutation = sorted(order) == list(range(len(shape)))
+        if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or not is_permutation:
             raise ValueError("a tensor's shape is corrupt")
-        return Value(SCALAR_TYPES[body.number(0, "b")][0], shape, order, bool(body.number(8, "b")))
-    scalars = {"Int": ("q", int), "Bool": ("?", bool), "Double": ("d", float)}
-    if name in scalars:
-        code, convert = scalars[name]
-        return Value(name, frozen=convert(body.number(0, code)))
-    return Value(name, frozen=body.text(0) if name == "String" else None)
+        dtype, _ = SCALAR_TYPES[body.number(0, "b")]
+        return Value(dtype, shape, order, dynamic=bool(body.number(8, "b")))
+    if kind in _SCALARS:
+        code, convert = _SCALARS[kind]
+        return Value(kind, frozen=convert(body.number(0, code)))
+    return Value(kind, frozen=body.text(0) if kind == "String" else None)
+
+
+def is_external(value: Table) -> bool:
+    """Whether it is a tensor whose data is in a .ptd."""
+    extra = value.number(0, "B") == _TENSOR and value.table(1).optional(9)
+    return bool(extra and extra.number(2, "b"))
 
 
 def scratch(buffer: Table, step: int) -> PlannedTensor:
     """Planned bytes that a delegate uses during one call."""
-    size = buffer.number(1, "Q")
-    return PlannedTensor(
-        Value("uint8", (size,), (0,)), size, *_address(buffer.table(0)), step, step, "scratch"
-    )
+    place = _place(buffer.table(0), buffer.number(1, "Q"))
+    return PlannedTensor(Value("uint8", (place.bytes,), (0,)), *place, step, step, "scratch")
 
 
-def _address(allocation: Table) -> tuple[int, int]:
-    """Which memory, and where in it."""
-    return allocation.number(0, "I"), allocation.number(1, "I") + (allocation.number(2, "I") << 32)
+def _place(allocation: Table, size: int) -> _Place:
+    offset = allocation.number(1, "I") + (allocation.number(2, "I") << 32)
+    return _Place(size, allocation.number(0, "I"), offset)
 
 
-def _size(tensor: Table) -> int:
-    value = read_value(TENSOR, tensor)
-    return math.prod(value.shape or ()) * ELEMENT_BYTES[value.dtype]
+class Flow:
+    """Who writes each tensor of a method, and who reads it last. A view keeps its base alive."""
+
+    def __init__(self, values: list[Table], steps: list[Step], inputs: tuple[int, ...]) -> None:
+        self._values, self._inputs = values, inputs
+        self._tensors: dict[int, Value] = {}
+        self._places: dict[int, _Place] = {}
+        self._state = {arguments[0] for each, arguments in steps if each.name == _WRITE_BACK}
+        for index, value in enumerate(values):
+            if value.number(0, "B") == _TENSOR:
+                self._add_tensor(index, value)
+        self._state -= set(inputs)
+        self._uses = Counter(index for _, arguments in steps for index in set(arguments))
+
+        self._known = self._state | set(inputs)  # the tensors that have a value so far
+        self._holder = {self._places[i]: i for i in self._known if i in self._places}
+        self._writer: dict[int, tuple[int, int]] = {}  # the step, and the argument's position
+        self._last_step: dict[int, int] = {}
+        self._bases: dict[int, int] = {}  # of views
+        self.instructions = tuple(self._follow(number, *step) for number, step in enumerate(steps))
+
+    def _add_tensor(self, index: int, value: Table) -> None:
+        tensor = self._tensors[index] = read_value(value)
+        body = value.table(1)
+        if allocation := body.optional(6):
+            size = math.prod(tensor.shape or ()) * ELEMENT_BYTES[tensor.dtype]
+            self._places[index] = _place(allocation, size)
+        extra = body.optional(9)
+        if body.number(5, "I") or (extra and extra.text(1)):  # it has data, or a buffer's name
+            self._state.add(index)
+
+    def _base(self, index: int) -> int:
+        return self._bases.get(index, index)
+
+    def _members(self, argument: int) -> tuple[int, ...]:
+        value = self._values[argument]
+        is_list = value.number(0, "B") in _TENSOR_LISTS
+        return value.table(1).numbers(0, "i") if is_list else (argument,)
+
+    def _follow(
+        self, step: int, instruction: Instruction, arguments: tuple[int, ...]
+    ) -> Instruction:
+        """Take one step, and return its instruction with what that writes and reads."""
+        groups = [self._members(argument) for argument in arguments]
+        operands = _operands(instruction, groups)
+        self._find_views(operands - self._known)
+        if instruction.name in (_VIEW, "move"):
+            self._bases[arguments[-1]] = self._base(arguments[0])
+
+        writes, reads = [], []
+        for position, group in enumerate(groups):
+            for index in (index for index in group if index in self._tensors):
+                self._last_step[self._base(index)] = step
+                if index in self._known:
+                    if index in self._writer and self._writer[index][0] != step:
+                        reads.append(self._writer[index])
+                    continue
+                self._known.add(index)
+                # An operand that nothing has written is a buffer, or this one kernel's scratch.
+                is_scratch = index in operands and self._uses[index] <= 1 and index != arguments[-1]
+                if index in self._places and not is_scratch:
+                    self._holder[self._places[index]] = index
+                if index in operands and not is_scratch:
+                    self._state.add(index)
+                else:
+                    self._writer[index] = step, position
+                    writes.append(position)
+        return replace(instruction, writes=tuple(writes), reads=tuple(reads))
+
+    def _find_views(self, unwritten: set[int]) -> None:
+        """A view of a static shape has no instruction: it is a second tensor in the same place."""
+        for index in unwritten & self._places.keys():
+            viewed = self._holder.get(self._places[index])
+            if viewed is not None:
+                self._known.add(index)
+                self._bases[index] = self._base(viewed)
+                if viewed in self._writer:
+                    self._writer[index] = self._writer[viewed]
+
+    def planned_tensors(self, outputs: tuple[int, ...]) -> list[PlannedTensor]:
+        """Each tensor that has a place and a use, in the order of writing."""
+        end = max(len(self.instructions) - 1, 0)
+        returned = {self._base(index) for index in outputs}
+        planned = []
+        for index, place in self._places.items():
+            if not (index in self._last_step or index in self._inputs or index in returned):
+                continue
+            first, argument = 0, None
+            if index in self._state:
+                role = "state"
+            elif index in self._inputs:
+                role = "input"
+            else:
+                role = "output" if index in returned else "activation"
+                first, argument = self._writer.get(index, (0, None))
+            last = end if role == "state" or index in returned else self._last_step.get(index, 0)
+            planned.append(PlannedTensor(self._tensors[index], *place, first, last, role, argument))
+        return sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input"))
 
 
 def _operands(instruction: Instruction, arguments: list[tuple[int, ...]]) -> set[int]:
-    """The values that are certainly no results. The .pte does not say which are, but results come last."""
-    if instruction.nodes:
-        return set().union(
-            *arguments[: -sum(node.argument is not None for node in instruction.nodes)]
-        )
+    """The values that are certainly no results. The .pte says only that results come last."""
+    if results := sum(node.argument is not None for node in instruction.nodes):
+        return set().union(*arguments[:-results])
     if instruction.name.startswith(_STACK):
         return set().union(*arguments[1:])
-    first: set[int] = set().union(*arguments[:-1][:1])
+    first = set(arguments[0]) if len(arguments) > 1 else set()
     if instruction.delegated or instruction.control:
         return first
-    # A kernel's last argument repeats its results. That of an in-place kernel is also its first operand.
+    # A kernel's last argument repeats its results. An in-place kernel's is also its first operand.
     return first | set().union(*arguments).difference(*arguments[-1:])
-
-
-def follow_tensors(
-    values: list[tuple[int, Table]],
-    steps: list[tuple[Instruction, tuple[int, ...]]],
-    inputs: tuple[int, ...],
-    outputs: tuple[int, ...],
-) -> tuple[tuple[Instruction, ...], tuple[PlannedTensor, ...]]:
-    """Who writes each tensor and who reads it last. A view keeps the tensor under it alive."""
-    tensors = {index: body for index, (kind, body) in enumerate(values) if kind == TENSOR}
-    places = {
-        i: (*_address(place), _size(body))
-        for i, body in tensors.items()
-        if (place := body.optional(6))
-    }
-    state = {
-        i
-        for i, body in tensors.items()
-        if body.number(5, "I") or ((extra := body.optional(9)) and extra.text(1))
-    }
-    state |= {
-        arguments[0] for each, arguments in steps if each.name == "aten::copy_"
-    }  # how a buffer is written back
-    state -= set(inputs)
-    uses = Counter(argument for _, arguments in steps for argument in set(arguments))
-    known = state | set(inputs)
-    holder = {places[index]: index for index in known if index in places}
-    writer: dict[int, tuple[int, int]] = {}
-    last: dict[int, int] = {}
-    under: dict[int, int] = {}
-
-    def members(argument: int) -> tuple[int, ...]:
-        kind, body = values[argument]
-        return body.numbers(0, "i") if kind in _TENSOR_LISTS else (argument,)
-
-    instructions = []
-    for step, (instruction, arguments) in enumerate(steps):
-        writes, reads, groups = [], [], list(map(members, arguments))
-        operands = _operands(instruction, groups)
-        for index in operands - known:
-            # A view of a static shape has no instruction: it is only a second tensor in the same place.
-            if index in places and (base := holder.get(places[index])) is not None:
-                known.add(index)
-                under[index] = under.get(base, base)
-                if base in writer:
-                    writer[index] = writer[base]
-        if instruction.name in (_VIEW, "move"):
-            under[arguments[-1]] = under.get(arguments[0], arguments[0])
-        for position, group in enumerate(groups):
-            for index in filter(tensors.__contains__, group):
-                last[under.get(index, index)] = step
-                if index in known:
-                    reads += [writer[index]] if index in writer and writer[index][0] != step else []
-                    continue
-                known.add(index)
-                # An operand that nothing has written is a buffer, or else the scratch of this one kernel.
-                scratch = index in operands and uses[index] <= 1 and index != arguments[-1]
-                if index in places and not scratch:
-                    holder[places[index]] = index
-                if index in operands and not scratch:
-                    state.add(index)
-                else:
-                    writer[index] = step, position
-                    writes.append(position)
-        instructions.append(replace(instruction, writes=tuple(writes), reads=tuple(reads)))
-
-    end, returned, planned = (
-        max(len(steps) - 1, 0),
-        {under.get(index, index) for index in outputs},
-        [],
-    )
-    for index, (memory, offset, size) in places.items():
-        if not (index in last or index in inputs or index in returned):
-            continue
-        role = "state" if index in state else "input" if index in inputs else "activation"
-        first, place_in_call = (
-            writer[index] if role == "activation" and index in writer else (0, None)
-        )
-        final = end if role == "state" or index in returned else last.get(index, 0)
-        role = "output" if role == "activation" and index in returned else role
-        value = read_value(TENSOR, tensors[index])
-        planned.append(
-            PlannedTensor(value, size, memory, offset, first, final, role, place_in_call)
-        )
-    return tuple(instructions), tuple(
-        sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input"))
-    )

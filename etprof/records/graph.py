@@ -1,6 +1,7 @@
 """The model's graph, and what ties a lowered program to it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 Shape = tuple[int, ...]
@@ -28,9 +29,7 @@ class GraphNode:
     shape: Shape | None = None  # of its first output
     dtype: str = ""
     handle: int | None = None
-    quantization: tuple[float, int] | None = (
-        None  # scale and zero point, of a static quantize or dequantize node
-    )
+    quantization: tuple[float, int] | None = None  # a static conversion's scale and zero point
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,9 @@ class Lowering:
     source: tuple[GraphNode, ...]  # before lowering; empty where the record has none
     edge: tuple[GraphNode, ...]
     instructions: dict[int, tuple[int, ...]]  # instruction index to debug handles
-    delegates: dict[int, str]  # instruction index to backend
-    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(
-        default_factory=dict
-    )  # then event id to handles
+    delegates: dict[int, str]  # instruction index to the delegate's id
+    # Instruction index, then the name of an event, to debug handles.
+    delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     recipe: str = ""  # `Recipe.to_json()`, in the records that etprof writes
 
 
@@ -62,9 +60,7 @@ class Call:
     weight_bytes: int = 0  # of the float model's weights that no earlier call reads
     source: str = ""
     constant: bool = False  # no input of the model reaches it
-    precision: str = (
-        ""  # what its weights are in the lowered program: "float32", "float16" or "quantized"
-    )
+    precision: str = ""  # of its weights in the program: "float32", "float16" or "quantized"
 
 
 @dataclass(frozen=True)
@@ -73,6 +69,17 @@ class Links:
 
     calls: dict[int, str] = field(default_factory=dict)  # debug handle to call id
     instructions: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    delegates: dict[int, str] = field(default_factory=dict)
+    delegates: dict[int, str] = field(default_factory=dict)  # instruction index to backend
     delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # call id to the partitioner's reason
+
+    def call_of(self, handle: int | None) -> str:
+        """The call behind a debug handle, or ""."""
+        return "" if handle is None else self.calls.get(handle, "")
+
+    def calls_of(self, handles: Iterable[int | None]) -> tuple[str, ...]:
+        """The calls behind some debug handles, each once."""
+        return tuple(dict.fromkeys(filter(None, map(self.call_of, handles))))
+
+    def calls_at(self, instruction: int) -> tuple[str, ...]:
+        return self.calls_of(self.instructions.get(instruction, ()))

@@ -1,5 +1,6 @@
 """What a .pte holds."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 PORTABLE = "portable"
@@ -10,13 +11,11 @@ XNNPACK = "xnnpack"
 class Value:
     """An input or an output of a method."""
 
-    dtype: str  # a tensor's, as torch spells it; or the kind of a non-tensor: "Int", "Double", "Bool", "Null"
+    dtype: str  # a tensor's, as torch spells it; else "Int", "Double", "Bool", "String" or "Null"
     shape: tuple[int, ...] | None = None  # None for a non-tensor; the upper bound where `dynamic`
     dim_order: tuple[int, ...] = ()
     dynamic: bool = False
-    frozen: bool | int | float | str | None = (
-        None  # a scalar is fixed at export, and must still be passed
-    )
+    frozen: bool | int | float | str | None = None  # a scalar: fixed at export, yet still passed
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -26,9 +25,9 @@ class Value:
 
 @dataclass(frozen=True)
 class DelegateNode:
-    """One node of an XNNPACK graph."""
+    """One node of the graph in a delegate's blob."""
 
-    kind: str  # the schema's name, less "XNN"
+    kind: str  # in the delegate's own words
     handle: int | None  # None where the backend's own passes inserted it
     producers: tuple[int, ...] = ()  # indices of the nodes that it reads
     overhead: str = ""  # "transpose", "quantize" or "dequantize" where the lowering added it
@@ -39,15 +38,24 @@ class DelegateNode:
 
 
 @dataclass(frozen=True)
+class Blob:
+    """What a delegate's own part of a .pte holds."""
+
+    weight_bytes: int = 0
+    nodes: tuple[DelegateNode, ...] = ()
+    scratch_bytes: int = 0  # the workspace that it declares
+    keys: Collection[str] = ()  # of the weights that lie outside it
+
+
+@dataclass(frozen=True)
 class Instruction:
     name: str  # an operator, a delegate's id, or "move", "jump" or "free"
     backend: str = PORTABLE
     nodes: tuple[DelegateNode, ...] = ()
     scratch_bytes: int = 0  # the workspace that a delegate declares
     writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to touch
-    reads: tuple[
-        tuple[int, int], ...
-    ] = ()  # its other tensors, each as the instruction and position that wrote it
+    # Its other tensors, each as the instruction and the position that wrote it.
+    reads: tuple[tuple[int, int], ...] = ()
 
     @property
     def delegated(self) -> bool:
@@ -69,9 +77,7 @@ class PlannedTensor:
     first: int
     last: int
     role: str  # "input", "state", "output", "activation" or a delegate's "scratch"
-    argument: int | None = (
-        None  # its position among the arguments of instruction `first`, which writes it
-    )
+    argument: int | None = None  # its place among the arguments of `first`, which writes it
 
 
 @dataclass(frozen=True)
@@ -82,9 +88,12 @@ class Method:
     instructions: tuple[Instruction, ...]
     tensors: tuple[PlannedTensor, ...] = ()
     arena_bytes: int = 0
-    keywords: tuple[
-        str, ...
-    ] = ()  # of the inputs that export was given by name; they come last, in this order
+    keywords: tuple[str, ...] = ()  # of the inputs that export was given by name, which come last
+
+    @property
+    def branches(self) -> bool:
+        """Whether it has a `cond` or a loop, so that a run may skip instructions."""
+        return any(each.name == "jump" for each in self.instructions)
 
 
 @dataclass(frozen=True)

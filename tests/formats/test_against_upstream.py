@@ -1,4 +1,4 @@
-"""The readers know fields by position, so they are held against the schemas and writers that are installed."""
+"""The readers know fields by position, so they are held against the installed schemas."""
 
 import json
 import re
@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etprof.capture.backends.ethos_u import tosa
-from etprof.delegates.ethos_u import blob as ethos_u
-from etprof.delegates.xnnpack import alignment
+from etprof.delegates import programs
 from etprof.delegates.xnnpack import blob as xnnpack
-from etprof.formats import bundled, etdump, etrecord, pte
+from etprof.delegates.xnnpack import names
+from etprof.formats import bundled, etdump, etrecord
 from etprof.formats.flatbuffer import SCALAR_TYPES
 from etprof.formats.folder import Folder
-from etprof.records.program import DelegateNode, PlannedTensor, Value
+from etprof.records.program import Blob, DelegateNode, PlannedTensor, Value
 
 ROOT = Path(str(resources.files("executorch.exir"))).parent
 PROGRAM, XNNPACK = "exir/_serialize/program.fbs", "backends/xnnpack/serialization/schema.fbs"
@@ -26,7 +26,7 @@ PROGRAM, XNNPACK = "exir/_serialize/program.fbs", "backends/xnnpack/serializatio
 
 @pytest.fixture
 def build(tmp_path):
-    """Has flatc write a file from fields given by name, so that their positions are the installed schema's."""
+    """Has flatc write a file from named fields, so that the schema gives their positions."""
     from executorch.exir._serialize._flatbuffer import _flatc_compile
 
     def run(schema, **fields):
@@ -60,8 +60,8 @@ def members(text, name):
 def test_xnnpack_node_kinds_and_their_fields():
     text = schema("executorch.backends.xnnpack.serialization", "schema.fbs")
     union = members(text, "XNodeUnion")
-    assert len(union) <= len(xnnpack._KINDS)
-    for member, (kind, (inputs, output)) in zip(union, xnnpack._KINDS):
+    assert len(union) <= len(xnnpack.KINDS)
+    for member, (kind, (inputs, output)) in zip(union, xnnpack._FIELDS.items()):
         fields = [
             field.split(":")[0].strip() for field in members(text, member.split(":")[-1].strip())
         ]
@@ -90,10 +90,10 @@ def test_xnnpack_kernel_names():
         pytest.skip("this wheel has no XNNPACK library of its own")
     text = library.read_bytes().lower()
     retired = {"ScaledDotProductAttention"}  # XNNPACK no longer has it
-    for kind in set(alignment.KERNELS) - retired:
-        usual = [name for name in alignment.KERNELS[kind] if "unary" not in name]
+    for kind in set(names.KERNELS) - retired:
+        usual = [name for name in names.KERNELS[kind] if "unary" not in name]
         assert any(f"{name} (n".encode() in text for name in usual), kind
-    assert alignment._TABLE.encode() in text and alignment._PACK.encode() in text
+    assert names.TABLE.encode() in text and names.PACK.encode() in text
 
 
 def test_an_xnnpack_blob(build):
@@ -142,7 +142,7 @@ def test_an_xnnpack_blob(build):
             DelegateNode("FullyConnected", 7, (0,), clamps=True, elements=8, integer=True),
             DelegateNode("BatchMatrixMultiply", 8, (1,), argument=9, elements=12),
         )
-        assert xnnpack.read(memoryview(blob)) == (expected, {"w"}, 11)
+        assert xnnpack.read_blob(memoryview(blob)) == Blob(11, expected, keys={"w"})
 
 
 def tensor(offset, **more):
@@ -169,7 +169,7 @@ def program(build, steps, values=(), blob=bytes(5), backend="Other", plan=None, 
         "delegates": delegates,
     }
     inline = [{"data": []}, {"data": list(blob)}]
-    return pte.read(
+    return programs.read(
         build(
             PROGRAM, execution_plan=[method | (plan or {})], backend_delegate_data=inline, **fields
         )
@@ -267,7 +267,7 @@ def test_an_ethos_u_blob(build, external):
     if not hasattr(vela, "_EXTERNAL_REFERENCE"):
         pytest.skip("this backend has no external blocks")
     blocks = [
-        (b"weight_data", b"k" * 64, vela._EXTERNAL_REFERENCE * external),
+        (b"weight_data", b"k" * 64, vela._EXTERNAL_REFERENCE if external else 0),
         (b"scratch_size", b"\1\1\0\0", 0),
     ]
     blob = b"".join(
@@ -277,7 +277,7 @@ def test_an_ethos_u_blob(build, external):
         for name, data, flag in [(b"cmd_data", bytes(3), 0), *blocks]
     )
     read = program(build, [step("DelegateCall")], blob=blob, backend="EthosUBackend")
-    assert ethos_u.read(memoryview(blob))[1] == read.methods[0].instructions[0].scratch_bytes == 257
+    assert read.methods[0].instructions[0].scratch_bytes == 257
     assert (read.weight_bytes, read.needs_ptd) == ((0, True) if external else (64, False))
 
 
@@ -333,12 +333,12 @@ def test_a_tosa_graph(build):
     schemas = sorted(ROOT.glob("backends/arm/tosa/schemas/tosa_1.*.fbs")) or pytest.skip(
         "no TOSA schema is installed"
     )
-    names = "CONCAT", "RESHAPE", "SLICE", "TRANSPOSE"
+    kinds = "CONCAT", "RESHAPE", "SLICE", "TRANSPOSE"
     block = {
         "inputs": ["x"],
-        "operators": [{"op": name, "inputs": ["x", "y"], "outputs": [name]} for name in names],
+        "operators": [{"op": name, "inputs": ["x", "y"], "outputs": [name]} for name in kinds],
     }
-    operators = tuple(tosa.Operator(getattr(tosa, name), ("x", "y"), name) for name in names)
+    operators = tuple(tosa.Operator(getattr(tosa, name), ("x", "y"), name) for name in kinds)
     for each in schemas:
         graph = build(each, version={}, regions=[{"blocks": [block]}]).read_bytes()
         assert tosa.blocks(graph) == [tosa.Block(("x",), operators)]
@@ -362,9 +362,8 @@ def test_a_dump_written_by_the_stock_serializer(tmp_path_factory, runs):
 
     path = tmp_path_factory.mktemp("dump") / "a.etdp"
     body = serialize_to_etdump_flatcc(flatcc.ETDumpFlatCC(0, [block(*run) for run in runs]))
-    path.write_bytes(
-        len(body).to_bytes(4, "little") * (len(runs) % 2) + body
-    )  # with the runtime's prefix, or not
+    prefix = len(body).to_bytes(4, "little") if len(runs) % 2 else b""  # the runtime's, or none
+    path.write_bytes(prefix + body)
     trace = etdump.read(path, "cycles")
     assert [(each.instruction, each.name) for each in trace.events] == [
         (0, "gémm"),

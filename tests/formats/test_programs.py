@@ -6,7 +6,7 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_
 from models import Lambda
 from torch import nn
 
-from etprof.formats import pte
+from etprof.delegates import programs
 
 
 def emitted(folder, forward, delegated=False, **options):
@@ -16,11 +16,11 @@ def emitted(folder, forward, delegated=False, **options):
     with torch.no_grad():
         edge = to_edge_transform_and_lower(
             torch.export.export(model, (torch.ones(4, 8),)),
-            partitioner=[XnnpackPartitioner()] * delegated,
+            partitioner=[XnnpackPartitioner()] if delegated else [],
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
     (folder / "a.pte").write_bytes(edge.to_executorch(ExecutorchBackendConfig(**options)).buffer)
-    return pte.read(folder / "a.pte").methods[0]
+    return programs.read(folder / "a.pte").methods[0]
 
 
 def lives(method):
@@ -71,6 +71,6 @@ def test_a_buffer_changed_in_place_lives_throughout(tmp_path):
 
 
 def test_a_kernels_scratch_lives_for_that_kernel_alone(samples):
-    method = pte.read(samples / "keyword-spotting-cortex-m.pte").methods[0]
+    method = programs.read(samples / "keyword-spotting-cortex-m.pte").methods[0]
     assert {("activation", step, step) for step in range(3, 11)} <= set(lives(method))
     assert "state" not in {tensor.role for tensor in method.tensors}

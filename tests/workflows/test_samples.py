@@ -8,16 +8,18 @@ from models import Lambda
 import etprof
 from etprof import EtprofError
 from etprof.capture.devices.runtime import Runtime
-from etprof.formats import pte
+from etprof.delegates import programs
 
 
 def outputs(path, inputs, ptd=None, method=None):
-    with Runtime(path, pte.read(path, method), 1, ptd) as runtime:
+    with Runtime(path, programs.read(path, method), 1, ptd) as runtime:
         return runtime.run(inputs)
 
 
 def ones(path, method=None):
-    return [np.ones(value.shape, value.dtype) for value in pte.read(path, method).methods[0].inputs]
+    return [
+        np.ones(value.shape, value.dtype) for value in programs.read(path, method).methods[0].inputs
+    ]
 
 
 def test_a_dump_alone_agrees_with_the_stock_inspector(samples):
@@ -30,13 +32,9 @@ def test_a_dump_alone_agrees_with_the_stock_inspector(samples):
     assert len(theirs) > 3 and ours["et_ms"].tolist() == pytest.approx(theirs)
 
 
-def test_an_old_etrecord_is_read_or_called_too_old(samples):
-    try:
-        assert "conv" in " ".join(
-            etprof.inspect(etrecord=samples / "etrecord-2023.bin").layers["op"]
-        )
-    except EtprofError as error:
-        assert "too old" in error.cause and "generate_etrecord" in error.advice
+def test_an_etrecord_with_no_handle_map_is_called_too_old(samples):
+    with pytest.raises(EtprofError, match=r"(?s)too old.*generate_etrecord"):
+        etprof.inspect(etrecord=samples / "etrecord-2023.bin")
 
 
 def test_bundled_cases_run_and_report_their_error(samples):

@@ -1,9 +1,31 @@
 """Ethos-U. A board's dump times the driver's phases, and nothing inside the NPU."""
 
 from etprof.delegates.reader import DelegateReader
+from etprof.records.program import Blob
+
+_HEADER_BYTES = 32
+_ALIGNMENT = 16
+_EXTERNAL = 1  # the block holds only the key of its data
 
 
 class EthosUReader(DelegateReader):
     backend = "ethos-u"
     title = "Ethos-U"
     npu_event = "EthosUBackend::execute()NPU"
+
+    def read_blob(self, blob: memoryview) -> Blob:
+        """Blocks, each with a 16-byte name and a size, as backends/arm/arm_vela.py packs them."""
+        blocks, keys, at = {}, set(), 0
+        while at + _HEADER_BYTES <= len(blob):
+            header, rest = bytes(blob[at : at + _HEADER_BYTES]), blob[at + _HEADER_BYTES :]
+            size = int.from_bytes(header[16:20], "little")
+            if header[20] == _EXTERNAL:
+                keys.add(str(rest[:size], "ascii", "replace"))
+            else:
+                blocks[header[:16].rstrip(b"\0")] = rest[:size]
+            at += _HEADER_BYTES + size + -size % _ALIGNMENT
+        if b"scratch_size" in blocks:
+            scratch = int.from_bytes(blocks[b"scratch_size"][:8], "little")
+        else:
+            scratch = len(blocks.get(b"scratch_data", b""))
+        return Blob(len(blocks.get(b"weight_data", b"")), scratch_bytes=scratch, keys=keys)

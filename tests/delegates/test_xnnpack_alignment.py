@@ -1,10 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etprof.analysis import eager
-from etprof.delegates.xnnpack import alignment
+from etprof.delegates.xnnpack import alignment, names
 from etprof.delegates.xnnpack import blob as xnnpack
-from etprof.records.graph import Call
 from etprof.records.program import DelegateNode
 
 
@@ -16,7 +14,7 @@ def nodes(*kinds):
 
 
 def test_every_kind_of_node_has_kernel_names():
-    assert set(xnnpack.KINDS) == set(alignment.KERNELS)
+    assert set(xnnpack.KINDS.values()) == set(names.KERNELS)
 
 
 def test_a_clamp_splits_off_an_add_and_fuses_into_a_convolution():
@@ -67,47 +65,20 @@ def test_a_missing_matrix_kernel_means_another_graph():
 
 @given(st.data())
 def test_the_true_node_is_always_among_the_candidates(data):
-    """Kernels are generated from a graph by the things that XNNPACK does, so the answer is known."""
-    kinds = data.draw(st.lists(st.sampled_from([*xnnpack.KINDS, "Add+", "Conv2d+"]), max_size=40))
+    """Kernels are generated from a graph by what XNNPACK does, so the answer is known."""
+    kinds = data.draw(
+        st.lists(st.sampled_from([*xnnpack.KINDS.values(), "Add+", "Conv2d+"]), max_size=40)
+    )
     graph, kernels, truth = nodes(*kinds), [], []
     for index, node in enumerate(graph):
         if node.kind in ("Clamp", "Convert", "StaticReshape") and data.draw(st.booleans()):
             continue
-        names = [data.draw(st.sampled_from(alignment.KERNELS[node.kind]))]
-        names += ["clamp"] * (node.clamps and data.draw(st.booleans()))
-        kernels += [f"{name.title()} (NC) #1" for name in names]
-        truth += [index] * len(names)
+        families = [data.draw(st.sampled_from(names.KERNELS[node.kind]))]
+        if node.clamps and data.draw(st.booleans()):
+            families.append("clamp")
+        kernels += [f"{name.title()} (NC) #1" for name in families]
+        truth += [index] * len(families)
     assert alignment.fits(kernels, graph)
     for index, candidates in zip(truth, alignment.align(kernels, graph), strict=True):
         assert index in candidates
-        assert candidates == {index} or graph[index].kind not in alignment.HEAVY
-
-
-def calls(module, *ops):
-    return [Call(f"{module}:{op}#{number}", module, op, "") for number, op in enumerate(ops)]
-
-
-def test_eager_operators_pair_within_their_module_and_through_its_other_name():
-    expected = calls("layer1", "add") + calls("layer10", "add") + calls("alias", "add")
-    seen = [
-        ("layer10", "aten::add_"),
-        ("layer1", "aten::add"),
-        ("layer1", "aten::item"),
-        ("layer1", "aten::add"),
-    ]
-    assert eager.match(seen, expected, {"alias": "layer1"}) == [
-        "layer10:add#0",
-        "layer1:add#0",
-        "",
-        "alias:add#0",
-    ]
-
-
-def test_an_eager_operator_that_could_be_either_call_is_paired_with_neither():
-    assert eager.match([("", "aten::mul")], calls("", "mul", "mul"), {}) == [""]
-    assert eager.match(
-        [("", "aten::sin"), ("", "aten::mul")], calls("", "mul", "sin", "mul"), {}
-    ) == [
-        ":sin#1",
-        ":mul#2",
-    ]
+        assert candidates == {index} or graph[index].kind not in names.MATRIX

@@ -1,0 +1,53 @@
+"""A delegate that etprof has never heard of, with a reader of its own and without."""
+
+import pytest
+import torch
+from dumps import dump_bytes, run_of
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.canonical_partitioners.all_node_partitioner import AllNodePartitioner
+from models import Lambda
+from toys.reader import DELEGATE_ID, ToyReader
+
+import etprof
+from etprof import delegates
+
+
+def toy_backend():
+    """ExecuTorch finds a backend by its class's name, so there may be only one of that name."""
+
+    def preprocess(program, specs):
+        nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+        return PreprocessResult(" ".join(str(n.meta["debug_handle"]) for n in nodes).encode())
+
+    known = {each.__name__: each for each in BackendDetails.__subclasses__()}
+    body = {"preprocess": staticmethod(preprocess)}
+    return known.get(DELEGATE_ID) or type(DELEGATE_ID, (BackendDetails,), body)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    exported = torch.export.export(Lambda(lambda m, x: x.sin().cos().tanh()), (torch.ones(4),))
+    backend = toy_backend()
+    partitioner = AllNodePartitioner(backend.__name__, [])
+    edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], generate_etrecord=True)
+    program = edge.to_executorch()
+    (folder / "pte").write_bytes(program.buffer)
+    program.get_etrecord().save(folder / "etrecord")
+    run = run_of((0, "toy kernel 2", 7), (0, "toy kernel 0", 20), (0, "toy kernel 1", 3))
+    (folder / "etdump").write_bytes(dump_bytes([run]))
+    return {name: folder / name for name in ("etdump", "etrecord", "pte")}
+
+
+def test_one_entry_ties_a_new_delegates_events_to_layers(files, monkeypatch):
+    monkeypatch.setitem(delegates.READERS, DELEGATE_ID, ToyReader())
+    layers = etprof.inspect(**files, time_unit="ms").layers.query("kind == 'layer'")
+    assert dict(zip(layers["op"], layers["et_ms"])) == {"sin": 20, "cos": 3, "tanh": 7}
+    assert set(layers["backend"]) == {"toy"}
+
+
+def test_without_a_reader_its_events_stay_unmatched(files):
+    layers = etprof.inspect(**files, time_unit="ms").layers.query("kind == 'unmatched'")
+    assert layers["et_ms"].tolist() == [7, 20, 3]
+    assert set(layers["backend"]) == {DELEGATE_ID}
