@@ -40,11 +40,15 @@ def link(
             if _identity(call) in fresh:
                 by_key[key] = fresh[_identity(call)]
             else:
-                by_key[key] = replace(call, id=f"{call.id}'" if call.id in taken else call.id, inputs=())
+                by_key[key] = replace(
+                    call, id=f"{call.id}'" if call.id in taken else call.id, inputs=()
+                )
                 calls.append(by_key[key])
 
     ids = {node.name: by_key[_key(node)].id for node in lowering.edge if _key(node) in by_key}
-    handles = {n.handle: ids[n.name] for n in lowering.edge if n.handle is not None and n.name in ids}
+    handles = {
+        n.handle: ids[n.name] for n in lowering.edge if n.handle is not None and n.name in ids
+    }
     _adopt(lowering.edge, calls, handles)
     backends = {index: reader_for(name).backend for index, name in lowering.delegates.items()}
     links = Links(handles, lowering.instructions, backends, lowering.delegate_events)
@@ -108,7 +112,9 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, 
         for key, nodes in parts.items():
             first, last = nodes[0], nodes[-1]
             oldest = first.provenance
-            op = operators.short_name(oldest.target if _OPERATOR.fullmatch(oldest.target) else first.target)
+            op = operators.short_name(
+                oldest.target if _OPERATOR.fullmatch(oldest.target) else first.target
+            )
             name = f"{first.module}:{op}"
             calls[key] = Call(
                 f"{name}#{numbers[name]}",

@@ -141,7 +141,9 @@ def _gather(names: list[str], log: _Log, runs: np.ndarray, scale: float) -> tupl
     cell = kernel * len(runs) + run
     starts = np.full(cells, np.nan)
     starts[cell[::-1]] = offsets[::-1]  # backwards, so that a loop's first pass is what stays
-    sums = np.where(np.isnan(starts), np.nan, np.bincount(cell, (log.end - log.start) * scale, cells))
+    sums = np.where(
+        np.isnan(starts), np.nan, np.bincount(cell, (log.end - log.start) * scale, cells)
+    )
     durations = sums.reshape(-1, len(runs)).tolist()
     middles = np.nanmedian(starts.reshape(-1, len(runs)), axis=1).tolist()
     return tuple(
@@ -186,7 +188,7 @@ def read_tensors(
                 value = debug.table(2)
                 output = value.optional(7)
                 key = None if output and output.number(0, "?") else debug.number(1, "i", -1)
-                tensors = [_tensor(each, buffer) for each in _tensor_tables(value)]
+                tensors: list = [_tensor(each, buffer) for each in _tensor_tables(value)]
                 logged.setdefault(key, []).extend(tensors or [None])
             if logged:
                 return logged
