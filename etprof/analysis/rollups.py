@@ -48,7 +48,7 @@ def group(rows: Iterable[Any], by: str, depth: int | None = None) -> dict[str, l
     return groups
 
 
-def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, float]:
+def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, Any]:
     """A group's figures: each error is its worst, and the rest add up. NaN where none is known."""
     return {
         column: total((getattr(row, column) for row in rows), _WORST.get(column, math.fsum))

@@ -1,6 +1,7 @@
 """A typical run in the Trace Event format, which Perfetto opens."""
 
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etprof.analysis.tables import Tables
@@ -10,49 +11,51 @@ from etprof.views.wording import pathless
 
 SIGNATURE = r'\A\{"otherData": \{"generator": "etprof"'
 
+_NANOSECONDS = {"ms": 1_000_000, "cycles": 1000}
+
 
 def render(tables: Tables) -> str:
-    runtime, eager = timing.spans(tables)
-    cycles = tables.unit == "cycles"
+    source = pathless(sources.per_layer_source(tables))
     about = {
         "generator": "etprof",
-        "model": tables.title,
-        "source": sources.per_layer_source(tables),
-    }
-    about = {
-        key: pathless(text)
-        for key, text in (about | {"placement": timing.placement(tables)}).items()
+        "model": pathless(tables.title),
+        "source": source,
+        "placement": timing.placement(tables),
     }
     # Perfetto tucks `otherData` away, so the track's name carries the caveats too.
-    caveats = ["XNNPACK start times laid end to end"] * (timing.END_TO_END in about["placement"])
-    caveats += ["1 µs stands for 1 cycle"] * cycles
-    tracks = [
-        (
-            sources.runtime_label(tables),
-            "; ".join(["kernels", *caveats]),
-            runtime,
-            1 if cycles else 1000,
-        ),
-        (sources.torch_label(tables), "operators", eager, 1000),
-    ]
-    events: list[dict[str, Any]] = []
-    for number, (process, thread, spans, microseconds) in enumerate(tracks, 1):
-        track = {"pid": number, "tid": number}
+    kernels = "kernels"
+    for name in sources.without_starts(tables):
+        kernels += f"; {name} start times laid end to end"
+    if tables.unit == "cycles":
+        kernels += "; 1 µs stands for 1 cycle"
+    tracks = {  # by the names of its process and its thread
+        (sources.runtime_label(tables), kernels): (timing.runtime_spans(tables), tables.unit),
+        (sources.torch_label(tables), "operators"): (timing.torch_spans(tables), "ms"),
+    }
+    events = []
+    for number, (names, (spans, unit)) in enumerate(tracks.items(), 1):
         if spans:
-            names = {"process_name": process, "thread_name": thread}
-            events += [
-                track | {"ph": "M", "name": key, "args": {"name": name}}
-                for key, name in names.items()
-            ]
-        for span in spans:
-            # Perfetto counts whole nanoseconds, and drops a slice that rounding makes overlap the one before.
-            start, end = (
-                round(1000 * microseconds * time) for time in (span.start, span.start + span.length)
-            )
-            name = (
-                span.name if not span.layer or span.layer.startswith("(unmatched)") else span.layer
-            )
-            details = {"name": span.name, "layer": span.layer, "source": about["source"]}
-            timed = {"ph": "X", "ts": start / 1000, "dur": (end - start) / 1000}
-            events.append(track | timed | {"name": name, "cat": span.part, "args": details})
+            own = [*_headings(*names), *_slices(spans, unit, source)]
+            events += [{"pid": number, "tid": number} | event for event in own]
     return json.dumps({"otherData": about, "displayTimeUnit": "ms", "traceEvents": events})
+
+
+def _headings(process: str, thread: str) -> list[dict[str, Any]]:
+    names = {"process_name": process, "thread_name": thread}
+    return [{"ph": "M", "name": key, "args": {"name": name}} for key, name in names.items()]
+
+
+def _slices(spans: Sequence[timing.Span], unit: str, source: str) -> Iterator[dict[str, Any]]:
+    for span in spans:
+        # Perfetto counts whole nanoseconds, and drops a slice that rounding makes overlap another.
+        start = round(_NANOSECONDS[unit] * span.start)
+        end = round(_NANOSECONDS[unit] * (span.start + span.length))
+        has_layer = span.layer and not span.layer.startswith("(unmatched)")
+        yield {
+            "ph": "X",
+            "ts": start / 1000,
+            "dur": (end - start) / 1000,
+            "name": span.layer if has_layer else span.name,
+            "cat": span.part,
+            "args": {"name": span.name, "layer": span.layer, "source": source},
+        }

@@ -1,4 +1,4 @@
-"""Tables and lists of figures, formatted for a page. Columns and keys that no view knows of appear too."""
+"""Tables and lists of figures as text. Columns and keys that no view knows of appear too."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +12,23 @@ from etprof.views import sources
 from etprof.views.wording import known, label, show
 
 KERNEL_PLACES = ("module", "start_ms", "start_cycles", "instruction")
+_LAYER_COLUMNS = (
+    "layer",
+    "et_ms",
+    "et_cycles",
+    "et_pct",
+    "torch_ms",
+    "sqnr_db",
+    "sqnr_drop_db",
+    "local_sqnr_db",
+    "op",
+    "kind",
+    "backend",
+)
 
 
 @dataclass(frozen=True)
 class Column:
-    key: str
     heading: str
     numeric: bool
 
@@ -27,9 +39,12 @@ class Grid:
     rows: Sequence[Sequence[tuple[str, str]]]  # each cell's text, and the number that it sorts by
 
     @classmethod
-    def of_texts(cls, columns: Sequence[Column], rows: Iterable[Iterable[str]]) -> "Grid":
-        """For a table that no reader will sort."""
-        return cls(columns, [[(text, "") for text in row] for row in rows])
+    def of_texts(cls, columns: Mapping[str, Iterable[str]], last_is_text: bool = False) -> "Grid":
+        """A table that no reader will sort, by heading. The first column names the rows."""
+        heads = [Column(heading, numeric=place > 0) for place, heading in enumerate(columns)]
+        if last_is_text:
+            heads[-1] = Column(heads[-1].heading, numeric=False)
+        return cls(heads, [[(text, "") for text in row] for row in zip(*columns.values())])
 
 
 def headings(tables: Tables) -> dict[str, str]:
@@ -51,19 +66,21 @@ def grid(
     table: pd.DataFrame,
     names: Mapping[str, str] | None = None,
     first: Sequence[str] = (),
-    hide: Iterable[str] = (),
+    hide: Sequence[str] = (),
 ) -> Grid:
     """The columns in `first`, then the others, less those in `hide` and those that are empty."""
-    hidden, columns, cells = set(hide), [], []
+    columns, cells = [], []
     for key in dict.fromkeys([*first, *table.columns]):
-        values = table[key].tolist() if key in table and key not in hidden else []
-        if any(map(known, values)):
+        values = table[key].tolist()
+        if key not in hide and any(map(known, values)):
             numeric = table[key].dtype.kind in "fiu"
-            columns.append(Column(key, (names or {}).get(key) or label(key), numeric))
-            cells.append(
-                [(show(key, value), sort_key(value) if numeric else "") for value in values]
-            )
+            columns.append(Column(_heading(key, names), numeric))
+            cells.append([(show(key, each), sort_key(each) if numeric else "") for each in values])
     return Grid(columns, list(zip(*cells)))
+
+
+def _heading(key: str, names: Mapping[str, str] | None) -> str:
+    return names[key] if names and key in names else label(key)
 
 
 def sort_key(value: float) -> str:
@@ -72,39 +89,17 @@ def sort_key(value: float) -> str:
 
 
 def pairs(values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> dict[str, str]:
-    return {
-        (names or {}).get(key) or label(key): show(key, value)
-        for key, value in values.items()
-        if known(value)
-    }
+    return {_heading(key, names): show(key, value) for key, value in values.items() if known(value)}
 
 
 def layers(tables: Tables) -> Grid:
-    table = tables.layers
-    time = table[f"et_{tables.unit}"]
-    table = table.assign(et_pct=100 * time / time.sum())
-    first = [
-        "layer",
-        "et_ms",
-        "et_cycles",
-        "et_pct",
-        "torch_ms",
-        "sqnr_db",
-        "sqnr_drop_db",
-        "local_sqnr_db",
-        "op",
-    ]
-    return grid(table, layer_headings(tables), [*first, "kind", "backend"], ["module"])
+    time = tables.layers[f"et_{tables.unit}"]
+    table = tables.layers.assign(et_pct=100 * time / time.sum())
+    return grid(table, layer_headings(tables), _LAYER_COLUMNS, hide=["module"])
 
 
 def summary(tables: Tables) -> dict[str, str]:
-    names = {
-        "et_ms": "ExecuTorch",
-        "torch_ms": "PyTorch eager, on the host",
-        "sqnr_db": "Worst output's SQNR",
-    }
-    estimates = headings(tables) | {
-        "torch_ms": names["torch_ms"],
-        "traced_ms": "Sum of the layers' estimates",
-    }
-    return pairs(tables.summary, names | (estimates if tables.summary["estimated"] else {}))
+    names = {"torch_ms": "PyTorch eager, on the host", "sqnr_db": "Worst output's SQNR"}
+    if tables.summary["estimated"]:
+        names = headings(tables) | names | {"traced_ms": "Sum of the layers' estimates"}
+    return pairs(tables.summary, names)

@@ -1,4 +1,4 @@
-"""Renders the templates. Every value is escaped, and loses its control characters and absolute paths."""
+"""Renders the templates. Every value is escaped, and loses control characters and folders."""
 
 from functools import cache
 from importlib import resources
@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from etprof.views import wording
-from etprof.views.charts.shapes import COLOURS
+from etprof.views.charts.shapes import paint
 
 
 def render(template: str, **context: Any) -> str:
@@ -23,9 +23,8 @@ def macros() -> Any:
 @cache
 def asset(name: str) -> Markup:
     """A style sheet or a script of this package, to put in a page as it is."""
-    return Markup(
-        resources.files("etprof.views").joinpath("templates", name).read_text(encoding="utf-8")
-    )
+    file = resources.files("etprof.views") / "templates" / name
+    return Markup(file.read_text(encoding="utf-8"))
 
 
 def _harmless(value: Any) -> Any:
@@ -48,7 +47,7 @@ def _environment() -> Environment:
     )
     environment.globals |= {
         "asset": asset,
-        "colours": COLOURS,
+        "paint": paint,
         "show": wording.show,
         "count": wording.count,
     }

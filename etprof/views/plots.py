@@ -6,12 +6,12 @@ from matplotlib.figure import Figure
 from etprof.analysis.tables import Tables
 from etprof.views import rows, sources, verdict
 from etprof.views.charts import accuracy, footprint, timing
-from etprof.views.charts.shapes import Bars, Chart
+from etprof.views.charts.shapes import Titled
 from etprof.views.drawing import checked, draw
 
 
 class Plots:
-    """Each method returns a `Figure`: a new one, or that of `ax`. `top=None` shows every row."""
+    """A profile's plots. Each method returns a matplotlib `Figure`: a new one, or that of `ax`."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -19,49 +19,109 @@ class Plots:
     def latency(
         self, by: str = "layer", depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
     ) -> Figure:
-        """ExecuTorch next to PyTorch, slowest first, by "layer", "module" (down to `depth`), "op" or "category"."""
-        return self._draw(
-            timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top)), ax, True
-        )
+        """ExecuTorch's time next to PyTorch's, slowest first.
+
+        Args:
+            by: What a row is: a "layer", a "module", an "op" or a "category".
+            depth: With `by="module"`, how many levels of a name to keep. None keeps all.
+            top: How many rows to show. None shows all.
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.latency(by="module", depth=2).savefig("latency.png")
+        """
+        chart = timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top))
+        return self._draw(chart, ax, sources.per_layer_source(self._tables))
 
     def error(self, ax: Axes | None = None) -> Figure:
-        """Accumulated and local SQNR, in run order."""
+        """Each layer's accumulated and local SQNR, in run order.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.error()
+        """
         return self._draw(accuracy.error(self._tables, rows.of(self._tables)), ax)
 
     def timeline(self, ax: Axes | None = None) -> Figure:
-        """A typical run: the runtime's kernels above PyTorch's operators."""
-        return self._draw(timing.timeline(self._tables), ax, True)
+        """A typical run: the runtime's kernels above PyTorch's operators.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.timeline()
+        """
+        return self._draw(timing.timeline(self._tables), ax, sources.per_layer_source(self._tables))
 
     def memory(self, ax: Axes | None = None) -> Figure:
-        """The arena's planned tensors over time, and which are live at the peak. For an NPU, its SRAM."""
+        """The arena's tensors over time, and which are live at the peak. For an NPU, its SRAM.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.memory()
+        """
         return self._draw(footprint.memory(self._tables), ax)
 
     def weights(
         self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
     ) -> Figure:
-        """The float model's weights, by module."""
-        return self._draw(
-            footprint.weights(self._tables, rows.of(self._tables), depth, checked(top)), ax
-        )
+        """The float model's weights by module, largest first.
+
+        Args:
+            depth: How many levels of a module's name to keep. None keeps all.
+            top: How many modules to show. None shows all.
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.weights(depth=2, top=10)
+        """
+        chart = footprint.weights(self._tables, rows.of(self._tables), depth, checked(top))
+        return self._draw(chart, ax)
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
-        """Each tensor's values against its quantization range, for the `top` that quantization harms most."""
+        """Each tensor's values against its quantization range.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+            top: How many tensors to show, of those that quantization harms most. None shows all.
+
+        Example:
+            etprof.profile(model, x, recipe="int8").plot.quantization(top=5)
+        """
         return self._draw(accuracy.quantization(self._tables, checked(top)), ax)
 
     def sensitivity(self, ax: Axes | None = None, top: int | None = 15) -> Figure:
-        """By module, the output's SQNR with only it quantized, and with only it in float."""
+        """By module, the output's SQNR with only it quantized, and with only it in float.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+            top: How many modules to show, the most sensitive first. None shows all.
+
+        Example:
+            etprof.sensitivity(model, x).plot.sensitivity()
+        """
         return self._draw(accuracy.sensitivity(self._tables, checked(top)), ax)
 
     def tradeoff(self, ax: Axes | None = None, simulated: bool | None = None) -> Figure:
-        """What `tune` tried: accuracy against time, or with `simulated=True` against the MACs kept in float."""
+        """What `tune` tried: the accuracy of each trial against its cost.
+
+        Args:
+            ax: The axes to draw on, in place of a new figure.
+            simulated: True shows every trial, against the MACs kept in float. False shows those
+                that were timed, against their time. None picks time if two trials were timed.
+
+        Example:
+            etprof.tune(model, x, min_sqnr_db=30).plot.tradeoff()
+        """
         return self._draw(accuracy.tradeoff(self._tables, simulated), ax)
 
-    def _draw(self, chart: Chart | Bars, ax: Axes | None, per_layer: bool = False) -> Figure:
-        tables = self._tables
-        source = sources.per_layer_source(tables) if per_layer else tables.timing_source
-        return draw(chart, verdict.subject(tables), source, ax)
+    def _draw(self, chart: Titled, ax: Axes | None, source: str = "") -> Figure:
+        return draw(chart, verdict.subject(self._tables), source or self._tables.timing_source, ax)
 
     def __repr__(self) -> str:
-        return "Plots: " + ", ".join(
-            f".{name}()" for name in vars(Plots) if not name.startswith("_")
-        )
+        names = [f".{name}()" for name in vars(Plots) if not name.startswith("_")]
+        return f"Plots: {', '.join(names)}"

@@ -24,7 +24,11 @@ _RANGES = [
     "levels",
     "clipped_pct",
     "sqnr_db",
+    "scale",
+    "zero_point",
+    "shares_with",
 ]
+_AT_PEAK = ["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]
 
 
 def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dict[str, Any]:
@@ -52,6 +56,7 @@ def page(tables: Tables) -> str:
     table, names = rows.of(tables), grids.headings(tables)
     depth, memory = rows.telling_depth(table), tables.memory
     at_peak = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
+    trial_names = names if tables.summary["estimated"] else {}
     return markup.render(
         "report.html",
         **overview(tables, table, _BARS),
@@ -61,12 +66,10 @@ def page(tables: Tables) -> str:
         timeline=timing.timeline(tables),
         error=accuracy.error(tables, table),
         outputs=grids.grid(tables.outputs),
-        ranges=grids.grid(tables.quantization[[*_RANGES, "scale", "zero_point", "shares_with"]]),
+        ranges=grids.grid(tables.quantization[_RANGES]),
         sensitivity=accuracy.sensitivity(tables, _BARS),
         tradeoff=accuracy.tradeoff(tables),
-        trials=grids.grid(
-            tables.trials, {"et_ms": names["et_ms"]} if tables.summary["estimated"] else {}
-        ),
+        trials=grids.grid(tables.trials, trial_names),
         tree=_tree(_top_level(table), "", total(row.time for row in table)),
         resolution=sources.resolution(tables),
         unit=tables.unit,
@@ -76,9 +79,7 @@ def page(tables: Tables) -> str:
         layers=grids.layers(tables),
         kernels=grids.grid(tables.kernels, names, hide=grids.KERNEL_PLACES),
         memory=footprint.memory(tables),
-        at_peak=grids.grid(
-            at_peak[["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]]
-        ),
+        at_peak=grids.grid(at_peak[_AT_PEAK]),
         weights=footprint.weights(tables, table, depth, 8),
         summary=grids.summary(tables),
         environment=grids.pairs(tables.environment),
@@ -95,18 +96,18 @@ def _top_level(table: Sequence[Row]) -> list[Row]:
 
 def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
     """A module with most of the time starts unfolded."""
-    return [
-        {
+    nodes = []
+    for row in level:
+        name = row.name
+        if module and name.startswith(module):
+            name = name.removeprefix(module).lstrip(".")
+        node = {
             "row": row,
-            "name": row.name.removeprefix(module).lstrip(".")
-            if module and row.name.startswith(module)
-            else row.name,
+            "name": name,
             "share": 100 * row.time / whole if whole > 0 else rows.NAN,
             "widths": {part: round(100 * time / whole, 2) for part, time in row.parts.items()},
             "open": row.time > whole / 2 and row.kind == "layer",
-            "children": _tree(rows.children(row.members, row.module), row.module, whole)
-            if row.members
-            else [],
+            "children": _tree(rows.children(row.members, row.module), row.module, whole),
         }
-        for row in level
-    ]
+        nodes.append(node)
+    return nodes

@@ -1,10 +1,11 @@
 """What the views say about where a profile's times come from, and how far to trust them."""
 
+from etprof import delegates
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
-from etprof.records.program import XNNPACK
 
 _TRACES = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
+_TICKS = {0.001: "microseconds", 1.0: "milliseconds"}
 
 
 def trace_kind(tables: Tables) -> str:
@@ -42,15 +43,23 @@ def per_layer_source(tables: Tables) -> str:
 
 def resolution(tables: Tables) -> str:
     """Why a kernel reads 0, if one does."""
-    kernels = tables.kernels
-    if tables.origin == HOST and XNNPACK in set(kernels.loc[kernels["et_ms"] == 0, "backend"]):
-        return "XNNPACK counts whole microseconds, so a shorter kernel reads 0."
-    return ""
+    if tables.origin != HOST:
+        return ""
+    sentences = []
+    for backend in tables.kernels.loc[tables.kernels["et_ms"] == 0, "backend"].unique():
+        reader = delegates.reader_for(backend)
+        if reader.tick_ms:
+            step = _TICKS.get(reader.tick_ms, f"steps of {reader.tick_ms:g} ms")
+            sentences.append(f"{reader.title} counts whole {step}, so a shorter kernel reads 0.")
+    return " ".join(sentences)
 
 
 def without_starts(tables: Tables) -> list[str]:
     """The delegates whose kernels' start times are made up, since they report only durations."""
-    return ["XNNPACK"] if XNNPACK in set(tables.kernels["backend"]) else []
+    if tables.origin == ESTIMATE:
+        return []
+    readers = map(delegates.reader_for, tables.kernels["backend"].unique())
+    return [reader.title for reader in readers if reader.makes_up_starts]
 
 
 def untimed_kernels(tables: Tables) -> int:

@@ -20,30 +20,24 @@ TABLES = (
 )
 ROLLUPS = ("by_module", "by_op", "by_category")
 
-# A spreadsheet would run the first kind as a formula, and turn the module "1.10" into the number 1.1.
+# A spreadsheet would run the first kind as a formula, and turn the module "1.10" into 1.1.
 _MISREAD = re.compile(r"\s*[=+\-@]|[\t\r\n]|(\.?\d[\d.,:/\-+e% ]*|true|false)\Z", re.IGNORECASE)
 
 
 def render(tables: Tables, table_name: str) -> str:
     if table_name not in TABLES + ROLLUPS:
-        raise EtprofError(
-            "Writing a CSV",
-            f"there is no table {table_name!r}",
-            f"one of {', '.join(TABLES + ROLLUPS)}",
-        )
+        advice = f"one of {', '.join(TABLES + ROLLUPS)}"
+        raise EtprofError("Writing a CSV", f"there is no table {table_name!r}", advice)
     table = getattr(tables, table_name)
-    table = (table() if table_name in ROLLUPS else table).assign(timing_source=tables.timing_source)
-    return (
-        table.astype(object)
-        .map(_text)
-        .rename(columns=_text)
-        .to_csv(index=False, lineterminator="\r\n")
-    )
+    if table_name in ROLLUPS:
+        table = table()
+    table = table.assign(timing_source=tables.timing_source)
+    texts = table.astype(object).map(_text).rename(columns=_text)
+    return texts.to_csv(index=False, lineterminator="\r\n")
 
 
 def _text(value: Any) -> Any:
     if isinstance(value, tuple):
-        value = (
-            " ".join(value) if all(isinstance(each, str) for each in value) else str(list(value))
-        )
+        are_names = all(isinstance(each, str) for each in value)
+        value = " ".join(value) if are_names else str(list(value))
     return f"'{value}" if isinstance(value, str) and _MISREAD.match(value) else value

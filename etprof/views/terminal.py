@@ -3,6 +3,8 @@
 import textwrap
 from collections.abc import Iterable
 
+from tabulate import tabulate
+
 from etprof.views.grids import Grid
 from etprof.views.wording import printable, shortened
 
@@ -10,28 +12,29 @@ _WIDTH = 110
 
 
 def joined(blocks: Iterable[Iterable[str]]) -> str:
-    """Blocks of lines, with a blank line between those that have any. No control character gets through."""
-    return "\n\n".join(filter(None, ("\n".join(map(printable, block)) for block in blocks)))
+    """Blocks of lines, with a blank line between them. No control character gets through."""
+    texts = ["\n".join(map(printable, block)) for block in blocks]
+    return "\n\n".join(filter(None, texts))
 
 
 def wrapped(text: str, lead: str = "", indent: str = "  ") -> list[str]:
     """Names and paths stay whole, so that they can be copied."""
-    return textwrap.TextWrapper(
-        _WIDTH, lead, indent, break_long_words=False, break_on_hyphens=False
-    ).wrap(text)
+    wrapper = textwrap.TextWrapper(_WIDTH, lead, indent)
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.wrap(text)
 
 
 def aligned(grid: Grid, heading_width: int = 10) -> list[str]:
     if not grid.rows:
         return []
-    headings = [
-        textwrap.wrap(each.heading, heading_width, break_long_words=False) for each in grid.columns
-    ]
-    depth, columns = max(map(len, headings)), []
-    for column, heading, cells in zip(grid.columns, headings, zip(*grid.rows)):
-        texts = [""] * (depth - len(heading)) + heading + [shortened(text, 60) for text, _ in cells]
-        width = max(map(len, texts))
-        columns.append(
-            [text.rjust(width) if column.numeric else text.ljust(width) for text in texts]
-        )
-    return ["  ".join(line).rstrip() for line in zip(*columns)]
+    parts = [textwrap.wrap(c.heading, heading_width, break_long_words=False) for c in grid.columns]
+    depth = max(map(len, parts))  # a heading of fewer lines stands at the bottom
+    headings = ["\n" * (depth - len(lines)) + "\n".join(lines) for lines in parts]
+    rows = [[shortened(text, 60) for text, _ in row] for row in grid.rows]
+    return table(grid, headings, rows, "plain").splitlines()
+
+
+def table(grid: Grid, headings: list[str], rows: list[list[str]], style: str) -> str:
+    """In one of tabulate's styles. Nothing is parsed, or a module "1.10" would become 1.1."""
+    sides = ["right" if column.numeric else "left" for column in grid.columns]
+    return tabulate(rows, headings, style, disable_numparse=True, colalign=sides)

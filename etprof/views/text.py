@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import rows, sources, terminal, verdict
-from etprof.views.grids import Column, Grid
+from etprof.views.grids import Grid
 from etprof.views.wording import count, known, printable, shortened, show
 
 _LAYERS = 8
@@ -14,17 +14,16 @@ _FINDINGS = 5
 
 def summary(tables: Tables) -> str:
     table = rows.of(tables)
-    figures = {
-        each.label: each.value + f" ({each.remark})" * bool(each.remark)
-        for each in verdict.headline(tables)
-    }
+    figures = {}
+    for each in verdict.headline(tables):
+        figures[each.label] = f"{each.value} ({each.remark})" if each.remark else each.value
     blocks = [
         [verdict.subject(tables)],
         _pairs(verdict.sentences(tables, table)),
         _findings(tables),
         _pairs(figures),
         _costliest(tables, table),
-        _program(tables) if not rows.has_layers(tables) or not tables.measurement.trace else [],
+        _program(tables) if not rows.has_layers(tables) or not tables.traced else [],
         _wrapped(sources.per_layer_source(tables)),
         (line for note in tables.notes for line in _wrapped(note, "Note: ")),
     ]
@@ -43,13 +42,13 @@ def _pairs(pairs: Mapping[str, str], indent: str = "") -> Iterator[str]:
 
 def _findings(tables: Tables) -> Iterator[str]:
     for finding in tables.findings.head(_FINDINGS).itertuples():
-        place = finding.layer or finding.module
-        yield f"{finding.severity}: {finding.code}" + f" at {place}" * bool(place)
+        heading, place = f"{finding.severity}: {finding.code}", finding.layer or finding.module
+        yield f"{heading} at {place}" if place else heading
         yield from _wrapped(finding.message, "  ")
-        for number, line in enumerate(
-            finding.fix.split("\n") if finding.fix else ()
-        ):  # unwrapped: it may be pasted
-            yield ("       " if number else "  Fix: ") + line
+        if finding.fix:  # not wrapped, since it may be pasted
+            first, *rest = finding.fix.split("\n")
+            yield f"  Fix: {first}"
+            yield from (f"       {line}" for line in rest)
     if len(tables.findings) > _FINDINGS:
         yield f"{count(len(tables.findings) - _FINDINGS, 'more finding')} in `findings`."
 
@@ -67,10 +66,7 @@ def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
         columns[sources.torch_label(tables)] = [show("ms", row.torch_ms) for row in top]
     if any(known(row.sqnr_db) for row in top):
         columns["SQNR"] = [show("db", row.sqnr_db) for row in top]
-    grid = Grid.of_texts(
-        [Column(each, each, each != name) for each in columns], zip(*columns.values())
-    )
-    return terminal.aligned(grid, max(map(len, columns)))
+    return terminal.aligned(Grid.of_texts(columns), max(map(len, columns)))
 
 
 def _program(tables: Tables) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""How every view names a figure and writes its value. A key's suffix gives its unit, so a new one needs no entry."""
+"""How every view names a figure and writes its value.
+
+A key's suffix gives its unit, so a new key needs no entry here.
+"""
 
 import math
 import re
@@ -54,8 +57,6 @@ _CAPITALS = {
     "npu": "NPU",
     "mse": "MSE",
     "rms": "RMS",
-}
-_CAPITALS |= {
     "executorch": "ExecuTorch",
     "os": "OS",
     "etprof": "etprof",
@@ -73,18 +74,20 @@ def number(value: float) -> str:
     size = abs(value)
     if not size or not 1e-4 <= size < 1e12:
         return f"{value:.3g}"
-    return f"{value:,.{max(2 - math.floor(math.log10(float(f'{size:.3g}'))), 0)}f}"
+    magnitude = math.floor(math.log10(float(f"{size:.3g}")))  # after rounding: 9.996 is 10.0
+    return f"{value:,.{max(2 - magnitude, 0)}f}"
 
 
 def _scaled(value: float, units: tuple[str, ...], step: int) -> str:
-    power = next(
-        (power for power in range(len(units)) if abs(value) < step ** (power + 1)), len(units) - 1
-    )
-    return f"{number(value / step**power) if power else f'{value:.0f}'} {units[power]}".strip()
+    power = 0
+    while abs(value) >= step ** (power + 1) and power + 1 < len(units):
+        power += 1
+    amount = number(value / step**power) if power else f"{value:.0f}"
+    return f"{amount} {units[power]}".strip()
 
 
-def _decibels(value: float) -> str:
-    return "exact" if value == math.inf else "−∞ dB" if value == -math.inf else f"{value:z.1f} dB"
+def _decibels(value: float, infinite: str = "exact") -> str:
+    return {math.inf: infinite, -math.inf: "−∞ dB"}.get(value, f"{value:z.1f} dB")
 
 
 _UNITS: dict[str, Callable[[float], str]] = {
@@ -93,8 +96,8 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "bytes": lambda value: _scaled(value, ("B", "KiB", "MiB", "GiB"), 1024),
     "pct": lambda value: "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%",
     "db": _decibels,
-    "drop_db": lambda value: "∞ dB" if value == math.inf else _decibels(value),
-    "gain_db": lambda value: "∞ dB" if value == math.inf else _decibels(value),
+    "drop_db": lambda value: _decibels(value, "∞ dB"),
+    "gain_db": lambda value: _decibels(value, "∞ dB"),
     "hz": lambda value: _scaled(value, ("Hz", "kHz", "MHz", "GHz"), 1000),
     "macs": lambda value: _scaled(value, ("", "k", "M", "G", "T"), 1000),
     "speedup": lambda value: f"{value:.2f}×",
@@ -105,12 +108,11 @@ _UNITS: dict[str, Callable[[float], str]] = {
 
 
 def label(key: str) -> str:
-    words = re.sub(r"_(ms|bytes|pct|db|hz)$", "", key).split("_")
-    first, *rest = (
-        _CAPITALS.get(word, word if place else word.capitalize())
-        for place, word in enumerate(words)
-    )
-    return LABELS.get(key) or " ".join([first, *rest])
+    if key in LABELS:
+        return LABELS[key]
+    first, *rest = re.sub(r"_(ms|bytes|pct|db|hz)$", "", key).split("_")
+    words = [_CAPITALS.get(word, word) for word in rest]
+    return " ".join([_CAPITALS.get(first, first.capitalize()), *words])
 
 
 def known(value: Any) -> bool:
@@ -131,22 +133,19 @@ def show(key: str, value: Any) -> str:
         return ", ".join(map(str, value))
     if not isinstance(value, Real):
         return str(value)
-    words = key.split("_")
+    words, amount = key.split("_"), float(value)
     if unit := _UNITS.get("_".join(words[-2:])) or _UNITS.get(words[-1]):
-        return unit(float(value))
-    return (
-        f"{value:,.0f}"
-        if float(value).is_integer() and abs(float(value)) < 1e12
-        else number(float(value))
-    )
+        return unit(amount)
+    return f"{amount:,.0f}" if amount.is_integer() and abs(amount) < 1e12 else number(amount)
 
 
 def duration(value: float, unit: str) -> str:
-    return show(unit, value) + " cycles" * (unit == "cycles" and known(value))
+    text = show(unit, value)
+    return f"{text} cycles" if unit == "cycles" and known(value) else text
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
 def printable(text: str) -> str:
@@ -160,12 +159,11 @@ def pathless(text: str) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """The longest words are cut first, since it is the numbers that tell a model's layers apart."""
+    """The longest words are cut first, since it is the numbers that tell layers apart."""
     whole = name = printable(name)
-    for letters in range(24, 2, -1):
+    for letters in range(24, 1, -1):
         if len(name) <= width:
             return name
         name = re.sub(rf"([A-Za-z_]{{{letters}}})[A-Za-z_]{{2,}}", r"\1…", whole)
-    return (
-        name if len(name) <= width else f"{whole[: width // 2]}…{whole[width // 2 + 1 - width :]}"
-    )
+    half = width // 2
+    return f"{whole[:half]}…{whole[half + 1 - width :]}"

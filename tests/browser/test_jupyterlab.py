@@ -28,7 +28,7 @@ PATIENCE_MS = 120_000
 
 @contextmanager
 def jupyterlab(folder):
-    """The address of `folder`'s demo.ipynb in a JupyterLab that shares no settings with the user's."""
+    """The address of `folder`'s demo.ipynb, in a JupyterLab with settings of its own."""
     token, runtime = secrets.token_hex(), folder / "JUPYTER_RUNTIME_DIR"
     private = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
     environment = (

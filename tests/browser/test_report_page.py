@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a report. The test fails if the page logs an error, opens a dialog or requests anything."""
+    """Opens a report. The test fails on a logged error, a dialog or a request."""
     trouble = []
 
     def opened(measurement, **options):

@@ -43,10 +43,11 @@ def test_profiles_are_in_date_order_and_marked_where_they_moved(history):
 def test_the_plot_rings_each_move(history):
     figure = history.plot()
     figure.savefig(io.BytesIO())
-    rings = {
-        ax.get_ylabel(): [ln.get_xdata()[0] for ln in ax.lines if ln.get_markersize() > 9]
-        for ax in figure.axes
-    }
+    rings = {}
+    for ax in figure.axes:
+        dots = ax.collections[-1]
+        hollow = dots.get_facecolors()[:, 3] == 0
+        rings[ax.get_ylabel()] = dots.get_offsets()[hollow, 0].tolist()
     assert rings == {"Time (ms)": [2, 3], "Cycles": [], "SQNR (dB)": [], "Size (KiB)": [3]}
 
 

@@ -1,10 +1,12 @@
 import io
+from dataclasses import replace
 
 import handmade
 import pytest
 from matplotlib.figure import Figure
 
 import etprof
+from etprof.views.comparison import charts
 
 FAILURE = etprof.EtprofError("Lowering", f"/home/someone/net.py: {handmade.HOSTILE}")
 
@@ -37,14 +39,40 @@ def test_names_stay_text(tmp_path):
     markdown = comparison.to_markdown(tmp_path / "table.md")
     assert f"| `` _{handmade.HOSTILE} \\| `x` `` |" in markdown and "/home/" not in markdown
     assert all("<img" not in line for line in markdown.splitlines() if line.startswith("<"))
-    assert (
-        comparison.plot.error()
-        .axes[0]
-        .get_legend()
-        .get_texts()[1]
-        .get_text()
-        .startswith("_<img src=x")
-    )
+    legend = comparison.plot.error().axes[0].get_legend()
+    assert legend.get_texts()[1].get_text().startswith("_<img src=x")
+
+
+def test_a_name_that_looks_like_a_number_stays_as_it_is():
+    comparison = compared(**{"1.10": "chain", "1e3": "chain", "007": "chain"})
+    names = [line.split()[0] for line in repr(comparison).splitlines() if "15.0 ms" in line]
+    assert names == ["1.10", "1e3", "007"]
+
+
+def test_each_variant_has_one_colour_of_its_own_in_every_chart():
+    names = [f"v{number}" for number in range(12)]
+    comparison = compared(**dict.fromkeys(names, "chain"))
+    colours = {name: colour for colour, name in charts.error(comparison).legend.items()}
+    assert list(colours) == names
+    _, bars = charts.latency(comparison, 1).rows[0]
+    assert [list(bar.parts) for bar in bars] == [[colours[name]] for name in names]
+    (panel,) = charts.tradeoff(comparison).charts
+    assert {dot.tip.split()[1].rstrip(":"): dot.colour for dot in panel.dots} == colours
+
+
+def test_a_dots_area_is_its_programs_size():
+    small = handmade.chain()
+    large = replace(small, program=replace(small.program, bytes=4 * small.program.bytes))
+    comparison = etprof.Comparison({"small": etprof.Profile(small), "large": etprof.Profile(large)})
+    (dots,) = comparison.plot.tradeoff().axes[0].collections
+    assert dots.get_offsets().tolist() == [[15, 28], [15, 28]]
+    assert dots.get_sizes()[0] == pytest.approx(4 * dots.get_sizes()[1])
+
+
+def test_a_report_draws_its_charts_as_svg(tmp_path):
+    page = compared(a="chain", b="chain").to_html(tmp_path / "page.html").read_text()
+    assert "<img" not in page
+    assert page.count("<circle") == 2 + 2 * len(handmade.MODULES)
 
 
 def test_an_estimate_is_labelled_and_never_shares_an_axis_with_the_host():

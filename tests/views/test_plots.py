@@ -23,13 +23,42 @@ def words(figure):
     return " ".join(" ".join(each.get_text().split()) for each in figure.findobj(Text))
 
 
+# For each case, the plots that have marks. The others must say why they have none.
+PROFILED = set(PLOTS) - {"sensitivity", "tradeoff"}
+WITH_MARKS = {
+    "chain": PROFILED,
+    "one layer": PROFILED,
+    "hostile": set(PLOTS),
+    "tuned": set(PLOTS),
+    "estimate": PROFILED,
+    "estimate in cycles": PROFILED,
+    "dump": {"latency", "timeline"},
+    "dump in cycles": {"latency", "timeline"},
+    "never run": {"memory"},
+    "fused attention": PROFILED,
+    "extreme": PROFILED,
+    "empty": set(),
+}
+
+
+def has_marks(ax):
+    """Bars of some length, boxes or dots. An axis or a line with no points is no mark."""
+    bars = [bar for container in ax.containers for bar in container if bar.get_width() > 0]
+    return bool(
+        bars or any(each.get_paths() and len(each.get_offsets()) for each in ax.collections)
+    )
+
+
 @pytest.mark.parametrize("case", handmade.CASES)
-def test_every_plot_has_marks_or_says_why_and_names_its_source(case):
+def test_a_plot_has_marks_where_there_is_data_and_else_says_why(case):
     profile = Profile(handmade.CASES[case]())
     for name in PLOTS:
         figure = getattr(profile.plot, name)()
         (ax,) = figure.axes
-        assert ax.has_data() or ax.texts[-1].get_text().endswith("."), name
+        assert has_marks(ax) == (name in WITH_MARKS[case]), name
+        if name not in WITH_MARKS[case]:
+            (why,) = ax.texts
+            assert why.get_text().endswith("."), name
         assert profile.timing_source in words(figure), name
 
 
@@ -46,13 +75,8 @@ def test_latency_bars_are_as_long_as_the_times_and_the_rest_is_counted():
     figure = Profile(handmade.chain()).plot.latency(by="module", top=2)
     (ax,) = figure.axes
     assert [label.get_text() for label in ax.get_yticklabels()] == ["block", "head"]
-    assert [bar.get_width() for bar in ax.patches] == [
-        6,
-        3,
-        18,
-        5,
-        10,
-    ]  # delegate, portable, PyTorch; then head's
+    # Delegate, portable and PyTorch for the block; then delegate and PyTorch for the head.
+    assert [bar.get_width() for bar in ax.patches] == [6, 3, 18, 5, 10]
     assert "Not shown: 3 more, with 2.00 ms (12.5%)" in words(figure)
 
 
@@ -72,12 +96,8 @@ def test_pytorchs_fused_operators_are_owned_up_to():
 def test_infinities_have_ticks_of_their_own():
     (ax,) = Profile(handmade.extreme()).plot.error().axes
     ticks = dict(zip((label.get_text() for label in ax.get_yticklabels()), ax.get_yticks()))
-    assert list(ax.collections[0].get_offsets()[:, 1]) == [
-        ticks["exact"],
-        30,
-        ticks["−∞"],
-        ticks["−∞"],
-    ]
+    drift = [ticks["exact"], 30, ticks["−∞"], ticks["−∞"]]
+    assert list(ax.collections[0].get_offsets()[:4, 1]) == drift
 
 
 @pytest.mark.parametrize("case", ["tuned", "empty"])

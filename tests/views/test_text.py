@@ -75,6 +75,7 @@ for output in ([], ["-o", "r.html"]):
     assert etprof.cli.main(["report", "saved.json", *output]) == 0
 comparison = etprof.Comparison({"a": "saved.json", "b": "saved.json"})
 repr(comparison), comparison._repr_html_(), comparison.to_markdown(), repr(etprof.history("."))
+comparison.to_html("c.html")
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()

@@ -1,1 +1,1 @@
-"""What each chart shows, as plain shapes. `plots` draws them with matplotlib, and the templates as HTML and SVG."""
+"""Charts as plain data, which pages draw as SVG and `plot` draws with matplotlib."""

@@ -1,7 +1,11 @@
-"""The two kinds of chart, in the data's own coordinates."""
+"""The kinds of chart, in the data's own coordinates.
 
+`drawing` draws them with matplotlib, and templates/macros.html as HTML and SVG.
+"""
+
+import colorsys
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 # One colour a meaning, from Okabe and Ito's palette for colour-blind readers.
@@ -16,6 +20,22 @@ COLOURS = {
     "peak": "#7a5fc7",
     "limit": "#999999",
 }
+_SERIES = ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")
+_GOLDEN_TURN = 0.382  # hues that are this far apart never repeat, and spread evenly
+_MOST_TICKS = 6
+
+
+def paint(colour: str) -> str:
+    """A mark's colour is a meaning in `COLOURS`, or "#rrggbb" already."""
+    return COLOURS.get(colour, colour)
+
+
+def series_colour(number: int) -> str:
+    """A colour of its own for each of any number of variants. Number 0, the baseline, is grey."""
+    if number < len(_SERIES):
+        return COLOURS[_SERIES[number]]
+    channels = colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.75, 170)
+    return "#" + bytes(map(round, channels)).hex()
 
 
 @dataclass(frozen=True)
@@ -24,29 +44,38 @@ class Axis:
     low: float = 0.0
     high: float = 1.0
     ticks: Sequence[tuple[float, str]] = ()
+    slanted: bool = False  # for ticks with long names
 
     def percent(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 3)
 
 
 def axis(label: str, low: float, high: float, margin: float = 0.0, whole: bool = False) -> Axis:
-    """With up to six ticks at round numbers."""
-    if high - low <= 1e-9 * max(abs(low), abs(high)):
+    """With ticks at round numbers, or at `whole` ones. `margin` is a share of the range."""
+    if math.isclose(low, high):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if low else (0, 1)
-    low, high = low - margin * (high - low), high + margin * (high - low)
+    extra = margin * (high - low)
+    low, high = low - extra, high + extra
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(
-        next(power * each for each in (1, 2, 5, 10, 20) if (high - low) / (power * each) < 6), whole
-    )
+    steps = [power * factor for factor in (1, 2, 5, 10, 20)]
+    step = min(step for step in steps if (high - low) / step < _MOST_TICKS)
+    if whole:
+        step = max(step, 1)
     values = [step * each for each in range(math.ceil(low / step), math.floor(high / step) + 1)]
     return Axis(label, low, high, [(value, _tick(value)) for value in values])
 
 
 def _tick(value: float) -> str:
-    scale, suffix = next(
-        ((s, name) for s, name in ((1e6, "M"), (1e3, "k")) if 10 * s <= abs(value) < 1e12), (1, "")
-    )
-    return f"{value / scale:zg}{suffix}"
+    for scale, suffix in ((1e6, "M"), (1e3, "k")):
+        if 10 * scale <= abs(value) < 1e12:
+            return f"{value / scale:zg}{suffix}"
+    return f"{value:zg}"
+
+
+def named_axis(names: Sequence[str], most: int = 24) -> Axis:
+    """The places 0, 1, 2 and so on, of which at most `most` show their name."""
+    ticks = list(enumerate(names))[:: math.ceil(len(names) / most)]
+    return Axis("", -0.5, len(names) - 0.5, ticks, slanted=True)
 
 
 @dataclass(frozen=True)
@@ -56,12 +85,15 @@ class Dot:
     y: float
     tip: str = ""
     tag: str = ""  # written under it
+    scale: float = 1.0  # of the usual radius
+    hollow: bool = False
 
 
 @dataclass(frozen=True)
 class Line:
     colour: str
     points: Sequence[tuple[float, float]]
+    dotted: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,30 +109,6 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Chart:
-    """Marks on two axes. With nothing to draw, `why` says why."""
-
-    title: str
-    why: str = ""
-    caption: str = ""
-    x: Axis = Axis()
-    y: Axis = Axis()
-    legend: dict[str, str] = field(default_factory=dict)  # by colour
-    lines: Sequence[Line] = ()
-    dots: Sequence[Dot] = ()
-    boxes: Sequence[Box] = ()
-    sections: Sequence[tuple[float, float, str]] = ()  # named stretches of the x axis
-    margin: Sequence[tuple[float, str]] = ()  # remarks at heights, right of a plot
-    inches: float = 3.0  # the height of the axes
-
-    def fitting(self, name: str, width: float, characters: float) -> str:
-        """`name`, or its last parts, if that fits in `width` of an x axis that has room for `characters`."""
-        room, parts = characters * width / (self.x.high - self.x.low) - 1, name.split(".")
-        choices = (".".join(parts[start:]) for start in range(max(len(parts) - 1, 1)))
-        return next((choice for choice in choices if len(choice) <= room), "")
-
-
-@dataclass(frozen=True)
 class Bar:
     parts: dict[str, float]  # lengths by colour, end to end
     text: str
@@ -111,16 +119,61 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Bars:
-    """Named rows of one or two horizontal bars. With no rows, `why` says why."""
+class Titled:
+    """What every kind of chart has. With nothing to draw, `why` says why."""
 
-    title: str
+    title: str = ""
     why: str = ""
     caption: str = ""
+    legend: dict[str, str] = field(default_factory=dict)  # by colour
+
+
+@dataclass(frozen=True)
+class Chart(Titled):
+    """Marks on two axes."""
+
+    x: Axis = Axis()
+    y: Axis = Axis()
+    lines: Sequence[Line] = ()
+    dots: Sequence[Dot] = ()
+    boxes: Sequence[Box] = ()
+    sections: Sequence[tuple[float, float, str]] = ()  # named stretches of the x axis
+    margin: Sequence[tuple[float, str]] = ()  # remarks at heights, right of a plot
+    inches: float = 3.0  # the height of the axes
+
+    def fitting(self, name: str, width: float, characters: float) -> str:
+        """`name`, or its last parts, if that fits in `width` of an x axis of `characters`."""
+        room = characters * width / (self.x.high - self.x.low) - 1
+        while len(name) > room and name.count(".") > 1:
+            name = name.partition(".")[2]
+        return name if len(name) <= room else ""
+
+    def scale_of(self, dot: Dot) -> float:
+        """Dots shrink in a crowd."""
+        return 0.55 * dot.scale if len(self.dots) > 200 else dot.scale
+
+
+@dataclass(frozen=True)
+class Bars(Titled):
+    """Named rows of horizontal bars."""
+
     label: str = ""
-    legend: dict[str, str] = field(default_factory=dict)
     rows: Sequence[tuple[str, Sequence[Bar]]] = ()
 
     @property
     def longest(self) -> float:
         return max((bar.length for _, bars in self.rows for bar in bars), default=0) or 1.0
+
+
+@dataclass(frozen=True)
+class Panels(Titled):
+    """Charts that share a title and a legend. They stand side by side, unless `stacked`."""
+
+    charts: Sequence[Chart] = ()
+    stacked: bool = False
+
+
+def legend_for(marks: Iterable[Dot | Box], names: dict[str, str]) -> dict[str, str]:
+    """Of `names`, those whose colour some mark has."""
+    used = {mark.colour for mark in marks}
+    return {colour: name for colour, name in names.items() if colour in used}

@@ -1,5 +1,7 @@
 """A layer's float and runtime tensors, against each other."""
 
+import math
+
 import numpy as np
 
 from etprof.analysis.metrics import Noise
@@ -9,6 +11,7 @@ from etprof.views.wording import count, known, show
 
 _BINS = 48
 _CHANNELS = 768  # more dots than this cannot be told apart, and slow the page
+_NOT_FINITE = "The tensors hold no finite value."
 
 
 def histograms(reference: np.ndarray, actual: np.ndarray) -> Chart:
@@ -17,70 +20,69 @@ def histograms(reference: np.ndarray, actual: np.ndarray) -> Chart:
     finite = {colour: values[np.isfinite(values)].astype(float) for colour, values in sides.items()}
     both = np.concatenate(list(finite.values()))
     if not both.size:
-        return Chart(title, "The tensors hold no finite value.")
+        return Chart(title, _NOT_FINITE)
     x = axis("Value", float(both.min()), float(both.max()))
-    edges, lines = np.linspace(x.low, x.high, _BINS + 1), []
+    edges = np.linspace(x.low, x.high, _BINS + 1)
+    corners = edges.repeat(2)[1:-1].tolist()  # each bin's left edge, and then its right
+    lines = []
     for colour, values in finite.items():
-        heights = np.log10(1 + np.histogram(values, edges)[0])
-        lines.append(
-            Line(colour, list(zip(edges.repeat(2)[1:-1].tolist(), heights.repeat(2).tolist())))
-        )
-    y = axis(
-        "Count", 0, 1.1 * max(height for line in lines for _, height in line.points), whole=True
-    )
-    ticks = [
-        (0.0, "0"),
-        *((float(np.log10(1 + 10**power)), f"{10**power:,.0f}") for power, _ in y.ticks if power),
-    ]
-    lost = reference.size + actual.size - both.size
+        counts, _ = np.histogram(values, edges)
+        heights = np.log10(1 + counts).repeat(2).tolist()
+        lines.append(Line(colour, list(zip(corners, heights))))
+
+    tallest = max(height for line in lines for _, height in line.points)
+    powers = axis("", 0, 1.1 * tallest, whole=True)
+    marked = [0, *(10**power for power, _ in powers.ticks if power)]
+    ticks = [(math.log10(1 + amount), f"{amount:,.0f}") for amount in marked]
+    caption = "On the first sample."
+    if lost := reference.size + actual.size - both.size:
+        caption += f" Left out: {count(lost, 'value')} of NaN or infinity."
     return Chart(
         title,
-        caption="On the first sample."
-        + f" Left out: {count(lost, 'value')} of NaN or infinity." * bool(lost),
-        x=x,
-        y=Axis("Count (log scale)", y.low, y.high, ticks),
+        caption=caption,
         legend={"torch": "Float model", "delegate": "Runtime"},
+        x=x,
+        y=Axis("Count (log scale)", 0, powers.high, ticks),
         lines=lines,
         inches=1.6,
     )
 
 
 def channels(reference: np.ndarray, actual: np.ndarray, op: str) -> Chart:
-    """Convolutions and pooling keep their channels on axis 1. Elsewhere a 4-D tensor is taken for an image too."""
+    """An image has its channels on axis 1, and any other tensor on its last."""
     title = "Error per channel"
     if reference.ndim < 2 or not reference.size or reference.shape != actual.shape:
         return Chart(title, "The tensor has no channel axis.")
-    along = (
-        1
-        if reference.ndim > 3 or any(word in op for word in ("conv", "pool", "batch"))
-        else reference.ndim - 1
-    )
-    pairs = zip(*(np.moveaxis(side, along, 0) for side in (reference, actual)))
-    if reference.shape[along] > 8 * _CHANNELS:
-        return Chart(
-            title,
-            f"Axis {along} has {reference.shape[along]:,} channels, which is too many to draw.",
-        )
+    is_image = reference.ndim > 3 or any(word in op for word in ("conv", "pool", "batch"))
+    along = 1 if is_image else reference.ndim - 1
+    size = reference.shape[along]
+    if size > 8 * _CHANNELS:
+        return Chart(title, f"Axis {along} has {size:,} channels, which is too many to draw.")
     found = []
-    for number, (expected, got) in enumerate(pairs):
+    reference, actual = np.moveaxis(reference, along, 0), np.moveaxis(actual, along, 0)
+    for channel in range(size):
         noise = Noise()
-        noise.add(expected, got)
+        noise.add(reference[channel], actual[channel])
         if known(noise.sqnr_db):
-            found.append((noise.sqnr_db, number))
+            found.append((noise.sqnr_db, channel))
     if not found:
-        return Chart(title, "The tensors hold no finite value.")
+        return Chart(title, _NOT_FINITE)
+
     shown = sorted(found)[:_CHANNELS]
     y, place = decibel_axis(sqnr for sqnr, _ in shown)
-    some = f" Only the worst {len(shown)} are drawn." * (len(shown) < len(found))
+    dots = [
+        Dot("drift", channel, place(sqnr), f"channel {channel}: {show('db', sqnr)}")
+        for sqnr, channel in shown
+    ]
+    caption = f"On the first sample. The worst is {dots[0].tip}."
+    if len(shown) < len(found):
+        caption += f" Only the worst {len(shown)} are drawn."
     return Chart(
         title,
-        caption=f"On the first sample. The worst is channel {shown[0][1]}: {show('db', shown[0][0])}.{some}",
-        x=axis(f"Channel (axis {along})", -0.5, reference.shape[along] - 0.5, whole=True),
-        y=y,
+        caption=caption,
         legend={"drift": "SQNR of one channel"},
-        dots=[
-            Dot("drift", number, place(sqnr), f"channel {number}: {show('db', sqnr)}")
-            for sqnr, number in shown
-        ],
+        x=axis(f"Channel (axis {along})", -0.5, size - 0.5, whole=True),
+        y=y,
+        dots=dots,
         inches=1.6,
     )

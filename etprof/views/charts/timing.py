@@ -1,21 +1,23 @@
 """Where the time goes: latency bars, the timeline, and one layer's spread over runs."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import ESTIMATE
-from etprof.records.program import PORTABLE, XNNPACK
+from etprof.records.program import PORTABLE
 from etprof.views import rows, sources
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, axis
 from etprof.views.rows import Row
-from etprof.views.wording import count, duration, known, show
+from etprof.views.wording import MISSING, count, duration, known, show
 
-END_TO_END = "XNNPACK reports only durations, so its kernels' start times are laid end to end."
-_PARTS = {"delegate": "In a delegate", "portable": "Portable kernel", "overhead": "Overhead"}
-_NOUNS = {"layer": "layer", "module": "module", "op": "operator", "category": "category"}
+_PARTS = {
+    "delegate": "ExecuTorch: in a delegate",
+    "portable": "ExecuTorch: portable kernel",
+    "overhead": "ExecuTorch: overhead",
+}
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,11 @@ class Span:
 
 
 def legend(tables: Tables, colours: set[str]) -> dict[str, str]:
-    names = {part: f"ExecuTorch: {name.lower()}" for part, name in _PARTS.items()}
-    return {
-        key: name
-        for key, name in (names | {"torch": sources.torch_label(tables)}).items()
-        if key in colours
-    }
+    names = _PARTS | {"torch": sources.torch_label(tables)}
+    return {colour: name for colour, name in names.items() if colour in colours}
 
 
-def why_untimed(tables: Tables) -> str:
+def _why_untimed(tables: Tables) -> str:
     if tables.measurement.timings.get("et"):
         return "The program ran without a trace, so there are no per-layer times."
     return "The program was not run, so there are no times."
@@ -49,92 +47,102 @@ def _time_label(tables: Tables) -> str:
 
 
 def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
-    share = f" · {show('pct', 100 * row.time / whole)}" if known(row.time) and whole > 0 else ""
-    runtime = Bar(row.parts, row.time_text(tables.unit) + share)
-    if not sources.side_by_side(tables) or (
-        row.kind in ("overhead", "unmatched") and not known(row.torch_ms)
-    ):
-        return [runtime]
-    return [
-        runtime,
-        Bar({"torch": row.torch_ms}, show("ms", row.torch_ms))
-        if known(row.torch_ms)
-        else Bar({}, "–"),
-    ]
+    """The runtime's bar, and PyTorch's where it has a counterpart."""
+    text = row.time_text(tables.unit)
+    if known(row.time) and whole > 0:
+        text += f" · {show('pct', 100 * row.time / whole)}"
+    found = [Bar(row.parts, text)]
+    if sources.side_by_side(tables):
+        if known(row.torch_ms):
+            found.append(Bar({"torch": row.torch_ms}, show("ms", row.torch_ms)))
+        elif row.kind not in ("overhead", "unmatched"):
+            found.append(Bar({}, MISSING))
+    return found
 
 
 def latency(
     tables: Tables, table: Sequence[Row], by: str, depth: int | None, top: int | None
 ) -> Bars:
     groups = rows.ranked(rows.ranked(rows.grouped(table, by, depth), "torch_ms"), "time")
-    noun = "kernel" if by == "layer" and not rows.has_layers(tables) else _NOUNS[by]
-    title = f"{'Estimated latency' if tables.summary['estimated'] else 'Latency'} by {noun}"
+    nouns = {"op": "operator", "layer": "layer" if rows.has_layers(tables) else "kernel"}
+    measure = "Estimated latency" if tables.summary["estimated"] else "Latency"
+    title = f"{measure} by {nouns.get(by, by)}"
     whole = total(row.time for row in table)
     if not known(whole):
-        return Bars(title, why_untimed(tables))
+        return Bars(title, _why_untimed(tables))
     if by == "module" and not rows.has_layers(tables):
-        return Bars(
-            title, "No kernel is tied to a module. That takes the program's ETRecord and its .pte."
-        )
-    shown, rest = groups[:top], rows.merged("", groups[top:] if top else [])
-    remarks = (
-        [sources.resolution(tables)]
-        if any(row.time == 0 and row.kind == "layer" for row in shown)
-        else []
-    )
-    if rest.time > 0:
-        eager = f", and {show('ms', rest.torch_ms)} in PyTorch" * (
-            sources.side_by_side(tables) and rest.torch_ms > 0
-        )
-        share = show("pct", 100 * rest.time / whole)
-        remarks.append(
-            f"Not shown: {len(rest.members):,} more, with {rest.time_text(tables.unit)} ({share}){eager}."
-        )
-    loose = rows.ranked((row for row in table if row.kind == "eager"), "torch_ms")
-    spent = total(row.torch_ms for row in loose)
-    if (
-        by != "module"
-        and sources.side_by_side(tables)
-        and spent > 0.02 * total(row.torch_ms for row in table)
-    ):
-        remarks.append(
-            f"PyTorch spends {show('ms', spent)} in operators that belong to no layer, such as {loose[0].op}; "
-            "group by module to compare those."
-        )
+        why = "No kernel is tied to a module. That takes the program's ETRecord and its .pte."
+        return Bars(title, why)
+
+    shown = groups[:top]
+    remarks = []
+    if any(row.time == 0 and row.kind == "layer" for row in shown):
+        remarks.append(sources.resolution(tables))
+    remarks.append(_not_shown(tables, groups[len(shown) :], whole))
+    if by != "module":
+        remarks.append(_only_in_pytorch(tables, table))
     drawn = [(row.name, bars(tables, row, whole)) for row in shown]
     colours = {colour for _, pair in drawn for bar in pair for colour in bar.parts}
-    return Bars(title, "", " ".join(remarks), _time_label(tables), legend(tables, colours), drawn)
+    return Bars(
+        title,
+        caption=" ".join(filter(None, remarks)),
+        legend=legend(tables, colours),
+        label=_time_label(tables),
+        rows=drawn,
+    )
 
 
-def spans(tables: Tables) -> tuple[list[Span], list[Span]]:
-    """The runtime's, in the tables' unit, and PyTorch's, in milliseconds."""
-    kernels, ops, unit = tables.kernels, tables.torch_ops, tables.unit
+def _not_shown(tables: Tables, hidden: Sequence[Row], whole: float) -> str:
+    rest = rows.merged("", hidden)
+    if not rest.time > 0:
+        return ""
+    share = show("pct", 100 * rest.time / whole)
+    text = f"Not shown: {len(hidden):,} more, with {rest.time_text(tables.unit)} ({share})"
+    if sources.side_by_side(tables) and rest.torch_ms > 0:
+        text += f", and {show('ms', rest.torch_ms)} in PyTorch"
+    return f"{text}."
+
+
+def _only_in_pytorch(tables: Tables, table: Sequence[Row]) -> str:
+    loose = rows.ranked((row for row in table if row.kind == "eager"), "torch_ms")
+    spent = total(row.torch_ms for row in loose)
+    if sources.side_by_side(tables) and spent > 0.02 * total(row.torch_ms for row in table):
+        return (
+            f"PyTorch spends {show('ms', spent)} in operators that belong to no layer, "
+            f"such as {loose[0].op}; group by module to compare those."
+        )
+    return ""
+
+
+def runtime_spans(tables: Tables) -> list[Span]:
+    """In the tables' unit."""
     overhead = set(tables.layers.loc[tables.layers["kind"] == "overhead", "layer"])
-    parts = [
-        "overhead" if layer in overhead else "portable" if backend == PORTABLE else "delegate"
-        for layer, backend in zip(kernels["layer"], kernels["backend"])
-    ]
-    runtime = map(
-        Span,
-        kernels["name"],
-        kernels["layer"],
-        parts,
-        kernels[f"start_{unit}"],
-        kernels[f"et_{unit}"],
-    )
-    eager = map(
-        Span, ops["name"], ops["layer"], ["torch"] * len(ops), ops["start_ms"], ops["torch_ms"]
-    )
-    return _in_sequence(list(runtime)), _in_sequence(list(eager))
+    spans = []
+    for kernel in tables.kernels.to_dict("records"):
+        part = "portable" if kernel["backend"] == PORTABLE else "delegate"
+        if kernel["layer"] in overhead:
+            part = "overhead"
+        start, length = kernel[f"start_{tables.unit}"], kernel[f"et_{tables.unit}"]
+        spans.append(Span(kernel["name"], kernel["layer"], part, start, length))
+    return _in_sequence(spans)
 
 
-def _in_sequence(found: list[Span]) -> list[Span]:
-    """Starts and lengths are separate medians, so a span may seem to begin before the last one ends. It waits."""
+def torch_spans(tables: Tables) -> list[Span]:
+    """In milliseconds."""
+    ops = tables.torch_ops.itertuples()
+    return _in_sequence(Span(op.name, op.layer, "torch", op.start_ms, op.torch_ms) for op in ops)
+
+
+def _in_sequence(spans: Iterable[Span]) -> list[Span]:
+    """Make each span wait for the one before.
+
+    Starts and lengths are separate medians, so a span may seem to begin before the last one ends.
+    """
     placed, end = [], 0.0
-    for span in found:
+    for span in spans:
         if known(span.length):
-            start = span.start if span.start > end else end
-            placed.append(Span(span.name, span.layer, span.part, start, span.length))
+            start = span.start if span.start > end else end  # also where it has no start
+            placed.append(replace(span, start=start))
             end = start + span.length
     return placed
 
@@ -143,35 +151,34 @@ def placement(tables: Tables) -> str:
     """How far the start times can be trusted."""
     if tables.origin == ESTIMATE:
         return "Estimates are laid end to end, and kernels without one are left out."
-    return "Each span is a median over runs." + f" {END_TO_END}" * (
-        XNNPACK in set(tables.kernels["backend"])
-    )
+    text = "Each span is a median over runs."
+    for name in sources.without_starts(tables):
+        text += f" {name} reports only durations, so its kernels' start times are laid end to end."
+    return text
 
 
 def timeline(tables: Tables) -> Chart:
     title = "Estimated timeline" if tables.summary["estimated"] else "Timeline of one run"
-    runtime, eager = spans(tables)
+    runtime = runtime_spans(tables)
     if not runtime:
-        return Chart(title, why_untimed(tables))
-    tracks = {"PyTorch": eager} if sources.side_by_side(tables) else {}
+        return Chart(title, _why_untimed(tables))
+    tracks = {"PyTorch": torch_spans(tables)} if sources.side_by_side(tables) else {}
     tracks["ExecuTorch"] = runtime
     modules = dict(zip(tables.layers["layer"], tables.layers["module"]))
-    boxes = [
-        Box(
-            *(span.part, span.start, level + 0.12, span.length, 0.76),
-            tip=f"{span.layer or 'no layer'}\n{span.name}\n{duration(span.length, tables.unit)}",
-            name=modules.get(span.layer, ""),
-            pale=place % 2 == 1,
-        )
-        for level, track in enumerate(tracks.values())
-        for place, span in enumerate(track)
-    ]
+    boxes = []
+    for level, track in enumerate(tracks.values()):
+        for place, span in enumerate(track):
+            tip = f"{span.layer or 'no layer'}\n{span.name}\n{duration(span.length, tables.unit)}"
+            name, pale = modules.get(span.layer, ""), place % 2 == 1
+            boxes.append(
+                Box(span.part, span.start, level + 0.12, span.length, 0.76, tip, name, pale)
+            )
     return Chart(
         title,
         caption=f"{placement(tables)} {sources.resolution(tables)}".strip(),
+        legend=legend(tables, {box.colour for box in boxes}),
         x=axis(_time_label(tables), 0, max(box.x + box.width for box in boxes)),
         y=Axis("", 0, len(tracks), [(level + 0.5, name) for level, name in enumerate(tracks)]),
-        legend=legend(tables, {box.colour for box in boxes}),
         boxes=boxes,
         inches=0.6 * len(tracks),
     )
@@ -182,8 +189,8 @@ def spread(tables: Tables, row: Row) -> Chart:
     title = "Spread over runs"
     if tables.summary["estimated"]:
         return Chart(title, "An estimate has no runs.")
-    part = max(row.parts, key=row.parts.__getitem__, default="delegate")
-    series = {part: tables.run_times(row.layer)}
+    main_part = max(row.parts, key=lambda part: row.parts[part], default="delegate")
+    series = {main_part: tables.run_times(row.layer)}
     if sources.side_by_side(tables):
         series["torch"] = tables.run_times(row.layer, "torch")
     dots = [
@@ -197,9 +204,9 @@ def spread(tables: Tables, row: Row) -> Chart:
     runs = int(max(dot.x for dot in dots))
     return Chart(
         title,
+        legend=legend(tables, {dot.colour for dot in dots}),
         x=axis(f"Run ({count(runs, 'traced run')})", 0.5, runs + 0.5, whole=True),
         y=axis(_time_label(tables), 0, 1.1 * max(dot.y for dot in dots)),
-        legend=legend(tables, {dot.colour for dot in dots}),
         dots=dots,
         inches=1.6,
     )

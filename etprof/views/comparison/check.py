@@ -1,4 +1,4 @@
-"""The gate's verdict, for a terminal or a test report."""
+"""The verdict of a check, for a terminal or a test report."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,28 +25,35 @@ def text(judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> str:
 
 
 def _lines(change: Change, limit: float) -> Iterator[str]:
-    figure = change.figure
-    if figure == "sqnr_db":
-        amount = f"{'a rise' if change.change < 0 else 'a drop'} of {show('drop_db', abs(change.change))}"
-        amount = (
-            amount if change.change else "no change beyond float32's rounding"
-        ) + f", limit {limit:g} dB"
-    else:
-        amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
-        allowed = "" if math.isnan(change.drift) else " after allowing for the machine"
-        amount += f" ± {change.noise:.1f}%{allowed}" * bool(change.noise) + f", limit {limit:g}%"
-    unsure = "; over it, but within the noise" * (
-        change.change > limit and not change.exceeds(limit)
-    )
-    values = (
-        "median " * bool(change.noise)
-        + f"{show(figure, change.baseline)} to {show(figure, change.new)}"
-    )
-    yield f"  {'FAIL' if change.exceeds(limit) else 'ok  '}  {NAMES[figure]}: {values} ({amount}{unsure})"
+    figure, failed = change.figure, change.exceeds(limit)
+    values = f"{show(figure, change.baseline)} to {show(figure, change.new)}"
+    if change.noise:
+        values = f"median {values}"
+    remark = _decibels(change, limit) if figure == "sqnr_db" else _percent(change, limit)
+    if change.change > limit and not failed:
+        remark += "; over it, but within the noise"
+    yield f"  {'FAIL' if failed else 'ok  '}  {NAMES[figure]}: {values} ({remark})"
     for layer, part in list(change.layers.items())[:_LAYERS]:
         yield f"          {layer}: {_part(figure, part)}"
     if len(change.layers) > _LAYERS:
         yield f"          and {count(len(change.layers) - _LAYERS, 'more layer')}"
+
+
+def _decibels(change: Change, limit: float) -> str:
+    amount = "no change beyond float32's rounding"
+    if change.change:
+        way = "a rise" if change.change < 0 else "a drop"
+        amount = f"{way} of {show('drop_db', abs(change.change))}"
+    return f"{amount}, limit {limit:g} dB"
+
+
+def _percent(change: Change, limit: float) -> str:
+    amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
+    if change.noise:
+        amount += f" ± {change.noise:.1f}%"
+        if not math.isnan(change.drift):
+            amount += " after allowing for the machine"
+    return f"{amount}, limit {limit:g}%"
 
 
 def _part(figure: str, part: float) -> str:

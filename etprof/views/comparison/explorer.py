@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
-from etprof.views.comparison import content, report
+from etprof.views.comparison import charts, content, report
 from etprof.views.explorer.browser import panel, styled
 from etprof.views.wording import printable
 
@@ -21,11 +21,11 @@ def explore(
         return panel(macros.grid(content.differences(comparison, name)))
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
-    tradeoff = report.picture(comparison, "tradeoff", "Accuracy against time and size")
+    tradeoff = macros.panels(charts.tradeoff(comparison))
     pages = {
         "Overview": panel(f"{overview}{tradeoff}"),
-        "Latency": panel(macros.bars(content.latency(comparison, report.BARS))),
-        "Error": panel(report.picture(comparison, "error", "SQNR by layer")),
+        "Latency": panel(macros.bars(charts.latency(comparison, report.BARS))),
+        "Error": panel(macros.chart(charts.error(comparison))),
     }
     if others := content.others(comparison):
         pages["Differences"] = _chooser(others, differences)
@@ -36,9 +36,8 @@ def explore(
 
 def _chooser(names: Sequence[str], make: Callable[[str], widgets.Widget]) -> widgets.VBox:
     """Each variant's page is made when it is first chosen."""
-    choice = widgets.Dropdown(
-        options=[(printable(name), name) for name in names], description="Variant"
-    )
+    options = [(printable(name), name) for name in names]
+    choice = widgets.Dropdown(options=options, description="Variant")
     box, made = widgets.VBox(), cache(make)
 
     def show(_: object = None) -> None:

@@ -1,41 +1,102 @@
-"""A history as text."""
+"""A history as text, and as a chart with a panel for each figure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
+from etprof.views.charts import shapes
+from etprof.views.charts.accuracy import decibel_axis
+from etprof.views.charts.shapes import Box, Chart, Dot, Line, Panels
 from etprof.views.comparison.check import NAMES
-from etprof.views.grids import Column, Grid
+from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, wrapped
-from etprof.views.wording import show
+from etprof.views.wording import known, shortened, show
 
 _HEADINGS = NAMES | {"p10_ms": "10th percentile"}
 _FIGURES = ("et_ms", "p10_ms", "et_cycles", "sqnr_db", "pte_bytes")
+_PANELS = {
+    "et_ms": "Time (ms)",
+    "et_cycles": "Cycles",
+    "sqnr_db": "SQNR (dB)",
+    "pte_bytes": "Size (KiB)",
+}
+_RINGS = {"worse": "local", "better": "drift"}
+_CAPTION = (
+    "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless "
+    "the series says otherwise. A ring marks a move beyond the noise: red for the worse, green for "
+    "the better. A dotted step is a change of machine: its time is not judged."
+)
 
 
 def text(table: pd.DataFrame, notes: Sequence[str]) -> str:
     blocks = []
     for name, own in table.groupby("series", sort=False):
-        figures = [figure for figure in _FIGURES if own[figure].notna().any()]
-        columns = [
-            Column("label", "Label", False),
-            *(Column(figure, _HEADINGS[figure], True) for figure in figures),
-        ]
-        rows = (
-            [row["label"], *(show(figure, row[figure]) for figure in figures), _moved(row)]
-            for _, row in own.iterrows()
-        )
-        blocks.append(
-            [name, *aligned(Grid.of_texts([*columns, Column("moved", "Moved", False)], rows))]
-        )
+        columns = {"Label": own["label"]}
+        for figure in _FIGURES:
+            if own[figure].notna().any():
+                columns[_HEADINGS[figure]] = [show(figure, value) for value in own[figure]]
+        columns["Moved"] = [_moved(row) for _, row in own.iterrows()]
+        blocks.append([name, *aligned(Grid.of_texts(columns, last_is_text=True))])
     blocks.append([line for note in notes for line in wrapped(f"Note: {note}")])
     return joined(blocks)
 
 
 def _moved(row: pd.Series) -> str:
-    ways = [
-        f"{way}: {', '.join(NAMES[figure] for figure in row[way])}"
-        for way in ("worse", "better")
-        if row[way]
-    ]
-    return "; ".join([*ways, *["another machine"] * row["other_machine"]])
+    remarks = []
+    for way in ("worse", "better"):
+        if row[way]:
+            remarks.append(f"{way}: {', '.join(NAMES[figure] for figure in row[way])}")
+    if row["other_machine"]:
+        remarks.append("another machine")
+    return "; ".join(remarks)
+
+
+def chart(table: pd.DataFrame) -> Panels:
+    # Series that were saved under one label share a place. A label that one repeats gets another.
+    points = list(zip(table["label"], table.groupby(["series", "label"]).cumcount()))
+    places = {point: place for place, point in enumerate(dict.fromkeys(points))}
+    names = table["series"].unique()
+    colours = {name: shapes.series_colour(number) for number, name in enumerate(names, 1)}
+    table = table.assign(
+        place=[places[point] for point in points],
+        colour=table["series"].map(colours),
+        pte_bytes=table["pte_bytes"] / 1024,
+        # The line follows what was judged. An estimate has no such level, and shows its cycles.
+        et_ms=table["p10_ms"],
+        median_ms=table["et_ms"].where(table["p10_ms"].notna()),
+    )
+    figures = [figure for figure in _PANELS if table[figure].notna().any()]
+    if not figures:
+        return Panels("History", "No profile has a time, an SQNR or a size.")
+    x = shapes.named_axis([shortened(label, 24) for label, _ in places], 30)
+    unnamed = shapes.Axis("", x.low, x.high)
+    charts = [_panel(table, figure, x if figure == figures[-1] else unnamed) for figure in figures]
+    legend = {colour: shortened(name, 44) for name, colour in colours.items()}
+    return Panels("History", caption=_CAPTION, legend=legend, charts=charts, stacked=True)
+
+
+def _panel(table: pd.DataFrame, figure: str, x: shapes.Axis) -> Chart:
+    height: Callable[[float], float] = float
+    if figure == "sqnr_db":
+        y, height = decibel_axis(table[figure])
+    else:
+        highest = table["median_ms" if figure == "et_ms" else figure].max()
+        y = shapes.axis(_PANELS[figure], 0, 1.2 * highest)
+    dots, lines, stalks = [], [], []
+    latest: dict[str, Dot] = {}  # by series
+    for row in table.dropna(subset=figure).to_dict("records"):
+        dot = Dot(row["colour"], row["place"], height(row[figure]), scale=0.85)
+        dots.append(dot)
+        if last := latest.get(row["series"]):
+            lines.append(Line(dot.colour, [(last.x, last.y), (dot.x, dot.y)], row["other_machine"]))
+        latest[row["series"]] = dot
+        for way, colour in _RINGS.items():
+            if figure in row[way]:
+                dots.append(replace(dot, colour=colour, scale=2.2, hollow=True))
+        if figure == "et_ms" and known(median := row["median_ms"]):
+            width = (x.high - x.low) / 200
+            stalks.append(
+                Box(dot.colour, dot.x - width / 2, dot.y, width, median - dot.y, pale=True)
+            )
+    return Chart(x=x, y=y, lines=lines, dots=dots, boxes=stalks, inches=1.4)

@@ -1,4 +1,7 @@
-"""The ipywidgets explorer. Its panels are the report's HTML, which is quick to draw and follows the theme."""
+"""The ipywidgets explorer.
+
+Its panels are the report's HTML, which is quick to draw and follows the theme.
+"""
 
 import ipywidgets as widgets
 
@@ -6,7 +9,14 @@ from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, sources
 from etprof.views.charts import accuracy, timing
 from etprof.views.explorer import detail
-from etprof.views.explorer.browser import Browser, error_measure, latency_measure, panel, styled
+from etprof.views.explorer.browser import (
+    Browser,
+    error_measure,
+    latency_measure,
+    panel,
+    set_visible,
+    styled,
+)
 
 
 def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
@@ -26,16 +36,13 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
     if not error.why:
         pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
     tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
-    source = panel(
-        macros.caption(f"{sources.per_layer_source(tables)} {sources.resolution(tables)}")
-    )
+    caption = f"{sources.per_layer_source(tables)} {sources.resolution(tables)}"
+    source = panel(macros.caption(caption))
 
     def turn(_: object = None) -> None:
         page = tabs.titles[tabs.selected_index or 0]
-        picked.layout.display = None if page in ("Latency", "Error") else "none"
-        source.layout.display = (
-            "none" if page == "Overview" else None
-        )  # the overview states it itself
+        set_visible(picked, page in ("Latency", "Error"))
+        set_visible(source, page != "Overview")  # the overview states it itself
 
     tabs.observe(turn, "selected_index")
     turn()

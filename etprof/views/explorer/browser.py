@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -13,9 +12,10 @@ from etprof.views import markup, rows
 from etprof.views.charts import accuracy, timing
 from etprof.views.charts.shapes import Bar
 from etprof.views.rows import Row
-from etprof.views.wording import known, pathless, printable
+from etprof.views.wording import pathless, printable
 
-PAGE = 10  # each row is a few widgets, and the browser slows with their number; so a page of them is reused
+# Each row is a few widgets, and the browser slows with their number, so a page of them is reused.
+PAGE = 10
 _GROUPINGS = {"Layer": "layer", "Module": "module", "Operator": "op", "Category": "category"}
 _ORDERS: dict[str, Callable[[Sequence[Row]], list[Row]]] = {
     "ExecuTorch time": partial(rows.ranked, key="time"),
@@ -54,7 +54,7 @@ def error_measure(table: Sequence[Row]) -> Measure:
         "Lowest local SQNR",
         accuracy.ERROR_LEGEND,
         partial(accuracy.error_bars, ceiling=ceiling),
-        lambda row: known(row.sqnr_db) or known(row.local_sqnr_db),
+        lambda row: row.has_error,
         "A group shows the worst of its layers.",
     )
 
@@ -66,6 +66,10 @@ def panel(html: str, *classes: str) -> widgets.HTML:
     return widget
 
 
+def set_visible(widget: widgets.Widget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
 def styled(*parts: widgets.Widget) -> widgets.VBox:
     """The outermost box of an explorer, which carries the style sheets."""
     style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
@@ -74,78 +78,63 @@ def styled(*parts: widgets.Widget) -> widgets.VBox:
 
 
 class Browser:
-    """Names go only on buttons and in escaped HTML, since labels and descriptions are typeset as TeX."""
+    """Names go only on buttons and in escaped HTML, since labels are typeset as TeX."""
 
     def __init__(
         self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]
     ) -> None:
-        self._table, self._measure, self._pick = (
-            [row for row in table if measure.keeps(row)],
-            measure,
-            pick,
-        )
+        self._table = [row for row in table if measure.keeps(row)]
+        self._measure, self._pick = measure, pick
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
         self._trail: list[Row] = []  # the groups drilled into
         self._shown: list[Row] = []
         self._picked: Row | None = None
         self._page = 0
 
-        deepest = max((row.module.count(".") + 1 for row in self._table), default=1)
+        deepest = max((rows.depth_of(row.module) for row in self._table), default=1)
         self._by = widgets.Dropdown(options=_GROUPINGS, description="Group by")
         self._depth = widgets.Dropdown(options=range(1, deepest + 1), description="Depth")
-        self._order = widgets.Dropdown(
-            options=list(_ORDERS), value=measure.order, description="Sort by"
-        )
+        self._order = widgets.Dropdown(options=list(_ORDERS), description="Sort by")
+        self._order.value = measure.order
         self._search = widgets.Text(placeholder="Search by name")
-        for control in (self._by, self._depth, self._order, self._search):
-            control.observe(partial(self._changed, control in (self._by, self._depth)), "value")
+        for control in (self._by, self._depth):
+            control.observe(lambda _: self._go([]), "value")
+        for control in (self._order, self._search):
+            control.observe(lambda _: self._go(self._trail), "value")
         self._back = _button("← Back", lambda: self._go(self._trail[:-1]))
         self._previous = _button("Previous", lambda: self._go(self._trail, self._page - 1))
         self._next = _button("Next", lambda: self._go(self._trail, self._page + 1))
         self._status = panel("", "etprof-status")
         self._lines = [
-            widgets.HBox([_button("", partial(self._clicked, place)), panel("")]).add_class(
-                "etprof-row"
-            )
+            _strip("row", _button("", partial(self._clicked, place)), panel(""))
             for place in range(min(PAGE, len(self._table)))
         ]
-        controls = widgets.HBox([self._by, self._depth, self._order, self._search]).add_class(
-            "etprof-controls"
-        )
-        footer = widgets.HBox([self._back, self._status, self._previous, self._next]).add_class(
-            "etprof-controls"
-        )
+        controls = _strip("controls", self._by, self._depth, self._order, self._search)
+        footer = _strip("controls", self._back, self._status, self._previous, self._next)
         legend = panel(markup.macros().legend(measure.legend))
-        self.box = widgets.VBox([controls, legend, *self._lines, footer]).add_class(
-            f"etprof-{measure.name}"
-        )
+        self.box = widgets.VBox([controls, legend, *self._lines, footer])
+        self.box.add_class(f"etprof-{measure.name}")
         self._go([])
-
-    def _changed(self, regrouped: bool, _: Any) -> None:
-        self._go([] if regrouped else self._trail)
 
     def _clicked(self, place: int) -> None:
         if place >= len(self._shown):  # the click crossed an update on its way here
             return
         row = self._shown[place]
         if row.members:
-            whole = rows.grouped(self._table, self._by.value, row.module.count(".") + 1)
+            whole = rows.grouped(self._table, self._by.value, rows.depth_of(row.module))
             self._go([*self._trail, next(group for group in whole if group.name == row.name)])
         else:
             self._picked = row
             self._go(self._trail, self._page)
             self._pick(row)
 
+    def _matches(self, row: Row) -> bool:
+        text = f"{row.name} {row.op} {self._fused.get(row.layer, '')}".lower()
+        return all(word in text for word in self._search.value.lower().split())
+
     def _listed(self) -> list[Row]:
-        words, inside = self._search.value.lower().split(), self._trail[-1] if self._trail else None
-        found = [
-            row
-            for row in (inside.members if inside else self._table)
-            if all(
-                word in f"{row.name} {row.op} {self._fused.get(row.layer, '')}".lower()
-                for word in words
-            )
-        ]
+        inside = self._trail[-1] if self._trail else None
+        found = list(filter(self._matches, inside.members if inside else self._table))
         if not inside:
             found = rows.grouped(found, self._by.value, self._depth.value)
         elif self._by.value == "module":
@@ -154,46 +143,44 @@ class Browser:
 
     def _go(self, trail: list[Row], page: int = 0) -> None:
         self._trail = trail
-        listed, macros = self._listed(), markup.macros()
-        self._page = min(max(page, 0), max(len(listed) - 1, 0) // PAGE)
-        first = self._page * PAGE
-        self._shown = listed[first : first + PAGE]
-        longest = (
-            max((bar.length for row in listed for bar in self._measure.bars(row)), default=0) or 1
-        )
-        for line in self._lines[len(self._shown) :]:
-            line.layout.display = "none"
+        listed = self._listed()
+        last_page = max(len(listed) - 1, 0) // PAGE
+        self._page = min(max(page, 0), last_page)
+        self._shown = listed[self._page * PAGE :][:PAGE]
+        longest = max((bar.length for row in listed for bar in self._measure.bars(row)), default=0)
         for line, row in zip(self._lines, self._shown):
-            button, bars = line.children
-            name = pathless(row.name)
-            with button.hold_sync():
-                button.description = printable(name) + f"  ({len(row.members)}) ▸" * bool(
-                    row.members
-                )
-                button.tooltip, button.button_style = (
-                    printable(name),
-                    "primary" if row is self._picked else "",
-                )
-            bars.value = macros.lanes(self._measure.bars(row), longest)
-            line.layout.display = None
+            self._fill(line, row, longest or 1)
+        for place, line in enumerate(self._lines):
+            set_visible(line, place < len(self._shown))
+        set_visible(self._depth, self._by.value == "module")
+        set_visible(self._back, bool(trail))
+        self._previous.disabled, self._next.disabled = self._page == 0, self._page == last_page
+        self._status.value = markup.macros().caption(self._status_text(len(listed)))
 
-        self._depth.layout.display = None if self._by.value == "module" else "none"
-        self._back.layout.display = None if trail else "none"
-        self._previous.disabled, self._next.disabled = not first, first + PAGE >= len(listed)
-        where = f" in {trail[-1].name}" if trail else ""
-        grouped = any(row.members for row in self._shown)
-        advice = (
-            f"Click a group to open it. {self._measure.remark}"
-            if grouped
-            else "Click a name for its detail."
-        )
-        found = f"{first + 1}–{first + len(self._shown)} of {len(listed)}{where}. {advice}"
-        nothing = (
-            f"Nothing{where} matches the search."
-            if self._table
-            else "There are no layers or kernels."
-        )
-        self._status.value = macros.caption(found if listed else nothing)
+    def _fill(self, line: widgets.HBox, row: Row, longest: float) -> None:
+        button, bars = line.children
+        name = printable(pathless(row.name))
+        with button.hold_sync():
+            button.description = f"{name}  ({len(row.members)}) ▸" if row.members else name
+            button.tooltip = name
+            button.button_style = "primary" if row is self._picked else ""
+        bars.value = markup.macros().lanes(self._measure.bars(row), longest)
+
+    def _status_text(self, listed: int) -> str:
+        where = f" in {self._trail[-1].name}" if self._trail else ""
+        if not self._table:
+            return "There are no layers or kernels."
+        if not listed:
+            return f"Nothing{where} matches the search."
+        advice = "Click a name for its detail."
+        if any(row.members for row in self._shown):
+            advice = f"Click a group to open it. {self._measure.remark}"
+        first = self._page * PAGE
+        return f"{first + 1}–{first + len(self._shown)} of {listed}{where}. {advice}"
+
+
+def _strip(kind: str, *parts: widgets.Widget) -> widgets.HBox:
+    return widgets.HBox(parts).add_class(f"etprof-{kind}")
 
 
 def _button(text: str, action: Callable[[], None]) -> widgets.Button:

@@ -19,7 +19,8 @@ _KINDS = {
     "removed": "It ran in PyTorch, and the lowering removed it.",
     "overhead": "The lowering added this work; the model has no such layer.",
     "unmatched": "This kernel could not be tied to a layer with certainty.",
-    "eager": "PyTorch runs this as one operator, which is no layer of the exported model. Compare its module instead.",
+    "eager": "PyTorch runs this as one operator, which is no layer of the exported model. "
+    "Compare its module instead.",
 }
 
 
@@ -27,32 +28,26 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
     names = grids.layer_headings(tables)
     kernels, ops, findings = tables.kernels, tables.torch_ops, tables.findings
     if row.layer:
-        facts = (
-            tables.layers[tables.layers["layer"] == row.layer]
-            .drop(columns=["layer", "kind"])
-            .iloc[0]
-            .to_dict()
-        )
+        own = tables.layers[tables.layers["layer"] == row.layer]
+        facts = own.drop(columns=["layer", "kind"]).iloc[0].to_dict()
         facts["fallback_ms"] = facts["fallback_ms"] or None
     else:
         facts = {"module": row.module, "op": row.op, "torch_ms": row.torch_ms}
         ops = ops[(ops["module"] == row.module) & (ops["torch_ms"] == row.torch_ms)]
     pairs = list(grids.pairs(facts, names).items())
     half = (len(pairs) + 1) // 2
+    remark = _KINDS.get(row.kind)
+    if row.layer == UNACCOUNTED:
+        remark = "The part of the run that no kernel accounts for."
+    kernels, ops = kernels[kernels["layer"] == row.layer], ops[ops["layer"] == row.layer]
     return markup.render(
         "detail.html",
         name=row.name,
-        remark="The part of the run that no kernel accounts for."
-        if row.layer == UNACCOUNTED
-        else _KINDS.get(row.kind),
+        remark=remark,
         findings=findings[findings["layer"] == row.layer].to_dict("records") if row.layer else [],
         facts=[dict(pairs[:half]), dict(pairs[half:])],
-        kernels=grids.grid(
-            kernels[kernels["layer"] == row.layer], names, hide=("layer", *grids.KERNEL_PLACES)
-        ),
-        operators=grids.grid(
-            ops[ops["layer"] == row.layer], names, hide=("layer", "module", "start_ms")
-        ),
+        kernels=grids.grid(kernels, names, hide=("layer", *grids.KERNEL_PLACES)),
+        operators=grids.grid(ops, names, hide=("layer", "module", "start_ms")),
         charts=[timing.spread(tables, row), *_tensors(row, tensors)] if row.layer else [],
     )
 

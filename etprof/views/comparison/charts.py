@@ -1,0 +1,144 @@
+"""A comparison's charts. Each variant has one colour, the same in all of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import pandas as pd
+
+from etprof.analysis.comparison.tables import ComparisonTables
+from etprof.analysis.tables import Tables
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.views.charts import shapes
+from etprof.views.charts.accuracy import decibel_axis
+from etprof.views.charts.shapes import Bar, Bars, Chart, Dot, Line, Panels
+from etprof.views.comparison import content
+from etprof.views.wording import count, duration, known, shortened, show
+
+_LARGEST_DOT, _SMALLEST_DOT = 3.8, 0.6  # of the usual radius
+_PER_LAYER_SOURCES = {HOST: "From traced runs.", DEVICE: "From dumps.", ESTIMATE: "Estimates."}
+
+
+def _colours(comparison: ComparisonTables) -> dict[str, str]:
+    return {name: shapes.series_colour(number) for number, name in enumerate(comparison.succeeded)}
+
+
+def _legend(colours: dict[str, str], names: Sequence[str]) -> dict[str, str]:
+    return {colours[name]: shortened(name, 40) for name in names}
+
+
+def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Panels:
+    """Accuracy against time, with area for size. Each clock has a panel of its own."""
+    title, variants = "Speed, accuracy and size", comparison.succeeded
+    by_clock = defaultdict(list)
+    for name, each in variants.items():
+        if known(content.time_of(each)) and known(each.summary["sqnr_db"]):
+            by_clock[each.clock].append(name)
+    if not by_clock:
+        return Panels(title, "No variant has both a time and an SQNR.")
+    panels = list(by_clock.values())[:most_panels]
+    shown = {name: variants[name] for names in panels for name in names}
+    y, place = decibel_axis(
+        [each.summary["sqnr_db"] for each in shown.values()], "Output SQNR (dB)"
+    )
+
+    colours, scales = _colours(comparison), _scales(shown)
+    dots, legend = {}, {}
+    for number, (name, each) in enumerate(shown.items(), 1):
+        colour, sqnr, size = colours[name], each.summary["sqnr_db"], each.summary["pte_bytes"]
+        figures = f"{content.time_text(each)}, {show('db', sqnr)}, {show('bytes', size)}"
+        tip = legend[colour] = f"{number}  {shortened(name, 40)}:\n{figures}"
+        dots[name] = Dot(colour, content.time_of(each), place(sqnr), tip, str(number), scales[name])
+    charts = []
+    for names in panels:
+        # The largest is drawn first, so that it hides no other.
+        own = sorted((dots[name] for name in names), key=lambda dot: -dot.scale)
+        x = shapes.axis(_clock_label(variants[names[0]]), 0, 1.15 * max(dot.x for dot in own))
+        charts.append(Chart(x=x, y=y, dots=own))
+
+    caption = "Up and left is better. A mark's area is the program's size."
+    caption += f" {content.sources(comparison)}"
+    if missing := [name for name in comparison.variants if name not in shown]:
+        caption += f" Not shown: {', '.join(missing)}."
+    return Panels(title, caption=caption, legend=legend, charts=charts)
+
+
+def _scales(variants: dict[str, Tables]) -> dict[str, float]:
+    """Radii that make each dot's area its program's size."""
+    sizes = pd.Series({name: each.summary["pte_bytes"] for name, each in variants.items()})
+    return {
+        name: max(_LARGEST_DOT * math.sqrt(share), _SMALLEST_DOT)
+        for name, share in (sizes / sizes.max()).fillna(0).items()
+    }
+
+
+def _clock_label(tables: Tables) -> str:
+    if tables.origin == ESTIMATE:
+        source = f"estimate for {tables.measurement.recipe.backend}"
+    elif tables.origin == DEVICE:
+        source = "a device's dump"
+    elif isinstance(threads := tables.environment.get("threads"), int):
+        source = f"host, {count(threads, 'thread')}"
+    else:
+        source = "host"
+    return f"Time ({tables.unit}), {source}"
+
+
+def latency(comparison: ComparisonTables, top: int | None) -> Bars:
+    """Only times from one clock share an axis: that of the baseline."""
+    title, variants = "Time by layer", comparison.succeeded
+    if not variants:
+        return Bars(title, "Every variant failed.")
+    first = variants[comparison.baseline]
+    names = [name for name, each in variants.items() if each.clock == first.clock]
+    columns = {name: content.layers_of(comparison, name)[f"et_{first.unit}"] for name in names}
+    times = pd.DataFrame(columns).dropna(how="all")
+    if times.empty:
+        return Bars(title, "The first variant has no per-layer times.")
+    slowest = times.max(axis=1).sort_values(ascending=False, kind="stable").index[:top]
+
+    colours = _colours(comparison)
+
+    def bar(name: str, time: float) -> Bar:
+        text = f"{duration(time, first.unit)} · {shortened(name, 18)}"
+        return Bar({colours[name]: time} if known(time) else {}, text)
+
+    caption = _PER_LAYER_SOURCES[first.origin or HOST]
+    if len(slowest) < len(times):
+        caption = f"The {len(slowest)} costliest of {len(times)} rows. {caption}"
+    if left_out := [name for name in variants if name not in names]:
+        caption += f" Left out, since their times have another source: {', '.join(left_out)}."
+    return Bars(
+        title,
+        caption=caption,
+        legend=_legend(colours, names),
+        label=f"Time ({first.unit})",
+        rows=[(layer, [bar(name, times.at[layer, name]) for name in names]) for layer in slowest],
+    )
+
+
+def error(comparison: ComparisonTables) -> Chart:
+    title, table = "Error by layer", comparison.layers
+    measured = table.dropna(subset="sqnr_db")
+    if measured.empty:
+        return Chart(title, "No variant has per-layer errors.")
+    layers = table.loc[table["layer"].isin(measured["layer"]), "layer"].unique()
+    positions = {layer: position for position, layer in enumerate(layers)}
+    y, place = decibel_axis(measured["sqnr_db"])
+
+    colours = _colours(comparison)
+    dots, points = [], defaultdict(list)
+    for row in measured.itertuples():
+        point = positions[row.layer], place(row.sqnr_db)
+        tip = f"{row.layer}\n{row.variant}: {show('db', row.sqnr_db)}"
+        dots.append(Dot(colours[row.variant], *point, tip, scale=0.75))
+        points[row.variant].append(point)
+    return Chart(
+        title,
+        caption="Each layer's output against the float model's, in graph order. Higher is better.",
+        legend=_legend(colours, list(points)),
+        x=shapes.named_axis([shortened(layer, 28) for layer in layers]),
+        y=y,
+        lines=[Line(colours[name], own) for name, own in points.items()],
+        dots=dots,
+    )
