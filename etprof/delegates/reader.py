@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import Event
 from etprof.records.program import Blob, DelegateNode, Instruction
+from etprof.records.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class DelegateReader:
 
     def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
         """A sentence on where the delegate does less than the recipe's name promises, or ""."""
+        return ""
+
+    def sram_advice(self, recipe: Recipe, budget: int) -> str:
+        """Sentences on how its compiler can be brought within `budget` bytes of SRAM, or ""."""
         return ""
 
 

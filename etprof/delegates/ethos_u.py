@@ -2,6 +2,7 @@
 
 from etprof.delegates.reader import DelegateReader
 from etprof.records.program import Blob
+from etprof.records.recipe import Recipe
 
 _HEADER_BYTES = 32
 _ALIGNMENT = 16
@@ -29,3 +30,10 @@ class EthosUReader(DelegateReader):
         else:
             scratch = len(blocks.get(b"scratch_data", b""))
         return Blob(len(blocks.get(b"weight_data", b"")), scratch_bytes=scratch, keys=keys)
+
+    def sram_advice(self, recipe: Recipe, budget: int) -> str:
+        advice = "Vela stores channels in groups of 16."
+        if not any("--arena-cache-size" in flag for flag in recipe.options.get("vela_flags", ())):
+            options = {"vela_flags": [f"--arena-cache-size={budget}"]}
+            advice += f" Or try trading cycles for memory: options={options}."
+        return advice
