@@ -30,14 +30,15 @@ class History:
         `series` picks one value of the table's `series` column, as in `plot("Net · int8")`. By
         default all are drawn.
         """
-        from etprof.views.comparison import history_plot
+        from etprof.views import drawing
+        from etprof.views.comparison import history
 
-        if series is None:
-            return history_plot.plot(self.table)
-        names = list(self.table["series"].unique())
-        if series not in names:
-            raise EtprofError("Plotting", f"there is no series {series!r}", f"one of {names}")
-        return history_plot.plot(self.table[self.table["series"] == series])
+        table, names = self.table, list(self.table["series"].unique())
+        if series is not None:
+            if series not in names:
+                raise EtprofError("Plotting", f"there is no series {series!r}", f"one of {names}")
+            table = table[table["series"] == series]
+        return drawing.draw(history.chart(table))
 
     def __repr__(self) -> str:
         from etprof.views.comparison import history
