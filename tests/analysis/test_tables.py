@@ -101,7 +101,7 @@ def test_a_delegate_with_its_own_unit_is_timed_by_its_call():
     events = (Event(0, "npu", (5000.0,)), Event(0, "DELEGATE_CALL", (7.0,)))
     tables = Tables(replace(base, program=None, trace=Trace(events, (8.0,))))
     assert tables.kernels["et_ms"].tolist() == [7]
-    assert any(("another unit" in note for note in tables.notes))
+    assert any("another unit" in note for note in tables.notes)
 
 
 def test_the_search_finds_two_faults_that_hide_each_other():
