@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from etprof import delegates
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding
 from etprof.records.measurement import PeakTensor
@@ -46,11 +47,10 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
         message += f" and {len(others) - _LISTED} more." if len(others) > _LISTED else "."
     fix = (
         f"Shrink those tensors by {math.ceil(100 * (1 - budget / peak))}%, with an earlier stride, "
-        "a smaller input or fewer channels (Vela stores them in groups of 16)."
+        "a smaller input or fewer channels."
     )
-    if not any("--arena-cache-size" in flag for flag in recipe.options.get("vela_flags", ())):
-        options = {"vela_flags": [f"--arena-cache-size={budget}"]}
-        fix += f" Or try trading cycles for memory: options={options}."
+    for backend in layers["backend"].unique():
+        fix = f"{fix} {delegates.reader_for(backend).sram_advice(recipe, budget)}".rstrip()
     yield Finding("sram-over-budget", "error", message, fix, 100 * (peak / budget - 1), layer)
 
 
