@@ -8,20 +8,31 @@ _CAUSE_CHARACTERS = 900
 
 
 class EtprofError(Exception):
-    """A failure that a user can cause. The message names the stage, the cause and the next thing to try."""
+    """A failure that a user can cause. Its message joins its three attributes.
+
+    Args:
+        stage: What etprof was doing, such as "Export".
+        cause: What went wrong.
+        advice: The next thing to try, or "" if there is none.
+
+    Example:
+        try:
+            etprof.profile(model, x)
+        except etprof.EtprofError as error:
+            print(error.stage, error.advice)
+    """
 
     def __init__(self, stage: str, cause: str, advice: str = "") -> None:
         super().__init__(stage, cause, advice)
         self.stage, self.cause, self.advice = stage, cause, advice
 
     def __str__(self) -> str:
-        return f"{self.stage} failed: {self.cause}" + (
-            f"\nTry: {self.advice}" if self.advice else ""
-        )
+        message = f"{self.stage} failed: {self.cause}"
+        return f"{message}\nTry: {self.advice}" if self.advice else message
 
 
 def cause_of(error: BaseException) -> str:
-    """The start of an exception's message, followed by its root cause: the toolchain's can run to pages."""
+    """The start of an exception's message, which can run to pages, and then its root cause."""
     if isinstance(error, EtprofError):
         return error.cause
     lines = [line for line in str(error).splitlines() if line.strip()][:_CAUSE_LINES]
@@ -31,7 +42,7 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def stage(name: str, advice: str) -> Iterator[None]:
-    """Turn whatever the block raises into an `EtprofError`. Vela leaves by `SystemExit`, so that counts too."""
+    """Turn whatever the block raises into an `EtprofError`, even a tool's `SystemExit`."""
     try:
         yield
     except EtprofError:

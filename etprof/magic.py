@@ -13,11 +13,8 @@ if TYPE_CHECKING:
 
 _STAGE = "Reading the %etprof line"
 _USAGE = "one call, after any flags: %etprof --recipe int8 model(x, mask=m)"
-_NAMES = (
-    "recipe",
-    "backend",
-    "out",
-)  # taken as written, so that a variable called `int8` changes nothing
+# These flags are taken as written, so that a variable called `int8` changes nothing.
+_WORDS = ("recipe", "backend", "out")
 _EXPRESSIONS = (
     "calibration",
     "samples",
@@ -34,16 +31,17 @@ def load_ipython_extension(shell: Any) -> None:
     @no_var_expand
     @needs_local_scope
     def etprof(line: str, local_ns: dict[str, Any] | None = None) -> "Profile":
-        """Profile one call of a model on ExecuTorch: %etprof [--recipe int8] [--threads 2] model(x, mask=m)
+        """Profile one call of a model on ExecuTorch.
 
-        --recipe, --backend and --out take a word, or a Python expression in braces. --calibration, --samples,
-        --threads, --runs, --dynamic-shapes, --clock-hz and --sram-budget take a Python expression, in braces if
-        it has spaces. `result = %etprof model(x)` keeps the profile.
+            %etprof [--recipe int8] [--threads 2] model(x, mask=m)
+
+        --recipe, --backend and --out take a word, or a Python expression in braces. --calibration,
+        --samples, --threads, --runs, --dynamic-shapes, --clock-hz and --sram-budget take a Python
+        expression, in braces if it has spaces. `result = %etprof model(x)` keeps the profile.
         """
         model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
-        from etprof.workflows.profile import (
-            profile,  # torch is slow to import, and a typo should not wait for it
-        )
+        # Imported late, so that a typo does not wait for it.
+        from etprof.workflows.profile import profile
 
         return profile(model, args, kwargs, **options)
 
@@ -53,24 +51,29 @@ def load_ipython_extension(shell: Any) -> None:
 def parse(
     line: str, namespace: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-    """The model, its arguments and keywords, and the options of `profile`. The model is not called."""
+    """The model, its arguments and keywords, and the options of `profile`. It calls no model."""
     options = {}
     with stage(_STAGE, _USAGE):
         while flag := _FLAG.match(line):
-            name, value, line = flag[1].replace("-", "_"), flag[2], line[flag.end() :]
-            if name not in _NAMES + _EXPRESSIONS:
-                flags = ", ".join(f"--{each.replace('_', '-')}" for each in _NAMES + _EXPRESSIONS)
+            name = flag[1].replace("-", "_")
+            if name not in _WORDS + _EXPRESSIONS:
+                flags = ", ".join(f"--{each}" for each in _WORDS + _EXPRESSIONS).replace("_", "-")
                 raise EtprofError(_STAGE, f"there is no flag --{flag[1]}", f"one of {flags}")
-            word = name in _NAMES and not value.startswith("{")
-            options[name] = (
-                value.strip("'\"") if word else eval(re.sub(r"^\{(.*)\}$", r"\1", value), namespace)
-            )
+            options[name] = _value(name, flag[2], namespace)
+            line = line[flag.end() :]
         call = ast.parse(line.strip() or "None", mode="eval").body
         if not isinstance(call, ast.Call):
             raise EtprofError(_STAGE, f"{line.strip()!r} is not a call", _USAGE)
         model = eval(ast.unparse(call.func), namespace)
+        # Make the same call, of a function that only returns its arguments.
         call.func = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         args, kwargs = eval(ast.unparse(call), namespace)
     if getattr(model, "__name__", "") == "forward":
         model = getattr(model, "__self__", model)
     return model, args, kwargs, options
+
+
+def _value(name: str, text: str, namespace: dict[str, Any]) -> Any:
+    if text.startswith("{"):
+        return eval(text[1:].removesuffix("}"), namespace)
+    return text.strip("'\"") if name in _WORDS else eval(text, namespace)

@@ -2,14 +2,14 @@
 
 import math
 import os
+import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn.modules import module as hooks
 
@@ -19,23 +19,36 @@ from etprof.capture.export import Subject
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
 
-_PROFILED_SHARE = (
-    0.4  # of the runs; reading the profiler's events can cost more than running the model
-)
-_RUN, _MODULE = "etprof run", "etprof module "
+# Of the runs. Reading the profiler's events can cost more than running the model.
+_PROFILED_SHARE = 0.4
+_RUN = "etprof run"
+_MODULE = "etprof module "
 
-Run = list[tuple[str, str, float, float]]  # module, operator, start and duration in ms
+
+class _Range(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
+
+
+class _Operator(NamedTuple):
+    module: str
+    name: str
+    start_ms: float
+    duration_ms: float
 
 
 def timer(
     subject: Subject, model: Callable[..., Any] | None = None
 ) -> Callable[[int], list[float]]:
-    """A function that times `count` runs of the subject, or of `model` on its example, after one that warms up."""
+    """A function that times `count` runs of the subject, or of `model`, after one that warms up."""
 
     def timed(count: int) -> list[float]:
-        times, batch = [], subject.example.copy()
+        times = []
+        batch = subject.example.copy()
         for _ in range(count + 1):
-            batch = subject.example.copy() if subject.writes_inputs else batch
+            if subject.writes_inputs:
+                batch = subject.example.copy()
             start = time.perf_counter_ns()
             (model or subject.model)(*batch.args, **batch.kwargs)
             times.append((time.perf_counter_ns() - start) / 1e6)
@@ -63,14 +76,17 @@ class Profiler:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._runs: list[Run] = []
-        first: dict[int, str] = {}
-        named = list(subject.model.named_modules(remove_duplicate=False))
-        self._aliases = {name: first.setdefault(id(module), name) for name, module in named}
-        self._names = first
+        self._runs: list[list[_Operator]] = []
+        self._names: dict[int, str] = {}  # each module's first name, by its id
+        self._aliases: dict[str, str] = {}  # the same, by each of its names
+        for name, module in subject.model.named_modules(remove_duplicate=False):
+            self._aliases[name] = self._names.setdefault(id(module), name)
 
     def record(self, count: int) -> list[float]:
-        """Takes a turn like a timer, but keeps its runs to itself. The first is slow, and is dropped."""
+        """Record one turn of runs under torch.profiler. The first is slow, and is dropped.
+
+        It is called in turns with the timers, but returns no times, since profiling slows a run.
+        """
         subject = self._subject
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with _no_native_log(), self._module_ranges(), profile:
@@ -79,40 +95,38 @@ class Profiler:
                 with torch.profiler.record_function(_RUN):
                     self._forward(batch)
                 subject.reset()
-        self._runs += self._outermost(profile.profiler.kineto_results.events())[1:]
+        self._runs += _outermost_operators(profile.profiler.kineto_results.events())[1:]
         return []
 
     def _forward(self, batch: Any) -> None:
-        if not self._subject.given:
-            self._subject.model(*batch.args, **batch.kwargs)
+        subject = self._subject
+        if not subject.given:
+            subject.model(*batch.args, **batch.kwargs)
             return
 
-        # An exported graph has no modules to hook, so each node is run inside a range of its module's name.
+        # An exported graph has no modules to hook, so each node runs in a range of its module.
         def around(node: torch.fx.Node) -> Any:
             return torch.profiler.record_function(_MODULE + graph.module_of(node))
 
-        graph.run(
-            self._subject.program,
-            batch.flat(),
-            lambda _, value: value,
-            self._subject.stateful,
-            around,
-        )
+        graph.run(subject.program, batch.flat(), lambda _, value: value, subject.stateful, around)
 
     @contextmanager
     def _module_ranges(self) -> Iterator[None]:
-        """Global hooks, since a hook on a `TransformerEncoderLayer` itself turns off the fast path that users time."""
-        ranges: list[Any] = []
+        """Mark each module's call in the profile.
+
+        The hooks are global, since one on a `TransformerEncoderLayer` itself turns off the fast
+        path that users time.
+        """
+        ranges = []
 
         def enter(module: torch.nn.Module, _: Any) -> None:
-            name = self._names.get(id(module))
-            ranges.append(
-                None if name is None else torch.profiler.record_function(_MODULE + name).__enter__()
-            )
+            if id(module) in self._names:
+                name = _MODULE + self._names[id(module)]
+                ranges.append(torch.profiler.record_function(name).__enter__())
 
-        def leave(*_: Any) -> None:
-            if opened := ranges.pop():
-                opened.__exit__(None, None, None)
+        def leave(module: torch.nn.Module, *_: Any) -> None:
+            if id(module) in self._names:
+                ranges.pop().__exit__(None, None, None)
 
         with (
             hooks.register_module_forward_pre_hook(enter),
@@ -120,56 +134,45 @@ class Profiler:
         ):
             yield
 
-    @staticmethod
-    def _outermost(events: Sequence[Any]) -> list[Run]:
-        """The profiler's raw events: building its tree of Python objects takes longer than the runs."""
-        spans = sorted((event.start_ns(), -event.end_ns(), event.name()) for event in events)
-        runs: list[Run] = []
-        modules: list[tuple[int, str]] = []
-        run_start = run_end = busy_until = 0
-        for start, end, name in ((start, -end, name) for start, end, name in spans):
-            while modules and modules[-1][0] <= start:
-                modules.pop()
-            if name == _RUN:
-                runs.append([])
-                run_start, run_end = start, end
-            elif name.startswith(_MODULE):
-                modules.append((end, name.removeprefix(_MODULE)))
-            elif (
-                "::" in name and not name.startswith("profiler::") and busy_until <= start < run_end
-            ):
-                runs[-1].append(
-                    (
-                        modules[-1][1] if modules else "",
-                        name,
-                        (start - run_start) / 1e6,
-                        (end - start) / 1e6,
-                    )
-                )
-                busy_until = end
-        return runs
-
     def operators(self, calls: Sequence[Call]) -> tuple[EagerOp, ...]:
-        """Over the runs that took the most common path through the model."""
-        paths = [tuple(op[:2] for op in run) for run in self._runs]
-        seen = Counter(paths).most_common(1)[0][0]
-        if not seen:
-            return ()
-        times = np.array(
-            [[op[2:] for op in run] for run, path in zip(self._runs, paths) if path == seen]
-        )
-        ids, modules = (
-            eager.match(seen, calls, self._aliases),
-            {call.id: call.module for call in calls},
-        )
-        starts = np.median(times[:, :, 0], axis=0).tolist()
-        return tuple(
-            EagerOp(
-                name,
-                modules.get(call, module),
-                call,
-                tuple(times[:, index, 1].tolist()),
-                starts[index],
-            )
-            for index, ((module, name), call) in enumerate(zip(seen, ids))
-        )
+        """Each operator's times, over the runs that took the most common path through the model."""
+        by_path = defaultdict(list)
+        for run in self._runs:
+            by_path[tuple((op.module, op.name) for op in run)].append(run)
+        path, runs = max(by_path.items(), key=lambda item: len(item[1]))
+        modules = {call.id: call.module for call in calls}
+        found = []
+        for call, repeats in zip(eager.match(path, calls, self._aliases), zip(*runs)):
+            first = repeats[0]
+            durations = tuple(op.duration_ms for op in repeats)
+            start = statistics.median(op.start_ms for op in repeats)
+            module = modules.get(call, first.module)
+            found.append(EagerOp(first.name, module, call, durations, start))
+        return tuple(found)
+
+
+def _outermost_operators(events: Sequence[Any]) -> list[list[_Operator]]:
+    """For each run, the operators that no other operator called.
+
+    It reads raw events: building the profiler's tree of Python objects takes longer than the runs.
+    """
+    ranges = [_Range(event.start_ns(), event.end_ns(), event.name()) for event in events]
+    ranges.sort(key=lambda each: (each.start_ns, -each.end_ns, each.name))
+    runs: list[list[_Operator]] = []
+    modules: list[_Range] = []  # those that are open, outermost first
+    run_start = run_end = busy_until = 0
+    for each in ranges:
+        start, end, name = each
+        while modules and modules[-1].end_ns <= start:
+            modules.pop()
+        is_operator = "::" in name and not name.startswith("profiler::")
+        if name == _RUN:
+            runs.append([])
+            run_start, run_end = start, end
+        elif name.startswith(_MODULE):
+            modules.append(each)
+        elif is_operator and busy_until <= start < run_end:
+            module = modules[-1].name.removeprefix(_MODULE) if modules else ""
+            runs[-1].append(_Operator(module, name, (start - run_start) / 1e6, (end - start) / 1e6))
+            busy_until = end
+    return runs

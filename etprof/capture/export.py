@@ -1,7 +1,7 @@
 """The float model: exported once, and run as the reference."""
 
 import copy
-import itertools
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +16,11 @@ from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
 from etprof.records.graph import GraphNode
 
+_RUNNING = "Running the model in PyTorch"
 _EXPORT_ADVICE = (
-    "make torch.export.export(model, args, kwargs) succeed. Replace Python branches on tensor values with torch.cond "
-    "or torch.where, and return tensors, tuples or dicts (for transformers models, pass use_cache=False)"
+    "make torch.export.export(model, args, kwargs) succeed. Replace Python branches on tensor "
+    "values with torch.cond or torch.where, and return tensors, tuples or dicts (for transformers "
+    "models, pass use_cache=False)"
 )
 
 
@@ -35,45 +37,41 @@ class Subject:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._snapshot, self.stateful = state.Snapshot(self.model), True
+        """Run the model once, to learn whether it keeps state or writes to its inputs."""
+        self._snapshot = state.Snapshot(self.model)
         batch = self.example.copy()
-        with stage(
-            "Running the model in PyTorch",
-            "check that model(*args, **kwargs) runs on the example input",
-        ):
-            try:
-                self.model(*batch.args, **batch.kwargs)
-            finally:
-                self.stateful = self._snapshot.restore()
-        pairs = zip(batch.tensors(), self.example.tensors())
-        self.writes_inputs = any(
-            not torch.equal(after.nan_to_num(), before.nan_to_num()) for after, before in pairs
-        )
+        with stage(_RUNNING, "check that model(*args, **kwargs) runs on the example input"):
+            self.model(*batch.args, **batch.kwargs)
+            self.stateful = self._snapshot.restore()
+        self.writes_inputs = not all(map(state.equal, batch.tensors(), self.example.tensors()))
         if self.stateful:
             self.notes.append(
                 "The model keeps state. Errors are measured from its initial state on both sides."
             )
 
     def reset(self) -> None:
+        """Put the model back in its initial state."""
         if self.stateful:
             self._snapshot.restore()
 
     def outputs(self, batch: Batch) -> list[tuple[str, Any]]:
         """The float model's outputs, flat and named, from its initial state."""
         batch = batch.copy()
-        with stage("Running the model in PyTorch", "check that the model runs on every sample"):
-            found = inputs.named_leaves(self.model(*batch.args, **batch.kwargs))
-        found = [
-            (name, value.clone() if isinstance(value, torch.Tensor) else value)
-            for name, value in found
+        with stage(_RUNNING, "check that the model runs on every sample"):
+            result = self.model(*batch.args, **batch.kwargs)
+        # An output may be one of the model's buffers, which resetting writes to.
+        named = [
+            (name, value.clone() if torch.is_tensor(value) else value)
+            for name, value in inputs.named_leaves(result)
         ]
         self.reset()
-        return found
+        return named
 
     def data(self, name: str, source: Any, dynamic: bool = False) -> Data:
-        return Data(
-            name, source, self.example, inputs.parameter_names(self.model), dynamic or self.dynamic
-        )
+        """The user's argument `name`, as batches that this model takes."""
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return Data(name, source, self.example, names, dynamic or self.dynamic)
 
     @property
     def dynamic(self) -> bool:
@@ -81,37 +79,36 @@ class Subject:
 
     @cached_property
     def tracing_example(self) -> Batch:
-        """Export takes a transposed example for the program's layout, and one tensor passed twice for one input."""
+        """The example with dense and distinct tensors.
+
+        Export takes a transposed example for the program's layout, and one tensor that is passed
+        twice for one input.
+        """
 
         def dense(tensor: torch.Tensor) -> torch.Tensor:
-            last = self.channels_last and tensor.ndim == 4
-            return tensor.clone(
-                memory_format=torch.channels_last if last else torch.contiguous_format
-            )
+            if self.channels_last and tensor.ndim == 4:
+                return tensor.clone(memory_format=torch.channels_last)
+            return tensor.clone(memory_format=torch.contiguous_format)
 
         return self.example.map(dense)
 
     @cached_property
     def program(self) -> ExportedProgram:
+        """The float graph. It shares its weights with the model."""
         if self.given:
-            shared = itertools.chain(self.given.state_dict.values(), self.given.constants.values())
-            program = copy.deepcopy(self.given, {id(tensor): tensor for tensor in shared})
+            weights = graph.weights(self.given).values()
+            program = copy.deepcopy(self.given, {id(weight): weight for weight in weights})
         else:
             with stage("Export", _EXPORT_ADVICE), _contiguous_weights(self.model):
                 program = self.export(self.model, self.tracing_example)
         graph.claim_branches(program)
-        hints = inputs.leaves(self.dynamic_shapes)
-        if any(
-            isinstance(hint, type(Dim.AUTO)) and hint.type.name != "STATIC" and hint.max is None
-            for hint in hints
-        ):
+        if any(map(_is_unbounded, inputs.leaves(self.dynamic_shapes))):
             self.notes.append(
-                "With Dim.AUTO or Dim.DYNAMIC the example's size is the largest that the program accepts. "
-                "Use Dim(name, max=...) to allow more."
+                "With Dim.AUTO or Dim.DYNAMIC the example's size is the largest that the program "
+                "accepts. Use Dim(name, max=...) to allow more."
             )
-        if not self.channels_last and any(
-            t.ndim == 4 and not t.is_contiguous() for t in self.example.tensors()
-        ):
+        images = [tensor for tensor in self.example.tensors() if tensor.ndim == 4]
+        if not self.channels_last and not all(image.is_contiguous() for image in images):
             self.notes.append(
                 "The program takes its input in contiguous layout. For channels_last, use "
                 "etprof.Recipe(options={'channels_last': True})."
@@ -119,6 +116,7 @@ class Subject:
         return program
 
     def export(self, module: torch.nn.Module, example: Batch) -> ExportedProgram:
+        """Export the model, or a graph that was made from it, with the same dynamic shapes."""
         shapes = self.dynamic_shapes
         if module is not self.model and self.dynamic:
             shapes = _shapes_of(self.program, example)
@@ -129,29 +127,25 @@ class Subject:
         return graph.nodes(self.program)
 
 
+def _is_unbounded(hint: Any) -> bool:
+    return isinstance(hint, type(Dim.AUTO)) and hint.type.name != "STATIC" and hint.max is None
+
+
 def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
-    """The dynamic shapes of `program`, for exporting a graph made from it, whose arguments have other names."""
-    values = [
-        node.meta.get("val")
-        for node in program.graph.nodes
-        if node.name in program.graph_signature.user_inputs
-    ]
+    """The dynamic shapes of `program`, by tensor: a graph made from it renames its arguments."""
+
+    def dimension(size: torch.SymInt) -> Any:
+        bounds = program.range_constraints.get(size.node.expr)
+        if bounds and bounds.upper.is_Integer:
+            return Dim.AUTO(min=int(bounds.lower), max=int(bounds.upper))
+        return Dim.AUTO
+
+    names = program.graph_signature.user_inputs
+    traced = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
     shapes = torch.export.ShapesCollection()
-    for tensor, value in zip(
-        example.tensors(), (each for each in values if isinstance(each, torch.Tensor))
-    ):
-        sizes = {
-            axis: size.node.expr
-            for axis, size in enumerate(value.shape)
-            if not isinstance(size, int)
-        }
-        bounds = {axis: program.range_constraints.get(size) for axis, size in sizes.items()}
-        shapes[tensor] = {
-            axis: Dim.AUTO(min=int(b.lower), max=int(b.upper))
-            if b and b.upper.is_Integer
-            else Dim.AUTO
-            for axis, b in bounds.items()
-        }
+    for tensor, value in zip(example.tensors(), filter(torch.is_tensor, traced)):
+        sizes = enumerate(value.shape)
+        shapes[tensor] = {axis: dimension(size) for axis, size in sizes if type(size) is not int}
     return shapes
 
 
@@ -159,11 +153,10 @@ def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
 def _contiguous_weights(model: torch.nn.Module) -> Iterator[None]:
     """channels_last weights fail to lower, so export sees contiguous copies."""
     with state.preserved(model):
-        copies: dict[int, torch.nn.Parameter] = {}
+        copies: dict[int, torch.nn.Parameter] = {}  # so that tied weights stay tied
         for module in model.modules():
-            for name, weight in list(
-                module.named_parameters(recurse=False, remove_duplicate=False)
-            ):
+            own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+            for name, weight in own.items():
                 if not weight.is_contiguous():
                     dense = torch.nn.Parameter(weight.contiguous(), weight.requires_grad)
                     setattr(module, name, copies.setdefault(id(weight), dense))
@@ -174,33 +167,34 @@ def _contiguous_weights(model: torch.nn.Module) -> Iterator[None]:
 def subject(
     model: Any, example: Batch | None, title: str = "", **options: Any
 ) -> Iterator[Subject]:
-    """`model`, an `nn.Module` or an `ExportedProgram`, ready to measure. Afterwards it is as it was."""
-    notes, given = [], model if isinstance(model, ExportedProgram) else None
+    """An `nn.Module` or an `ExportedProgram`, ready to measure. Afterwards it is as it was."""
+    notes = []
+    given = model if isinstance(model, ExportedProgram) else None
     if given:
         if example is None and given.example_inputs:
             example = inputs.example(*given.example_inputs)
             notes.append("No inputs were given, so the exported program's own example was used.")
         keywords = given.call_spec.in_spec.child(1).context
-        if example and example.kwargs.keys() == {
-            *keywords
-        }:  # the graph takes them in the order that export saw
+        if example and example.kwargs.keys() == set(keywords):
+            # The graph takes them in the order that export saw.
             example = Batch(example.args, {name: example.kwargs[name] for name in keywords})
-        with stage(
-            "Reading the exported program", "export the model again with this version of torch"
-        ):
+        advice = "export the model again with this version of torch"
+        with stage("Reading the exported program", advice):
             model = given.module()
+        title = title or "exported program"
         notes.append(
-            "PyTorch's times are those of the exported graph. Pass the nn.Module to time the model itself."
+            "PyTorch's times are those of the exported graph. "
+            "Pass the nn.Module to time the model itself."
         )
     if not isinstance(model, torch.nn.Module):
-        advice = "pass an nn.Module, an ExportedProgram, a lowered program, or a path to a .pt2, .pte or .bpte"
+        advice = (
+            "pass an nn.Module, an ExportedProgram, a lowered program, "
+            "or a path to a .pt2, .pte or .bpte"
+        )
         raise EtprofError("Reading the model", f"it is a {type(model).__name__}", advice)
     if example is None:
-        raise EtprofError(
-            "Reading the inputs",
-            "there is no example input",
-            "pass args=, as in profile(model, (x,))",
-        )
+        advice = "pass args=, as in profile(model, (x,))"
+        raise EtprofError("Reading the inputs", "there is no example input", advice)
     with state.preserved(model):
         if not given:
             if any(module.training for module in model.modules()):
@@ -208,5 +202,5 @@ def subject(
                     "The model was in train mode. It was profiled in eval mode, and left as it was."
                 )
             model.eval()
-        title = title or ("exported program" if given else type(model).__name__)
+        title = title or type(model).__name__
         yield Subject(model, example, title, given=given, notes=notes, **options)

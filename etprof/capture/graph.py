@@ -1,4 +1,4 @@
-"""Live exported graphs: their nodes as records, where each call's result leaves it, and running them node by node."""
+"""Live exported graphs: their nodes as records, each call's results, and running them."""
 
 import operator
 from collections import defaultdict
@@ -27,126 +27,143 @@ def target(node: Node) -> str:
     return name if name.count(".") == 2 else str(node.target)
 
 
-def provenance(node: Node) -> Provenance:
-    """The oldest ancestor. Picking one result of a call is part of that call."""
+def call_of(node: Node) -> Node:
+    """The call that computes the node's value. Picking one result of a call is part of it."""
     while node.target is operator.getitem:
         node = node.args[0]
-    found, sources = Provenance(id(node.graph), node.name, target(node)), node.meta.get("from_node")
-    while sources:
-        found, sources = (
-            Provenance(sources[-1].graph_id, sources[-1].name, sources[-1].target),
-            sources[-1].from_node,
-        )
-    return found
+    return node
+
+
+def provenance(node: Node) -> Provenance:
+    """The node's oldest ancestor."""
+    node = call_of(node)
+    sources = node.meta.get("from_node")
+    if not sources:
+        return Provenance(id(node.graph), node.name, target(node))
+    oldest = sources[-1]
+    while oldest.from_node:
+        oldest = oldest.from_node[-1]
+    return Provenance(oldest.graph_id, oldest.name, oldest.target)
 
 
 def module_of(node: Node) -> str:
+    """The path of the innermost module whose call made the node."""
     stack = node.meta.get("nn_module_stack")
-    return next(reversed(stack.values()))[0] if stack else ""
+    if not stack:
+        return ""
+    path, _class_name = list(stack.values())[-1]
+    return path
 
 
 def shape_of(node: Node) -> Shape | None:
-    """Of its first result; a dynamic dimension has the example's size."""
+    """The shape of its first result. A dynamic dimension has the example's size."""
     value = _first_tensor(node)
-    return (
-        None
-        if value is None
-        else tuple(s if isinstance(s, int) else s.node.hint or 0 for s in value.shape)
-    )
+    if value is None:
+        return None
+    return tuple(size if isinstance(size, int) else size.node.hint or 0 for size in value.shape)
 
 
 def _first_tensor(node: Node) -> torch.Tensor | None:
     value = node.meta.get("val")
-    value = value[0] if isinstance(value, list | tuple) and value else value
-    return value if isinstance(value, torch.Tensor) else None
+    if isinstance(value, list | tuple) and value:
+        value = value[0]
+    return value if torch.is_tensor(value) else None
+
+
+def weights(program: ExportedProgram) -> dict[str, Any]:
+    """Its parameters, buffers and constants, by name."""
+    return program.constants | program.state_dict
 
 
 def branches(node: Node) -> list[GraphModule]:
     """The subgraphs of `cond` and its kin."""
-    held = (
-        getattr(node.graph.owning_module, n.target, None)
-        for n in node.all_input_nodes
-        if n.op == "get_attr"
-    )
+    names = [source.target for source in node.all_input_nodes if source.op == "get_attr"]
+    held = [getattr(node.graph.owning_module, name, None) for name in names]
     return [each for each in held if isinstance(each, GraphModule)]
 
 
 def claim_branches(program: ExportedProgram) -> None:
-    """Make the nodes of subgraphs descend from the call that holds them. Their own names repeat the main graph's."""
-    for owner in program.graph.nodes:
-        for module in (
-            m for branch in branches(owner) for m in branch.modules() if isinstance(m, GraphModule)
-        ):
-            for node in module.graph.nodes:
+    """Make the nodes of subgraphs descend from the call that holds them.
+
+    Their own names repeat those of the main graph.
+    """
+
+    def claim(holder: Node, owner: Node) -> None:
+        for branch in branches(holder):
+            for node in branch.graph.nodes:
                 node.meta["from_node"] = [NodeSource(owner, "etprof", NodeSourceAction.CREATE)]
+                claim(node, owner)
+
+    for node in program.graph.nodes:
+        claim(node, node)
 
 
 def nodes(program: ExportedProgram) -> tuple[GraphNode, ...]:
     """The graph as records, with the graphs of delegates in place of the calls to them."""
-    found: list[GraphNode] = []
-    _flatten(program, "", (), found)
-    return tuple(found)
+    records: list[GraphNode] = []
+    _flatten(program, "", (), records)
+    return tuple(records)
 
 
 def _flatten(
-    program: ExportedProgram, prefix: str, arguments: Sequence[str], found: list[GraphNode]
+    program: ExportedProgram, prefix: str, arguments: Sequence[str], records: list[GraphNode]
 ) -> list[str]:
-    given = [
-        spec.arg.name
-        for spec in program.graph_signature.input_specs
-        if spec.kind == InputKind.USER_INPUT
-    ]
-    writers: dict[str, Any] = dict(zip(given, arguments))
+    """Add the program's nodes to `records`, and return the names of those that it outputs."""
+    specs = program.graph_signature.input_specs
+    user_inputs = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
+    # For each node, the name of the record that writes its value. A delegate has a list of them.
+    writers: dict[str, Any] = dict(zip(user_inputs, arguments))
     for node in program.graph.nodes:
-        inputs: list[Any] = []
-        torch.fx.map_arg((node.args, node.kwargs), lambda n: inputs.append(writers.get(n.name)))  # noqa: B023
-        inputs = [name for name in inputs if name]
-        name = target(node)
+        sources: list[Node] = []  # unlike `all_input_nodes`, with repeats
+        torch.fx.map_arg((node.args, node.kwargs), sources.append)
+        inputs = [writers[source.name] for source in sources if writers.get(source.name)]
+        kind = target(node)
         if node.op == "output":
             return inputs
-        if node.op == "get_attr" or node.name in writers or "function alloc" in name:
+        if node.op == "get_attr" or node.name in writers or "function alloc" in kind:
             continue
+        name = prefix + node.name
         if node.target is operator.getitem:
-            writers[node.name] = (
-                inputs[0] if isinstance(inputs[0], str) else inputs[0][node.args[1]]
-            )
-        elif name.endswith("executorch_call_delegate"):
+            writer = inputs[0]
+            writers[node.name] = writer if isinstance(writer, str) else writer[node.args[1]]
+        elif kind.endswith("executorch_call_delegate"):
             lowered = getattr(program.graph_module, node.args[0].target)
-            writers[node.name] = _flatten(
-                lowered.original_module, f"{prefix}{node.name}/", inputs, found
-            )
+            writers[node.name] = _flatten(lowered.original_module, f"{name}/", inputs, records)
         else:
             if node.op == "placeholder":
-                name = "input" if node.name in given else "weight"
-            writers[node.name] = prefix + node.name
-            found.append(_record(node, prefix + node.name, name, inputs))
+                kind = "input" if node.name in user_inputs else "weight"
+            writers[node.name] = name
+            records.append(_record(node, name, kind, inputs))
     return []
 
 
 def _record(node: Node, name: str, kind: str, inputs: list[str]) -> GraphNode:
-    value, meta = _first_tensor(node), node.meta
-    dtype = "" if value is None else str(value.dtype).removeprefix("torch.")
-    scale = (
-        (float(node.args[1]), int(node.args[2]))
-        if kind.endswith("quantize_per_tensor.default")
-        else None
-    )
-    trace, handle = meta.get("stack_trace") or "", meta.get("debug_handle")
+    value = _first_tensor(node)
+    quantization = None
+    if kind.endswith("quantize_per_tensor.default"):
+        scale, zero_point = node.args[1:3]
+        quantization = float(scale), int(zero_point)
     return GraphNode(
         name,
         kind,
         provenance(node),
         tuple(inputs),
         module_of(node),
-        trace,
+        node.meta.get("stack_trace") or "",
         shape_of(node),
-        dtype,
-        handle,
-        scale,
+        "" if value is None else str(value.dtype).removeprefix("torch."),
+        node.meta.get("debug_handle"),
+        quantization,
     )
 
 
+def op(node: Node) -> str:
+    """As in "conv2d"."""
+    return operators.short_name(target(node))
+
+
 def converts(node: Node) -> bool:
+    """Whether it quantizes or dequantizes."""
     return node.op == "call_function" and bool(operators.conversion(target(node)))
 
 
@@ -156,35 +173,36 @@ def is_static_quantize(node: Node) -> bool:
 
 def readers(node: Node) -> list[Node]:
     """The nodes that use its value, looking through quantize and dequantize."""
-    return [each for user in node.users for each in (readers(user) if converts(user) else [user])]
+    found = []
+    for user in node.users:
+        found += readers(user) if converts(user) else [user]
+    return found
 
 
 def exits(program: ExportedProgram) -> dict[str, list[Node]]:
-    """By the name of each provenance, its nodes whose tensors are read outside it: the results of that call."""
-    found = defaultdict(list)
+    """The results of each call, by the name of its provenance: the tensors that others read."""
     provenances = {node: provenance(node) for node in program.graph.nodes}
-    for node, own in provenances.items():
-        inner = node.args[0] if node.target is operator.getitem else node
-        if (
-            node.op == "call_function"
-            and isinstance(node.meta.get("val"), torch.Tensor)
-            and not converts(inner)
-        ):
-            outside = (
-                each for each in readers(node) if provenances[each] != own or each.op == "output"
-            )
-            if any(
-                "choose_qparams" not in target(each) and "_assert" not in target(each)
-                for each in outside
-            ):
-                found[own.name].append(node)
-    return found
+
+    def is_outside(reader: Node, node: Node) -> bool:
+        if "choose_qparams" in target(reader) or "_assert" in target(reader):
+            return False
+        return reader.op == "output" or provenances[reader] != provenances[node]
+
+    results = defaultdict(list)
+    for node, call in provenances.items():
+        computes = node.op == "call_function" and not converts(call_of(node))
+        is_tensor = torch.is_tensor(node.meta.get("val"))
+        if computes and is_tensor and any(is_outside(each, node) for each in readers(node)):
+            results[call.name].append(node)
+    return results
 
 
 class _Visitor(Interpreter):
     def __init__(self, module: GraphModule, visit: Visit, around: Around) -> None:
         super().__init__(module)
-        self.extra_traceback, self._visit, self._around = False, visit, around
+        self.extra_traceback = False
+        self._visit = visit
+        self._around = around
 
     def run_node(self, node: Node) -> Any:
         with self._around(node):
@@ -199,15 +217,20 @@ def run(
     stateful: bool,
     around: Around = nullcontext,
 ) -> Any:
-    """Run the graph, taking as each node's value what `visit` returns for it. The program's state does not change."""
-    held, given, arguments = program.constants | program.state_dict, iter(inputs), []
+    """Run the graph, taking as each node's value what `visit` returns for it.
+
+    Each node runs inside `around(node)`. Neither the inputs nor the program's state change.
+    """
+    held = weights(program)
+    given = iter(inputs)
+    arguments = []
     for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes):
-        value = next(given) if spec.kind == InputKind.USER_INPUT else held[spec.target]
-        if spec.kind == InputKind.USER_INPUT and isinstance(value, torch.Tensor):
-            value = value.to(
-                node.meta["val"].dtype, copy=True, memory_format=torch.contiguous_format
-            )
-        elif stateful and spec.kind != InputKind.PARAMETER and isinstance(value, torch.Tensor):
+        is_input = spec.kind == InputKind.USER_INPUT
+        value = next(given) if is_input else held[spec.target]
+        if is_input and torch.is_tensor(value):
+            dtype = node.meta["val"].dtype
+            value = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        elif stateful and spec.kind != InputKind.PARAMETER and torch.is_tensor(value):
             value = value.clone()
         arguments.append(value)
     return _Visitor(program.graph_module, visit, around).run(*arguments, enable_io_processing=False)

@@ -21,7 +21,15 @@ from etprof.records.measurement import LayerError
 
 
 class LayerErrors:
-    """`built` is the graph as quantized. Without it the taps are too sparse to feed layers the runtime's inputs."""
+    """Compares the runtime's tensors with three references.
+
+    drift:    the float model on its own, so the error is all that has built up so far.
+    local:    the float layer, fed the runtime's inputs, so the error is that layer's alone.
+    backend:  the layer as quantized, fed the runtime's inputs, so the error is the backend's.
+
+    `built` is the graph as quantized. Without it the taps are too sparse to feed layers the
+    runtime's inputs, and there is only drift.
+    """
 
     def __init__(
         self,
@@ -30,11 +38,15 @@ class LayerErrors:
         built: ExportedProgram | None,
         ranges: Ranges | None,
     ) -> None:
-        self._subject, self._taps, self._built, self._ranges = subject, taps, built, ranges
+        self._subject = subject
+        self._taps = taps
+        self._built = built
+        self._ranges = ranges
         self._noise: dict[tuple[Tap, str], Noise] = defaultdict(Noise)
         self.first: dict[str, Pair] = {}  # the first sample's tensors, by call
 
     def add(self, batch: Batch, outputs: Sequence[Any]) -> None:
+        """Add one sample, for which the probe gave `outputs`."""
         program = self._subject.program
         self._compare(program, batch, outputs, "drift")
         if self._built:
@@ -46,46 +58,44 @@ class LayerErrors:
         self, program: ExportedProgram, batch: Batch, outputs: Sequence[Any], against: str
     ) -> None:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
-        inputs = dict(
-            zip(*(each.graph_signature.user_inputs for each in (program, self._built or program)))
-        )
+        built_inputs = (self._built or program).graph_signature.user_inputs
+        as_built = dict(zip(program.graph_signature.user_inputs, built_inputs))
 
         def visit(node: Node, value: Any) -> Any:
             tap = taps.get(node.name)
             if against == "drift" and self._ranges:
-                self._ranges.see(tap.built or "" if tap else inputs.get(node.name, ""), value)
-            if tap is None or tuple(value.shape) != np.shape(outputs[tap.output]):
+                self._ranges.see(tap.built if tap else as_built.get(node.name), value)
+            if tap is None or value.shape != np.shape(outputs[tap.output]):
                 return value
             actual = outputs[tap.output]
-            expected = (
-                probe.rounded(value, tap.quantization)
-                if against == "backend" and tap.quantization
-                else value
-            )
+            expected = value
+            if against == "backend" and tap.quantization:
+                expected = tap.quantization.round(value)
             self._noise[tap, against].add(to_numpy(expected), actual)
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
             if tap.call not in self.first:
-                self.first[tap.call] = (
-                    to_numpy(value).copy(),
-                    actual,
-                )  # a later in-place call may change `value`
+                # A copy, since a later in-place call may change `value`.
+                self.first[tap.call] = to_numpy(value).copy(), actual
             return value
 
         graph.run(program, batch.flat(), visit, self._subject.stateful)
 
     def result(self) -> tuple[LayerError, ...]:
-        """A call with several results has the errors of the worst."""
+        """Each call's errors. A call with several results has those of the worst."""
         worst: dict[str, LayerError] = {}
         for tap in self._taps:
-            drift, local = self._noise[tap, "drift"], self._noise[tap, "local"]
+            drift = self._noise[tap, "drift"]
+            local = self._noise[tap, "local"]
             backend = local if self._built is self._subject.program else self._noise[tap, "backend"]
-            steps = (
-                math.sqrt(backend.noise / backend.count) / tap.quantization[0]
-                if tap.quantization and backend.count
-                else math.nan
-            )
-            error = LayerError(
+            if math.isnan(drift.sqnr_db):
+                continue
+            if tap.call in worst and worst[tap.call].sqnr_db <= drift.sqnr_db:
+                continue
+            steps = math.nan
+            if tap.quantization and backend.count:
+                steps = math.sqrt(backend.noise / backend.count) / tap.quantization.scale
+            worst[tap.call] = LayerError(
                 tap.call,
                 drift.sqnr_db,
                 float(drift.largest),
@@ -94,8 +104,4 @@ class LayerErrors:
                 steps,
                 drift.non_finite,
             )
-            if not math.isnan(error.sqnr_db):
-                worst[tap.call] = min(
-                    worst.get(tap.call, error), error, key=lambda each: each.sqnr_db
-                )
         return tuple(worst.values())

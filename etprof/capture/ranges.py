@@ -1,5 +1,6 @@
-"""What meets each static quantizer: its range, the levels it uses, and whose observer it shares."""
+"""What meets each static quantizer: its range, the levels it uses, whose observer it shares."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,78 +10,82 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etprof.analysis import operators
 from etprof.analysis.metrics import decibels
 from etprof.capture import graph
+from etprof.capture.probe import Quantization
 from etprof.records.graph import Call
 from etprof.records.measurement import QuantizedTensor
 
 _BINS = 32
-_FEW_CHANNELS, _FEW_VALUES = 0.1, 0.002  # the shares that count as outliers
+_MOST_LEVELS = 1 << 16  # a bias has more, and no range worth seeing
+# The shares that count as outliers.
+_FEW_CHANNELS = 0.1
+_FEW_VALUES = 0.002
+# After these, channels are the last axis.
+_CHANNELS_LAST = ("linear", "matmul", "permute", "transpose", "view", "reshape", "flatten")
 
 
 class _Seen:
-    """Sums over the samples, for one quantize node. Channels are axis 1 of a feature map, and else the last axis."""
+    """Sums over the samples, for one quantize node."""
 
-    def __init__(self, node: Node, channels_first: bool) -> None:
-        self.scale, self.zero_point, self.lowest, self.highest = node.args[1:5]
-        self.axis = 1 if channels_first else -1
-        self.counts = np.zeros(self.highest - self.lowest + 1, np.int64)
-        self.low, self.high, self.clipped, self.clip_noise = np.inf, -np.inf, 0, 0.0
-        self.channels: np.ndarray | None = None  # rows: largest magnitude, signal, noise
+    def __init__(self, node: Node, channel_axis: int) -> None:
+        self.scale, self.zero_point, self.lowest, self.highest = Quantization.of(node)
+        self.channel_axis = channel_axis
+        self.counts = np.zeros(self.highest - self.lowest + 1, np.int64)  # of each level
+        self.low, self.high = np.inf, -np.inf
+        self.clipped = 0
+        self.clip_noise = 0.0
+        self.peaks = self.signal = self.noise = np.zeros(1)  # of each channel
 
     def add(self, value: torch.Tensor) -> None:
         if not value.numel():
             return
         value = value.float().nan_to_num(0.0, 1e30, -1e30)
-        free = (value * (1 / self.scale)).round_().add_(self.zero_point)
-        level = free.clamp(self.lowest, self.highest)
-        self.counts += torch.bincount(
-            (level - self.lowest).flatten().int(), minlength=len(self.counts)
-        ).numpy()
+        unclipped = (value * (1 / self.scale)).round_().add_(self.zero_point)
+        level = unclipped.clamp(self.lowest, self.highest)
         noise = (value - (level - self.zero_point) * self.scale).double().square_()
-        outside = (free - level).abs_() > 1  # one level over is only how observers round their ends
+        self._add_channels(value, noise)
+        bins = (level - self.lowest).flatten().int()
+        self.counts += torch.bincount(bins, minlength=len(self.counts)).numpy()
+        # One level over is only how observers round their ends.
+        outside = (unclipped - level).abs_() > 1
         self.clipped += int(outside.sum())
         self.clip_noise += float(noise[outside].sum())
-        self.low, self.high = min(self.low, float(value.min())), max(self.high, float(value.max()))
+        self.low = min(self.low, float(value.min()))
+        self.high = max(self.high, float(value.max()))
+
+    def _add_channels(self, value: torch.Tensor, noise: torch.Tensor) -> None:
+        channels = value.shape[self.channel_axis] if value.ndim > 1 else 1
+        if self.counts.any() and channels != len(self.peaks):
+            channels = 1  # an axis whose size changes holds no channels
+            self.peaks = self.peaks.max(keepdims=True)
+            self.signal = self.signal.sum(keepdims=True)
+            self.noise = self.noise.sum(keepdims=True)
 
         def by_channel(tensor: torch.Tensor) -> torch.Tensor:
-            return (
-                tensor.movedim(self.axis, 0).flatten(1)
-                if tensor.ndim > 1
-                else tensor.reshape(1, -1)
-            )
+            if channels > 1:
+                tensor = tensor.movedim(self.channel_axis, 0)
+            return tensor.reshape(channels, -1)
 
-        sums = (
-            by_channel(value).abs().amax(1),
-            by_channel(value.double().square_()).sum(1),
-            by_channel(noise).sum(1),
-        )
-        found = np.stack([each.numpy() for each in sums])
-        if (
-            self.channels is not None and self.channels.shape != found.shape
-        ):  # a dynamic last axis holds no channels
-            found, self.channels = (
-                np.array([[c[0].max()], [c[1].sum()], [c[2].sum()]]) for c in (found, self.channels)
-            )
-        self.channels = (
-            found
-            if self.channels is None
-            else np.stack([np.maximum(found[0], self.channels[0]), *(found + self.channels)[1:]])
-        )
+        value = by_channel(value)
+        self.peaks = np.maximum(self.peaks, value.abs().amax(1).numpy())
+        self.signal = self.signal + value.double().square_().sum(1).numpy()
+        self.noise = self.noise + by_channel(noise).sum(1).numpy()
+
+    def _bulk(self) -> float:
+        """What all but a few channels, or all but a few values, stay under."""
+        peaks = self.peaks[self.signal > 0]
+        by_channel = np.quantile(peaks, 1 - _FEW_CHANNELS, method="lower") if peaks.size else 0.0
+        magnitudes = np.abs(np.arange(self.lowest, self.highest + 1) - self.zero_point)
+        level = np.quantile(magnitudes, 1 - _FEW_VALUES, weights=self.counts, method="inverted_cdf")
+        return float(min(by_channel, (level + 0.5) * self.scale))
 
     def figures(self) -> dict[str, Any]:
-        assert self.channels is not None
-        peaks, signal, noise = self.channels
-        alive = signal > 0
-        magnitudes = np.abs(np.arange(self.lowest, self.highest + 1) - self.zero_point)
-        # All but a few channels, or all but a few of the values that are not zero, stay under `bulk`.
-        by_channel = (
-            np.quantile(peaks[alive], 1 - _FEW_CHANNELS, method="lower") if alive.any() else 0.0
-        )
-        tail = np.cumsum(np.bincount(magnitudes, self.counts)[::-1])[::-1] / self.counts.sum()
-        by_value = (np.count_nonzero(tail > _FEW_VALUES) - 0.5) * self.scale
-        typical = [decibels(s, n) for s, n in zip(signal[alive], noise[alive])]
+        """The fields of a `QuantizedTensor` that come from the samples."""
+        signal, noise = self.signal.sum(), self.noise.sum()
+        alive = self.signal > 0
+        channel_db = list(map(decibels, self.signal[alive], self.noise[alive]))
+        typical_db = np.quantile(channel_db, 0.5, method="lower") if channel_db else np.inf
         return {
             "scale": float(self.scale),
             "zero_point": int(self.zero_point),
@@ -91,106 +96,115 @@ class _Seen:
             "clipped": self.clipped / int(self.counts.sum()),
             "seen_low": self.low,
             "seen_high": self.high,
-            "sqnr_db": decibels(signal.sum(), noise.sum()),
-            "unclipped_sqnr_db": decibels(signal.sum(), max(noise.sum() - self.clip_noise, 0)),
-            "bulk": float(min(by_channel, by_value)),
-            "bulk_sqnr_db": float(np.quantile(typical, 0.5, method="lower")) if typical else np.inf,
+            "sqnr_db": decibels(signal, noise),
+            "unclipped_sqnr_db": decibels(signal, max(noise - self.clip_noise, 0)),
+            "bulk": self._bulk(),
+            "bulk_sqnr_db": float(typical_db),
             "histogram": tuple(int(part.sum()) for part in np.array_split(self.counts, _BINS)),
         }
 
 
 class Ranges:
+    """Watches every static quantize node of the graph `built`."""
+
     def __init__(self, built: ExportedProgram, calls: Sequence[Call]) -> None:
         self._ids = {call.node: call.id for call in calls}
         self._seen: dict[Node, _Seen] = {}
-        self._quantizers: dict[str, list[Node]] = defaultdict(list)
-        channels_first: dict[Node, bool] = {}
-        for node in built.graph.nodes:
-            op = operators.short_name(graph.target(node))
-            sources = [
-                channels_first[each] for each in node.all_input_nodes if each in channels_first
-            ]
-            if op.startswith("conv") or op in (
-                "linear",
-                "matmul",
-                "permute",
-                "transpose",
-                "view",
-                "reshape",
-                "flatten",
-            ):
-                channels_first[node] = op.startswith("conv")
-            elif sources or node.name in built.graph_signature.user_inputs:
-                channels_first[node] = (
-                    sources[0] if sources else len(graph.shape_of(node) or ()) == 4
-                )
-            if graph.is_static_quantize(node) and node.args[4] - node.args[3] < 1 << 16:
-                self._seen[node] = _Seen(node, channels_first.get(node, False))
-                twins = self._quantizers[_producer(node).name]
-                twins += [node] * all(twin.args[1:] != node.args[1:] for twin in twins)
+        self._quantizers: dict[str | None, list[Node]] = defaultdict(list)  # by their producer
+        axes = _channel_axes(built)
+        for node in filter(graph.is_static_quantize, built.graph.nodes):
+            quantization = Quantization.of(node)
+            twins = self._quantizers[_producer(node).name]
+            is_repeat = any(twin.args[1:] == node.args[1:] for twin in twins)
+            if not is_repeat and quantization.highest - quantization.lowest < _MOST_LEVELS:
+                self._seen[node] = _Seen(node, axes.get(node, -1))
+                twins.append(node)
 
-    def see(self, name: str, value: Any) -> None:
-        """The float model's value for a node of the quantized graph. The runtime's would blame harm done upstream."""
-        for quantize in self._quantizers.get(name, ()):
+    def see(self, name: str | None, value: Any) -> None:
+        """Take the float model's value for a node of the quantized graph.
+
+        The runtime's value would blame this quantizer for harm that was done upstream.
+        """
+        for quantize in self._quantizers[name]:
             self._seen[quantize].add(value)
 
     def result(self) -> tuple[QuantizedTensor, ...]:
-        seen = {node: sums for node, sums in self._seen.items() if sums.channels is not None}
-        group = {node: number for number, node in enumerate(seen)}
-        joins: dict[Node, list[Node]] = defaultdict(list)
-
-        # Tensors share an observer if one operator touches both and their scales are the very same.
-        touching: dict[Node, list[Node]] = defaultdict(list)
-        for node in seen:
-            for each in (_producer(node), *_readers(node)):
-                touching[each].append(node)
-        for each, nodes in touching.items():
-            for first, second in (
-                (a, b) for a in nodes for b in nodes if a is not b and a.args[1:5] == b.args[1:5]
-            ):
-                if each.op == "output":
-                    continue
-                low, high = sorted((group[first], group[second]))
-                if low != high:
-                    group = {
-                        node: low if number == high else number for node, number in group.items()
-                    }
-                if each not in (_producer(first), _producer(second)):
-                    joins[first].append(each)
-        by_group: dict[int, list[Node]] = defaultdict(list)
+        seen = [node for node, sums in self._seen.items() if sums.counts.any()]
+        groups, joins = _shared_observers(seen)
+        group_joins = defaultdict(list)
         for node, found in joins.items():
-            by_group[group[node]] += found
-
+            group_joins[groups[node]] += found
         return tuple(
             QuantizedTensor(
                 call=self._id(_producer(node)),
                 name=_producer(node).name,
-                readers=self._named(_readers(node)),
-                group=group[node],
-                joins=self._named([*joins[node], *by_group[group[node]]]),
-                **sums.figures(),
+                readers=self._distinct_ids(_readers(node)),
+                group=groups[node],
+                joins=self._distinct_ids(joins[node] + group_joins[groups[node]]),
+                **self._seen[node].figures(),
             )
-            for node, sums in seen.items()
+            for node in seen
         )
 
     def _id(self, node: Node) -> str:
         return self._ids.get(graph.provenance(node).name, "") if node.op == "call_function" else ""
 
-    def _named(self, nodes: Sequence[Node]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, map(self._id, nodes))))
+    def _distinct_ids(self, nodes: Sequence[Node]) -> tuple[str, ...]:
+        ids = filter(None, map(self._id, nodes))
+        return tuple(dict.fromkeys(ids))
+
+
+def _channel_axes(program: ExportedProgram) -> dict[Node, int]:
+    """Channels are axis 1 of a feature map, and else the last axis."""
+    axes = {}
+    for node in program.graph.nodes:
+        op = graph.op(node)
+        inherited = [axes[source] for source in node.all_input_nodes if source in axes]
+        if op.startswith("conv"):
+            axes[node] = 1
+        elif op in _CHANNELS_LAST:
+            axes[node] = -1
+        elif inherited:
+            axes[node] = inherited[0]
+        elif node.name in program.graph_signature.user_inputs:
+            axes[node] = 1 if len(graph.shape_of(node) or ()) == 4 else -1
+    return axes
+
+
+def _shared_observers(quantizers: list[Node]) -> tuple[dict[Node, int], dict[Node, list[Node]]]:
+    """Each quantizer's group, and the operators that read it together with another of its group.
+
+    Tensors share an observer if one operator touches both and their scales are the very same.
+    """
+    from networkx.utils import UnionFind
+
+    touched = defaultdict(list)
+    for node in quantizers:
+        for operator in (_producer(node), *_readers(node)):
+            if operator.op != "output":
+                touched[operator].append(node)
+    shared = UnionFind()
+    joins = defaultdict(list)
+    for operator, nodes in touched.items():
+        for first, second in itertools.permutations(dict.fromkeys(nodes), 2):
+            if Quantization.of(first) == Quantization.of(second):
+                shared.union(first, second)
+                if operator not in (_producer(first), _producer(second)):
+                    joins[first].append(operator)
+    numbers: dict[Node, int] = {}  # a group has the number of its first member
+    groups = {node: numbers.setdefault(shared[node], at) for at, node in enumerate(quantizers)}
+    return groups, joins
 
 
 def _producer(node: Node) -> Node:
-    while graph.converts(node) or operators.short_name(graph.target(node)) == "dropout":
+    while graph.converts(node) or graph.op(node) == "dropout":
         node = node.args[0]
     return node
 
 
 def _readers(node: Node) -> list[Node]:
     """Like `_producer`, this looks through dropout, which does nothing in eval mode."""
-    found = graph.readers(node)
-    return [
-        each
-        for reader in found
-        for each in ([reader] if _producer(reader) is reader else _readers(reader))
-    ]
+    found = []
+    for reader in graph.readers(node):
+        found += _readers(reader) if graph.op(reader) == "dropout" else [reader]
+    return found

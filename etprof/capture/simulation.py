@@ -1,4 +1,4 @@
-"""Tries sets of quantized modules without lowering anything, by switching the calibrated observers on and off."""
+"""Tries sets of quantized modules without lowering, by switching observers on and off."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -20,25 +20,19 @@ class Simulation(Interpreter):
     def __init__(self, blueprint: recipes.Blueprint, samples: Sequence[Batch]) -> None:
         super().__init__(recipes.calibrated(blueprint))
         self.extra_traceback = False
-        self._samples, self._state = (
-            samples,
-            state.Snapshot(self.module) if blueprint.subject.stateful else None,
-        )
-        self._observers = {
-            node: self.module.get_submodule(node.target)
-            for node in self.graph.find_nodes(op="call_module")
-            if hasattr(self.module.get_submodule(node.target), "calculate_qparams")
-        }
+        self._samples = samples
+        self._state = state.Snapshot(self.module) if blueprint.subject.stateful else None
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._weights: dict[Node, torch.Tensor] = {}
-        self._owners: dict[
-            Node, str
-        ] = {}  # each annotated node, and the module whose keep_float would undo it
+        self._weights: dict[Node, torch.Tensor] = {}  # already rounded
+        self._observers: dict[Node, Any] = {}
+        # For each annotated node, the module whose keep_float would undo it.
+        self._owners: dict[Node, str] = {}
         for node in self.graph.nodes:
-            if (
-                getattr(node.meta.get(_ANNOTATION), "_annotated", False)
-                and node.op == "call_function"
-            ):
+            if node.op == "call_module":
+                module = self.module.get_submodule(node.target)
+                if hasattr(module, "calculate_qparams"):
+                    self._observers[node] = module
+            elif node.op == "call_function" and _is_annotated(node):
                 self._owners[node] = self._owner(node)
         self._active: Collection[str] = ()
         self._reference = [self._outputs(batch) for batch in samples]
@@ -49,10 +43,11 @@ class Simulation(Interpreter):
         return list(dict.fromkeys(self._owners.values()))
 
     def _owner(self, node: Node) -> str:
-        """A ReLU that ends a pattern, or a reshape that inherits its input's observer, follows the layer before it."""
-        specs = [
-            spec for spec in node.meta[_ANNOTATION].input_qspec_map.values() if spec is not None
-        ]
+        """The node's module, unless it follows the layer before it.
+
+        A ReLU that ends a pattern does, and so does a reshape that inherits its input's observer.
+        """
+        specs = list(filter(None, node.meta[_ANNOTATION].input_qspec_map.values()))
         source: Any = next(iter(node.all_input_nodes), None)
         while source in self._observers:
             source = source.args[0]
@@ -60,22 +55,19 @@ class Simulation(Interpreter):
         return self._owners[source] if follows and source in self._owners else graph.module_of(node)
 
     def sqnr_db(self, quantized: Collection[str]) -> float:
-        """Of the worst output, with only the operators of these modules quantized."""
+        """The worst output's SQNR, with only the operators of these modules quantized."""
         self._active = quantized
         noises = [Noise() for _ in self._reference[0]]
         for batch, expected in zip(self._samples, self._reference):
             for noise, reference, actual in zip(noises, expected, self._outputs(batch)):
                 noise.add(reference, actual)
-        return min(
-            (noise.sqnr_db for noise in noises if noise.count or noise.non_finite), default=math.inf
-        )
+        measured = [noise.sqnr_db for noise in noises if noise.count or noise.non_finite]
+        return min(measured, default=math.inf)
 
     def _outputs(self, batch: Batch) -> list[Any]:
-        flat = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format)).flat()
+        flat = batch.copy(torch.contiguous_format).flat()
         outputs = inputs.leaves(self.run(*flat, enable_io_processing=False))
-        arrays = [
-            inputs.to_numpy(each.clone()) for each in outputs if isinstance(each, torch.Tensor)
-        ]
+        arrays = [inputs.to_numpy(each.clone()) for each in filter(torch.is_tensor, outputs)]
         if self._state:
             self._state.restore_values()
         return arrays
@@ -83,50 +75,49 @@ class Simulation(Interpreter):
     def run_node(self, node: Node) -> Any:
         if node in self._observers:
             source = node.args[0]
-            made = (
-                self._owners.get(source) in self._active
-                and source.meta[_ANNOTATION].output_qspec is not None
-            )
-            return self._rounded(node, self.env[source]) if made else self.env[source]
-        if self._owners.get(node) not in self._active or not node.meta[_ANNOTATION].input_qspec_map:
+            value = self.env[source]
+            if self._is_quantized(source) and source.meta[_ANNOTATION].output_qspec:
+                return self._round(node, value)
+            return value
+        if not self._is_quantized(node) or not node.meta[_ANNOTATION].input_qspec_map:
             return super().run_node(node)
 
         def argument(source: Node) -> Any:
-            return (
-                self._rounded(source, self.env[source])
-                if source in self._observers
-                else self.env[source]
-            )
+            value = self.env[source]
+            return self._round(source, value) if source in self._observers else value
 
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
         return node.target(*args, **kwargs)
 
-    def _rounded(self, node: Node, value: Any) -> Any:
-        observer = self._observers[node]
+    def _is_quantized(self, node: Node) -> bool:
+        return self._owners.get(node) in self._active
+
+    def _round(self, node: Node, value: Any) -> Any:
+        """Quantize and dequantize `value` as the observer `node` would have it."""
         if node in self._weights:
             return self._weights[node]
-        if (
-            not (isinstance(value, torch.Tensor) and value.is_floating_point())
-            or observer.dtype.itemsize > 2
-        ):
+        observer = self._observers[node]
+        is_float = torch.is_tensor(value) and value.is_floating_point()
+        if not is_float or observer.dtype.itemsize > 2:
             return value  # a bias, held in 32 bits
         low, high = observer.quant_min, observer.quant_max
         if getattr(observer, "is_dynamic", False):
-            least, most = (
-                value.amin(-1, keepdim=True).clamp(max=0),
-                value.amax(-1, keepdim=True).clamp(min=0),
-            )
+            least = value.amin(-1, keepdim=True).clamp(max=0)
+            most = value.amax(-1, keepdim=True).clamp(min=0)
             scale = ((most - least) / (high - low)).clamp(min=1e-12)
             zero_point = (low - least / scale).round()
         else:
             if node not in self._scales:
                 self._scales[node] = observer.calculate_qparams()
-            shape = [
-                -1 if axis == getattr(observer, "ch_axis", None) else 1
-                for axis in range(value.ndim)
-            ]
+            channel_axis = getattr(observer, "ch_axis", None)
+            shape = [-1 if axis == channel_axis else 1 for axis in range(value.ndim)]
             scale, zero_point = (each.reshape(shape) for each in self._scales[node])
-        result = (((value / scale).round_() + zero_point).clamp_(low, high) - zero_point) * scale
+        level = ((value / scale).round_() + zero_point).clamp_(low, high)
+        result = (level - zero_point) * scale
         if node.args[0].op == "get_attr" and not self._state:
             self._weights[node] = result
         return result
+
+
+def _is_annotated(node: Node) -> bool:
+    return _ANNOTATION in node.meta and node.meta[_ANNOTATION]._annotated

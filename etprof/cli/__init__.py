@@ -8,23 +8,17 @@ from importlib import import_module
 from etprof import __version__
 from etprof.errors import EtprofError
 
-COMMANDS = {
-    "profile": "profile",
-    "inspect": "inspect",
-    "report": "report",
-    "check": "check",
-    "doctor": "doctor",
-}
+COMMANDS = ["profile", "inspect", "report", "check", "doctor"]
+_DESCRIPTION = "Per-layer latency and error on ExecuTorch."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="etprof", description="Per-layer latency and error on ExecuTorch."
-    )
+    """Run one command, and return its exit code."""
+    parser = argparse.ArgumentParser("etprof", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"etprof {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, home in COMMANDS.items():
-        module = import_module(f"{__name__}.{home}")
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run)

@@ -21,17 +21,15 @@ def configure(parser: ArgumentParser) -> None:
     )
     for name, figure in _LIMITS.items():
         unit = "DB" if name == "sqnr_drop" else "PERCENT"
-        parser.add_argument(
-            f"--max-{name.replace('_', '-')}", type=float, metavar=unit, help=f"limit on {figure}"
-        )
+        flag = f"--max-{name.replace('_', '-')}"
+        parser.add_argument(flag, type=float, metavar=unit, help=f"limit on {figure}")
 
 
 def run(arguments: Namespace) -> int:
     limits = {f"max_{name}": getattr(arguments, f"max_{name}") for name in _LIMITS}
     if all(limit is None for limit in limits.values()):
-        raise etprof.EtprofError(
-            "Reading the arguments", "no limit was given", "--max-slowdown 10, or see --help"
-        )
+        advice = "--max-slowdown 10, or see --help"
+        raise etprof.EtprofError("Reading the arguments", "no limit was given", advice)
     verdict = etprof.check(arguments.new, arguments.baseline, **limits)
     print(verdict)
     return 0 if verdict else 1

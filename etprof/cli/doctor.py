@@ -15,4 +15,4 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{check.status:8}{check.name}: {check.detail}")
         if check.fix:
             print(f"{'':8}Try: {check.fix}")
-    return int(any(check.status == "FAILED" for check in checks))
+    return 1 if any(check.status == "FAILED" for check in checks) else 0

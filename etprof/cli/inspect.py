@@ -25,30 +25,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
-    given: dict[str, Any] = {}
-    for path in arguments.files:
-        kind = files.kind_of(path).replace("bpte", "pte")
-        if kind in given:
-            raise files.refusal(
-                path, f"it is {files.KINDS[kind]}, and so is {given[kind]}", "pass one of each kind"
-            )
-        given[kind] = path
+    given = _by_kind(arguments.files)
     if given.keys() == {"saved"}:
         return output.show(etprof.load(given["saved"]), outputs)
-    # A debug buffer is raw bytes, with nothing to know it by but the dump that points into it.
-    buffer = arguments.debug_buffer
-    if not buffer and given.keys() >= {"unknown", "etdump"}:
-        from etprof.formats import etdump
+    buffer = arguments.debug_buffer or _take_debug_buffer(given)
+    for kind in ("pt2", "saved", "unknown"):
+        if kind in given:
+            advice = (
+                "`etprof profile`" if kind == "pt2" else "pass a .pte, an ETDump or an ETRecord"
+            )
+            raise files.refusal(given[kind], f"it is {files.KINDS[kind]}", advice)
+    profile = etprof.inspect(
+        **given,
+        debug_buffer=buffer,
+        time_unit=arguments.time_unit,
+        clock_hz=arguments.clock_hz,
+        method=arguments.method,
+    )
+    return output.show(profile, outputs)
 
+
+def _by_kind(paths: list[str]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for path in paths:
+        kind = files.kind_of(path).replace("bpte", "pte")
+        if kind in given:
+            cause = f"it is {files.KINDS[kind]}, and so is {given[kind]}"
+            raise files.refusal(path, cause, "pass one of each kind")
+        given[kind] = path
+    return given
+
+
+def _take_debug_buffer(given: dict[str, Any]) -> str | None:
+    """A debug buffer is raw bytes, with nothing to know it by but the dump that points into it."""
+    from etprof.formats import etdump
+
+    if "unknown" in given and "etdump" in given:
         with contextlib.suppress(EtprofError):
             etdump.read_tensors(given["etdump"], given["unknown"])
-            buffer = given.pop("unknown")
-    for kind in sorted(given.keys() & {"unknown", "saved", "pt2"}):
-        advice = "`etprof profile`" if kind == "pt2" else "pass a .pte, an ETDump or an ETRecord"
-        raise files.refusal(given[kind], f"it is {files.KINDS[kind]}", advice)
-    options = {
-        "time_unit": arguments.time_unit,
-        "clock_hz": arguments.clock_hz,
-        "method": arguments.method,
-    }
-    return output.show(etprof.inspect(**given, debug_buffer=buffer, **options), outputs)
+            return given.pop("unknown")
+    return None

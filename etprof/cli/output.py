@@ -19,37 +19,36 @@ _WRITERS = {
 
 
 def add_flag(parser: argparse.ArgumentParser, json: str = "a saved profile") -> None:
-    text = f"write .html, .csv, .json ({json}), .trace.json (for Perfetto) or, of a comparison, .md; may be repeated"
+    text = (
+        f"write .html, .csv, .json ({json}), .trace.json (for Perfetto) or, of a comparison, .md; "
+        "may be repeated"
+    )
     parser.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=text)
 
 
-def writers(paths: list[str]) -> list[tuple[str, str]]:
-    """Called before any work is done, so that a mistyped suffix wastes none."""
-    found = []
-    for path in paths:
-        method = next(
-            (name for suffix, name in _WRITERS.items() if Path(path).name.lower().endswith(suffix)),
-            None,
-        )
-        if not method:
-            raise EtprofError(
-                f"Writing {path}", "its suffix names no format", f"one of {', '.join(_WRITERS)}"
-            )
-        found.append((path, method))
-    return found
+def writers(paths: list[str]) -> dict[str, str]:
+    """The method that writes each path. Call it first, so that a mistyped suffix wastes no work."""
+    return {path: _writer(path) for path in paths}
 
 
-def show(result: Any, outputs: list[tuple[str, str]]) -> int:
+def _writer(path: str) -> str:
+    for suffix, method in _WRITERS.items():
+        if Path(path).name.lower().endswith(suffix):
+            return method
+    advice = f"one of {', '.join(_WRITERS)}"
+    raise EtprofError(f"Writing {path}", "its suffix names no format", advice)
+
+
+def show(result: Any, outputs: dict[str, str]) -> int:
     print(result)
     return write(result, outputs)
 
 
-def write(result: Any, outputs: list[tuple[str, str]]) -> int:
-    for path, method in outputs:
+def write(result: Any, outputs: dict[str, str]) -> int:
+    for path, method in outputs.items():
         if not hasattr(result, method):
-            raise EtprofError(
-                f"Writing {path}", f"a {type(result).__name__} has no such format", "use .html"
-            )
+            cause = f"a {type(result).__name__} has no such format"
+            raise EtprofError(f"Writing {path}", cause, "use .html")
         getattr(result, method)(path)
         print(f"Wrote {path}")
     return 0

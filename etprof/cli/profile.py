@@ -27,7 +27,10 @@ _FLAGS: dict[str, tuple[type, str]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    text = "a file; or package.module:function or file.py:function, which returns (model, args) or (model, args, kwargs)"
+    text = (
+        "a file; or package.module:function or file.py:function, "
+        "which returns (model, args) or (model, args, kwargs)"
+    )
     parser.add_argument("model", metavar="MODEL", help=text)
     parser.add_argument(
         "--reference", metavar="MODULE:FUNCTION", help="the float model of a .pte, in the same form"
@@ -43,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.reference:
         reference = _load(arguments.reference)
         call |= reference | {"model": call["model"], "reference": reference["model"]}
-    call |= {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    for name in _FLAGS:
+        if (value := getattr(arguments, name)) is not None:
+            call[name] = value
     return output.show(etprof.profile(**call), outputs)
 
 
@@ -51,16 +56,16 @@ def _load(name: str) -> dict[str, Any]:
     """Arguments for `profile`. The function may also return them itself, as a dict."""
     if Path(name).exists() or ":" not in name:
         return {"model": name}
-    with stage(
-        f"Loading {name}", "name a function that takes no arguments and returns (model, args)"
-    ):
+    advice = "name a function that takes no arguments and returns (model, args)"
+    with stage(f"Loading {name}", advice):
         sys.path.insert(0, str(Path.cwd()))
         place, _, function = name.rpartition(":")
-        made = (
-            runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
-        )()
+        if place.endswith(".py"):
+            made = runpy.run_path(place)[function]()
+        else:
+            made = pkgutil.resolve_name(name)()
         if isinstance(made, Mapping):
             return {"model": made["model"], **made}
-        return dict(
-            zip(("model", "args", "kwargs"), made if isinstance(made, tuple | list) else [made])
-        )
+        if isinstance(made, tuple | list):
+            return dict(zip(("model", "args", "kwargs"), made))
+        return {"model": made}

@@ -1,7 +1,6 @@
 """Render a saved profile or comparison."""
 
 import argparse
-from pathlib import Path
 
 import etprof
 from etprof.cli import output
@@ -13,10 +12,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # The input is already the saved profile, so here plain JSON can only mean the trace.
-    outputs = [
-        (path, "to_chrome_trace" if how == "save" else how)
-        for path, how in output.writers(arguments.output)
-    ]
-    result = etprof.load(Path(arguments.saved))
-    return output.write(result, outputs) if outputs else output.show(result, [])
+    outputs = output.writers(arguments.output)
+    for path, method in outputs.items():
+        # The input is already the saved profile, so here plain JSON can only mean the trace.
+        if method == "save":
+            outputs[path] = "to_chrome_trace"
+    result = etprof.load(arguments.saved)
+    return output.write(result, outputs) if outputs else output.show(result, {})

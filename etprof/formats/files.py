@@ -32,11 +32,13 @@ _MAGIC = {
     "ptd": rb"....FT\d\d",
     "etdump": rb".{4}(.{4})?ED\d\d",
 }
+_BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # and the zeros of UTF-16
 
 
 def reading(
     path: FilePath, advice: str = "make the file again; it may be cut short"
 ) -> AbstractContextManager[None]:
+    """Turn whatever the block raises into a refusal of this file."""
     return stage(f"Reading {Path(path).name}", advice)
 
 
@@ -47,30 +49,20 @@ def refusal(path: FilePath, cause: str, advice: str) -> EtprofError:
 def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
     """`path`, once it is known to be a plain file of a size that can be read."""
     if not isinstance(path, str | os.PathLike):
-        raise EtprofError(
-            "Reading a file",
-            f"expected a path, and got {type(path).__name__}",
-            "pass the file's path",
-        )
+        cause = f"expected a path, and got {type(path).__name__}"
+        raise EtprofError("Reading a file", cause, "pass the file's path")
     file = Path(path).expanduser()
     with reading(file, "check the path"):
         if not file.is_file():
-            raise refusal(
-                file,
-                f"{file} " + ("is not a file" if file.exists() else "does not exist"),
-                "check the path",
-            )
+            fault = "is not a file" if file.exists() else "does not exist"
+            raise refusal(file, f"{file} {fault}", "check the path")
         size = file.stat().st_size
     if not size:
-        raise refusal(
-            file, "the file is empty", "make it again, and check that the writer finished"
-        )
+        advice = "make it again, and check that the writer finished"
+        raise refusal(file, "the file is empty", advice)
     if size > limit:
-        raise refusal(
-            file,
-            f"it is too large: {size:,} bytes, and the limit is {limit:,}",
-            "use a smaller file",
-        )
+        cause = f"it is too large: {size:,} bytes, and the limit is {limit:,}"
+        raise refusal(file, cause, "use a smaller file")
     return file
 
 
@@ -83,40 +75,35 @@ def kind_of(path: FilePath) -> str:
             if re.match(magic, head, re.DOTALL):
                 return kind
         if head.startswith(b"PK"):
-            entries = zipfile.ZipFile(stream).infolist() if zipfile.is_zipfile(stream) else []
-            # Without its end, an ETRecord can pass for the last archive of weights that is stored inside it.
-            if not any(entry.header_offset == 0 for entry in entries):
-                raise refusal(
-                    file,
-                    "it is a zip archive that is cut short or corrupt",
-                    "copy or make it again",
-                )
-            names = [entry.filename for entry in entries]
-            if "ETRECORD_V0" in names:
-                return "etrecord"
-            if any(
-                name.endswith(("archive_format", "serialized_exported_program.json"))
-                for name in names
-            ):
-                return "pt2"
-    return (
-        "saved"
-        if head.translate(None, b"\0\xef\xbb\xbf\xff\xfe").lstrip().startswith(b"{")
-        else "unknown"
-    )
+            return _kind_of_zip(file)
+    text = head.translate(None, _BYTE_ORDER_MARKS).lstrip()
+    return "saved" if text.startswith(b"{") else "unknown"
+
+
+def _kind_of_zip(file: Path) -> str:
+    entries = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+    # Without its end, an ETRecord can pass for the last archive of weights that is inside it.
+    if not any(entry.header_offset == 0 for entry in entries):
+        cause = "it is a zip archive that is cut short or corrupt"
+        raise refusal(file, cause, "copy or make it again")
+    for entry in entries:
+        if entry.filename == "ETRECORD_V0":
+            return "etrecord"
+    marks = ("archive_format", "serialized_exported_program.json")
+    return "pt2" if any(entry.filename.endswith(marks) for entry in entries) else "unknown"
 
 
 def expect(path: FilePath, kind: str) -> Path:
+    """`path`, once it is known to be of this kind."""
     found = kind_of(path)
     if found != kind:
-        raise refusal(
-            path, f"expected {KINDS[kind]}, but it is {KINDS[found]}", "check which file goes where"
-        )
+        cause = f"expected {KINDS[kind]}, but it is {KINDS[found]}"
+        raise refusal(path, cause, "check which file goes where")
     return existing(path)
 
 
 def mapped(file: Path) -> memoryview:
-    """The file's bytes, read only as they are touched: most of a .pte is weights that nothing here needs."""
+    """The file's bytes, read only as they are touched: most of a .pte is weights."""
     with file.open("rb") as stream:
         return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
@@ -133,21 +120,22 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: FilePath, text: str, signature: str) -> Path:
-    """Write `text` atomically. An existing file is replaced only if it starts out as etprof's own do.
+    """Write `text` atomically. An existing file is replaced only if it is one of etprof's own.
 
     `signature` is a pattern that the first kilobyte of every file of this kind matches.
     """
-    with stage(f"Writing {path}", "choose a file in a folder that you can write to"):
+    writing = f"Writing {path}"
+    with stage(writing, "choose a file in a folder that you can write to"):
         file = Path(path).expanduser()
         if file.exists():
             if not file.is_file():
-                raise EtprofError(f"Writing {path}", "it is not a file", "name a file")
+                raise EtprofError(writing, "it is not a file", "name a file")
             with file.open(encoding="utf-8", errors="replace") as stream:
                 head = stream.read(1024)
             if head and not re.search(signature, head):
                 cause = "a file that etprof did not make, or one of another kind, is already there"
                 raise EtprofError(
-                    f"Writing {path}", cause, "choose another name, or remove that file yourself"
+                    writing, cause, "choose another name, or remove that file yourself"
                 )
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomically(file.resolve()) as draft:

@@ -39,23 +39,23 @@ def _adapter() -> Any:
 
 
 def dumps(document: Document) -> str:
-    return _adapter().dump_json([document], warnings=False)[1:-1].decode()
+    as_list = _adapter().dump_json([document], warnings=False).decode()
+    return as_list[1:-1]
 
 
 def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Document:
-    with files.reading(name, "save the result again"):
+    again = "save the result again"
+    with files.reading(name, again):
         try:
             content = json.loads(text)
         except ValueError as error:
-            raise files.refusal(
-                name, f"it is not whole JSON ({error})", "save the result again"
-            ) from error
+            raise files.refusal(name, f"it is not whole JSON ({error})", again) from error
         if not isinstance(content, dict) or content.get("format") != "etprof":
-            raise files.refusal(
-                name, "it is JSON, but not a saved etprof result", "pass a file written by save()"
-            )
-        if content.get("version") != VERSION:
-            cause = f"it has format version {content.get('version')!r}, and this etprof reads version {VERSION}"
+            cause = "it is JSON, but not a saved etprof result"
+            raise files.refusal(name, cause, "pass a file written by save()")
+        version = content.get("version")
+        if version != VERSION:
+            cause = f"it has format version {version!r}, and this etprof reads version {VERSION}"
             raise files.refusal(name, cause, "upgrade etprof")
         document: Document = _adapter().validate_python([content])[0]
         return document
@@ -73,6 +73,5 @@ def read(path: files.FilePath) -> Document:
 
 def relative(file: Path, saved: files.FilePath) -> str:
     """How a saved file names another: a result that moves with its folder keeps its files."""
-    return Path(
-        os.path.relpath(file.resolve(), Path(saved).expanduser().resolve().parent)
-    ).as_posix()
+    folder = Path(saved).expanduser().resolve().parent
+    return Path(os.path.relpath(file.resolve(), folder)).as_posix()

@@ -7,24 +7,22 @@ import numpy as np
 
 from etprof.formats import files
 
-Pair = tuple[np.ndarray, np.ndarray]
+Pair = tuple[np.ndarray, np.ndarray]  # the float model's, and the runtime's
 
 
 def write(path: Path, pairs: Mapping[str, Pair]) -> None:
     """Entries are numbered, since a layer's id need not be a valid name in a zip."""
-    arrays = {
-        f"{number}_{side}": pair[side]
-        for number, pair in enumerate(pairs.values())
-        for side in (0, 1)
-    }
+    arrays = {}
+    for number, (reference, actual) in enumerate(pairs.values()):
+        arrays[f"{number}_0"] = reference
+        arrays[f"{number}_1"] = actual
     np.savez(path, calls=np.array(list(pairs), str), **arrays)  # type: ignore[arg-type]
 
 
 def read(path: Path, call: str) -> Pair | None:
     with files.reading(path), np.load(path) as archive:
         calls = archive["calls"].tolist()
-        return (
-            (archive[f"{calls.index(call)}_0"], archive[f"{calls.index(call)}_1"])
-            if call in calls
-            else None
-        )
+        if call not in calls:
+            return None
+        number = calls.index(call)
+        return archive[f"{number}_0"], archive[f"{number}_1"]

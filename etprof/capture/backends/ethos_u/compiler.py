@@ -1,14 +1,15 @@
-"""Watches Arm's lowering: keeps each partition's TOSA graph and its layers, and runs Vela in a process of its own.
+"""Watches Arm's lowering: keeps each partition's TOSA graph and layers, and runs Vela apart.
 
-Left alone, the lowering runs Vela in this process, where it can exit or crash; splits Vela's paths at spaces; and
-lets each partition overwrite the last one's reports. The .pte that comes out is the same either way.
+Left alone, the lowering runs Vela in this process, where it can exit or crash; splits Vela's paths
+at spaces; and lets each partition overwrite the last one's reports. The .pte that comes out is the
+same either way.
 """
 
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,97 +24,98 @@ from torch.fx import Node
 from etprof.capture.backends.ethos_u import vela
 from etprof.errors import EtprofError, stage
 
-CONFIG = "./vela.ini"  # where the user's configuration is copied to, since a compile spec splits its flags at spaces
+# Where the user's configuration is copied to, since a compile spec splits its flags at spaces.
+CONFIG = "./vela.ini"
 _LAST_WORDS = 6
 _STAGE = "Compiling with Vela"
-_ADVICE = "check memory_mode, system_config, vela_config and vela_flags; or keep_float=[...] for what Vela refuses"
+_ADVICE = (
+    "check memory_mode, system_config, vela_config and vela_flags; "
+    "or keep_float=[...] for what Vela refuses"
+)
 
 
 @dataclass(frozen=True)
 class Compiled:
-    blob: (
-        bytes  # the very object that its delegate holds: two partitions can compile to equal bytes
-    )
-    graph: bytes
-    handles: dict[str, int]
+    """One partition."""
+
+    blob: bytes  # the very object that its delegate holds: two can compile to equal bytes
+    graph: bytes  # in TOSA
+    handles: dict[str, int]  # the debug handle behind each tensor of the graph
     report: vela.Report | None
 
 
 @contextmanager
 def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
-    """Around a lowering. Without `run_vela` the delegates are empty, and only their TOSA graphs can be run."""
+    """Collect the partitions of a lowering.
+
+    Without `run_vela` the delegates are empty, and only their TOSA graphs can be run.
+    """
     compiled: list[Compiled] = []
     handles: dict[str, int] = {}
     serialize = NodeVisitor._serialize_operator
 
-    # Debug locations would say the same, but they swell the TOSA file and go into the .pte's compile specs.
-    def serialized(
+    # Debug locations would say the same, but they swell the TOSA file and go into the .pte.
+    def note_handles(
         visitor: Any,
         node: Node,
         tosa_graph: Any,
         tosa_op: Any,
         inputs: Any,
         outputs: Any,
-        *a: Any,
-        **k: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if (handle := node.meta.get("debug_handle")) is not None:
             handles.update(dict.fromkeys(outputs, handle))
-        serialize(visitor, node, tosa_graph, tosa_op, inputs, outputs, *a, **k)
+        serialize(visitor, node, tosa_graph, tosa_op, inputs, outputs, *args, **kwargs)
 
-    def partition(graph: bytes, flags: list[str], **options: Any) -> Any:
-        result, report = _vela(graph, flags, options, config) if run_vela else (_empty(), None)
-        compiled.append(
-            Compiled(
-                getattr(result, "processed_bytes", result), bytes(graph), dict(handles), report
-            )
-        )
+    def compile_partition(graph: bytes, flags: list[str], **options: Any) -> Any:
+        result, report = _run_vela(graph, flags, options, config) if run_vela else (_empty(), None)
+        blob = getattr(result, "processed_bytes", result)  # 1.5 returns the bytes themselves
+        compiled.append(Compiled(blob, bytes(graph), dict(handles), report))
         handles.clear()
         return result
 
-    def trial(graph: bytes, flags: list[str], **options: Any) -> Any:
+    def compile_trial(graph: bytes, flags: list[str], **options: Any) -> Any:
         """The lowering for a U55 asks Vela whether it can do a large transpose."""
-        return _vela(graph, flags, options, None)[0]
+        result, _report = _run_vela(graph, flags, options, None)
+        return result
 
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(NodeVisitor, "_serialize_operator", serialized))
-        stack.enter_context(
-            mock.patch.object(
-                Node, "replace_all_uses_with", _inheriting(Node.replace_all_uses_with)
-            )
-        )
-        stack.enter_context(mock.patch.object(backend, "vela_compile", partition))
-        stack.enter_context(
-            mock.patch.object(decompose_permute_for_u55_pass, "vela_compile", trial)
-        )
+    with (
+        mock.patch.object(NodeVisitor, "_serialize_operator", note_handles),
+        mock.patch.object(Node, "replace_all_uses_with", _inheriting(Node.replace_all_uses_with)),
+        mock.patch.object(backend, "vela_compile", compile_partition),
+        mock.patch.object(decompose_permute_for_u55_pass, "vela_compile", compile_trial),
+    ):
         yield compiled
 
 
 def _empty() -> Any:
-    blob = bytes(bytearray(16))
+    blob = bytes(bytearray(16))  # a new object each time, since blobs are told apart by identity
     return arm_vela.VelaCompileResult(blob) if hasattr(arm_vela, "VelaCompileResult") else blob
 
 
 def _inheriting(replace: Callable[..., Any]) -> Callable[..., Any]:
-    """Some passes make nodes with no history, such as the table for a sigmoid. They stand for what they replace."""
+    """Make a node with no history, such as the table for a sigmoid, stand for what it replaces."""
 
-    def replaced(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
+    def replace_and_inherit(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
         result = replace(old, replace_with, *args, **kwargs)
-        pending = [replace_with] if old.meta.get("debug_handle") is not None else []
-        while pending:
-            new = pending.pop()
-            if getattr(new, "op", "") == "call_function" and not new.meta.keys() & {
-                "from_node",
-                "debug_handle",
-            }:
-                new.meta["debug_handle"] = old.meta["debug_handle"]
-                pending += new.all_input_nodes
+        if (handle := old.meta.get("debug_handle")) is not None:
+            _inherit(replace_with, handle)
         return result
 
-    return replaced
+    return replace_and_inherit
 
 
-def _vela(
+def _inherit(node: Node, handle: int) -> None:
+    is_call = getattr(node, "op", "") == "call_function"
+    if is_call and "from_node" not in node.meta and "debug_handle" not in node.meta:
+        node.meta["debug_handle"] = handle
+        for source in node.all_input_nodes:
+            _inherit(source, handle)
+
+
+def _run_vela(
     graph: bytes, flags: list[str], options: dict[str, Any], config: str | None
 ) -> tuple[Any, vela.Report]:
     with tempfile.TemporaryDirectory(prefix="etprof-") as folder:
@@ -121,18 +123,9 @@ def _vela(
         if config:
             with stage("Reading vela_config", "mend that line, and save the file as UTF-8"):
                 vela.copy_config(config, Path(folder, CONFIG))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "ethosu.vela",
-            *flags,
-            *vela.FLAGS,
-            "--output-dir=output",
-            "out.tosa",
-        ]
+        command = [sys.executable, "-P", "-m", "ethosu.vela", *flags, *vela.FLAGS]
         done = subprocess.run(
-            command,
+            [*command, "--output-dir=output", "out.tosa"],
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -143,23 +136,20 @@ def _vela(
             raise EtprofError(_STAGE, _failure(done), _ADVICE)
         # Arm's own function packs what it finds in the folder.
         with stage(_STAGE, _ADVICE), mock.patch.object(arm_vela.vela, "main"):
-            packed = arm_vela.vela_compile(
-                graph, list(flags), **options | {"intermediate_path": folder}
-            )
+            options = options | {"intermediate_path": folder}
+            packed = arm_vela.vela_compile(graph, list(flags), **options)
             return packed, vela.read(Path(folder, "output"))
 
 
 def _failure(done: "subprocess.CompletedProcess[str]") -> str:
-    """Vela's words, without its usage text and the frames of its traceback, which are indented."""
+    """Vela's words, without its usage text or its traceback, whose frames are indented."""
     lines = [*done.stdout.splitlines()[-_LAST_WORDS:], *done.stderr.splitlines()]
     words = [
         line[:300]
         for line in lines
         if line.strip() and not line.startswith((" ", "Traceback", "usage:"))
     ]
-    how = (
-        f"was killed by signal {-done.returncode}"
-        if done.returncode < 0
-        else f"exited with code {done.returncode}"
-    )
-    return "\n".join([f"Vela {how}.", *words[-_LAST_WORDS:]])
+    ending = f"Vela exited with code {done.returncode}."
+    if done.returncode < 0:
+        ending = f"Vela was killed by signal {-done.returncode}."
+    return "\n".join([ending, *words[-_LAST_WORDS:]])

@@ -1,7 +1,8 @@
 """Vela's reports on a program's partitions, as the trace, facts and notes of its measurement."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from etprof.analysis import operators
@@ -11,8 +12,7 @@ from etprof.capture.backends.ethos_u.vela import Operation, Report
 from etprof.formats.etdump import OPERATOR
 from etprof.records.graph import Call
 from etprof.records.measurement import ESTIMATE, Event, Fact, Measurement, PeakTensor, Trace
-
-_UNKNOWN = Owner(None, "inner")
+from etprof.records.program import Method
 
 
 @dataclass(frozen=True)
@@ -34,89 +34,103 @@ class Npu:
 
 
 def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Npu) -> Measurement:
-    """`partitions` are in run order."""
+    """`measurement` with Vela's figures. `partitions` are in run order."""
     method, program = measurement.method, measurement.program
     assert method and program
     by_id = {call.id: call for call in measurement.calls}
     calls = {handle: by_id[call] for handle, call in measurement.links.calls.items()}
-    events: list[Event] = []
-    waiting, clock = iter(partitions), 0.0
-    for index, instruction in enumerate(method.instructions):
-        if instruction.delegated:
-            for event in _events(index, next(waiting), calls, npu.macs_per_cycle):
-                events.append(replace(event, start=clock))
-                clock += event.durations[0]
-        elif not instruction.control:
-            events.append(Event(index, OPERATOR, (math.nan,)))
+    events = _events(method, partitions, calls, npu)
     on_cpu = sum(event.name == OPERATOR for event in events)
 
-    reports = [each.report for each in partitions]
-    fullest = max(partitions, key=lambda each: each.report.sram_bytes, default=None)
-    clock_hz = npu.clock_hz or (reports[0].clock_hz if reports else None)
-    total = float(sum(report.cycles for report in reports)) if reports else math.nan
+    scratch_bytes = max((each.scratch_bytes for each in method.instructions), default=0)
+    ram_bytes = method.arena_bytes + scratch_bytes
+    # These stand if nothing runs on the NPU.
+    clock_hz, cycles = npu.clock_hz, math.nan
+    sram_bytes = compression = math.nan
+    system_config = memory_mode = None
+    peak_tensors: tuple[PeakTensor, ...] = ()
+    notes = [f"No operator runs on the {npu.name}, so there are no cycles and no SRAM figures."]
+    if partitions:
+        fullest = max(partitions, key=lambda each: each.report.sram_bytes)
+        report = fullest.report
+        clock_hz = clock_hz or report.clock_hz
+        cycles = float(sum(each.report.cycles for each in partitions))
+        sram_bytes = report.sram_bytes
+        compression = tosa.compression_ratio([each.graph for each in partitions])
+        system_config, memory_mode = report.system_config, report.memory_mode
+        peak_tensors = _at_peak(fullest, calls)
+        notes = _notes(npu, report, clock_hz, on_cpu)
+        if report.activation_area != "SRAM":
+            # There the SRAM is a cache, which the firmware reserves and the .pte does not state.
+            ram_bytes += report.sram_bytes
+
     facts: dict[str, Fact] = {
         "npu": npu.name,
-        "system_config": fullest.report.system_config if fullest else None,
-        "memory_mode": fullest.report.memory_mode if fullest else None,
+        "system_config": system_config,
+        "memory_mode": memory_mode,
         "clock_hz": clock_hz,
         "npu_partitions": len(partitions),
         "cpu_operators": on_cpu,
-        "sram_peak_bytes": fullest.report.sram_bytes if fullest else math.nan,
+        "sram_peak_bytes": sram_bytes,
         "sram_budget": npu.sram_budget,
         "flash_bytes": program.bytes,
-        "ram_bytes": method.arena_bytes
-        + max((each.scratch_bytes for each in method.instructions), default=0),
-        "compression_ratio": tosa.compression_ratio([each.graph for each in partitions])
-        if partitions
-        else math.nan,
+        "ram_bytes": ram_bytes,
+        "compression_ratio": compression,
     }
-    if fullest and fullest.report.activation_area != "SRAM":
-        # There the SRAM is a cache, which the firmware reserves and the .pte does not state.
-        facts["ram_bytes"] = int(facts["ram_bytes"] or 0) + fullest.report.sram_bytes
     return replace(
         measurement,
-        trace=Trace(tuple(events), (total,), "cycles", ESTIMATE, clock_hz, name=npu.compiler),
-        peak_tensors=_at_peak(fullest, calls) if fullest else (),
+        trace=Trace(tuple(events), (cycles,), "cycles", ESTIMATE, clock_hz, name=npu.compiler),
+        peak_tensors=peak_tensors,
         facts=measurement.facts | {name: fact for name, fact in facts.items() if fact is not None},
-        notes=(
-            *measurement.notes,
-            *_notes(npu, fullest.report if fullest else None, clock_hz, on_cpu),
-        ),
+        notes=(*measurement.notes, *notes),
     )
-
-
-def _owners(partition: Partition, calls: dict[int, Call]) -> tuple[list[Owner], dict[str, Owner]]:
-    """Of the operators by their place, and of the tensors by their name."""
-    main, *others = tosa.blocks(partition.graph)
-    named = owners(
-        main, {name: calls[handle] for name, handle in partition.handles.items() if handle in calls}
-    )
-    # Vela does not say which block an operator is in, so with control flow on the NPU no place is certain.
-    return [] if others else [named.get(each.result, _UNKNOWN) for each in main.operators], named
 
 
 def _events(
-    index: int, partition: Partition, calls: dict[int, Call], macs_per_cycle: int
+    method: Method, partitions: Sequence[Partition], calls: dict[int, Call], npu: Npu
 ) -> list[Event]:
-    by_place: dict[int | None, Owner] = dict(enumerate(_owners(partition, calls)[0]))
+    """The NPU's operations, laid end to end, and the CPU's operators, whose time is unknown."""
     events = []
+    waiting = iter(partitions)
+    clock = 0.0
+    for index, instruction in enumerate(method.instructions):
+        if instruction.delegated:
+            for operation, call, added in _kernels(next(waiting), calls):
+                name = f"{operation.name} (fused)" if operation.fused else operation.name
+                cycles = float(operation.cycles)
+                details = _details(operation, npu.macs_per_cycle)
+                events.append(Event(index, name, (cycles,), clock, call, added, details))
+                clock += cycles
+        elif not instruction.control:
+            events.append(Event(index, OPERATOR, (math.nan,)))
+    return events
+
+
+def _owners(partition: Partition, calls: dict[int, Call]) -> dict[str | int | None, Owner]:
+    """The owner of each tensor by its name, and of each operator by its place."""
+    main, *others = tosa.blocks(partition.graph)
+    makers = {name: calls[handle] for name, handle in partition.handles.items() if handle in calls}
+    found = defaultdict[str | int | None, Owner](lambda: Owner(None, "inner"))
+    found.update(owners(main, makers).items())
+    # Vela does not say which block an operator is in, so with control flow no place is certain.
+    if not others:
+        for place, operator in enumerate(main.operators):
+            found[place] = found[operator.result]
+    return found
+
+
+def _kernels(partition: Partition, calls: dict[int, Call]) -> Iterator[tuple[Operation, str, str]]:
+    """Each operation, the id of its call, and "transpose" if it is one that the model lacks."""
+    by_place = _owners(partition, calls)
     for operation in partition.report.operations:
-        owner = by_place.get(operation.source, _UNKNOWN)
-        call, op = (owner.call.id, owner.call.op) if owner.call else ("", "")
+        owner = by_place[operation.source]
+        op = owner.call.op if owner.call else ""
         # Vela inserts transposes of its own, and puts them down to the operator that needs them.
-        added = owner.role == "transposed" or (
-            operation.name == "Transpose" and bool(op) and op not in PERMUTES
-        )
+        by_vela = operation.name == "Transpose" and op and op not in PERMUTES
+        added = by_vela or owner.role == "transposed"
         if operation.fused and not operation.cycles and (added or op in operators.CLAMPS):
             continue  # a clamp with no kernel of its own joins its producer's row
-        name, details = (
-            operation.name + " (fused)" * operation.fused,
-            _details(operation, macs_per_cycle),
-        )
-        events.append(
-            Event(index, name, (float(operation.cycles),), 0, call, "transpose" * added, details)
-        )
-    return events
+        yield operation, owner.call_id, "transpose" if added else ""
 
 
 def _details(operation: Operation, macs_per_cycle: int) -> dict[str, float | str]:
@@ -130,41 +144,43 @@ def _details(operation: Operation, macs_per_cycle: int) -> dict[str, float | str
 
 
 def _at_peak(partition: Partition, calls: dict[int, Call]) -> tuple[PeakTensor, ...]:
-    """Largest first. An operation that works in place gives one allocation two names."""
+    """The tensors in SRAM when it is fullest, largest first."""
     report = partition.report
-    step = (
-        max(report.operations, key=lambda operation: operation.sram_bytes).step
-        if report.operations
-        else -1
-    )
-    live = {
-        tensor.address: tensor for tensor in report.tensors if tensor.first <= step <= tensor.last
-    }
-    found, named = [], _owners(partition, calls)[1]
+    if not report.operations:
+        return ()
+    step = max(report.operations, key=lambda operation: operation.sram_bytes).step
+    # By address, since an operation that works in place gives one allocation two names.
+    live = {each.address: each for each in report.tensors if each.first <= step <= each.last}
+    by_name = _owners(partition, calls)
+    found = []
     for tensor in sorted(live.values(), key=lambda tensor: -tensor.bytes):
-        owner = Owner(None, "weights") if tensor.weights else named.get(tensor.name, _UNKNOWN)
-        found.append(PeakTensor(owner.call.id if owner.call else "", owner.role, tensor.bytes))
+        owner = Owner(None, "weights") if tensor.weights else by_name[tensor.name]
+        found.append(PeakTensor(owner.call_id, owner.role, tensor.bytes))
     return tuple(found)
 
 
-def _notes(npu: Npu, report: Report | None, clock_hz: float | None, on_cpu: int) -> list[str]:
-    if report is None or clock_hz is None:
-        return [f"No operator runs on the {npu.name}, so there are no cycles and no SRAM figures."]
+def _notes(npu: Npu, report: Report, clock_hz: float, on_cpu: int) -> list[str]:
     notes = [
-        f"{npu.compiler} estimated the cycles for an {npu.name} at {clock_hz / 1e6:g} MHz, with the system "
-        f"configuration {report.system_config} and the memory mode {report.memory_mode}.",
-        "Errors are those of the TOSA reference model, in integers. Operators on the CPU ran in PyTorch.",
-        "sram_peak_bytes is the NPU's alone. ram_bytes adds the planned arena, which holds the program's inputs and "
-        "outputs and the CPU's tensors. flash_bytes is the .pte. None counts the runtime's own code or stack.",
+        f"{npu.compiler} estimated the cycles for an {npu.name} at {clock_hz / 1e6:g} MHz, "
+        f"with the system configuration {report.system_config} "
+        f"and the memory mode {report.memory_mode}.",
+        "Errors are those of the TOSA reference model, in integers. "
+        "Operators on the CPU ran in PyTorch.",
+        "sram_peak_bytes is the NPU's alone. ram_bytes adds the planned arena, which holds the "
+        "program's inputs and outputs and the CPU's tensors. flash_bytes is the .pte. "
+        "None counts the runtime's own code or stack.",
     ]
     if on_cpu:
+        noun = "operator" if on_cpu == 1 else "operators"
         notes.append(
-            f"et_ms and et_cycles are the NPU's alone. The time of the {on_cpu} operator{'s' * (on_cpu > 1)} on the "
-            "CPU is unknown, not zero, and can be most of the run. with_etdump adds it from a board's dump."
+            f"et_ms and et_cycles are the NPU's alone. The time of the {on_cpu} {noun} on the CPU "
+            "is unknown, not zero, and can be most of the run. "
+            "with_etdump adds it from a board's dump."
         )
     if report.activation_area != "SRAM":
         notes.append(
-            f"In {report.memory_mode}, activations are in {report.activation_area}, and SRAM is a cache."
+            f"In {report.memory_mode}, activations are in {report.activation_area}, "
+            "and SRAM is a cache."
         )
     elif report.weight_area in ("SRAM", "On-chip Flash") and report.memory_mode == "Sram_Only":
         notes.append(

@@ -1,4 +1,4 @@
-"""A TOSA flatbuffer, as Arm's backend hands it to Vela. Field positions follow the TOSA 1.0 schema."""
+"""A TOSA flatbuffer, as Arm's backend hands it to Vela. Fields follow the TOSA 1.0 schema."""
 
 import io
 import zipfile
@@ -7,7 +7,12 @@ from dataclasses import dataclass
 
 from etprof.formats.flatbuffer import Table
 
-CONCAT, RESHAPE, SLICE, TRANSPOSE = 55, 57, 59, 61
+CONCAT, RESHAPE, SLICE, TRANSPOSE = 55, 57, 59, 61  # operator codes
+
+# The positions of fields in their tables.
+_GRAPH_REGIONS = _REGION_BLOCKS = _BLOCK_OPERATORS = 1
+_BLOCK_INPUTS = 3
+_OPERATOR_CODE, _OPERATOR_INPUTS, _OPERATOR_OUTPUTS = 0, 3, 4
 
 
 @dataclass(frozen=True)
@@ -25,18 +30,17 @@ class Block:
 
 def blocks(graph: bytes) -> list[Block]:
     """The main block comes first. Control flow adds others."""
-    tables = (
-        block
-        for region in Table.at_offset(memoryview(graph)).tables(1)
-        for block in region.tables(1)
-    )
-    return [
-        Block(tuple(block.texts(3)), tuple(map(_operator, block.tables(1)))) for block in tables
-    ]
+    found = []
+    for region in Table.at_offset(memoryview(graph)).tables(_GRAPH_REGIONS):
+        for block in region.tables(_REGION_BLOCKS):
+            operators = map(_operator, block.tables(_BLOCK_OPERATORS))
+            found.append(Block(tuple(block.texts(_BLOCK_INPUTS)), tuple(operators)))
+    return found
 
 
 def _operator(table: Table) -> Operator:
-    return Operator(table.number(0, "I"), tuple(table.texts(3)), next(iter(table.texts(4)), ""))
+    result = next(iter(table.texts(_OPERATOR_OUTPUTS)), "")
+    return Operator(table.number(_OPERATOR_CODE, "I"), tuple(table.texts(_OPERATOR_INPUTS)), result)
 
 
 def compression_ratio(graphs: Sequence[bytes]) -> float:

@@ -1,16 +1,14 @@
-"""Vela's files: its configuration, and for one partition its summary and the tables of its debug database."""
+"""Vela's files: its configuration, and one partition's summary and debug database."""
 
 import configparser
 import csv
-import io
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-FLAGS = (
-    "--enable-debug-db",
-    "--verbose-performance",
-)  # the database has no cycles without the second
+# The database has no cycles without the second.
+FLAGS = ("--enable-debug-db", "--verbose-performance")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Report:
 
 
 def copy_config(source: str, target: Path) -> None:
-    """Leaves out the comments: Vela's compiler fails on one that is not ASCII."""
+    """Copy it without its comments: Vela's compiler fails on one that is not ASCII."""
     config = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
     config.optionxform = str  # type: ignore[assignment,method-assign]  # Vela's keys have capitals
     config.read(source, encoding="utf-8-sig")
@@ -62,40 +60,34 @@ def copy_config(source: str, target: Path) -> None:
 
 
 def read(folder: Path) -> Report:
-    (summary,) = csv.DictReader(io.StringIO(next(folder.glob("*_summary_*.csv")).read_text()))
-    database = ElementTree.parse(next(folder.glob("*_debug.xml"))).getroot()
-    tables = {
-        each.get("name"): list(csv.DictReader(io.StringIO((each.text or "").strip())))
-        for each in database
+    """What Vela wrote to its output folder."""
+    (summary,) = _rows(next(folder.glob("*_summary_*.csv")).read_text())
+    tables = defaultdict(list)
+    for table in ElementTree.parse(next(folder.glob("*_debug.xml"))).getroot():
+        tables[table.get("name")] = _rows(table.text or "")
+    # The per-layer CSV is no use: it names an operation after the last tensor that it writes,
+    # which is often another layer's.
+    places = {
+        row["id"]: int(row["ext_key"]) for row in tables["source"] if row["ext_key"].isdigit()
     }
-    sources = {row["id"]: row for row in tables.get("source", ())}
-    steps = {row["id"]: int(row["time_index"]) for row in tables.get("perf_debug", ())}
-    fused = {row["id"] for row in tables.get("group", ()) if row["id"] != row["group_id"]}
-
-    operations = []
-    # The per-layer CSV names an operation after the last tensor that it writes, which is often another layer's.
-    for row in tables.get("perf", ()):
-        source = sources.get(row["source_id"], {})
-        place = int(source["ext_key"]) if source.get("ext_key", "").isdigit() else None
-        figures = (
-            int(row[column]) for column in ("op_cycles", "npu_cycles", "mac_count", "staging_usage")
+    steps = {row["id"]: int(row["time_index"]) for row in tables["perf_debug"]}
+    fused = {row["id"] for row in tables["group"] if row["id"] != row["group_id"]}
+    operations = (
+        Operation(
+            name=row["operator"],
+            source=places.get(row["source_id"]),
+            cycles=int(row["op_cycles"]),
+            compute_cycles=int(row["npu_cycles"]),
+            macs=int(row["mac_count"]),
+            sram_bytes=int(row["staging_usage"]),
+            step=steps[row["id"]],
+            fused=row["id"] in fused,
         )
-        cycles, compute, macs, sram = figures
-        operations.append(
-            Operation(
-                row["operator"],
-                place,
-                cycles,
-                compute,
-                macs,
-                sram,
-                steps[row["id"]],
-                row["id"] in fused,
-            )
-        )
+        for row in tables["perf"]
+    )
     return Report(
         tuple(operations),
-        tuple(_tensor(row) for row in tables.get("tensors", ()) if row["memory"] == "Sram"),
+        tuple(_tensor(row) for row in tables["tensors"] if row["memory"] == "Sram"),
         round(float(summary["cycles_total"])),
         float(summary["core_clock"]),
         round(float(summary["sram_memory_used"]) * 1024),
@@ -106,12 +98,16 @@ def read(folder: Path) -> Report:
     )
 
 
+def _rows(text: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(text.strip().splitlines()))
+
+
 def _tensor(row: dict[str, str]) -> Tensor:
-    place = int(row["start_address"], 16), int(row["size"], 16)
     return Tensor(
         row["name"],
-        *place,
+        int(row["start_address"], 16),
+        int(row["size"], 16),
         int(row["start_time"]),
         int(row["end_time"]),
-        row["usage"] == "OpBuffering",
+        weights=row["usage"] == "OpBuffering",
     )

@@ -1,0 +1,24 @@
+"""What the model is fed: the user's example, and calibration data and samples shaped like it."""
+
+from etprof.capture.inputs.batch import (
+    Batch,
+    example,
+    leaves,
+    made_up,
+    named_leaves,
+    ordered,
+    to_numpy,
+)
+from etprof.capture.inputs.data import DEFAULT_SAMPLES, Data
+
+__all__ = [
+    "DEFAULT_SAMPLES",
+    "Batch",
+    "Data",
+    "example",
+    "leaves",
+    "made_up",
+    "named_leaves",
+    "ordered",
+    "to_numpy",
+]

@@ -1,0 +1,113 @@
+"""The inputs of one call of a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from etprof.errors import EtprofError, stage
+from etprof.records.program import Method
+
+_STAGE = "Reading the inputs"
+
+leaves = pytree.tree_leaves
+
+
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """Each leaf, named by its place: "logits", "0", "boxes.1". A lone leaf is "output"."""
+    named = []
+    for path, leaf in pytree.tree_leaves_with_path(tree):
+        name = ".".join(str(key).strip("[].'") for key in path)
+        named.append((name or "output", leaf))
+    return named
+
+
+def to_numpy(value: Any) -> Any:
+    """A tensor as an array, and anything else as it is. numpy has no bfloat16."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype == torch.bfloat16:
+        value = value.float()
+    return value.detach().numpy()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of one call, and the right answer if the user's data has one."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    label: Any = None
+
+    def flat(self) -> list[Any]:
+        """In the order that export gives a program's inputs, which is not the signature's."""
+        return leaves((self.args, self.kwargs))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.flat() if isinstance(leaf, torch.Tensor)]
+
+    def map(self, change: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> "Batch":
+        """This batch with `change` applied to each input of type `kind`."""
+        args, kwargs = pytree.tree_map_only(kind, change, (self.args, self.kwargs))
+        return Batch(args, kwargs, self.label)
+
+    def copy(self, layout: torch.memory_format = torch.preserve_format) -> "Batch":
+        """A copy, for a model that may write to its inputs."""
+        return self.map(lambda tensor: tensor.detach().clone(memory_format=layout))
+
+
+def example(args: Any, kwargs: Mapping[str, Any] | None) -> Batch | None:
+    """A private copy of the user's example, or None if there is none."""
+    if args is None and not kwargs:
+        return None
+    from_tokenizer = isinstance(args, Mapping) and not isinstance(args, dict)
+    if from_tokenizer and not kwargs:
+        args, kwargs = (), args
+    if not isinstance(kwargs or {}, Mapping):
+        cause = f"kwargs is a {type(kwargs).__name__}"
+        raise EtprofError(_STAGE, cause, "pass a dict of keyword inputs")
+    if args is None:
+        args = ()
+    batch = Batch(as_tuple(args), dict(kwargs or {})).map(torch.tensor, np.ndarray)
+    for tensor in batch.tensors():
+        if not tensor.is_cpu:
+            cause = f"an input is on {tensor.device}"
+            raise EtprofError(_STAGE, cause, "move the model and inputs to the CPU")
+    return batch.copy()
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """A tuple or a list is several values. Anything else is one."""
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def made_up(method: Method) -> Batch:
+    """Seeded inputs of the stated shapes. Integers are zeros, which are always a valid index."""
+    generator = torch.Generator().manual_seed(0)
+
+    def make(stated: Any) -> Any:
+        if stated.shape is None:
+            return stated.frozen
+        dtype = getattr(torch, stated.dtype)
+        if dtype.is_floating_point:
+            return torch.randn(stated.shape, generator=generator).to(dtype)
+        return torch.zeros(stated.shape, dtype=dtype)
+
+    with stage("Making up inputs", "pass args="):
+        return Batch(tuple(map(make, method.inputs)))
+
+
+def ordered(batch: Batch, method: Method) -> Batch:
+    """`batch` with its keywords in the program's order, which is the one they had at export."""
+    if len(batch.kwargs) < 2:
+        return batch
+    if batch.kwargs.keys() != set(method.keywords):
+        cause = (
+            f"the program was exported with the keywords {list(method.keywords)}, "
+            f"and got {list(batch.kwargs)}"
+        )
+        raise EtprofError(_STAGE, cause, "pass the inputs as they were passed to export")
+    return replace(batch, kwargs={name: batch.kwargs[name] for name in method.keywords})

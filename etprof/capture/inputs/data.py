@@ -1,0 +1,189 @@
+"""The user's calibration data and samples, as batches shaped like the example."""
+
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_structure
+
+from etprof.capture.inputs.batch import Batch, as_tuple, leaves
+from etprof.errors import EtprofError, stage
+
+DEFAULT_SAMPLES = 4
+_LABEL = "#label"  # the key of a label that came with no name
+
+
+class _Misfit(Exception):
+    """How a batch differs from the example, in words that follow "batch 3"."""
+
+
+class Data:
+    """Any iterable of batches, fitted to the example as it is read.
+
+    `name` is the argument that it came in, and `names` are the model's parameters, in order.
+    """
+
+    def __init__(
+        self, name: str, source: Any, like: Batch, names: Sequence[str], dynamic: bool
+    ) -> None:
+        self._stage = f"Reading {name}"
+        if isinstance(source, torch.Tensor | np.ndarray | Mapping):
+            source = [source]
+        iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        if isinstance(source, str | bytes) or not iterable:
+            cause = f"it is a {type(source).__name__}"
+            raise EtprofError(self._stage, cause, "pass an iterable of batches")
+        self._source = source
+        self._like = like
+        self._signature = _Signature(like, names)
+        self._dynamic = dynamic
+        self._head: list[Batch] = []
+        # A one-shot iterator is read only once: `_head` holds its start, and this its remainder.
+        self._rest = self._read() if isinstance(source, Iterator) else None
+        self._spool: Any = None
+        self._spooled = 0
+        self.dropped = 0  # rows that did not fill a batch of the example's size
+
+    def first(self) -> list[Batch]:
+        """The first few batches, which iterating still gives."""
+        if not self._head:
+            batches = itertools.islice(self._rest or self._read(), DEFAULT_SAMPLES)
+            self._head = [batch.copy() for batch in batches]
+        return self._head
+
+    def make_repeatable(self) -> None:
+        """Spool a one-shot iterator to a nameless file, so that memory stays flat."""
+        if self._rest and not self._spool:
+            spool = tempfile.TemporaryFile()  # noqa: SIM115
+            for batch in self:
+                pickle.dump(batch.copy(), spool)
+                self._spooled += 1
+            self._spool = spool
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._spool:
+            self._spool.seek(0)
+            return (pickle.load(self._spool) for _ in range(self._spooled))
+        if self._rest:
+            return itertools.chain(self._head, self._rest)
+        return self._read()
+
+    def _read(self) -> Iterator[Batch]:
+        count = self.dropped = 0
+        with stage(self._stage, "pass an iterable of batches, each shaped like the example input"):
+            for number, item in enumerate(self._source):
+                try:
+                    batch = self._signature.bind(item).map(torch.tensor, np.ndarray)
+                    _check_types(batch, self._like)
+                    pieces = self._resize(batch)
+                except _Misfit as misfit:
+                    advice = "pass batches shaped like the example"
+                    raise EtprofError(self._stage, f"batch {number} {misfit}", advice) from None
+                count += len(pieces)
+                yield from pieces
+        if not count:
+            cause = "it is empty, or was already used up"
+            if self.dropped:
+                cause = "no batch is as large as the example"
+            advice = "pass at least one batch shaped like the example input"
+            raise EtprofError(self._stage, cause, advice)
+
+    def _resize(self, batch: Batch) -> list[Batch]:
+        """Fit a batch to the example's size, which is the program's. A larger one is cut up."""
+        tensors = zip(batch.tensors(), self._like.tensors())
+        shapes = [(list(got.shape), list(wanted.shape)) for got, wanted in tensors]
+        differing = [(got, wanted) for got, wanted in shapes if got != wanted]
+        same_ranks = all(len(got) == len(wanted) for got, wanted in shapes)
+        if not differing or (self._dynamic and same_ranks):
+            return [batch]
+        if all([1, *got] == wanted for got, wanted in shapes):  # one item of a data set
+            return [batch.map(lambda tensor: tensor[None])]
+
+        first_got, first_wanted = differing[0]
+        rows, size = first_got[:1], first_wanted[:1]
+        for got, wanted in shapes:
+            only_rows_differ = got[:1] == rows and wanted == size + got[1:]
+            if not (same_ranks and only_rows_differ):
+                raise _Misfit(f"has shape {first_got} where the example has {first_wanted}")
+        return self._cut(batch, *rows, *size)
+
+    def _cut(self, batch: Batch, rows: int, size: int) -> list[Batch]:
+        self.dropped += rows % size
+        pieces = []
+        for start in range(0, rows - size + 1, size):
+            cut = itemgetter(slice(start, start + size))
+            label = cut(batch.label) if np.ndim(batch.label) else None
+            pieces.append(replace(batch.map(cut), label=label))
+        return pieces
+
+
+class _Signature:
+    """Splits a batch into positional and keyword arguments as the example is split.
+
+    A batch may leave out the example's constants, and may have a label too.
+    """
+
+    def __init__(self, like: Batch, names: Sequence[str]) -> None:
+        unnamed = [f"#{index}" for index in range(len(names), len(like.args))]
+        self._positional = [*names, *unnamed][: len(like.args)]
+        self._keywords = like.kwargs
+        self._example = dict(zip(self._positional, like.args)) | like.kwargs
+        self._needed = [
+            name
+            for name, value in self._example.items()
+            if any(map(torch.is_tensor, leaves(value)))
+        ]
+        # The items of a tuple come in the order of the model's parameters.
+        self._order = [name for name in names if name in self._example]
+        self._order += [name for name in self._example if name not in names]
+
+    def bind(self, item: Any) -> Batch:
+        given = self._name_items(item)
+        extra = [name for name in given if name not in self._example]
+        labels = [name for name in extra if "label" in name] or extra
+        if len(labels) > 1:
+            raise _Misfit(
+                f"has {', '.join(extra)}, which the example does not; only one can be a label"
+            )
+        values = self._example | given
+        args = tuple(values[name] for name in self._positional)
+        kwargs = {name: values[name] for name in self._keywords}
+        return Batch(args, kwargs, given[labels[0]] if labels else None)
+
+    def _name_items(self, item: Any) -> dict[str, Any]:
+        if self._holds_inputs(item):
+            return dict(item)
+        items = as_tuple(item)
+        if len(items) == 2 and self._holds_inputs(items[0]):
+            return {**items[0], _LABEL: items[1]}
+
+        # One item more than the example's tensors is a label, unless it is the next constant.
+        has_constants = len(items) >= len(self._order) and all(
+            name in self._needed or not torch.is_tensor(value)
+            for name, value in zip(self._order, items)
+        )
+        order = [name for name in self._order if has_constants or name in self._needed]
+        if len(items) - len(order) not in (0, 1):
+            raise _Misfit(f"has {len(items)} items, and the model takes {', '.join(self._needed)}")
+        return dict(zip([*order, _LABEL], items))
+
+    def _holds_inputs(self, item: Any) -> bool:
+        return isinstance(item, Mapping) and set(self._needed) <= set(item)
+
+
+def _check_types(batch: Batch, like: Batch) -> None:
+    if tree_structure((batch.args, batch.kwargs)) != tree_structure((like.args, like.kwargs)):
+        raise _Misfit("is nested differently from the example")
+    for got, wanted in zip(batch.flat(), like.flat()):
+        if torch.is_tensor(wanted):
+            dtype = getattr(got, "dtype", type(got).__name__)
+            if dtype != wanted.dtype:
+                raise _Misfit(f"has {dtype} where the example has {wanted.dtype}")
+        elif torch.is_tensor(got) or got != wanted:
+            raise _Misfit(f"has {got!r} where export fixed the example's {wanted!r}")

@@ -1,0 +1,69 @@
+"""PT2E quantization: the backend's quantizer or the user's, calibrated and then converted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from etprof.capture import state
+from etprof.capture.recipes.blueprint import Blueprint
+from etprof.errors import stage
+from etprof.records.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Scheme:
+    per_channel: bool  # weights have one scale for each output channel
+    dynamic: bool  # activations get their scales as the program runs
+
+
+SCHEMES = {
+    "int8": Scheme(per_channel=True, dynamic=False),
+    "int8-per-tensor": Scheme(per_channel=False, dynamic=False),
+    "int8-dynamic": Scheme(per_channel=True, dynamic=True),
+}
+
+
+def calibrates(recipe: Recipe) -> bool:
+    """Whether the recipe's scales come from calibration data. A user's quantizer's may."""
+    if not isinstance(recipe.base, str):
+        return True
+    return recipe.base in SCHEMES and not SCHEMES[recipe.base].dynamic
+
+
+def quantizer_of(blueprint: Blueprint) -> Any | None:
+    """The PT2E quantizer of the blueprint's recipe, or None if it has none."""
+    base = blueprint.recipe.base
+    if not isinstance(base, str):
+        quantizer = base
+    elif scheme := SCHEMES.get(base):
+        quantizer = blueprint.backend.quantizer(scheme.per_channel, scheme.dynamic)
+    else:
+        return None
+    if blueprint.recipe.keep_float:
+        return blueprint.backend.keep_float(quantizer, blueprint.kept)
+    return quantizer
+
+
+def calibrated(blueprint: Blueprint) -> GraphModule:
+    """The graph with observers that have seen the calibration data."""
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+    module = blueprint.module()
+    initial = state.Snapshot(module) if blueprint.subject.stateful else None
+    prepared = prepare_pt2e(module, quantizer_of(blueprint))
+    for batch in blueprint.calibration:
+        batch = batch.copy(torch.contiguous_format)
+        with stage("Calibration", "pass batches of finite values, shaped like the example input"):
+            prepared(*batch.args, **batch.kwargs)
+        if initial:
+            initial.restore_values()
+    return prepared
+
+
+def apply(blueprint: Blueprint) -> ExportedProgram:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+    return blueprint.export(convert_pt2e(calibrated(blueprint)))
