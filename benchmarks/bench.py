@@ -1,6 +1,7 @@
-"""etprof against the stock flow, in turns and as whole processes. Prints the table of docs/performance.md.
+"""etprof against the stock flow, in turns and as whole processes, for docs/performance.md.
 
-Usage: bench.py [--rounds N] [PART ...], where a part is profile, inspect, report, scaling or timing.
+Usage: bench.py [--rounds N] [PART ...]
+A part is profile, inspect, report, scaling or timing.
 """
 
 import argparse
@@ -51,15 +52,17 @@ def printed(*command):
 
 
 def versus(works, theirs, rounds):
-    """A row for each of etprof's commands in `works`, all in turns with the one command `theirs`."""
-    results = [[measured(*command) for command in (*works.values(), theirs)] for _ in range(rounds)]
-    *ours, (time_b, memory_b) = (map(statistics.median, zip(*side)) for side in zip(*results))
-    for work, (time_a, memory_a) in zip(works, ours):
+    """Print a row for each of etprof's commands in `works`, run in turns with `theirs`."""
+    commands = [*works.values(), theirs]
+    results = [[measured(*command) for command in commands] for _ in range(rounds)]
+    medians = [map(statistics.median, zip(*of_command)) for of_command in zip(*results)]
+    stock_s, stock_mb = medians.pop()
+    for work, (seconds, mb) in zip(works, medians):
         print(
-            f"| {work} | {time_a:.2f} s, {memory_a:,.0f} MB | {time_b:.2f} s, {memory_b:,.0f} MB | ",
-            end="",
+            f"| {work} | {seconds:.2f} s, {mb:,.0f} MB | {stock_s:.2f} s, {stock_mb:,.0f} MB "
+            f"| {seconds / stock_s:.3f} | {mb / stock_mb:.2f} |",
+            flush=True,
         )
-        print(f"{time_a / time_b:.3f} | {memory_a / memory_b:.2f} |", flush=True)
 
 
 def main():
@@ -78,14 +81,8 @@ def main():
                 "The same with `runs=50`": job("profile", folder, 50),
             }
             versus(works, job("stock", folder), options.rounds)
-            report = (
-                "-m",
-                "etprof",
-                "report",
-                f"{folder}/profile.json",
-                "-o",
-                f"{folder}/report.html",
-            )
+            saved, page = f"{folder}/profile.json", f"{folder}/report.html"
+            report = ("-m", "etprof", "report", saved, "-o", page)
             works = {"`etprof report`, against `import executorch.devtools`": report}
             versus(works, ("-c", "import executorch.devtools"), options.rounds)
         if "inspect" in options.parts:
@@ -93,24 +90,21 @@ def main():
             works = {f"`inspect` on {EVENTS:,} events": job("inspect", folder)}
             versus(works, job("inspector", folder), options.rounds)
         if "scaling" in options.parts:
-            print(
-                "\n| Ten times the | Seconds | Added MB | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|"
-            )
+            print("\n| Ten times the | Seconds | Added MB | Time ratio | Memory ratio |")
+            print("|---|--:|--:|--:|--:|")
             for what, size in (("layers", 20), ("runs", 50), ("samples", 20)):
-                (t1, m1), (t10, m10) = (
-                    printed(*job("scale", what, count)) for count in (size, 10 * size)
-                )
+                t1, m1 = printed(*job("scale", what, size))
+                t10, m10 = printed(*job("scale", what, 10 * size))
                 print(
-                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} | {m1:.0f} to {m10:.0f} "
-                    f"| {t10 / t1:.1f} | {m10 / m1:.1f} |"
+                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} "
+                    f"| {m1:.0f} to {m10:.0f} | {t10 / t1:.1f} | {m10 / m1:.1f} |"
                 )
         if "timing" in options.parts:
             print("\n| Against a plain loop | Median | Each round |\n|---|--:|--:|")
             rounds = [printed(*job("timing")) for _ in range(options.rounds)]
             for key, gaps in zip(("et_ms", "torch_ms"), zip(*rounds)):
-                print(
-                    f"| `{key}` | {statistics.median(gaps):+.1f}% | {', '.join(f'{gap:+.1f}%' for gap in gaps)} |"
-                )
+                each_round = ", ".join(f"{gap:+.1f}%" for gap in gaps)
+                print(f"| `{key}` | {statistics.median(gaps):+.1f}% | {each_round} |")
 
 
 if __name__ == "__main__":

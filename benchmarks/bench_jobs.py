@@ -62,7 +62,7 @@ def inspector(folder):
 
 
 def scale(what, count):
-    """The seconds and the added peak megabytes of one profile with its report, once imports have been paid for."""
+    """The seconds and added peak megabytes of one profile with its report, after the imports."""
     import psutil
     import torch
 
@@ -87,7 +87,7 @@ def scale(what, count):
 
 
 def timing():
-    """By how many percent the summary's two times differ from plain loops, timed in the same turns."""
+    """How far the summary's two times are from plain loops in the same turns, in percent."""
     from stock import lowered, runtime_module
 
     import etprof

@@ -1,9 +1,10 @@
-"""Checks the layer table against Vela's own summary, on ResNet-18 and MobileNetV2 for a U55 and a U85.
+"""Checks the layer table against Vela's summary: ResNet-18 and MobileNetV2, on a U55 and a U85.
 
     python benchmarks/ethos_u.py
 
-The reference is a second lowering with Arm's tools alone, and the summary CSV that Vela writes there. The weights are
-random and seeded: cycles depend a little on how well weights compress, and SRAM hardly at all.
+The reference is a second lowering with Arm's tools alone, and the summary CSV that Vela writes
+there. The weights are random and seeded: cycles depend a little on how well weights compress, and
+SRAM hardly at all.
 """
 
 import contextlib
@@ -65,7 +66,8 @@ def main():
     import etprof
 
     print(
-        "| Model | NPU | Vela's cycles | Sum of rows | In transposes | Attributed | Vela's SRAM | SRAM peak | Peak at |"
+        "| Model | NPU | Vela's cycles | Sum of rows | In transposes | Attributed "
+        "| Vela's SRAM | SRAM peak | Peak at |"
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|---|")
     failed = False
@@ -75,15 +77,14 @@ def main():
             profile = etprof.profile(*build(name), backend=npu, runs=1, threads=1)
             cycles, sram = reference.result()
             summary, rows = profile.summary, profile.layers[profile.layers["op"] != "unaccounted"]
-            total, moved = (
-                rows["et_cycles"].sum(),
-                rows.loc[rows["op"] == "transpose", "et_cycles"].sum(),
-            )
+            total = rows["et_cycles"].sum()
+            moved = rows.loc[rows["op"] == "transpose", "et_cycles"].sum()
             fullest = rows.loc[rows["sram_bytes"].idxmax()]
             print(
                 f"| {name} | {npu} | {cycles:,.0f} | {total:,.0f} | {100 * moved / total:.1f}% "
                 f"| {summary['attributed_pct']:.1f}% | {sram / 1024:,.1f} KiB "
-                f"| {summary['sram_peak_bytes'] / 1024:,.1f} KiB | `{fullest['near'] or fullest['layer']}` |",
+                f"| {summary['sram_peak_bytes'] / 1024:,.1f} KiB "
+                f"| `{fullest['near'] or fullest['layer']}` |",
                 flush=True,
             )
             right = abs(total / cycles - 1) <= 0.01 and summary["attributed_pct"] >= 98

@@ -1,7 +1,8 @@
 """How often the gate fails an unchanged model, and how often it catches and names a grown layer.
 
-Every profile comes from a process of its own. The pairs are not independent: they are all ordered pairs of the
-`--runs` unchanged runs, and each grown run against each unchanged one. Profiles already in `--folder` are used again.
+Every profile comes from a process of its own. The pairs are not independent: they are all ordered
+pairs of the `--runs` unchanged runs, and each grown run against each unchanged one. Profiles that
+are already in `--folder` are used again.
 """
 
 import argparse
@@ -52,7 +53,7 @@ def collect(folder, runs, grown_runs):
 
 
 def slowed(profile, factor):
-    """Not a measurement: the runtime's samples are multiplied, and PyTorch's are left as they were."""
+    """Not a measurement: the runtime's samples are multiplied, and PyTorch's are not."""
 
     def scaled(samples):
         return tuple(factor * each for each in samples)
@@ -78,10 +79,12 @@ def report(unchanged, grown):
     times, environment = [each.summary["et_ms"] for each in unchanged], unchanged[0].environment
     more = 100 * (grown[0][0].layers["macs"].sum() / unchanged[0].layers["macs"].sum() - 1)
     print(
-        f"{environment['cpu']}, {environment['cores']} cores; executorch {environment['executorch']}"
+        f"{environment['cpu']}, {environment['cores']} cores; "
+        f"executorch {environment['executorch']}"
     )
     print(
-        f"{len(unchanged)} unchanged runs, with medians from {min(times):.2f} to {max(times):.2f} ms"
+        f"{len(unchanged)} unchanged runs, "
+        f"with medians from {min(times):.2f} to {max(times):.2f} ms"
     )
     print(f"{len(grown)} grown runs, with {more:.1f}% more MACs. The limit is {LIMIT_PCT}%.\n")
 

@@ -23,7 +23,8 @@ def resnet18() -> torch.nn.Module:
         return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     except Exception as error:  # the hub's client has many ways to fail
         print(
-            f"No weights could be downloaded ({type(error).__name__}), so this uses a built-in, untrained ResNet-18."
+            f"No weights could be downloaded ({type(error).__name__}), "
+            "so this uses a built-in, untrained ResNet-18."
         )
         return timm.create_model("resnet18", zero_init_last=False).eval()
 

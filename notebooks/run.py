@@ -1,4 +1,7 @@
-"""Run notebooks from top to bottom and save their results in place: python notebooks/run.py notebooks/01*.ipynb"""
+"""Run notebooks from top to bottom and save their results in place.
+
+python notebooks/run.py notebooks/01*.ipynb
+"""
 
 import sys
 from pathlib import Path
@@ -11,7 +14,7 @@ CELL_SECONDS = 1200
 
 
 def executed(path):
-    """The notebook with fresh outputs, less what means nothing without its kernel: logs and widgets."""
+    """The notebook with fresh outputs, less logs and widgets, which need its kernel."""
     notebook = nbformat.read(path, as_version=4)
     options = {
         "timeout": CELL_SECONDS,

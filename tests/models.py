@@ -85,7 +85,10 @@ def uneven_branches(wide):
 
 
 def spiked(block, gain=300):
-    """Four blocks of two Linears. In `block`, one hidden channel is `gain` times wider; the function is unchanged."""
+    """Four blocks of two Linears, and one hidden channel of `block` is `gain` times wider.
+
+    The function is the same for any gain.
+    """
     torch.manual_seed(0)
     blocks = [
         Lambda(
@@ -105,7 +108,7 @@ def spiked(block, gain=300):
 
 
 def concatenated(gain):
-    """`cat` joins `quiet` with `loud`, which is `gain` times wider. The function is the same for any gain."""
+    """`cat` joins `quiet` with `loud`, which is `gain` times wider. No gain changes the result."""
     torch.manual_seed(0)
     model = Lambda(
         lambda m, x: m.mix(torch.cat([m.quiet(x).relu(), m.loud(x)], 1)),
@@ -148,9 +151,8 @@ def stock_quantized(model, args, data):
 def stock_dump(pte, args, path, runs=3, debug_buffer=None):
     from executorch.extension.pybindings.portable_lib import _load_for_executorch
 
-    module = _load_for_executorch(
-        str(pte), enable_etdump=True, debug_buffer_size=(1 << 22) * bool(debug_buffer)
-    )
+    size = 1 << 22 if debug_buffer else 0
+    module = _load_for_executorch(str(pte), enable_etdump=True, debug_buffer_size=size)
     for _ in range(runs):
         module.forward(list(args))
     module.write_etdump_result_to_file(str(path), debug_buffer and str(debug_buffer))

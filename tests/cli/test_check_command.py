@@ -29,5 +29,8 @@ def test_the_exit_code_is_the_verdict(files, capsys, flags, code, text):
 
 
 def test_checking_imports_no_torch(files):
-    script = "import etprof, sys; print(etprof.check(*sys.argv[1:], max_slowdown=10)); sys.exit('torch' in sys.modules)"
+    script = (
+        "import etprof, sys; print(etprof.check(*sys.argv[1:], max_slowdown=10)); "
+        "sys.exit('torch' in sys.modules)"
+    )
     assert "FAILED" in subprocess.check_output([sys.executable, "-c", script, *files], text=True)

@@ -15,7 +15,7 @@ def extra():
 
 @pytest.fixture(scope="session")
 def split():
-    """The NPU cannot do `cumprod`, so it cuts the model in two. The second half has the larger convolution."""
+    """`cumprod` is not for the NPU, so it cuts the model in two. The larger conv comes second."""
     torch.manual_seed(0)
     model = Lambda(
         lambda m, x: m.late(torch.cumprod(m.gate(m.block(m.early(x))), 3)),

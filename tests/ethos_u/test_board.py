@@ -1,4 +1,4 @@
-"""Dumps built from the schema, with the events that ExecuTorch's Ethos-U runtime logs. None is a board's."""
+"""Dumps built from the schema, with the events that the Ethos-U runtime logs. None is a board's."""
 
 import math
 

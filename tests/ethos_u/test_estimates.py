@@ -70,7 +70,7 @@ def test_the_figures_are_those_of_a_stock_lowering_and_the_widest_branch_costs_m
         100 * hot["macs"] / hot["et_cycles"] / int(npu.split("-")[2])
     )
     assert hot["bound"] == "compute"
-    # The transposes at both ends are labelled with one convolution, whose cycles they must not swell.
+    # The transposes at both ends are labelled with one conv, whose cycles they must not swell.
     narrow = layers.loc[[f"paths.{each}:conv2d#0" for each in {0, 1, 2} - {wide}], "et_cycles"]
     assert narrow.max() < 1.05 * narrow.min()
     assert profile.layers.query("op == 'transpose'")["near"].iloc[-1] == ":mul#0"
@@ -124,7 +124,7 @@ def test_a_saved_profile_keeps_its_figures(split_profile, tmp_path):
 
 
 def bulge(width):
-    """Only `widen` and `narrow` hold the wide tensor, and `widen` holds the larger one beside it."""
+    """Only `widen` and `narrow` hold the wide tensor, and `widen` has the larger one beside it."""
     torch.manual_seed(0)
     members = {
         "stem": nn.Conv2d(3, 32, 1),
@@ -205,7 +205,11 @@ def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
     from ethosu.vela.architecture_features import CONFIG_FILES_PATH
 
     config = tmp_path / "my board.ini"
-    own = "[System_Config.Mine]\ninherit=System_Config.Ethos_U55_High_End_Embedded\ncore_clock=123e6  # measured\n"
+    own = (
+        "[System_Config.Mine]\n"
+        "inherit=System_Config.Ethos_U55_High_End_Embedded\n"
+        "core_clock=123e6  # measured\n"
+    )
     stock = Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text()
     config.write_text(f"{stock}\n; 8 ns ≈ one cycle\n{own}", encoding="utf-8-sig", newline="\r\n")
     recipe = etprof.Recipe(

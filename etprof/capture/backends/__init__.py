@@ -8,7 +8,6 @@ from etprof.errors import EtprofError
 from etprof.records.program import XNNPACK
 from etprof.records.recipe import Recipe
 
-DEFAULT = XNNPACK
 BACKENDS = {"xnnpack": "xnnpack", "portable": "xnnpack", "ethos-u.*": "ethos_u"}
 _EXAMPLES = "'xnnpack', 'portable', an NPU such as 'ethos-u55-128', or a list of partitioners"
 

@@ -28,6 +28,7 @@ RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
     **dict.fromkeys(pt2e.SCHEMES, pt2e.apply),
     "8da4w": int4.apply,
 }
+DEFAULT_BACKEND = "xnnpack"
 _OPTIONS = ("channels_last", "group_size")  # a backend adds its own
 _STAGE = "Choosing the recipe"
 
@@ -36,7 +37,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
     """The user's `recipe` and `backend` arguments as one complete `Recipe`, and its backend."""
     recipe = _flatten(recipe)
     if backend is None:
-        backend = backends.DEFAULT if recipe.backend is None else recipe.backend
+        backend = DEFAULT_BACKEND if recipe.backend is None else recipe.backend
     recipe = replace(recipe, backend=backend)
     builder = backends.resolve(recipe)
 
