@@ -131,7 +131,7 @@ class Ranges:
     def result(self) -> tuple[QuantizedTensor, ...]:
         seen = [node for node, sums in self._seen.items() if sums.counts.any()]
         groups, joins = _shared_observers(seen)
-        group_joins = defaultdict(list)
+        group_joins: dict[int, list[Node]] = defaultdict(list)
         for node, found in joins.items():
             group_joins[groups[node]] += found
         return tuple(
@@ -156,7 +156,7 @@ class Ranges:
 
 def _channel_axes(program: ExportedProgram) -> dict[Node, int]:
     """Channels are axis 1 of a feature map, and else the last axis."""
-    axes = {}
+    axes: dict[Node, int] = {}
     for node in program.graph.nodes:
         op = graph.op(node)
         inherited = [axes[source] for source in node.all_input_nodes if source in axes]

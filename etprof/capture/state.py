@@ -21,7 +21,7 @@ class Snapshot:
             members += [vars(module), *vars(module).values()]
         self._tables = [(each, dict(each)) for each in members if type(each) in (dict, OrderedDict)]
         self._lists = [(each, list(each)) for each in members if type(each) is list]
-        buffers = set()
+        buffers: set[torch.Tensor] = set()
         for table, _ in self._tables:
             buffers.update(filter(_is_buffer, table.values()))
         self._values = [(buffer, buffer.clone()) for buffer in buffers]
