@@ -146,7 +146,7 @@ def stock_runs(model, example, recipe):
     from stock import lowered, runtime_module
 
     try:
-        with toolchain.session(1):
+        with toolchain.isolate(1):
             program = lowered(
                 model, example.get("args", ()), example.get("kwargs"), recipe == "int8"
             )

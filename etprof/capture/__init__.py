@@ -1,1 +1,1 @@
-"""Runs things: export, quantization, lowering, the runtime, the PyTorch profiler and the probe."""
+"""Runs things: export, quantization, lowering, the runtime, PyTorch's profiler and the probe."""

@@ -1,116 +1,71 @@
-"""Runs the samples through the float model, the shipped program and the probe, one sample at a time."""
+"""The stage that measures errors: samples go through the float model, the program and the probe.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+If the probe fails, only the per-layer columns are lost.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from etprof.analysis.metrics import Metric, Noise, OutputMetrics
-from etprof.capture.backends.backend import Runner
-from etprof.capture.export import Subject
-from etprof.capture.inputs import Batch, to_numpy
-from etprof.capture.layer_errors import LayerErrors
-from etprof.errors import EtprofError, stage
-from etprof.records.measurement import Output
-
-_ROUNDING_DB = (
-    100  # two float programs that differ only in the order of a sum agree at least this well
-)
+from etprof.capture import debug_buffer
+from etprof.capture.built import Built, Plan
+from etprof.capture.devices.session import Runner
+from etprof.capture.inputs import Batch
+from etprof.capture.outputs import Outputs
+from etprof.capture.probing import Probing
+from etprof.capture.workload import Workload, arrays_of
+from etprof.errors import EtprofError
 
 
-class Outputs:
-    """The error of every output, over any number of samples."""
-
-    def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        self._metrics = metrics
-        self._found: dict[str, tuple[OutputMetrics, np.ndarray]] = {}
-
-    def add(
-        self, expected: Sequence[tuple[str, Any]], actual: Sequence[Any], label: Any = None
-    ) -> None:
-        """A program that writes to its inputs returns them first, so outputs pair from the end."""
-        advice = "pass as reference= the model that the program was exported from"
-        if len(actual) < len(expected):  # some exports drop an output that is None
-            expected = [(name, value) for name, value in expected if value is not None]
-        if len(actual) < len(expected):
-            cause = f"the reference has {len(expected)} outputs, and the program has {len(actual)}"
-            raise EtprofError("Comparing the outputs", cause, advice)
-        for (name, value), got in zip(expected, actual[len(actual) - len(expected) :]):
-            if value is None or isinstance(value, str):
-                continue
-            reference, got = np.asarray(to_numpy(value)), np.asarray(got)
-            if reference.shape != got.shape and not reference.size == got.size == 1:
-                cause = f"output {name} is {list(reference.shape)} in the reference, and {list(got.shape)} as run"
-                raise EtprofError("Comparing the outputs", cause, advice)
-            sums, _ = self._found.setdefault(name, (OutputMetrics(self._metrics), got))
-            with stage(
-                "Computing the metrics",
-                "give metrics= functions of (reference, actual) arrays that return a number",
-            ):
-                sums.add(
-                    reference,
-                    got.reshape(reference.shape),
-                    None if label is None else np.asarray(to_numpy(label)),
-                )
-
-    def result(self) -> tuple[Output, ...]:
-        return tuple(
-            Output(name, got.shape, str(got.dtype), {k: float(v) for k, v in sums.result().items()})
-            for name, (sums, got) in self._found.items()
+def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
+    """By the best means that there is for this program."""
+    subject = workload.subject
+    if subject is None:
+        return _run_bundled_cases(built, plan) if built.cases else built
+    if built.artifacts.debug_buffer:
+        return debug_buffer.add_errors(subject, built, plan.metrics)
+    if not built.artifacts.pte:
+        return built.with_notes(
+            "Pass pte= to run the program here, or debug_buffer=, to add the errors."
         )
+    plan.progress("Measuring errors")
+    with ExitStack() as stack:
+        try:
+            runner = stack.enter_context(built.open_runner(plan))
+        except EtprofError as error:
+            if built.graphs:
+                raise
+            return built.with_notes(
+                f"There are no errors, because {error.cause}. Pass debug_buffer= to add them."
+            )
+        shipped: Iterable[tuple[Batch, list[Any]]] = _run_samples(workload, built, runner)
+        if isinstance(workload.samples, list):
+            # These are the default few, so the program can go before the probe takes memory.
+            shipped = list(shipped)
+            stack.close()
+
+        outputs = Outputs(plan.metrics)
+        probing = Probing(subject, built, plan, stack)
+        for batch, actual in shipped:
+            outputs.add(subject.outputs(batch), actual, batch.label)
+            probing.add(batch, actual)
+    return probing.finish(built.with_fields(outputs=outputs.result()))
 
 
-@dataclass
-class Probe:
-    runner: Runner
-    errors: LayerErrors
-    failure: str = ""  # why its tensors cannot be trusted
-    agreement: Noise = field(
-        default_factory=Noise
-    )  # of its final outputs with the shipped program's
-
-
-def run(
-    subject: Subject, samples: Iterable[Batch], runner: Runner
+def _run_samples(
+    workload: Workload, built: Built, runner: Runner
 ) -> Iterator[tuple[Batch, list[Any]]]:
-    """Each sample with the program's outputs for it."""
-    for batch in samples:
-        yield batch, _outputs(subject, runner, batch)
+    """Each sample with the program's outputs for it, one at a time."""
+    for batch in workload.samples:
+        (actual,) = runner.outputs([built.runnable.call(arrays_of(batch))])
+        yield batch, actual
 
 
-def _outputs(subject: Subject, runner: Runner, batch: Batch) -> list[Any]:
-    if subject.stateful:
-        runner.reset()
-    return runner.run([to_numpy(leaf) for leaf in batch.flat()])
-
-
-def measure(
-    subject: Subject,
-    shipped: Iterable[tuple[Batch, list[Any]]],
-    probe: Probe | None,
-    metrics: Mapping[str, Metric],
-) -> tuple[Output, ...]:
-    outputs = Outputs(metrics)
-    for batch, actual in shipped:
-        outputs.add(subject.outputs(batch), actual, batch.label)
-        if probe and not probe.failure:
-            try:
-                with stage("Comparing the layers", ""):
-                    _probe(subject, probe, batch, actual)
-            except EtprofError as error:
-                probe.failure = f"{error.stage.lower()} failed: {error.cause}"
-    return outputs.result()
-
-
-def _probe(subject: Subject, probe: Probe, batch: Batch, shipped: list[Any]) -> None:
-    tapped = _outputs(subject, probe.runner, batch)
-    for ours, theirs in zip(shipped, tapped):
-        if isinstance(ours, np.ndarray):
-            alone = Noise()
-            alone.add(ours, theirs)
-            probe.agreement.add(ours, theirs)
-            if alone.sqnr_db < _ROUNDING_DB:
-                probe.failure = f"the probe build's output differs from the shipped program's ({alone.sqnr_db:.0f} dB)"
-                return
-    probe.errors.add(batch, tapped)
+def _run_bundled_cases(built: Built, plan: Plan) -> Built:
+    outputs = Outputs(plan.metrics)
+    with built.open_runner(plan) as runner:
+        results = runner.outputs([built.runnable.call(case.inputs) for case in built.cases])
+    for case, actual in zip(built.cases, results):
+        outputs.add([(str(number), value) for number, value in enumerate(case.expected)], actual)
+    note = f"Errors are against the expected outputs of the {len(built.cases)} bundled test cases."
+    return built.with_fields(outputs=outputs.result()).with_notes(note)

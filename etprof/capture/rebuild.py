@@ -1,44 +1,56 @@
-"""Builds again, from the float model, a program that was lowered elsewhere, so that it can be probed.
+"""Builds again, from the float model, a program that was lowered elsewhere, to probe it.
 
-An ETRecord's weights are pickled, so they are not read; its quantization scales are plain numbers, and are copied.
-The result is a guess, and is trusted only once its outputs prove to be those of the shipped program.
+An ETRecord's weights are pickled, so they are not read. Its quantization scales are plain numbers,
+and are copied. The result is a guess, trusted only once its outputs prove to be the program's.
 """
 
 from collections import defaultdict
 
+from torch.export import ExportedProgram
+
 from etprof.analysis import operators
 from etprof.analysis.recipes import likely_recipe
 from etprof.capture import graph, lowering, recipes
+from etprof.capture.built import Built
 from etprof.capture.export import Subject
 from etprof.errors import EtprofError
 from etprof.records.graph import Lowering
-from etprof.records.program import PORTABLE, XNNPACK
-from etprof.records.recipe import Recipe
 
 
-def build(subject: Subject, record: Lowering, recipe: Recipe | None) -> lowering.Build:
-    recipe = recipe or likely_recipe(record)
-    if isinstance(recipe.backend, str) and recipe.backend not in (XNNPACK, PORTABLE):
-        raise EtprofError("Building the probe", f"etprof cannot lower to {recipe.backend} again")
-    blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [subject.example])
-    built = recipes.apply(blueprint)
-    scales = defaultdict(list)
-    for node in record.edge:
-        if node.quantization and operators.conversion(node.target) == "quantize":
-            scales[node.provenance.name].append(node.quantization)
-    quantizers = [
-        node
-        for node in built.graph.nodes
-        if graph.is_static_quantize(node) and built is not subject.program
-    ]
-    stated = {
-        node: found.pop(0) for node in quantizers if (found := scales[graph.provenance(node).name])
-    }
-    # Lowering drops the quantize node after a dropout. It shared an observer, so it follows those with its scale.
-    shared = {node.args[1:3]: scale for node, scale in stated.items()}
+def lower_again(subject: Subject, built: Built) -> lowering.Graphs:
+    assert built.lowering
+    guess = built.artifacts.recipe or likely_recipe(built.lowering)
+    try:
+        recipe, backend = recipes.resolve(guess, None)
+    except EtprofError as error:
+        cause = f"etprof cannot lower to {guess.backend} again"
+        raise EtprofError("Building the probe", cause) from error
+    blueprint = recipes.Blueprint(subject, recipe, backend, [subject.example])
+    quantized = recipes.apply(blueprint)
+    if quantized is not subject.program:
+        _copy_scales(built.lowering, quantized)
+    graphs = lowering.lower(blueprint, quantized)[1]
+    lowering.free_memory()
+    return graphs
+
+
+def _copy_scales(record: Lowering, quantized: ExportedProgram) -> None:
+    scales = defaultdict(list)  # each a scale and a zero point
+    for each in record.edge:
+        if each.quantization and operators.conversion(each.target) == "quantize":
+            scales[each.provenance.name].append(each.quantization)
+    quantizers = list(filter(graph.is_static_quantize, quantized.graph.nodes))
+    stated = {}
+    for node in quantizers:
+        if waiting := scales[graph.provenance(node).name]:
+            stated[node] = waiting.pop(0)
+
+    # Lowering drops the quantize node after a dropout. It shared an observer, so it follows the
+    # nodes that had its scale.
+    replacements = {node.args[1:3]: scale for node, scale in stated.items()}
     for quantize in quantizers:
-        scale = stated.get(quantize) or shared.get(quantize.args[1:3], quantize.args[1:3])
-        for each in (quantize, *quantize.users):
-            each.args = (each.args[0], *scale, *each.args[3:])
-    built.graph_module.recompile()
-    return lowering.build(blueprint, built)
+        own = quantize.args[1:3]
+        scale = stated.get(quantize) or replacements.get(own, own)
+        for node in (quantize, *quantize.users):
+            node.args = (node.args[0], *scale, *node.args[3:])
+    quantized.graph_module.recompile()

@@ -7,45 +7,44 @@ from typing import TypeVar
 from etprof.errors import EtprofError
 
 DEFAULT_RUNS, FEWEST_RUNS, MAX_RUNS = 50, 5, 100_000
+_MAX_THREADS = 1024
 _BUDGET_MS = 2000  # for one timer, when the user leaves the number of runs open
 _MOST_TURNS = 200
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
 
 Key = TypeVar("Key", bound=Hashable)
-Timer = Callable[[int], list[float]]  # warms up, then gives the milliseconds of that many runs
+# Warms up, then gives the milliseconds of that many runs; or None, if it keeps its own record.
+Timer = Callable[[int], list[float] | None]
 
 
-def check(runs: int | None, threads: int | None) -> int:
-    """The number of threads to use."""
-    for name, value, most in (("runs", runs, MAX_RUNS), ("threads", threads, 1024)):
-        if value is not None and (
-            isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most
-        ):
-            raise EtprofError(
-                "Reading the arguments",
-                f"{name} is {value!r}",
-                f"a whole number from 1 to {most:,}",
-            )
-    return threads or 1
+def check_counts(runs: int | None, threads: int | None) -> None:
+    for name, value, most in (("runs", runs, MAX_RUNS), ("threads", threads, _MAX_THREADS)):
+        if value is not None and (type(value) is not int or not 1 <= value <= most):
+            advice = f"a whole number from 1 to {most:,}"
+            raise EtprofError("Reading the arguments", f"{name} is {value!r}", advice)
 
 
 def default_runs(slowest_ms: float) -> int:
-    return max(FEWEST_RUNS, min(DEFAULT_RUNS, int(_BUDGET_MS / max(slowest_ms, 1e-6))))
+    affordable = int(_BUDGET_MS / max(slowest_ms, 1e-6))
+    return max(FEWEST_RUNS, min(DEFAULT_RUNS, affordable))
 
 
-def in_turns(
+def take_turns(
     timers: Mapping[Key, Timer], runs: int, threads: int
-) -> dict[Key, list[float] | EtprofError]:
-    """A timer that fails drops out, and costs the others nothing."""
-    results: dict[Key, list[float] | EtprofError] = {key: [] for key in timers}
-    # Five runs a turn, or as few as three where that would give under ten turns. Each turn costs a warm-up.
+) -> tuple[dict[Key, list[float]], dict[Key, EtprofError]]:
+    """Each timer's times, and the failures. One that fails drops out, and the rest go on."""
+    times: dict[Key, list[float]] = {key: [] for key in timers}
+    failures: dict[Key, EtprofError] = {}
+    # Each turn costs a warm-up. So it has five runs, or as few as three to make ten turns.
     turns = max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
     for turn in range(turns):
-        for key, timer in timers.items():
-            if isinstance(times := results[key], list):
-                time.sleep(_SETTLE_S * (threads > 1))
-                try:
-                    times += timer(len(range(turn, runs, turns)))
-                except EtprofError as error:
-                    results[key] = error
-    return results
+        count = len(range(turn, runs, turns))
+        for key in list(times):
+            if threads > 1:
+                time.sleep(_SETTLE_S)
+            try:
+                times[key] += timers[key](count) or []
+            except EtprofError as error:
+                failures[key] = error
+                del times[key]
+    return times, failures

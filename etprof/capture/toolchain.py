@@ -1,6 +1,6 @@
-"""The installed torch and executorch: whether they fit, what they are, and how to use them without side effects.
+"""The installed torch and executorch: whether they fit, and how to use them without side effects.
 
-Neither is imported until `session` has checked that importing them will work.
+Neither is imported until `isolate` has checked that importing them will work.
 """
 
 import gc
@@ -27,10 +27,8 @@ from etprof import __version__
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Fact
 
-TORCH_FOR = {
-    "1.5": "2.14",
-    "1.6": "2.15",
-}  # executorch 1.5 declares no torch, so a wrong pair installs in silence
+# executorch 1.5 declares no torch, so a wrong pair installs in silence.
+TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}
 INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
 
 Progress = Callable[[str], None]
@@ -45,25 +43,24 @@ def version(package: str) -> str | None:
 
 def check_pair() -> str:
     """The installed pair, in words. Raises, with the command that mends it, if they do not fit."""
-    executorch, torch = version("executorch"), version("torch")
-    if not executorch or not torch:
-        raise EtprofError(
-            "Checking the install",
-            f"{'torch' if executorch else 'executorch'} is not installed",
-            INSTALL,
-        )
-    series, torch_series = (".".join(each.split(".")[:2]) for each in (executorch, torch))
-    if series not in TORCH_FOR:
-        cause = (
-            f"executorch {executorch} is installed, and etprof works with {' and '.join(TORCH_FOR)}"
-        )
-        raise EtprofError("Checking the install", cause, INSTALL)
-    if TORCH_FOR[series] != torch_series:
-        cause = f"executorch {executorch} needs torch {TORCH_FOR[series]}, and torch {torch} is installed"
-        raise EtprofError(
-            "Checking the install", cause, f'pip install "torch=={TORCH_FOR[series]}.*"'
-        )
+    checking, executorch, torch = "Checking the install", version("executorch"), version("torch")
+    if not executorch:
+        raise EtprofError(checking, "executorch is not installed", INSTALL)
+    if not torch:
+        raise EtprofError(checking, "torch is not installed", INSTALL)
+    needed = TORCH_FOR.get(_series(executorch))
+    if needed is None:
+        known = " and ".join(TORCH_FOR)
+        cause = f"executorch {executorch} is installed, and etprof works with {known}"
+        raise EtprofError(checking, cause, INSTALL)
+    if needed != _series(torch):
+        cause = f"executorch {executorch} needs torch {needed}, and torch {torch} is installed"
+        raise EtprofError(checking, cause, f'pip install "torch=={needed}.*"')
     return f"executorch {executorch} with torch {torch}"
+
+
+def _series(release: str) -> str:
+    return ".".join(release.split(".")[:2])
 
 
 def cpu() -> str:
@@ -87,40 +84,36 @@ def environment(threads: int | None) -> dict[str, Fact]:
 
 
 def _commit() -> str | None:
-    """The tag or commit of the working directory. `git describe --dirty` would lock and rewrite the index."""
+    """Of the working directory. `git describe --dirty` would lock and rewrite the index."""
 
     def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", *words]
-        return subprocess.run(
-            command, capture_output=True, text=True, check=True, timeout=5
-        ).stdout.strip()
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=5)
 
     try:
-        return git("describe", "--tags", "--always") + "-dirty" * bool(
-            git("status", "--porcelain", "-uno")
-        )
+        name = git("describe", "--tags", "--always").strip()
+        return f"{name}-dirty" if git("status", "--porcelain", "-uno") else name
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
 
 
 @contextmanager
-def session(steps: int, threads: int | None = None) -> Iterator[Progress]:
-    """A progress bar in place of the toolchain's noise. Global state is put back afterwards, whatever happens."""
+def isolate(steps: int, threads: int | None = None) -> Iterator[Progress]:
+    """Show a progress bar in place of the toolchain's noise, and put global state back after."""
     check_pair()
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
     with ExitStack() as stack:
-        bar = stack.enter_context(
-            tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr)
-        )
+        bar = tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr)
+        stack.enter_context(bar)
         _silence(stack)
-        # Lowering allocates millions of objects that all stay alive, so frequent collections only cost time.
+        # Lowering makes millions of objects that stay alive, so collecting often only costs time.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000, 20, 20)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         with stage("Importing torch", f"run `etprof doctor`, or reinstall: {INSTALL}"):
             import torch
-        # What is alive by now is mostly modules, which a collection during the session need not visit.
+        # What is alive by now is mostly modules, which a collection need not visit.
         if not gc.get_freeze_count():
             gc.freeze()
             stack.callback(gc.unfreeze)
@@ -151,7 +144,7 @@ def _silence(stack: ExitStack) -> None:
 
 
 class _Muted(io.TextIOBase):
-    """Drops text during a session. Afterwards it passes text on, for log handlers that kept it."""
+    """Drops text during a call. Afterwards it passes text on, for log handlers that kept it."""
 
     open: set["_Muted"] = set()
 

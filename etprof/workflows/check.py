@@ -21,28 +21,38 @@ def check(
     max_cycles_growth: float | None = None,
     max_sram_growth: float | None = None,
 ) -> CheckResult:
-    """Hold a profile against a baseline. `max_sqnr_drop` is in dB, and the other limits are in percent.
+    """Hold a profile against a baseline. The result is true if every limit held.
 
-    The verdict is true if every limit held. A limit on a figure that either profile lacks raises `EtprofError`.
+    A limit on a figure that either profile lacks raises `EtprofError`.
+
+    Args:
+        new: The profile to judge, or the path of a saved one.
+        baseline: The profile to hold it against, or the path of a saved one.
+        max_slowdown: In percent of the time, beyond the machine's noise.
+        max_sqnr_drop: In decibels, of any output.
+        max_size_growth: In percent of the .pte.
+        max_memory_growth: In percent of the planned arena.
+        max_cycles_growth: In percent of the cycles, of an estimate or a dump.
+        max_sram_growth: In percent of an NPU's peak SRAM.
+
+    Example:
+        >>> etprof.check(etprof.profile(model, x), "main.json", max_slowdown=10).raise_if_failed()
     """
-    given = (
-        max_slowdown,
-        max_sqnr_drop,
-        max_size_growth,
-        max_memory_growth,
-        max_cycles_growth,
-        max_sram_growth,
-    )
-    limits = {name: limit for name, limit in zip(FIGURES, given) if limit is not None}
+    given = {
+        "max_slowdown": max_slowdown,
+        "max_sqnr_drop": max_sqnr_drop,
+        "max_size_growth": max_size_growth,
+        "max_memory_growth": max_memory_growth,
+        "max_cycles_growth": max_cycles_growth,
+        "max_sram_growth": max_sram_growth,
+    }
+    limits = {name: limit for name, limit in given.items() if limit is not None}
     if not limits:
-        raise EtprofError(
-            "Reading the arguments", "no limit was given", f"at least one of {', '.join(FIGURES)}"
-        )
+        advice = f"at least one of {', '.join(given)}"
+        raise EtprofError("Reading the arguments", "no limit was given", advice)
     for name, limit in limits.items():
         if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:
             raise EtprofError("Reading the arguments", f"{name} is {limit!r}", "a number from 0")
     changes = Changes(profile_of(new), profile_of(baseline))
-    return CheckResult(
-        [(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()],
-        changes.notes(),
-    )
+    judged = [(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()]
+    return CheckResult(judged, changes.notes())

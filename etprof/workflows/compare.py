@@ -1,52 +1,83 @@
 """`etprof.compare`: several recipes of one model, timed in turns against one float baseline."""
 
-from typing import Any
+from contextlib import ExitStack
 
-from etprof.analysis.comparison import variants
+from etprof.analysis.comparison.variants import DEFAULT, named
+from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.results.comparison import Comparison
-from etprof.workflows.session import started
+from etprof.results.profile import Profile
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, start
 
 
 def compare(
-    model: Any,
-    args: Any = None,
-    kwargs: Any = None,
+    model: arguments.FloatModel,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
     *,
-    recipes: Any = variants.DEFAULT,
-    backend: Any = None,
-    calibration: Any = None,
-    samples: Any = None,
-    dynamic_shapes: Any = None,
+    recipes: arguments.Recipes = DEFAULT,
+    backend: arguments.BackendChoice = None,
+    calibration: arguments.Batches = None,
+    samples: arguments.Batches = None,
+    dynamic_shapes: arguments.Shapes = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
-    metrics: Any = None,
+    metrics: arguments.Metrics = None,
     clock_hz: float | None = None,
     sram_budget: int | None = None,
     torch_compile: bool = False,
 ) -> Comparison:
-    """Profile a float model with each of `recipes`: a list, or a mapping from a variant's name to its recipe.
+    """Profile a float model with each of several recipes. One that fails keeps its row.
 
-    A variant that fails keeps its row, with the cause. `backend` is for the recipes that name none. With
-    `torch_compile=True` the compiled model is timed too. The other arguments are those of `etprof.profile`.
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
+        args: The example input, which is what is timed: one tensor, or a tuple.
+        kwargs: The example's keyword inputs.
+        recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
+        backend: For the recipes that name none. The default is "xnnpack".
+        calibration: Batches that set the quantization ranges. The default is the example.
+        samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
+        dynamic_shapes: As for `torch.export.export`.
+        threads: For both the runtime and PyTorch. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        out: A folder that keeps every variant's files. The default is a temporary one.
+        metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        clock_hz: The clock of an NPU, for the variants that are for one.
+        sram_budget: The bytes of SRAM that such an NPU may use.
+        torch_compile: Whether to time the model under `torch.compile` too.
+
+    Example:
+        >>> comparison = etprof.compare(model, x, recipes=["fp32", "int8"], calibration=batches)
+        >>> comparison.table, comparison["int8"].layers
     """
-    named = variants.named(recipes)
-    with started(
-        2 * len(named) + 3,
+    recipes = named(recipes)
+    request = Request(
         args,
         kwargs,
-        backend=backend,
-        calibration=calibration,
-        samples=samples,
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
-        out=out,
         metrics=metrics,
         clock_hz=clock_hz,
         sram_budget=sram_budget,
-    ) as request:
-        from etprof.workflows import compare_variants
+    )
+    with start(request, steps=2 * len(recipes) + 3) as plan, ExitStack() as stack:
+        from etprof.capture import variants, workload
+        from etprof.workflows import preparation
 
-        return Comparison(compare_variants.measured(model, named, request, torch_compile))
+        variants.refuse_lowered(model)
+        choices = variants.resolve(recipes, backend, request.options)
+        first_recipe, _ = next(iter(variants.survivors(choices).values()))
+        subject = preparation.open_model(model, request, first_recipe, plan, stack)
+        work = workload.choose_workload(subject, calibration, samples, builds=len(recipes))
+        results = variants.build_and_measure(work, choices, plan, out, torch_compile)
+    return Comparison(
+        {
+            name: each
+            if isinstance(each, EtprofError)
+            else Profile(each.measurement, each.artifacts)
+            for name, each in results.items()
+        }
+    )

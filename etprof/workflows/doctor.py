@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from etprof.capture import toolchain
-from etprof.capture.devices.runtime import Worker
+from etprof.capture.backends import ethos_u
+from etprof.capture.devices import local
 from etprof.errors import EtprofError
 from etprof.workflows.inspect import inspect
 from etprof.workflows.steps import generate_etdump, generate_etrecord
@@ -21,50 +22,48 @@ class Check:
 
 
 def doctor() -> list[Check]:
-    """The checks in order. The others all need the first two, so they are skipped if one of those fails."""
-    steps: dict[str, Callable[[], str]] = {
-        "versions": lambda: f"{toolchain.check_pair()}, Python {platform.python_version()}",
-        "runtime": _runtime,
-        "portable": partial(_traced, "portable"),
-        "xnnpack": partial(_traced, "xnnpack"),
-    }
+    """Check the install. Each check has a `name`, a `status`, a `detail` and perhaps a `fix`.
+
+    The others all need the first two, so they are skipped if one of those fails.
+
+    Example:
+        >>> [check.fix for check in etprof.doctor() if check.status == "FAILED"]
+    """
     checks = []
-    for name, step in steps.items():
-        try:
-            checks.append(Check(name, "ok", step()))
-        except EtprofError as error:
-            checks.append(Check(name, "FAILED", error.cause, error.advice))
-            if len(checks) <= 2:
-                return checks
-    if vela := toolchain.version("ethos-u-vela"):
-        return [*checks, Check("ethos-u", "ok", f"Vela {vela} is installed, for estimates")]
-    return [
-        *checks,
-        Check("ethos-u", "absent", "Vela is not installed", 'pip install "executorch[ethos-u]"'),
-    ]
+    for name, attempt in {"versions": _try_versions, "runtime": _try_runtime}.items():
+        checks.append(_run(name, attempt))
+        if checks[-1].status != "ok":
+            return checks
+    checks += [_run(name, partial(_try_tracing, name)) for name in ("portable", "xnnpack")]
+    return [*checks, _run("ethos-u", ethos_u.check_install, failure="absent")]
 
 
-def _runtime() -> str:
-    with Worker(threads=1) as worker:
-        return f"starts, with {len(worker.operators)} operators and the backends {', '.join(sorted(worker.backends))}"
+def _run(name: str, attempt: Callable[[], str], failure: str = "FAILED") -> Check:
+    try:
+        return Check(name, "ok", attempt())
+    except EtprofError as error:
+        return Check(name, failure, error.cause, error.advice)
 
 
-def _traced(backend: str) -> str:
-    with toolchain.session(1):
+def _try_versions() -> str:
+    return f"{toolchain.check_pair()}, Python {platform.python_version()}"
+
+
+def _try_runtime() -> str:
+    with local.start_runtime(threads=1) as runtime:
+        backends = ", ".join(sorted(runtime.backends))
+        return f"starts, with {len(runtime.operators)} operators and the backends {backends}"
+
+
+def _try_tracing(backend: str) -> str:
+    with toolchain.isolate(steps=1):
         import torch
 
         model, example = torch.nn.Linear(8, 8), torch.ones(1, 8)
     artifacts = generate_etrecord(model, example, backend=backend)
     dump = generate_etdump(artifacts, example, runs=1)
-    if (
-        not inspect(dump, artifacts.etrecord, artifacts.pte)
-        .kernels["name"]
-        .str.contains("Connected|addmm")
-        .any()
-    ):
-        raise EtprofError(
-            "Tracing",
-            "the trace names none of its kernels",
-            f"use a Linux wheel: {toolchain.INSTALL}",
-        )
+    kernels = inspect(dump, artifacts.etrecord, artifacts.pte).kernels
+    if not kernels["name"].str.contains("Connected|addmm").any():
+        advice = f"use a Linux wheel: {toolchain.INSTALL}"
+        raise EtprofError("Tracing", "the trace names none of its kernels", advice)
     return "lowers and runs, and the tracer records its kernels"

@@ -6,7 +6,14 @@ from etprof.results.profile import Profile
 
 
 def load(path: files.FilePath) -> Profile | Comparison:
-    """The `Profile` or `Comparison` that `save` wrote. Needs neither torch nor executorch."""
+    """Open a saved `Profile` or `Comparison`. That needs neither torch nor executorch.
+
+    Args:
+        path: A file that `save` wrote.
+
+    Example:
+        >>> etprof.load("main.json").plot.latency()
+    """
     document = saved.read(path)
     if document.kind == "comparison":
         return Comparison.restored(document, path)

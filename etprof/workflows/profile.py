@@ -1,41 +1,73 @@
 """`etprof.profile`: one call on any model or program."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from etprof.formats.files import FilePath
+from etprof.records.device import Device
 from etprof.results.profile import Profile
-from etprof.workflows.session import started
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, start
 
 
 def profile(
-    model: Any,
-    args: Any = None,
-    kwargs: Any = None,
+    model: arguments.Model,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
     *,
-    recipe: Any = None,
-    backend: Any = None,
-    calibration: Any = None,
-    samples: Any = None,
-    dynamic_shapes: Any = None,
+    recipe: arguments.RecipeChoice = None,
+    backend: arguments.BackendChoice = None,
+    calibration: arguments.Batches = None,
+    samples: arguments.Batches = None,
+    dynamic_shapes: arguments.Shapes = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
-    reference: Any = None,
+    reference: arguments.Reference = None,
     etrecord: FilePath | None = None,
     ptd: FilePath | None = None,
     method: str | None = None,
-    metrics: Any = None,
+    metrics: arguments.Metrics = None,
     clock_hz: float | None = None,
     sram_budget: int | None = None,
+    device: Device | str | None = None,
 ) -> Profile:
     """Profile a model on ExecuTorch, layer by layer, next to PyTorch.
 
-    `model` is an `nn.Module`, an `ExportedProgram`, an `ExecutorchProgramManager`, the result of
-    `generate_etrecord`, or a path to a .pt2, .pte or .bpte. For a program that is already lowered, `reference` is
-    the float model. docs/reference.md describes every argument.
+    Args:
+        model: An `nn.Module` or an `ExportedProgram`; a program that is already lowered, such as
+            the result of `generate_etrecord`; or the path of a .pt2, .pte or .bpte.
+        args: The example input, which is what is timed: one tensor, or a tuple. A file can do
+            without: its own example is used, or one is made up.
+        kwargs: The example's keyword inputs.
+        recipe: "fp32" (the default), "fp16", "int8" (the default on an NPU), "int8-per-tensor",
+            "int8-dynamic", "8da4w", a PT2E `Quantizer`, or an `etprof.Recipe`.
+        backend: "xnnpack" (the default), "portable", an NPU such as "ethos-u55-128", or a list of
+            partitioners.
+        calibration: Batches that set the quantization ranges, such as a list or a `DataLoader`.
+            The default is the example.
+        samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
+        dynamic_shapes: As for `torch.export.export`.
+        threads: For both the runtime and PyTorch. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        out: A folder that keeps the .pte, ETRecord and ETDump. The default is a temporary one.
+        reference: The float model, where `model` is already lowered or quantized. It adds
+            PyTorch's times and the errors.
+        etrecord: The ETRecord of a lowered program, which names its layers.
+        ptd: The weights of a lowered program that keeps them apart.
+        method: Which method of a lowered program to run. The default is "forward".
+        metrics: Functions of (reference, actual) numpy arrays, by name. Each becomes a column of
+            `outputs`.
+        clock_hz: The clock of an NPU.
+        sram_budget: The bytes of SRAM that an NPU may use.
+        device: Where the program runs. The default is this machine.
+
+    Example:
+        >>> result = etprof.profile(model, x, recipe="int8", calibration=batches)
+        >>> result.layers, result.findings
+        >>> result.to_html("report.html")
     """
-    with started(
-        4,
+    request = Request(
         args,
         kwargs,
         recipe=recipe,
@@ -46,15 +78,23 @@ def profile(
         threads=threads,
         runs=runs,
         out=out,
+        reference=reference,
+        etrecord=etrecord,
+        ptd=ptd,
+        method=method,
         metrics=metrics,
         clock_hz=clock_hz,
         sram_budget=sram_budget,
-    ) as request:
-        from etprof.workflows import from_model, from_program
+        device=device,
+    )
+    return run(model, request)
 
-        if from_program.is_lowered(model):
-            return from_program.profile(model, request, reference, etrecord, ptd, method)
-        from_model.refuse(
-            etrecord=etrecord, ptd=ptd, method=None if method == "forward" else method
-        )
-        return from_model.profile(model, request, reference)
+
+def run(model: Any, request: Request) -> Profile:
+    with start(request, steps=4) as plan, ExitStack() as stack:
+        from etprof.capture import measure
+        from etprof.workflows import preparation
+
+        workload, built = preparation.prepare(model, request, plan, stack)
+        built = measure.measure_one(workload, built, plan)
+    return Profile(built.measurement, built.artifacts)

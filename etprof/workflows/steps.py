@@ -1,96 +1,82 @@
 """`profile`, step by step: write the program and its ETRecord, then run it for an ETDump."""
 
-import atexit
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from etprof.capture import timing, toolchain
-from etprof.formats import files
-from etprof.formats.folder import Artifacts, Folder
-from etprof.workflows.session import started
+from etprof.formats.files import FilePath
+from etprof.formats.folder import Artifacts
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, start
 
 
 def generate_etrecord(
-    model: Any,
-    args: Any = None,
-    kwargs: Any = None,
+    model: arguments.FloatModel,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
     *,
-    recipe: Any = None,
-    backend: Any = None,
-    calibration: Any = None,
-    dynamic_shapes: Any = None,
-    out: files.FilePath | None = None,
+    recipe: arguments.RecipeChoice = None,
+    backend: arguments.BackendChoice = None,
+    calibration: arguments.Batches = None,
+    dynamic_shapes: arguments.Shapes = None,
+    out: FilePath | None = None,
 ) -> Artifacts:
-    """Export, quantize and lower `model`. The result's `pte` and `etrecord` are files that the stock tools open."""
-    with started(
-        2, args, kwargs, backend=backend, dynamic_shapes=dynamic_shapes, out=out
-    ) as request:
-        from etprof.capture import lowering, recipes
-        from etprof.workflows import from_model
+    """Export, quantize and lower a model, to a .pte and an ETRecord that the stock tools open.
 
-        recipe, made_by = request.resolved(recipe)
-        request.progress("Exporting")
-        with (
-            from_model.subject_of(model, request, recipe) as subject,
-            from_model.folder_for(subject, request, recipe).discarded_on_failure() as folder,
-        ):
-            data = (
-                [subject.example]
-                if calibration is None
-                else subject.data("calibration", calibration)
-            )
-            request.progress("Lowering")
-            made = lowering.build(recipes.Blueprint(subject, recipe, made_by, data))
-            return Artifacts(
-                lowering.write_pte(made.manager, folder),
-                lowering.write_etrecord(made, folder),
-                recipe=recipe,
-            )
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
+        args: The example input: one tensor, or a tuple.
+        kwargs: The example's keyword inputs.
+        recipe: "fp32" (the default), "int8", or any other that `etprof.profile` takes.
+        backend: "xnnpack" (the default), "portable", an NPU, or a list of partitioners.
+        calibration: Batches that set the quantization ranges. The default is the example.
+        dynamic_shapes: As for `torch.export.export`.
+        out: A folder for the files. Without it they last as long as the result does.
+
+    Example:
+        >>> files = etprof.generate_etrecord(model, x, out="build")
+        >>> files.pte, files.etrecord
+    """
+    request = Request(args, kwargs, recipe=recipe, backend=backend, dynamic_shapes=dynamic_shapes)
+    with start(request, steps=2) as plan, ExitStack() as stack:
+        from etprof.capture import build, recipes, workload
+        from etprof.workflows import preparation
+
+        whole_recipe, builder = preparation.resolve_recipe(request)
+        subject = preparation.open_model(model, request, whole_recipe, plan, stack)
+        batches = workload.choose_workload(subject, calibration, None).calibration
+        plan.progress("Lowering")
+        return build.write_files(recipes.Blueprint(subject, whole_recipe, builder, batches), out)
 
 
 def generate_etdump(
-    pte: files.FilePath | Artifacts,
-    args: Any = None,
-    kwargs: Any = None,
+    pte: FilePath | Artifacts,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
     *,
     runs: int | None = None,
     threads: int | None = None,
     method: str | None = None,
-    ptd: files.FilePath | None = None,
-    out: files.FilePath | None = None,
+    ptd: FilePath | None = None,
+    out: FilePath | None = None,
 ) -> Path:
-    """Run a program with tracing on, and return the path of a dump that holds the timed runs, without the warm-up.
+    """Run a program with tracing on, and write a dump of its runs without the warm-up.
 
-    Without `out` the dump lasts until Python exits.
+    Args:
+        pte: The program's path, or the result of `generate_etrecord`.
+        args: Its input: one tensor, or a tuple. The default is made up.
+        kwargs: Its keyword inputs.
+        runs: How many runs to record. The default is 50, or fewer of a slow model.
+        threads: For the runtime. The default is 1.
+        method: Which method to run. The default is "forward".
+        ptd: The weights of a program that keeps them apart.
+        out: A folder for the dump. Without it the dump lasts until Python exits.
+
+    Example:
+        >>> dump = etprof.generate_etdump(files, x, runs=20)
+        >>> etprof.inspect(dump, files.etrecord, files.pte)
     """
-    threads = timing.check(runs, threads)
-    with toolchain.session(1) as progress:
-        from etprof.capture import inputs
-        from etprof.capture.devices.runtime import Runtime
-        from etprof.delegates.programs import read
+    with start(Request(runs=runs, threads=threads), steps=1) as plan:
+        from etprof.capture import dumping, inputs
 
-        file = (
-            pte.need("pte", "Loading the program", "pass a path")
-            if isinstance(pte, Artifacts)
-            else files.existing(pte)
-        )
-        program = read(file, method)
-        example = inputs.example(args, kwargs) or inputs.made_up(program.methods[0])
-        values = [
-            inputs.to_numpy(leaf) for leaf in inputs.ordered(example, program.methods[0]).flat()
-        ]
-        progress("Timing")
-        with (
-            Folder(out, file.stem, only=".etdp").discarded_on_failure() as folder,
-            Runtime(
-                file, program, threads, None if ptd is None else files.expect(ptd, "ptd")
-            ) as runtime,
-        ):
-            runtime.time(
-                values, runs or timing.default_runs(runtime.time(values, 1)[0]), traced=True
-            )
-            with folder.create(".etdp") as path:
-                runtime.dump(path)
-    if out is None:
-        atexit.register(folder.discard)
-    return folder.file(".etdp")
+        runnable = dumping.read_runnable(pte, ptd, method)
+        return dumping.write_dump(runnable, inputs.example(args, kwargs), plan, out)

@@ -1,62 +1,98 @@
-"""`etprof.sensitivity` and `etprof.tune`: what each module costs when quantized, and which to keep in float."""
+"""`etprof.tune` and `etprof.sensitivity`: which modules to keep in float, and what each costs."""
 
 import math
-from typing import Any
+from contextlib import ExitStack
 
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.results.profile import Profile
-from etprof.workflows.session import started
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, start
 
 
 def tune(
-    model: Any,
-    args: Any = None,
-    kwargs: Any = None,
+    model: arguments.FloatModel,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
     *,
     min_sqnr_db: float | None = 25,
-    recipe: Any = "int8",
-    backend: Any = None,
-    calibration: Any = None,
-    samples: Any = None,
-    dynamic_shapes: Any = None,
+    recipe: arguments.RecipeChoice = "int8",
+    backend: arguments.BackendChoice = None,
+    calibration: arguments.Batches = None,
+    samples: arguments.Batches = None,
+    dynamic_shapes: arguments.Shapes = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
-    metrics: Any = None,
+    metrics: arguments.Metrics = None,
 ) -> Profile:
-    """The profile of the build that meets `min_sqnr_db` with the fewest MACs in float that the search can find.
+    """Find a build that meets an accuracy target, with as few MACs in float as the search can.
 
-    `summary["target_met"]` is judged on the runtime. `recipe` rebuilds the program, `trials` holds what was tried,
-    and `sensitivity` what each module costs.
+    In the result, `summary["target_met"]` is judged on the runtime, `recipe` builds the program
+    again, `trials` holds what was tried, and `sensitivity` what each module costs.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
+        args: The example input, which is what is timed: one tensor, or a tuple.
+        kwargs: The example's keyword inputs.
+        min_sqnr_db: The least signal-to-noise ratio of any output. With None, nothing is changed.
+        recipe: "int8", "int8-per-tensor", "int8-dynamic", a PT2E `Quantizer`, or a `Recipe`.
+        backend: "xnnpack" (the default), "portable", an NPU, or a list of partitioners.
+        calibration: Batches that set the quantization ranges, and that the search uses.
+        samples: Batches to confirm on. The default is every second one of the first 16 of
+            `calibration`, which the search then leaves out.
+        dynamic_shapes: As for `torch.export.export`.
+        threads: For both the runtime and PyTorch. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        out: A folder that keeps the chosen build's files. The default is a temporary one.
+        metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+
+    Example:
+        >>> best = etprof.tune(model, x, calibration=batches, min_sqnr_db=25)
+        >>> best.summary["target_met"], best.recipe
     """
-    if min_sqnr_db is not None and (
-        not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db)
-    ):
-        raise EtprofError(
-            "Reading the arguments",
-            f"min_sqnr_db is {min_sqnr_db!r}",
-            "a number of decibels, such as 25",
-        )
-    with started(
-        8,
+    is_number = isinstance(min_sqnr_db, int | float) and not math.isnan(min_sqnr_db)
+    if min_sqnr_db is not None and not is_number:
+        cause = f"min_sqnr_db is {min_sqnr_db!r}"
+        raise EtprofError("Reading the arguments", cause, "a number of decibels, such as 25")
+    request = Request(
         args,
         kwargs,
         recipe=recipe,
         backend=backend,
-        calibration=calibration,
-        samples=samples,
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
-        out=out,
         metrics=metrics,
-    ) as request:
-        from etprof.workflows import tuning
+    )
+    with start(request, steps=8) as plan, ExitStack() as stack:
+        from etprof.capture import recipes, tuning
+        from etprof.workflows import preparation
 
-        return tuning.run(model, request, min_sqnr_db)
+        whole_recipe, builder = preparation.resolve_recipe(request)
+        subject = preparation.open_model(model, request, whole_recipe, plan, stack)
+        workload, searched = tuning.split_data(subject, calibration, samples)
+        blueprint = recipes.Blueprint(subject, whole_recipe, builder, workload.calibration)
+        best = tuning.tune(blueprint, workload, searched, min_sqnr_db, plan, out)
+    return Profile(best.measurement, best.artifacts)
 
 
-def sensitivity(model: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Profile:
-    """The profile of the recipe as it is, with its `sensitivity` table filled. Takes the arguments of `tune`."""
-    return tune(model, args, kwargs, **options, min_sqnr_db=None)
+def sensitivity(
+    model: arguments.FloatModel,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
+    **options: object,
+) -> Profile:
+    """Profile a recipe as it is, and simulate what quantizing each module costs.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
+        args: The example input, which is what is timed: one tensor, or a tuple.
+        kwargs: The example's keyword inputs.
+        options: Any keywords of `etprof.tune` but `min_sqnr_db`, such as `recipe` (the default is
+            "int8") and `calibration`.
+
+    Example:
+        >>> etprof.sensitivity(model, x, calibration=batches).sensitivity
+    """
+    return tune(model, args, kwargs, **options, min_sqnr_db=None)  # type: ignore[arg-type]

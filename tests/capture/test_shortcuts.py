@@ -8,6 +8,8 @@ from models import Lambda, batches, convnet, convnet_profile, randn, stock_progr
 from torch import nn
 
 import etprof
+from etprof.capture import lowering
+from etprof.capture.backends.xnnpack import shortcuts
 
 
 def test_the_program_is_the_stock_flows_byte_for_byte():
@@ -46,20 +48,34 @@ def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
 
 @pytest.mark.parametrize("recipe", ["fp32", "int8-per-tensor"])
 def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
-    from etprof.capture import lowering, shortcuts
-
     def recorded(edge, *others):
         marks = {key for node in edge.graph.nodes for key in node.meta}
-        manager = relower(edge, *others)
+        manager, simulator = lower_probe(edge, *others)
         probes.append((marks, manager.buffer))
-        return manager
+        return manager, simulator
 
     model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), randn(2, 8)
-    relower, probes = lowering.relower, []
-    monkeypatch.setattr(lowering, "relower", recorded)
+    lower_probe, probes = lowering.lower_probe, []
+    monkeypatch.setattr(lowering, "lower_probe", recorded)
     etprof.profile(model, x, recipe=recipe, runs=1)
-    monkeypatch.setattr(shortcuts, "lean_lowering", nullcontext)
-    monkeypatch.setattr(shortcuts, "lean_xnnpack_passes", nullcontext)
+    monkeypatch.setattr(shortcuts, "take", nullcontext)
     etprof.profile(model, x, recipe=recipe, runs=1)
-    (marks, *lean), (stock_marks, *stock) = probes
+    (marks, lean), (stock_marks, stock) = probes
     assert marks <= stock_marks and lean == stock
+
+
+def test_a_users_own_partitioner_meets_no_shortcut():
+    from executorch.backends.xnnpack._passes import ConvertToSDPAPass
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    def toolchain():
+        return torch.export.ExportedProgram.run_decompositions, ConvertToSDPAPass.call
+
+    class Watching(XnnpackPartitioner):
+        def partition(self, program):
+            seen.append(toolchain())
+            return super().partition(program)
+
+    seen = []
+    etprof.profile(nn.Linear(2, 2), randn(1, 2), backend=[Watching()], runs=1)
+    assert seen == [toolchain()] * 2  # the program, and the probe

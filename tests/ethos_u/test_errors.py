@@ -21,9 +21,9 @@ def test_every_layer_on_both_sides_of_the_cpu_has_its_error(split_profile):
 
 
 def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(monkeypatch):
-    from etprof.capture.backends.ethos_u.reference import Reference
+    from etprof.capture.devices.process import WorkerProcess
 
-    call = Reference.call
+    call = WorkerProcess.call
 
     def cut_short(self, stage, advice, name, *arguments):
         if name == "function":
@@ -31,7 +31,7 @@ def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(mon
             arguments = module, function, graph[: len(graph) // 2], inputs
         return call(self, stage, advice, name, *arguments)
 
-    monkeypatch.setattr(Reference, "call", cut_short)
+    monkeypatch.setattr(WorkerProcess, "call", cut_short)
     with pytest.raises(etprof.EtprofError, match="Running the TOSA reference model failed"):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55, runs=1)
 

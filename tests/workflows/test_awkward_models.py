@@ -277,16 +277,16 @@ def test_a_failure_names_its_stage_and_cause_and_what_to_try(
 
 @pytest.mark.parametrize("fate", [EtprofError, KeyboardInterrupt])
 def test_a_dead_worker_or_an_interrupt_leaves_nothing_behind(fate, monkeypatch, tmp_path):
-    workers, timed = [], runtime.Runtime.time
+    workers, timed = [], runtime.RuntimeSession.time
 
     def time(self, *arguments, **keywords):
-        workers.append(psutil.Process(self._process.pid))
+        workers.append(psutil.Process(self._worker.process.pid))
         if fate is KeyboardInterrupt:
             raise KeyboardInterrupt
         workers[-1].kill()
         return timed(self, *arguments, **keywords)
 
-    monkeypatch.setattr(runtime.Runtime, "time", time)
+    monkeypatch.setattr(runtime.RuntimeSession, "time", time)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(fate, match="worker process died .SIGKILL" if fate is EtprofError else None):
         etprof.profile(nn.Linear(2, 2), randn(1, 2))

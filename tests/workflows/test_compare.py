@@ -98,7 +98,9 @@ def test_the_model_is_as_it_was(made):
 
 
 def test_fp32_is_built_for_reference_and_a_failed_baseline_costs_only_its_column(monkeypatch):
-    monkeypatch.setattr(baselines, "compiled", mock.Mock(side_effect=RuntimeError("no compiler")))
+    monkeypatch.setattr(
+        baselines, "compile_model", mock.Mock(side_effect=RuntimeError("no compiler"))
+    )
     model, x = nn.Conv2d(8, 32, 3), models.randn(1, 8, 6, 6)
     last = etprof.Recipe("fp16", options={"channels_last": True})
     comparison = etprof.compare(

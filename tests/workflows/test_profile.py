@@ -42,10 +42,14 @@ def test_every_layer_has_both_times_and_the_table_adds_up(recipe):
     profile = convnet_profile(recipe)
     assert computed(profile)[["et_ms", "torch_ms", "sqnr_db", "local_sqnr_db"]].notna().all().all()
     assert profile.summary["attributed_pct"] == 100
-    assert profile.layers["et_ms"].sum() == pytest.approx(profile.summary["traced_ms"])
-    assert profile.summary["traced_ms"] == pytest.approx(
-        np.median(profile.measurement.trace.totals), rel=0.05
+    blocks = profile.inspector.event_blocks
+    stock = {each.name: np.median(each.perf_data.raw) for block in blocks for each in block.events}
+    in_kernels = profile.layers.query("layer != '(unaccounted)'")["et_ms"].sum()
+    assert in_kernels == pytest.approx(
+        sum(ms for name, ms in stock.items() if " #" in name or "native_call" in name)
     )
+    whole = max(stock["Method::execute"], in_kernels)
+    assert profile.summary["traced_ms"] == pytest.approx(whole)
     assert profile.by_module(1)["et_ms"].sum() == pytest.approx(profile.summary["traced_ms"])
     assert profile.by_category()["torch_ms"].sum() == pytest.approx(
         profile.torch_ops["torch_ms"].sum()
@@ -232,7 +236,10 @@ def test_a_saved_profile_loads_equal_and_without_torch(tmp_path):
 
 def test_a_run_prints_only_its_progress_bar(monkeypatch):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
-    script = "import etprof, torch; etprof.profile(torch.nn.Linear(2, 2), torch.ones(1, 2), recipe='int8', runs=1)"
+    script = (
+        "import etprof, torch; "
+        "etprof.profile(torch.nn.Linear(2, 2), torch.ones(1, 2), recipe='int8', runs=1)"
+    )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     steps = {line.split()[0] for line in run.stderr.splitlines() if line.strip()}
     assert run.stdout == "" and steps == {

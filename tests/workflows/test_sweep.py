@@ -3,7 +3,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import handmade
 import pytest
@@ -17,9 +17,10 @@ MODELS = {"a": ("a", 0), "b/..": lambda: {"model": "b", "args": 0}}
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Stands in for `profile`. The recipe "stop" is a Ctrl-C the first time, and "bad" always fails."""
+    """Stands in for `profile`. The recipe "stop" is a Ctrl-C at first, and "bad" always fails."""
     seen, running = [], threading.Lock()
 
+    @wraps(etprof.profile)
     def profile(model, args, recipe, **_):
         assert running.acquire(blocking=False), "two jobs ran at once"
         time.sleep(0.02)

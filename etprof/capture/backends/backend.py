@@ -1,28 +1,25 @@
-"""What a backend has to say about itself. The defaults are those of one that runs on this machine."""
+"""What shared code asks of a backend. The defaults suit one whose programs a device runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, Protocol
 
-from etprof.capture.devices.runtime import Runtime
+from etprof.capture.devices.session import Runnable, Runner
 from etprof.records.measurement import Measurement
-from etprof.records.program import Program
 
 
-class Runner(Protocol):
-    """Computes a program's outputs."""
+class Simulator(Protocol):
+    """Stands in for the device, for one program that no runtime here can run."""
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]: ...
+    def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Runner]: ...
 
-    def reset(self) -> None:
-        """Put the program's mutable buffers back to their initial values."""
+    def estimate(self, measurement: Measurement) -> Measurement:
+        """Add the trace, facts and notes of the backend's compiler."""
 
 
 class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
-    runs_here = True  # if not, `runner` and `estimate` are given the manager, and it stays in memory for them
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError
@@ -34,30 +31,21 @@ class Backend:
         """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
         raise NotImplementedError
 
-    def shortcuts(self) -> AbstractContextManager[None]:
-        """Around a lowering: skips work that cannot change the result."""
+    def take_shortcuts(self) -> AbstractContextManager[None]:
+        """Around a lowering: skip work that cannot change the result."""
         return nullcontext()
 
     @contextmanager
-    def refusals(self) -> Iterator[dict[str, str]]:
-        """Around a lowering: by the name of a node's provenance, why it stayed outside the delegate."""
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        """Around a lowering: why each node stayed outside the delegate, by its provenance."""
         yield {}
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
-    ) -> Any:
-        """Take the two steps of a lowering: to an `EdgeProgramManager` with delegates, and from it to the program.
+    ) -> tuple[Any, Simulator | None]:
+        """Take the two steps of a lowering, and give the `ExecutorchProgramManager`.
 
-        A `probe` is only ever given to `runner`.
+        `partition` makes an `EdgeProgramManager` with delegates, and `finish` the program from it.
+        Of a `probe`, only the outputs are ever asked for.
         """
-        return finish(partition())
-
-    def runner(
-        self, manager: Any, pte: Path, program: Program, threads: int
-    ) -> AbstractContextManager[Runner]:
-        """For a program that this backend lowered, be it the one that ships or a probe."""
-        return Runtime(pte, program, threads)
-
-    def estimate(self, manager: Any, measurement: Measurement) -> Measurement:
-        """`measurement` with the trace, facts and notes of the backend's compiler, if its runner is no `Runtime`."""
-        raise NotImplementedError
+        return finish(partition()), None

@@ -1,31 +1,72 @@
-"""The process that holds the ExecuTorch runtime, which aborts on some inputs and must not take a notebook with it.
+"""The process that holds the ExecuTorch runtime, which aborts on some inputs.
 
-It is run by path and imports nothing of etprof's. It answers pickled (method name, arguments) requests from its
-parent until its input closes.
+It imports nothing of etprof's, and needs only numpy and executorch. It answers requests to call a
+method of `Worker` until its input closes. A message is a line of JSON, then its arrays' bytes.
 """
 
 import ctypes
 import gc
 import importlib
+import json
 import os
-import pickle
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-Input = tuple[
-    Any, str, tuple[int, ...]
-]  # a value, and the dtype and dim order that the program states
+Input = tuple[Any, str, list[int]]  # a value, and the dtype and dim order that the program states
+Step = tuple[str, list[Input]]
+
+
+def send(stream: Any, message: Any) -> None:
+    payloads = []
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            payloads.append(value.tobytes())
+            return {"array": value.dtype.str, "shape": value.shape}
+        if isinstance(value, bytes):
+            payloads.append(value)
+            return {"bytes": len(value)}
+        return value.item() if isinstance(value, np.generic) else str(value)
+
+    stream.write(json.dumps(message, default=describe).encode() + b"\n")
+    stream.writelines(payloads)
+    stream.flush()
+
+
+def receive(stream: Any) -> Any:
+    """Raises `ValueError` if the message is cut short, or is none."""
+
+    def fill(entry: dict[str, Any]) -> Any:
+        if "array" in entry:
+            dtype, shape = np.dtype(entry["array"]), entry["shape"]
+            payload = bytearray(stream.read(dtype.itemsize * int(np.prod(shape))))
+            return np.frombuffer(payload, dtype).reshape(shape)  # which refuses Python objects
+        return stream.read(entry["bytes"]) if "bytes" in entry else entry
+
+    return json.loads(stream.readline(), object_hook=fill)
+
+
+class Loaded:
+    """A program, and those of its methods that have been loaded."""
+
+    def __init__(self, program: Any) -> None:
+        self.program = program
+        self.methods: dict[str, Any] = {}
+
+    def method(self, name: str) -> Any:
+        if name not in self.methods:
+            self.methods[name] = self.program.load_method(name)
+        return self.methods[name]
 
 
 class Worker:
-    def start(
-        self, threads: int, with_torch: bool, libraries: list[str]
-    ) -> tuple[list[str], list[str]]:
-        """The runtime's operators and backends. Without torch it starts in a fraction of a second."""
+    def start(self, threads: int, with_torch: bool, libraries: list[str]) -> list[list[str]]:
+        """The runtime's operators and backends. Without torch it starts in well under a second."""
         os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "torch" if with_torch else "executorch"
         from executorch.extension.pybindings import portable_lib
 
@@ -39,102 +80,106 @@ class Worker:
             for kernels in Path(portable_lib.__file__).parents[2].glob("lib/*kernels_quantized.*"):
                 ctypes.CDLL(str(kernels))
         portable_lib._unsafe_reset_threadpool(threads)  # the pool ignores torch.set_num_threads
-        self.loaded: dict[bool, tuple[Any, Any]] = {}
+        self.loaded: dict[bool, Loaded] = {}  # by whether it is traced
         gc.disable()
-        return portable_lib._get_operator_names(), portable_lib._get_registered_backend_names()
+        return [portable_lib._get_operator_names(), portable_lib._get_registered_backend_names()]
 
     def load(self, traced: bool, pte: str, ptd: str | None, method: str) -> None:
-        """Only a new load resets mutable buffers. There is no debug buffer: with one, the runtime aborts easily."""
+        """Only a new load resets mutable buffers. A debug buffer makes the runtime abort easily."""
         self.unload(traced)
-        verify = self.runtime.Verification.InternalConsistency
-        program = self.runtime._load_program(
-            pte, traced, 0, verify, **({"data_path": ptd} if ptd else {})
-        )
-        self.loaded[traced] = program, program.load_method(method)
+        verify, debug_buffer_size = self.runtime.Verification.InternalConsistency, 0
+        weights = {"data_path": ptd} if ptd else {}
+        program = self.runtime._load_program(pte, traced, debug_buffer_size, verify, **weights)
+        self.loaded[traced] = Loaded(program)
+        self.loaded[traced].method(method)
 
     def unload(self, traced: bool) -> None:
-        program, method = self.loaded.pop(traced, (None, None))
-        del (
-            method,
-            program,
-        )  # in this order: 1.5 crashes if a traced program is freed before its method
+        if traced in self.loaded:
+            self.loaded[traced].methods.clear()  # first: 1.5 crashes if a traced program goes first
+            del self.loaded[traced]
 
-    def run(self, inputs: list[Input]) -> list[Any]:
-        method, values = self.loaded[False][1], self._values(inputs)
-        method.set_inputs(values)
-        method.execute()
-        return [self._exported(output) for output in method.get_outputs()]
-
-    def time(
-        self, traced: bool, inputs: list[Input], count: int, restart: str | None
-    ) -> list[float | None]:
-        """The milliseconds of `count` runs, and None for each that failed on the way.
-
-        A cache that counts its own position fills up. Then the method `restart` is loaded again, to empty it.
-        """
-        program, method = self.loaded[traced]
-        times: list[float | None] = []
-        while len(times) < count:
-            values = self._values(inputs)  # anew, since the program may write to them
+    def run(self, scenario: list[Step]) -> list[list[Any]]:
+        results = []
+        for name, inputs in scenario:
+            method, values = self.loaded[False].method(name), self._lay_out(inputs)
             method.set_inputs(values)
-            start = time.perf_counter_ns()
-            try:
-                method.execute()
-                times.append((time.perf_counter_ns() - start) / 1e6)
-            except RuntimeError:
-                if not restart or times[-1:] == [None]:
-                    raise
-                times.append(None)
-                count += 1
-                _, method = self.loaded[traced] = program, program.load_method(restart)
-        return times
+            method.execute()
+            results.append([self._to_numpy(output) for output in method.get_outputs()])
+        return results
 
-    def dump(self, path: str) -> bool:
-        """A second dump of one program aborts, so the program goes with the first."""
-        recorded = bool(self.loaded[True][0].has_etdump())
-        if recorded:
-            self.loaded[True][0].write_etdump_result_to_file(path)
+    def time(self, traced: bool, scenario: list[Step], runs: int, stateful: bool) -> list[Any]:
+        """For each attempt at the scenario, the milliseconds of the steps that succeeded.
+
+        A cache that counts its own position fills up, and then a step fails. Loading the methods
+        again empties it, and the run is tried once more.
+        """
+        loaded = self.loaded[traced]
+        attempts: list[list[float]] = []
+        may_fail = stateful
+        while runs:
+            attempts.append([])
+            try:
+                for name, inputs in scenario:
+                    attempts[-1].append(self._time_step(loaded.method(name), inputs))
+            except RuntimeError:
+                if not may_fail:
+                    raise
+                may_fail = False
+                loaded.methods.clear()
+            else:
+                may_fail = stateful
+                runs -= 1
+        return attempts
+
+    def _time_step(self, method: Any, inputs: list[Input]) -> float:
+        values = self._lay_out(inputs)  # anew, since the program may write to them
+        method.set_inputs(values)
+        start = time.perf_counter_ns()
+        method.execute()
+        return (time.perf_counter_ns() - start) / 1e6
+
+    def dump(self) -> bytes:
+        """Empty if there is no tracer. A second dump aborts, so the program goes with the first."""
+        content = b""
+        if self.loaded[True].program.has_etdump():
+            with tempfile.NamedTemporaryFile(prefix="etprof-") as file:
+                self.loaded[True].program.write_etdump_result_to_file(file.name)
+                content = file.read()
         self.unload(True)
-        return recorded
+        return content
 
     def function(self, module: str, name: str, *arguments: Any) -> Any:
         """Call into another library that can abort, such as a backend's simulator."""
         return getattr(importlib.import_module(module), name)(*arguments)
 
-    def _values(self, inputs: list[Input]) -> list[Any]:
+    def _lay_out(self, inputs: list[Input]) -> list[Any]:
+        """The runtime reads memory as the program's layout, whatever the strides say."""
         values = []
         for value, dtype, order in inputs:
             if isinstance(value, np.ndarray):
-                # The runtime reads memory as the program's layout, whatever the strides say.
                 value = value.transpose(order).copy().transpose(np.argsort(order).tolist())
-                value = (
-                    self.torch.from_numpy(value).to(getattr(self.torch, dtype))
-                    if self.torch
-                    else value
-                )
+                if self.torch:
+                    value = self.torch.from_numpy(value).to(getattr(self.torch, dtype))
             values.append(value)
         return values
 
-    def _exported(self, output: Any) -> Any:
+    def _to_numpy(self, output: Any) -> Any:
         if self.torch and isinstance(output, self.torch.Tensor):
             return (output.float() if output.dtype == self.torch.bfloat16 else output).numpy()
         return np.array(output) if hasattr(output, "shape") else output
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(
-        2, 1
-    )  # whatever the runtime prints is kept as its last words, and cannot corrupt a reply
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what the runtime prints is kept as its last words, and cannot corrupt a reply
     worker = Worker()
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        name, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        name, arguments = receive(requests)
         try:
             reply = True, getattr(worker, name)(*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+        send(replies, reply)
     os._exit(0)
 
 

@@ -1,10 +1,9 @@
-"""The backend itself: Arm's quantizer and partitioner, and what etprof keeps of each program that they make."""
+"""The backend itself: Arm's quantizer and partitioner, and the simulator of each program."""
 
 import copy
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -15,25 +14,23 @@ from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 
 from etprof.capture import graph, toolchain
-from etprof.capture.backends.backend import Backend, Runner
-from etprof.capture.backends.ethos_u import compiler, reference
-from etprof.capture.backends.ethos_u import estimate as vela_estimate
+from etprof.capture.backends.backend import Backend, Simulator
+from etprof.capture.backends.ethos_u import compiler, estimate, reference
+from etprof.capture.devices import local
+from etprof.capture.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
-from etprof.records.measurement import Measurement
-from etprof.records.program import Program
+from etprof.records.measurement import Machine, Measurement
+
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
 
 class EthosU(Backend):
     default_recipe = "int8"
-    runs_here = False
 
     def __init__(self, name: str, given: Mapping[str, Any], options: tuple[str, ...]) -> None:
         self.options, self._name, self._given = options, name, given
-        self._programs: weakref.WeakKeyDictionary[Any, reference.Lowered] = (
-            weakref.WeakKeyDictionary()
-        )
 
-    def _spec(self) -> EthosUCompileSpec:
+    def _compile_spec(self) -> EthosUCompileSpec:
         given = self._given
         return EthosUCompileSpec(
             self._name,
@@ -44,16 +41,16 @@ class EthosU(Backend):
         )
 
     def partitioners(self) -> list[Any]:
-        return [EthosUPartitioner(self._spec())]
+        return [EthosUPartitioner(self._compile_spec())]
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        return EthosUQuantizer(self._spec()).set_global(
-            get_symmetric_quantization_config(per_channel)
-        )
+        config = get_symmetric_quantization_config(per_channel)
+        return EthosUQuantizer(self._compile_spec()).set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         if not getattr(quantizer, "use_composable_quantizer", False):
-            cause = f"keep_float needs Arm's composable quantizer, and this {type(quantizer).__name__} is not one"
+            kind = type(quantizer).__name__
+            cause = f"keep_float needs Arm's composable quantizer, and this {kind} is not one"
             raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
         finder = SimpleNamespace(find_nodes=lambda model: filter(kept, model.graph.nodes))
         quantizer = copy.deepcopy(quantizer)
@@ -61,7 +58,7 @@ class EthosU(Backend):
         return quantizer
 
     @contextmanager
-    def refusals(self) -> Iterator[dict[str, str]]:
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
         reasons: dict[str, str] = {}
 
         def record(_: Any, node: Any, reason: str) -> None:
@@ -73,59 +70,60 @@ class EthosU(Backend):
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
-    ) -> Any:
+    ) -> tuple[Any, Simulator]:
         with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
-            lowered = partition()
+            manager = partition()
         # `finish` rewrites the graph in place, into a form that only the runtime can run.
-        kept = reference.Lowered(lowered.exported_program(), compiled)
-        manager = finish(
-            _with_integer_io(lowered) if self._given.get("quantized_io") and not probe else lowered
-        )
-        self._programs[manager] = kept
-        return manager
+        partitioned = reference.PartitionedGraph(manager.exported_program(), compiled)
+        if self._given.get("quantized_io") and not probe:
+            manager = _use_integer_io(manager)
+        return finish(manager), _Simulator(partitioned, self._describe_npu())
 
-    def runner(
-        self, manager: Any, pte: Path, program: Program, threads: int
-    ) -> AbstractContextManager[Runner]:
-        return reference.Reference(self._programs[manager], threads)
-
-    def estimate(self, manager: Any, measurement: Measurement) -> Measurement:
-        budget, version = self._given.get("sram_budget"), toolchain.version("ethos-u-vela")
-        clock_hz = self._given.get("clock_hz")
-        size = int(self._name.rpartition("-")[2])
-        npu = vela_estimate.Npu(
+    def _describe_npu(self) -> estimate.Npu:
+        clock_hz, budget = self._given.get("clock_hz"), self._given.get("sram_budget")
+        return estimate.Npu(
             self._name,
-            size,
-            f"Vela {version}",
-            clock_hz and float(clock_hz),
-            budget and int(budget),
+            macs_per_cycle=int(self._name.rpartition("-")[2]),
+            compiler=f"Vela {toolchain.version('ethos-u-vela')}",
+            clock_hz=clock_hz and float(clock_hz),
+            sram_budget=budget and int(budget),
         )
-        compiled = self._programs[manager].partitions.values()
+
+
+@dataclass(frozen=True)
+class _Simulator:
+    partitioned: reference.PartitionedGraph
+    npu: estimate.Npu
+
+    @contextmanager
+    def open(self, runnable: Runnable, threads: int) -> Iterator[Runner]:
+        with local.start_worker(threads) as worker:
+            yield reference.ReferenceRunner(self.partitioned, worker)
+
+    def estimate(self, measurement: Measurement) -> Measurement:
         partitions = [
-            vela_estimate.Partition(each.graph, each.handles, each.report)
-            for each in compiled
+            estimate.Partition(each.graph, each.handles, each.report)
+            for each in self.partitioned.partitions.values()
             if each.report
         ]
-        return vela_estimate.estimated(measurement, partitions, npu)
+        measurement = estimate.estimated(measurement, partitions, self.npu)
+        assert measurement.trace
+        return replace(
+            measurement, trace=replace(measurement.trace, machine=Machine(self.npu.name))
+        )
 
 
-def _with_integer_io(lowered: Any) -> Any:
-    """Only an input that is quantized at once, or an output that was just dequantized, can be left in integers."""
-    program = lowered.exported_program()
+def _use_integer_io(manager: Any) -> Any:
+    """For each input that is quantized at once, and each output that was just dequantized."""
+    program = manager.exported_program()
     nodes = {node.name: node for node in program.graph.nodes}
-    readers = [
-        list(nodes[name].users) if name in nodes else []
-        for name in program.graph_signature.user_inputs
-    ]
-    inputs = [
-        index
-        for index, each in enumerate(readers)
-        if len(each) == 1 and graph.is_static_quantize(each[0])
-    ]
-    outputs = [
-        index
-        for index, node in enumerate(program.graph.output_node().args[0])
-        if getattr(node, "name", None) in program.graph_signature.user_outputs
-        and graph.target(node) == "quantized_decomposed.dequantize_per_tensor.default"
-    ]
-    return lowered.transform([QuantizeInputs(lowered, inputs), QuantizeOutputs(lowered, outputs)])
+    inputs, outputs = [], []
+    for index, name in enumerate(program.graph_signature.user_inputs):
+        readers = list(nodes[name].users) if name in nodes else []
+        if len(readers) == 1 and graph.is_static_quantize(readers[0]):
+            inputs.append(index)
+    for index, node in enumerate(program.graph.output_node().args[0]):
+        is_returned = getattr(node, "name", None) in program.graph_signature.user_outputs
+        if is_returned and graph.target(node) == _DEQUANTIZE:
+            outputs.append(index)
+    return manager.transform([QuantizeInputs(manager, inputs), QuantizeOutputs(manager, outputs)])

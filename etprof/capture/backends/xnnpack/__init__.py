@@ -2,33 +2,32 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-from etprof.capture import graph, shortcuts
+from etprof.capture import graph
 from etprof.capture.backends.backend import Backend
+from etprof.capture.backends.xnnpack import shortcuts
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
 
-class Xnnpack(Backend):
-    def __init__(self, partitioners: list[Any] | None) -> None:
+class GivenPartitioners(Backend):
+    """The user's own partitioners, or none. They get no shortcut."""
+
+    def __init__(self, partitioners: list[Any]) -> None:
         self._partitioners = partitioners
 
     def partitioners(self) -> list[Any]:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-
-        return [XnnpackPartitioner()] if self._partitioners is None else self._partitioners
+        return self._partitioners
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-        config = xnnpack.get_symmetric_quantization_config(
-            is_per_channel=per_channel, is_dynamic=dynamic
-        )
-        return shortcuts.without_training_patterns(xnnpack.XNNPACKQuantizer().set_global(config))
+        config = xnnpack.get_symmetric_quantization_config(per_channel, is_dynamic=dynamic)
+        return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         if not hasattr(quantizer, "set_filter_function"):
@@ -37,16 +36,13 @@ class Xnnpack(Backend):
         own = quantizer.filter_fn or (lambda node: True)
         return copy.copy(quantizer).set_filter_function(lambda node: own(node) and not kept(node))
 
-    def shortcuts(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._partitioners == [] else shortcuts.lean_xnnpack_passes()
-
     @contextmanager
-    def refusals(self) -> Iterator[dict[str, str]]:
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        """The reasons are only logged, at a level that also writes graphs to the working folder."""
         from executorch.exir.backend.utils import WhyNoPartition
 
         reasons: dict[str, str] = {}
 
-        # The reasons are only logged, at a level that also makes the backend write graphs to the working folder.
         def record(_: Any, node: Any, reason: str) -> None:
             reasons.setdefault(graph.provenance(node).name, reason)
 
@@ -54,13 +50,29 @@ class Xnnpack(Backend):
             yield reasons
 
 
+class Xnnpack(GivenPartitioners):
+    def partitioners(self) -> list[Any]:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        return [XnnpackPartitioner()]
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        quantizer = super().quantizer(per_channel, dynamic)
+        shortcuts.drop_training_patterns(quantizer)
+        return quantizer
+
+    def take_shortcuts(self) -> AbstractContextManager[None]:
+        return shortcuts.take()
+
+
 def backend(recipe: Recipe) -> Backend:
-    if isinstance(recipe.backend, str):
-        return Xnnpack([] if recipe.backend == PORTABLE else None)
+    if recipe.backend == "xnnpack":
+        return Xnnpack([])
+    if recipe.backend == PORTABLE:
+        return GivenPartitioners([])
     given = list(recipe.backend) if isinstance(recipe.backend, list | tuple) else [recipe.backend]
-    if not all(hasattr(each, "partition") and not isinstance(each, str | type) for each in given):
+    if any(isinstance(each, str | type) or not hasattr(each, "partition") for each in given):
+        cause = f"{recipe.backend!r} is not a list of partitioners"
         advice = "a backend's name, or a list of Partitioner objects"
-        raise EtprofError(
-            "Choosing the backend", f"{recipe.backend!r} is not a list of partitioners", advice
-        )
-    return Xnnpack(given)
+        raise EtprofError("Choosing the backend", cause, advice)
+    return GivenPartitioners(given)

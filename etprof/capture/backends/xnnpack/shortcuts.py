@@ -1,0 +1,93 @@
+"""Skips toolchain work that cannot change the program. Tests hold the .pte to the stock flow's.
+
+These patch private names, so each must save 5% of a profile: see benchmarks/shortcuts.py.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+from weakref import WeakKeyDictionary
+
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from etprof.capture import graph
+
+
+@contextmanager
+def take() -> Iterator[None]:
+    with skip_second_decomposition(), skip_idle_passes():
+        yield
+
+
+@contextmanager
+def skip_second_decomposition() -> Iterator[None]:
+    """Lowering decomposes again for the operators that the partitioner gave back, even for none.
+
+    That also wipes the marks that the partitioner leaves on quantize nodes, which would corrupt the
+    probe's outputs. So it is skipped only where there are no new marks.
+    """
+    decompose = ExportedProgram.run_decompositions
+    marks_after: WeakKeyDictionary[ExportedProgram, set[str]] = WeakKeyDictionary()
+
+    def decompose_if_needed(program: ExportedProgram, table: Any = None) -> ExportedProgram:
+        if not table:
+            return decompose(program, table)
+        targets = {node.target for node in _operations(program.graph_module)}
+        has_work = any(isinstance(each, OpOverload) and each in table for each in targets)
+        if not has_work and marks_after.get(program) == _marks(program):
+            return program
+        result = decompose(program, table)
+        marks_after[result] = _marks(result)
+        return result
+
+    with mock.patch.object(ExportedProgram, "run_decompositions", decompose_if_needed):
+        yield
+
+
+def _marks(program: ExportedProgram) -> set[str]:
+    return {key for node in _operations(program.graph_module) for key in node.meta}
+
+
+@contextmanager
+def skip_idle_passes() -> Iterator[None]:
+    """Some passes trace the delegate and example graphs, even with no operator to match."""
+    from executorch.backends.xnnpack import _passes as passes
+
+    looks_for = {
+        passes.ConvertToUpsampleBilinear2d: ("upsample", "index"),
+        passes.ConvertToSDPAPass: ("softmax", "attention"),
+        passes.DecomposeConcatenate: ("cat",),
+        passes.PReLUReshapePass: ("prelu",),
+    }
+    with ExitStack() as stack:
+        for rewrite, words in looks_for.items():
+            stack.enter_context(mock.patch.object(rewrite, "call", _only_for(words, rewrite.call)))
+        yield
+
+
+def _only_for(words: Sequence[str], call: Callable[..., PassResult]) -> Callable[..., PassResult]:
+    def call_if_needed(rewrite: Any, module: GraphModule) -> PassResult:
+        targets = " ".join(map(graph.target, _operations(module)))
+        if any(word in targets for word in words):
+            return call(rewrite, module)
+        return PassResult(module, False)
+
+    return call_if_needed
+
+
+def _operations(module: GraphModule) -> Iterator[Node]:
+    """Those inside branches too."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            yield from (node for node in each.graph.nodes if node.op == "call_function")
+
+
+def drop_training_patterns(quantizer: Any) -> None:
+    """The quantizer traces patterns with a batch norm on every use. In eval mode none is left."""
+    quantizer.SUPPORTED_PATTERNS = [
+        each for each in quantizer.SUPPORTED_PATTERNS if not each.is_qat
+    ]

@@ -1,0 +1,108 @@
+"""This machine. The runtime is in a worker process, so that an abort spares the notebook."""
+
+import os
+import platform
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+
+from etprof.capture import toolchain
+from etprof.capture.devices import worker
+from etprof.capture.devices.process import WorkerProcess
+from etprof.capture.devices.runtime import Runtime, RuntimeSession, operators_of
+from etprof.capture.devices.session import Connection, Runnable, Session
+from etprof.errors import EtprofError
+from etprof.records.device import Device
+from etprof.records.measurement import Machine
+from etprof.records.program import Method
+
+_BUILT_IN = (
+    "aten::",
+    "dim_order_ops::",
+    "executorch_prim::",
+    "quantized_decomposed::",
+    "et_copy::",
+)
+_MOST_SPARES = 2
+
+# On 1.5 a worker must import torch, which takes seconds, so one that ended well is kept.
+# They are listed by owner, since a forked child must not share its parent's.
+_spares: dict[int, list[WorkerProcess]] = defaultdict(list)
+
+
+def connect(device: Device) -> AbstractContextManager[Connection]:
+    return nullcontext(ThisMachine())
+
+
+class ThisMachine:
+    @contextmanager
+    def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
+        method = runnable.program.methods[0]
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if method.arena_bytes > memory:
+            raise EtprofError(
+                "Loading the program",
+                f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}",
+                "etprof.inspect(pte=...) describes it without running it",
+            )
+        with start_runtime(threads, _needs_torch(method)) as runtime:
+            yield RuntimeSession(runtime, runnable)
+
+
+def describe(threads: int) -> Machine:
+    system = f"{platform.system()} {platform.machine()}"
+    return Machine(toolchain.cpu(), system=system, cores=os.cpu_count(), threads=threads)
+
+
+def _needs_torch(method: Method) -> bool:
+    """numpy has no bfloat16, and it is torch that loads the libraries of custom operators."""
+    if any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs)):
+        return True
+    return not all(name.startswith(_BUILT_IN) for name in operators_of(method))
+
+
+@contextmanager
+def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
+    """Its worker is never left running anything when the block ends."""
+    libraries = []
+    if with_torch and "torch" in sys.modules:
+        libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
+    process = _take_spare() or _launch(threads)
+    try:
+        advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
+        request = "start", threads, with_torch, libraries
+        operators, backends = process.call("Starting the runtime", advice, *request)
+        yield Runtime(process, describe(threads), operators, backends)
+        _keep_as_spare(process)
+    finally:
+        if process not in _spares[os.getpid()]:
+            process.close()
+
+
+def start_worker(threads: int) -> AbstractContextManager[WorkerProcess]:
+    """A worker with no runtime in it, for a simulator."""
+    return closing(_launch(threads))
+
+
+def _launch(threads: int) -> WorkerProcess:
+    command = [sys.executable, "-P", "-W", "ignore", worker.__file__]
+    return WorkerProcess(command, {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)})
+
+
+def _take_spare() -> WorkerProcess | None:
+    spares = _spares[os.getpid()]
+    while spares:
+        spare = spares.pop()
+        if spare.process.poll() is None:  # interrupting a notebook's kernel ends idle workers too
+            return spare
+    return None
+
+
+def _keep_as_spare(process: WorkerProcess) -> None:
+    spares = _spares[os.getpid()]
+    if toolchain.check_pair().startswith("executorch 1.5") and len(spares) < _MOST_SPARES:
+        with suppress(EtprofError):
+            for traced in (False, True):
+                process.call("Unloading the program", "", "unload", traced)
+            spares.append(process)

@@ -1,0 +1,41 @@
+"""Runs a program for its ETDump alone."""
+
+import atexit
+from pathlib import Path
+
+from etprof.capture import inputs, timing
+from etprof.capture.built import Plan
+from etprof.capture.devices.session import Runnable
+from etprof.capture.inputs import Batch
+from etprof.capture.speed import time_one_step
+from etprof.capture.workload import arrays_of
+from etprof.delegates import programs
+from etprof.formats import files
+from etprof.formats.files import FilePath
+from etprof.formats.folder import Artifacts, Folder
+
+
+def read_runnable(pte: FilePath | Artifacts, ptd: FilePath | None, method: str | None) -> Runnable:
+    if isinstance(pte, Artifacts):
+        pte = pte.need("pte", "Loading the program", "pass a path")
+    weights = None if ptd is None else files.expect(ptd, "ptd")
+    return Runnable(files.existing(pte), programs.read(pte, method), weights)
+
+
+def write_dump(runnable: Runnable, example: Batch | None, plan: Plan, out: FilePath | None) -> Path:
+    """Without `out`, the dump lasts until Python exits."""
+    method = runnable.program.methods[0]
+    example = inputs.ordered(example or inputs.made_up(method), method)
+    scenario = [runnable.call(arrays_of(example))]
+    plan.progress("Timing")
+    with Folder(out, runnable.pte.stem, only=".etdp").discarded_on_failure() as folder:
+        with plan.connection.open(runnable, plan.threads) as session:
+            runs = plan.runs or timing.default_runs(*time_one_step(session, scenario, 1))
+            session.trace(scenario, runs)
+            (recording,) = session.collect_traces()
+        assert recording.etdump
+        with folder.create(".etdp") as path:
+            path.write_bytes(recording.etdump)
+    if out is None:
+        atexit.register(folder.discard)
+    return folder.file(".etdp")

@@ -1,0 +1,134 @@
+"""The jobs of a sweep: what each is, the file that it is saved as, and running them in turn."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from filelock import FileLock
+
+from etprof.analysis.comparison import variants
+from etprof.capture import timing
+from etprof.errors import EtprofError, stage
+from etprof.records.recipe import Recipe
+
+# Not under TMPDIR, which schedulers set to another folder for each job on one host.
+_LOCK = "/tmp/etprof-sweep.lock"
+_READING = "Reading the arguments"
+_MODEL_ADVICE = (
+    "give each model as (model, args), as a dict of etprof.profile's arguments, or as a function "
+    "for either"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model and one recipe. It holds values, so a worker needs no shared disk."""
+
+    model: str
+    variant: str
+    source: Any = field(repr=False)
+    recipe: Any = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def file_name(self) -> str:
+        """Another recipe or setting under the same names is another result."""
+        recipe = self.recipe if isinstance(self.recipe, Recipe) else Recipe(self.recipe)
+        plain = [each for each in self.options.items() if isinstance(each[1], str | int | float)]
+        build = variants.name_of(recipe), recipe.keep_float, sorted(plain)
+        digest = hashlib.sha256(ascii((self.model, self.variant, *build)).encode()).hexdigest()
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.model[:60]}--{self.variant[:60]}")
+        return f"{stem}-{digest[:10]}.json"
+
+    def run(self, profile: Callable[..., Any]) -> Any:
+        """The whole job has the host to itself, since a lowering would disturb another's timing."""
+        with stage("Taking this host's turn", f"make {_LOCK} a file that every user can write"):
+            turn = FileLock(_LOCK, mode=0o666).acquire()
+        with turn:
+            with stage("Making the model", _MODEL_ADVICE):
+                source = self.source() if _is_maker(self.source) else self.source
+                arguments = {**self.options, **_read_model(source, profile)}
+            if isinstance(self.recipe, Recipe) and self.recipe.backend is not None:
+                arguments.pop("backend", None)
+            return profile(**arguments, recipe=self.recipe)
+
+
+def list_jobs(
+    models: Any, recipes: Any, options: Mapping[str, Any], profile: Callable[..., Any]
+) -> list[Job]:
+    """Arguments that `profile` would refuse in every job are refused now."""
+    if not isinstance(models, Mapping):
+        raise EtprofError(_READING, f"models is a {type(models).__name__}", "a mapping from names")
+    variants.check_names(models, "models", _MODEL_ADVICE)
+    timing.check_counts(options.get("runs"), options.get("threads"))
+    _check_names(options, profile)
+    at_hand = [_read_model(each, profile) for each in models.values() if not _is_maker(each)]
+    for arguments in (options, *at_hand):
+        for name, value in arguments.items():
+            if isinstance(value, Iterator):
+                cause = f"{name} can be read only once, and a sweep reads it for each recipe"
+                raise EtprofError(_READING, cause, "a list or a DataLoader")
+    recipes = variants.named(recipes)
+    return [
+        Job(model, variant, source, recipe, options)
+        for model, source in models.items()
+        for variant, recipe in recipes.items()
+    ]
+
+
+def _is_maker(source: Any) -> bool:
+    return callable(source) and not hasattr(source, "forward")
+
+
+def _read_model(source: Any, profile: Callable[..., Any]) -> dict[str, Any]:
+    if isinstance(source, tuple | list) and len(source) in (2, 3):
+        return dict(zip(("model", "args", "kwargs"), source))
+    if not isinstance(source, Mapping) or "model" not in source:
+        raise EtprofError(
+            _READING, f"a model was given as a {type(source).__name__}", _MODEL_ADVICE
+        )
+    _check_names(source, profile)
+    return dict(source)
+
+
+def _check_names(arguments: Mapping[str, Any], profile: Callable[..., Any]) -> None:
+    known = signature(profile).parameters.keys() - {"recipe", "out"}
+    for name in arguments:
+        if name not in known:
+            advice = f"one of {', '.join(sorted(known))}"
+            raise EtprofError(_READING, f"a sweep has no argument {name!r}", advice)
+
+
+def choose_executor(executor: Any) -> Executor | None:
+    if hasattr(executor, "get_executor"):  # a Dask client
+        executor = executor.get_executor(pure=False)
+    if executor is not None and not isinstance(executor, Executor):
+        advice = "a concurrent.futures.Executor, or a Dask Client"
+        raise EtprofError(_READING, f"executor is a {type(executor).__name__}", advice)
+    return executor
+
+
+@contextmanager
+def submit(
+    run: Callable[[Job], str], jobs: list[Job], executor: Executor | None
+) -> Iterator[Iterator[tuple[Job, Callable[[], str]]]]:
+    """Each job as it ends, with a function for its result. Leaving cancels what has not begun."""
+    if executor is None:
+        yield ((job, partial(run, job)) for job in jobs)
+        return
+    futures = {}
+    try:
+        advice = "an executor that is running, and models that it can pickle"
+        with stage("Submitting the jobs", advice):
+            for job in jobs:
+                futures[executor.submit(partial(run, job))] = job
+        yield ((futures[future], future.result) for future in as_completed(futures))
+    finally:
+        for future in futures:
+            future.cancel()

@@ -1,0 +1,46 @@
+"""Measures programs against one float model: times in turns, then errors one program at a time."""
+
+from collections.abc import Mapping, Sequence
+
+from etprof.capture import accuracy, speed, toolchain
+from etprof.capture.built import Built, Plan
+from etprof.capture.inputs import Data
+from etprof.capture.speed import Baseline
+from etprof.capture.workload import Workload
+from etprof.errors import EtprofError
+
+
+def measure(
+    workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
+) -> dict[str, Built | EtprofError]:
+    """Each build with its whole measurement, or why there is none."""
+    results = speed.add_times(workload, builds, plan, baselines)
+    # The timed workers have gone by now, so they do not hold their weights beside a probe's.
+    for name, built in results.items():
+        if isinstance(built, Built):
+            try:
+                results[name] = _annotate(
+                    accuracy.add_errors(workload, built, plan), workload, plan
+                )
+            except EtprofError as error:
+                results[name] = error
+    return results
+
+
+def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
+    result = measure(workload, {"only": built}, plan)["only"]
+    if isinstance(result, EtprofError):
+        raise result
+    return result
+
+
+def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
+    # A variant in another layout has an export of its own, with its own notes.
+    subject = built.graphs.blueprint.subject if built.graphs else workload.subject
+    notes = [*(subject.notes if subject else ()), *built.measurement.notes, *workload.notes]
+    if isinstance(workload.samples, Data) and workload.samples.dropped:
+        notes.append(
+            f"{workload.samples.dropped} sample rows did not fill a batch, and were left out."
+        )
+    environment = toolchain.environment(plan.threads)
+    return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

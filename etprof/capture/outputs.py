@@ -1,0 +1,59 @@
+"""The error of a program's outputs, over any number of samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from etprof.analysis.metrics import Metric, OutputMetrics
+from etprof.capture.inputs import to_numpy
+from etprof.errors import EtprofError, stage
+from etprof.records.measurement import Output
+
+_ADVICE = "pass as reference= the model that the program was exported from"
+_METRICS_ADVICE = "give metrics= functions of (reference, actual) arrays that return a number"
+
+Named = Sequence[tuple[str, Any]]
+
+
+class Outputs:
+    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+        self._metrics = metrics
+        self._sums: dict[str, OutputMetrics] = {}
+        self._first: dict[str, np.ndarray] = {}
+
+    def add(self, expected: Named, actual: Sequence[Any], label: Any = None) -> None:
+        if label is not None:
+            label = np.asarray(to_numpy(label))
+        for name, reference, got in _pair(expected, actual):
+            if reference.shape != got.shape and not reference.size == got.size == 1:
+                cause = (
+                    f"output {name} is {list(reference.shape)} in the reference, "
+                    f"and {list(got.shape)} as run"
+                )
+                raise EtprofError("Comparing the outputs", cause, _ADVICE)
+            if name not in self._sums:
+                self._sums[name], self._first[name] = OutputMetrics(self._metrics), got
+            with stage("Computing the metrics", _METRICS_ADVICE):
+                self._sums[name].add(reference, got.reshape(reference.shape), label)
+
+    def result(self) -> tuple[Output, ...]:
+        outputs = []
+        for name, first in self._first.items():
+            metrics = {key: float(value) for key, value in self._sums[name].result().items()}
+            outputs.append(Output(name, first.shape, str(first.dtype), metrics))
+        return tuple(outputs)
+
+
+def _pair(expected: Named, actual: Sequence[Any]) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """A program that writes to its inputs returns them first, so outputs pair from the end."""
+    if len(actual) < len(expected):  # some exports drop an output that is None
+        expected = [(name, value) for name, value in expected if value is not None]
+    if len(actual) < len(expected):
+        cause = f"the reference has {len(expected)} outputs, and the program has {len(actual)}"
+        raise EtprofError("Comparing the outputs", cause, _ADVICE)
+    return [
+        (name, np.asarray(to_numpy(value)), np.asarray(got))
+        for (name, value), got in zip(expected, actual[len(actual) - len(expected) :])
+        if value is not None and not isinstance(value, str)
+    ]

@@ -1,0 +1,101 @@
+"""Reads any of a dump, an ETRecord and a .pte into one measurement. It needs no torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from etprof.analysis import belonging, calls
+from etprof.analysis.recipes import likely_recipe
+from etprof.delegates import programs
+from etprof.errors import EtprofError
+from etprof.formats import bundled, etdump, etrecord, files
+from etprof.formats.files import FilePath
+from etprof.formats.folder import Artifacts, Folder
+from etprof.records.graph import Links, Lowering
+from etprof.records.measurement import Measurement, Trace
+
+
+@dataclass(frozen=True)
+class ProgramFiles:
+    """The files of a program that was lowered elsewhere, and what they say."""
+
+    measurement: Measurement
+    artifacts: Artifacts
+    lowering: Lowering | None = None
+    cases: tuple[bundled.Case, ...] = ()
+
+
+def check_kinds(**given: FilePath | None) -> dict[str, Any]:
+    """The paths that were given, each checked to be the kind of file that its keyword names."""
+    paths = {kind: path for kind, path in given.items() if path is not None}
+    return {kind: files.expect(path, kind).resolve() for kind, path in paths.items()}
+
+
+def gather(
+    out: FilePath | None, debug_buffer: FilePath | None, **given: FilePath | None
+) -> Artifacts:
+    """The files that `inspect` was given. A bundled program is unpacked into `out`."""
+    pte = given["pte"]
+    if pte is not None and files.kind_of(pte) == "bpte":
+        folder = Folder(out, Path(pte).stem)
+        given["pte"], _ = bundled.unpack(pte, folder)
+    paths = check_kinds(**given)
+    if paths.keys() <= {"ptd"}:
+        advice = "pass etdump=, etrecord= or pte="
+        raise EtprofError("Reading the arguments", "there is no file to inspect", advice)
+    if debug_buffer is not None:
+        if "etdump" not in paths:
+            cause = "a debug buffer means nothing without its dump"
+            raise EtprofError("Reading the arguments", cause, "pass etdump=")
+        paths["debug_buffer"] = files.existing(debug_buffer).resolve()
+        etdump.read_tensors(paths["etdump"], debug_buffer)  # refuses another dump's buffer
+    return Artifacts(**paths)
+
+
+def read(
+    artifacts: Artifacts, method: str | None, trace: Trace | None = None, to_run: bool = False
+) -> ProgramFiles:
+    """Raises unless the files are of one build. `trace` is that of their dump."""
+    program, lowering = None, None
+    if artifacts.pte:
+        if trace and not method:
+            method = _method_of(trace, artifacts.pte)
+        method_matters = bool(to_run or trace or artifacts.etrecord)
+        program = programs.read(artifacts.pte, method, strict=method_matters)
+        method = program.methods[0].name
+    title = next(iter(artifacts.paths().values())).stem
+    measurement = Measurement(title, program=program, trace=trace)
+
+    if artifacts.etrecord:
+        lowering = etrecord.read(artifacts.etrecord, method)
+        with files.reading(artifacts.etrecord):
+            found, links, _ = calls.link(lowering)
+            recipe = likely_recipe(lowering)
+            measurement = replace(measurement, calls=found, links=links, recipe=recipe)
+            if measurement.method:
+                belonging.check_record(lowering, measurement.method)
+            elif trace:
+                belonging.check_dump_against_record(trace, lowering)
+    if trace and measurement.method:
+        belonging.check_dump(trace, measurement.method, measurement.links)
+    return ProgramFiles(measurement, artifacts, lowering)
+
+
+def _method_of(trace: Trace, pte: Path) -> str | None:
+    """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
+    fitting = []
+    for method in programs.read_all(pte).methods:
+        try:
+            belonging.check_dump(trace, method, Links())
+        except EtprofError:
+            continue
+        if method.instructions:
+            fitting.append(method.name)
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def recorded_threads(artifacts: Artifacts) -> int | None:
+    """The thread count that a dump of etprof's own was recorded with."""
+    stamp = etdump.stamp(artifacts.etdump) if artifacts.etdump else ""
+    threads = stamp.rpartition("threads=")[2]
+    return int(threads) if threads.isdecimal() else None

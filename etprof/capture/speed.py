@@ -1,0 +1,134 @@
+"""The stage that times programs, PyTorch and any baselines, all in turns."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from etprof.capture import eager, timing
+from etprof.capture.built import Built, Plan
+from etprof.capture.devices.session import Recording, Scenario, Session
+from etprof.capture.timing import Timer
+from etprof.capture.workload import Workload, arrays_of
+from etprof.errors import EtprofError
+from etprof.records.measurement import HOST, Fact
+
+EVERY_VARIANT = ""
+
+
+class Series(NamedTuple):
+    """Names a timer."""
+
+    variant: str
+    side: str  # its key in `Measurement.timings`
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Something more to time. If it fails, that costs only its own column."""
+
+    series: Series
+    title: str
+    timer: Timer
+    facts: dict[str, Fact] = field(default_factory=dict)
+
+
+def add_times(
+    workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
+) -> dict[str, Built | EtprofError]:
+    """Each build with its times, or why it has none."""
+    plan.progress("Timing")
+    results: dict[str, Built | EtprofError] = {}
+    sessions: dict[str, Session] = {}
+    timers: dict[Series, Timer] = {}
+    first_ms = [0.0]
+    with ExitStack() as stack:
+        for name, built in builds.items():
+            if not _is_timed(built):
+                continue
+            scenario = [built.runnable.call(arrays_of(workload.example))]
+            try:
+                session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
+                first_ms += time_one_step(session, scenario, 1)
+            except EtprofError as error:
+                if not built.measurement.trace:  # a dump's times stand without a run
+                    results[name] = error
+                continue
+            timers[Series(name, "et")] = partial(time_one_step, session, scenario)
+            if not built.measurement.trace:
+                timers[Series(name, "traced")] = partial(session.trace, scenario)
+                sessions[name] = session
+        remaining = [name for name in builds if name not in results]
+
+        profiler = None
+        if workload.subject and remaining:
+            time_pytorch, profiler = eager.timer(workload.subject), eager.Profiler(workload.subject)
+            first_ms += time_pytorch(1)
+            timers[Series(EVERY_VARIANT, "torch")] = time_pytorch
+            timers |= {baseline.series: baseline.timer for baseline in baselines}
+            timers[Series(EVERY_VARIANT, "profiled")] = profiler.record
+
+        runs = plan.runs or _recorded_runs(builds) or timing.default_runs(max(first_ms))
+        times, failures = timing.take_turns(timers, runs, plan.threads)
+
+        for name in remaining:
+            try:
+                built = _add_timings(builds[name], name, times, failures, baselines)
+                if name in sessions:
+                    built = _add_trace(built, *sessions[name].collect_traces())
+                if profiler:
+                    built = built.with_fields(eager=profiler.operators(built.measurement.calls))
+                results[name] = built
+            except EtprofError as error:
+                results[name] = error
+    return results
+
+
+def time_one_step(session: Session, scenario: Scenario, runs: int) -> list[float]:
+    (times,) = session.time(scenario, runs)
+    return times
+
+
+def _is_timed(built: Built) -> bool:
+    """Times from this machine would mean nothing beside an estimate, or a device's dump."""
+    trace = built.measurement.trace
+    return built.artifacts.pte is not None and (trace is None or trace.origin == HOST)
+
+
+def _recorded_runs(builds: Mapping[str, Built]) -> int:
+    """Beside a dump that was made on this machine, as many runs are timed as it has."""
+    traces = [built.measurement.trace for built in builds.values() if _is_timed(built)]
+    return max((len(trace.totals) for trace in traces if trace), default=0)
+
+
+def _add_timings(
+    built: Built,
+    variant: str,
+    times: Mapping[Series, list[float]],
+    failures: Mapping[Series, EtprofError],
+    baselines: Sequence[Baseline],
+) -> Built:
+    own = (variant, EVERY_VARIANT)
+    optional = {
+        baseline.series: baseline for baseline in baselines if baseline.series.variant in own
+    }
+    for series, error in failures.items():
+        if series in optional:
+            reason = error.cause.splitlines()[0].rstrip(".")
+            built = built.with_notes(f"There is no time for {optional[series].title}: {reason}.")
+        elif series.variant in own:
+            raise error
+    for baseline in optional.values():
+        built = built.with_facts(**baseline.facts)
+    timings = {key.side: tuple(each) for key, each in times.items() if each and key.variant in own}
+    return built.with_fields(timings=timings)
+
+
+def _add_trace(built: Built, recording: Recording) -> Built:
+    if recording.etdump is None:
+        return built.with_fields(trace=recording.trace)
+    with built.folder.create(".etdp") as path:
+        path.write_bytes(recording.etdump)
+    dump = built.folder.file(".etdp")
+    return built.with_files(etdump=dump).with_fields(trace=replace(recording.trace, name=dump.name))

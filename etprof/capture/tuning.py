@@ -1,0 +1,159 @@
+"""Finds the modules to keep in float: searches by simulation, and confirms on the runtime."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from etprof.analysis import calls
+from etprof.analysis.search import Search
+from etprof.analysis.tables import Tables
+from etprof.capture import accuracy, build, measure, recipes
+from etprof.capture.built import Built, Plan
+from etprof.capture.export import Subject
+from etprof.capture.inputs import Batch
+from etprof.capture.recipes import Blueprint
+from etprof.capture.simulation import Simulation
+from etprof.capture.workload import Workload
+from etprof.errors import EtprofError, stage
+from etprof.formats.files import FilePath
+from etprof.records.measurement import Trial
+
+_SEARCH_SAMPLES = 8
+_ATTEMPTS = 4  # builds, the last of which keeps everything in float
+_MARGIN_DB = 1  # between the simulation on one set of samples and the runtime on another
+
+Kept = tuple[str, ...]  # modules in float
+
+
+def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Workload, list[Batch]]:
+    """The workload to confirm on, and the batches to search on."""
+    given = {"calibration": calibration, "samples": None if samples is calibration else samples}
+    data = {name: subject.data(name, each) for name, each in given.items() if each is not None}
+    for each in data.values():
+        each.make_repeatable()
+    for_ranges: Iterable[Batch] = data.get("calibration") or [subject.example]
+    source = data.get("calibration") or data.get("samples") or for_ranges
+    pool = [batch.copy() for batch in itertools.islice(source, 2 * _SEARCH_SAMPLES)]
+
+    confirmed: Iterable[Batch]
+    if len(data) == 2:
+        searched, confirmed = pool[:_SEARCH_SAMPLES], data["samples"]
+        note = f"The search used {len(searched)} calibration batches, and did not see the samples."
+    elif len(pool) > 1:
+        searched, confirmed = pool[::2], pool[1::2]
+        note = (
+            f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} that "
+            "errors are from."
+        )
+    else:
+        searched = confirmed = pool
+        note = (
+            "With one batch, errors were measured on the batch that the search used. "
+            "Pass more as calibration=."
+        )
+    return Workload(subject.example, subject, for_ranges, confirmed, (note,)), searched
+
+
+def start_search(blueprint: Blueprint, searched: list[Batch]) -> Search:
+    if recipes.quantizer_of(blueprint) is None:
+        cause = f"the recipe {blueprint.recipe.base} has no quantizer to switch off"
+        advice = "recipe='int8', 'int8-per-tensor', 'int8-dynamic' or a PT2E Quantizer"
+        raise EtprofError("Tuning", cause, advice)
+    simulation = Simulation(blueprint, searched)
+    return Search(simulation.modules, calls.calls_of(blueprint.subject.nodes), simulation.sqnr_db)
+
+
+def tune(
+    blueprint: Blueprint,
+    workload: Workload,
+    searched: list[Batch],
+    target_db: float | None,
+    plan: Plan,
+    out: FilePath | None,
+) -> Built:
+    """The best build, measured. With no target it is the recipe as it is."""
+    plan.progress("Simulating")
+    with stage("Simulating quantization", "etprof.profile, to see whether the recipe works at all"):
+        search = start_search(blueprint, searched)
+        sensitivity = search.sensitivity()
+
+    builds: dict[Kept, Built] = {}
+    with ExitStack() as stack:
+
+        def build_with(kept: Kept, out: FilePath | None = None) -> None:
+            recipe = replace(blueprint.recipe, keep_float=blueprint.recipe.keep_float + kept)
+            folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
+            plan.progress("Lowering")
+            built = build.build(replace(blueprint, recipe=recipe), folder)
+            builds[kept] = replace(built, probed=False)
+
+        def confirm(kept: Kept) -> float:
+            build_with(kept)
+            return _worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
+
+        chosen, trials = ((), []) if target_db is None else _choose(search, target_db, confirm)
+        if out is not None or chosen not in builds:
+            build_with(chosen, out)
+        if () not in builds:  # the starting point, to show what was traded
+            build_with(())
+        builds[chosen] = replace(builds[chosen], probed=True)
+        named = {repr(kept): built for kept, built in builds.items()}
+        results = measure.measure(workload, named, plan)
+        best = results[repr(chosen)]
+        if isinstance(best, EtprofError):
+            raise best
+
+    best = best.with_fields(sensitivity=sensitivity)
+    if target_db is None:
+        return best
+    trials = [_add_results(trial, results.get(repr(trial.keep_float)), chosen) for trial in trials]
+    return _judge(best.with_fields(trials=tuple(trials)), target_db)
+
+
+def _choose(
+    search: Search, target_db: float, confirm: Callable[[Kept], float]
+) -> tuple[Kept, list[Trial]]:
+    """The best set that `confirm` saw, and the trials. When one falls short, it aims higher."""
+    trials = [search.everything()]
+    aim = target_db
+    if trials[0].simulated_sqnr_db < target_db:
+        aim += _MARGIN_DB
+    reached: dict[Kept, float] = {}
+    for attempt in range(1, _ATTEMPTS + 1):
+        trials += search.cheapest(aim if attempt < _ATTEMPTS else math.inf)
+        kept = trials[-1].keep_float
+        if kept in reached:
+            break
+        reached[kept] = confirm(kept)
+        if reached[kept] >= target_db:
+            break
+        shortfall = target_db - reached[kept]
+        aim = max(aim, trials[-1].simulated_sqnr_db) + shortfall + _MARGIN_DB
+    return max(reached, key=reached.__getitem__), list(dict.fromkeys(trials))
+
+
+def _worst_sqnr_db(built: Built) -> float:
+    return min((each.metrics["sqnr_db"] for each in built.measurement.outputs), default=math.inf)
+
+
+def _add_results(trial: Trial, result: Built | EtprofError | None, chosen: Kept) -> Trial:
+    if not isinstance(result, Built):
+        return trial
+    summary = Tables(result.measurement).summary
+    is_chosen = trial.keep_float == chosen
+    return replace(trial, sqnr_db=summary["sqnr_db"], et_ms=summary["et_ms"], chosen=is_chosen)
+
+
+def _judge(best: Built, target_db: float) -> Built:
+    sqnr_db = Tables(best.measurement).summary["sqnr_db"]
+    is_met = bool(sqnr_db >= target_db)
+    if not is_met:
+        note = (
+            f"The target of {target_db:g} dB was not met. "
+            f"This is the best found, at {sqnr_db:.1f} dB."
+        )
+        best = best.with_fields(notes=(note, *best.measurement.notes))
+    return best.with_facts(target_met=is_met, min_sqnr_db=float(target_db))

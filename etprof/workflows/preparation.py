@@ -1,0 +1,94 @@
+"""From a model, a program or a dump to what the engine measures: a `Workload` and a `Built`."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from etprof.capture import adopt, build, inputs, recipes
+from etprof.capture.backends.backend import Backend
+from etprof.capture.built import Built, Plan
+from etprof.capture.export import Subject
+from etprof.capture.workload import Workload, choose_workload, open_subject
+from etprof.errors import EtprofError
+from etprof.formats.folder import Folder
+from etprof.records.recipe import Recipe
+from etprof.workflows.request import Request
+
+
+def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple[Workload, Built]:
+    """Closing `stack` puts the user's model back as it was and, on a failure, removes the files."""
+    if adopt.is_lowered(model):
+        return _prepare_program(model, request, plan, stack)
+
+    _refuse_program_arguments(request)
+    recipe, backend = resolve_recipe(request)
+    subject = open_model(model, request, recipe, plan, stack)
+    is_own_reference = request.reference is None or request.reference is model
+    samples = request.samples if is_own_reference else None
+    workload = choose_workload(subject, request.calibration, samples)
+    blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration)
+    folder = stack.enter_context(build.make_folder(blueprint, request.out).discarded_on_failure())
+    plan.progress("Lowering")
+    built = build.build(blueprint, folder)
+    if is_own_reference:
+        return workload, built
+
+    # The model, perhaps already quantized, was lowered as it is. Now it is like any program.
+    example = subject.example
+    rest = Request(
+        example.args,
+        example.kwargs,
+        samples=request.samples,
+        dynamic_shapes=request.dynamic_shapes,
+        out=request.out,
+        reference=request.reference,
+    )
+    return _prepare_program(replace(built.artifacts, recipe=None), rest, plan, stack)
+
+
+def resolve_recipe(request: Request) -> tuple[Recipe, Backend]:
+    return recipes.resolve(Recipe(request.recipe, options=request.options), request.backend)
+
+
+def open_model(
+    model: Any, request: Request, recipe: Recipe, plan: Plan, stack: ExitStack
+) -> Subject:
+    plan.progress("Exporting")
+    example = inputs.example(request.args, request.kwargs)
+    return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe))
+
+
+def _refuse_program_arguments(request: Request) -> None:
+    method = None if request.method == "forward" else request.method
+    for name, value in {"etrecord": request.etrecord, "ptd": request.ptd, "method": method}.items():
+        if value is not None:
+            cause = f"{name}= is for a program that is already lowered, and this model is not"
+            raise EtprofError("Reading the arguments", cause, f"leave {name}= out")
+
+
+def _prepare_program(
+    model: Any, request: Request, plan: Plan, stack: ExitStack
+) -> tuple[Workload, Built]:
+    states_recipe = request.recipe is not None or request.backend is not None
+    if states_recipe and request.reference is None:
+        cause = "the program is already lowered, so recipe= and backend= cannot change it"
+        raise EtprofError("Reading the arguments", cause, "leave them out, or pass the nn.Module")
+    folder = stack.enter_context(Folder(request.out, adopt.title_of(model)).discarded_on_failure())
+    built = adopt.adopt(model, folder, request.method, etrecord=request.etrecord, ptd=request.ptd)
+    if states_recipe:
+        built = built.with_files(recipe=resolve_recipe(request)[0])
+    built, example = adopt.choose_example(built, inputs.example(request.args, request.kwargs))
+    if request.reference is None:
+        assert example
+        return Workload(example), adopt.link(built, None)
+
+    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe())
+    subject = stack.enter_context(opening)
+    built = adopt.link(adopt.claim_own_dump(built, plan.threads), subject)
+    if not adopt.is_path(model):
+        built = built.with_fields(title=subject.title)
+    method = built.measurement.method
+    if method is None or built.artifacts.debug_buffer:  # the program will not be run
+        return Workload(subject.example, subject), built
+    dynamic = any(value.dynamic for value in method.inputs)
+    return choose_workload(subject, request.calibration, request.samples, dynamic=dynamic), built

@@ -1,0 +1,70 @@
+"""The arguments of one call, and how every workflow that runs a model starts."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from etprof.analysis.metrics import Metric
+from etprof.capture import devices, timing, toolchain
+from etprof.capture.built import Plan
+from etprof.errors import stage
+from etprof.formats.files import FilePath
+from etprof.records.device import Device
+from etprof.workflows import arguments
+
+
+@dataclass(frozen=True)
+class Request:
+    """`etprof.profile` says what each field means."""
+
+    args: arguments.Inputs = None
+    kwargs: arguments.Keywords = None
+    recipe: arguments.RecipeChoice = None
+    backend: arguments.BackendChoice = None
+    calibration: arguments.Batches = None
+    samples: arguments.Batches = None
+    dynamic_shapes: arguments.Shapes = None
+    threads: int | None = None
+    runs: int | None = None
+    out: FilePath | None = None
+    reference: arguments.Reference = None
+    etrecord: FilePath | None = None
+    ptd: FilePath | None = None
+    method: str | None = None
+    metrics: arguments.Metrics = None
+    clock_hz: float | None = None
+    sram_budget: int | None = None
+    device: Device | str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those options of a recipe that a call may also give directly."""
+        given = {"clock_hz": self.clock_hz, "sram_budget": self.sram_budget}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@contextmanager
+def start(request: Request, steps: int) -> Iterator[Plan]:
+    """Check what can be checked before torch is imported, which is slow, and then import it.
+
+    So a workflow imports the modules that need torch inside this block. `steps` is for the bar.
+    """
+    timing.check_counts(request.runs, request.threads)
+    threads, metrics = request.threads or 1, _name_metrics(request.metrics)
+    with (
+        devices.connect(request.device) as connection,
+        toolchain.isolate(steps, threads) as progress,
+    ):
+        yield Plan(connection, threads, request.runs, metrics, progress)
+
+
+def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:
+    advice = "give metrics= a mapping from names to functions of (reference, actual)"
+    with stage("Reading the arguments", advice):
+        listed = [metrics] if callable(metrics) else metrics or ()
+        if not isinstance(listed, Mapping):
+            listed = {each.__name__: each for each in listed}
+        if not all(map(callable, listed.values())):
+            raise TypeError("a metric is not a function")
+    return dict(listed)
