@@ -94,7 +94,7 @@ def timing():
     from etprof.capture import timing
 
     model, x = resnet("resnet18", 96)
-    module, in_turns = runtime_module(lowered(model, (x,)).buffer), timing.in_turns
+    module, take_turns = runtime_module(lowered(model, (x,)).buffer), timing.take_turns
     plain = {}
 
     def loop(function):
@@ -110,11 +110,11 @@ def timing():
 
     def with_plain_loops(timers, *arguments):
         loops = {"et_ms": loop(lambda: module.forward([x])), "torch_ms": loop(lambda: model(x))}
-        times = in_turns(timers | loops, *arguments)
+        times, failures = take_turns(timers | loops, *arguments)
         plain.update({key: statistics.median(times.pop(key)) for key in loops})
-        return times
+        return times, failures
 
-    timing.in_turns = with_plain_loops
+    timing.take_turns = with_plain_loops
     summary = etprof.profile(model, x, runs=200).summary
     print(*(100 * (summary[key] / value - 1) for key, value in plain.items()))
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etprof.analysis.metrics import OutputMetrics
-from etprof.capture.accuracy import Outputs
+from etprof.capture.outputs import Outputs
 
 
 def metrics(*samples, custom=None):

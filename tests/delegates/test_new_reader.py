@@ -4,33 +4,19 @@ import pytest
 import torch
 from dumps import dump_bytes, run_of
 from executorch.exir import to_edge_transform_and_lower
-from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
-from executorch.exir.backend.canonical_partitioners.all_node_partitioner import AllNodePartitioner
 from models import Lambda
+from toys.backend import ToyPartitioner
 from toys.reader import DELEGATE_ID, ToyReader
 
 import etprof
 from etprof import delegates
 
 
-def toy_backend():
-    """ExecuTorch finds a backend by its class's name, so there may be only one of that name."""
-
-    def preprocess(program, specs):
-        nodes = [node for node in program.graph.nodes if node.op == "call_function"]
-        return PreprocessResult(" ".join(str(n.meta["debug_handle"]) for n in nodes).encode())
-
-    known = {each.__name__: each for each in BackendDetails.__subclasses__()}
-    body = {"preprocess": staticmethod(preprocess)}
-    return known.get(DELEGATE_ID) or type(DELEGATE_ID, (BackendDetails,), body)
-
-
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
     exported = torch.export.export(Lambda(lambda m, x: x.sin().cos().tanh()), (torch.ones(4),))
-    backend = toy_backend()
-    partitioner = AllNodePartitioner(backend.__name__, [])
+    partitioner = ToyPartitioner()
     edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], generate_etrecord=True)
     program = edge.to_executorch()
     (folder / "pte").write_bytes(program.buffer)

@@ -7,13 +7,15 @@ from models import Lambda
 
 import etprof
 from etprof import EtprofError
-from etprof.capture.devices.runtime import Runtime
+from etprof.capture.devices import local
+from etprof.capture.devices.session import Runnable
 from etprof.delegates import programs
 
 
 def outputs(path, inputs, ptd=None, method=None):
-    with Runtime(path, programs.read(path, method), 1, ptd) as runtime:
-        return runtime.run(inputs)
+    runnable = Runnable(path, programs.read(path, method), ptd)
+    with local.ThisMachine().open(runnable, threads=1) as session:
+        return session.outputs([runnable.call(inputs)])[0]
 
 
 def ones(path, method=None):
