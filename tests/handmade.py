@@ -19,7 +19,6 @@ from etprof.records.measurement import (
 )
 from etprof.records.program import (
     PORTABLE,
-    XNNPACK,
     Instruction,
     Method,
     PlannedTensor,
@@ -62,7 +61,9 @@ def chain(modules=MODULES, title="Net"):
             Call(call, module, op, f"n{index}", tuple(ids[index - 1 : index]), **described)
         )
         portable = op == "layer_norm"
-        name, backend = ("aten::layer_norm", PORTABLE) if portable else ("XnnpackBackend", XNNPACK)
+        name, backend = (
+            ("aten::layer_norm", PORTABLE) if portable else ("XnnpackBackend", "xnnpack")
+        )
         instructions.append(Instruction(name, backend, writes=(1,)))
         events.append(Event(index, f"Kernel {op} #{index}", runs(time), start, call))
         eager.append(EagerOp(f"aten::{op}", module, call, runs(2 * time), 2 * (start - 0.5)))

@@ -5,7 +5,7 @@ import time
 
 
 def linear(width, log, gate):
-    """Appends its width and its process to `log`. All calls but the first wait while the file `gate` exists."""
+    """Logs its width and its process. All calls but the first wait while `gate` exists."""
     import torch
 
     first = not log.read_text()

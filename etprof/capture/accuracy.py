@@ -45,11 +45,14 @@ def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
             stack.close()
 
         outputs = Outputs(plan.metrics)
-        probing = Probing(subject, built, plan, stack)
+        can_probe = built.probed and (built.graphs or built.lowering)
+        probing = Probing(subject, built, plan, stack) if can_probe else None
         for batch, actual in shipped:
             outputs.add(subject.outputs(batch), actual, batch.label)
-            probing.add(batch, actual)
-    return probing.finish(built.with_fields(outputs=outputs.result()))
+            if probing:
+                probing.add(batch, actual)
+    built = built.with_fields(outputs=outputs.result())
+    return probing.finish(built) if probing else built
 
 
 def _run_samples(

@@ -2,12 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from concurrent.futures import Executor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import signature
 from typing import Any
 
 from filelock import FileLock
@@ -53,24 +52,24 @@ class Job:
         with turn:
             with stage("Making the model", _MODEL_ADVICE):
                 source = self.source() if _is_maker(self.source) else self.source
-                arguments = {**self.options, **_read_model(source, profile)}
+                arguments = {**self.options, **_read_model(source)}
             if isinstance(self.recipe, Recipe) and self.recipe.backend is not None:
                 arguments.pop("backend", None)
             return profile(**arguments, recipe=self.recipe)
 
 
-def list_jobs(
-    models: Any, recipes: Any, options: Mapping[str, Any], profile: Callable[..., Any]
-) -> list[Job]:
-    """Arguments that `profile` would refuse in every job are refused now."""
+def list_jobs(models: Any, recipes: Any, options: Mapping[str, Any], known: Set[str]) -> list[Job]:
+    """What would fail in every job is refused now. `known` are the arguments that may be given."""
     if not isinstance(models, Mapping):
         raise EtprofError(_READING, f"models is a {type(models).__name__}", "a mapping from names")
     variants.check_names(models, "models", _MODEL_ADVICE)
     timing.check_counts(options.get("runs"), options.get("threads"))
-    _check_names(options, profile)
-    at_hand = [_read_model(each, profile) for each in models.values() if not _is_maker(each)]
+    at_hand = [_read_model(each) for each in models.values() if not _is_maker(each)]
     for arguments in (options, *at_hand):
         for name, value in arguments.items():
+            if name not in known:
+                advice = f"one of {', '.join(sorted(known))}"
+                raise EtprofError(_READING, f"a sweep has no argument {name!r}", advice)
             if isinstance(value, Iterator):
                 cause = f"{name} can be read only once, and a sweep reads it for each recipe"
                 raise EtprofError(_READING, cause, "a list or a DataLoader")
@@ -86,23 +85,14 @@ def _is_maker(source: Any) -> bool:
     return callable(source) and not hasattr(source, "forward")
 
 
-def _read_model(source: Any, profile: Callable[..., Any]) -> dict[str, Any]:
+def _read_model(source: Any) -> dict[str, Any]:
     if isinstance(source, tuple | list) and len(source) in (2, 3):
         return dict(zip(("model", "args", "kwargs"), source))
     if not isinstance(source, Mapping) or "model" not in source:
         raise EtprofError(
             _READING, f"a model was given as a {type(source).__name__}", _MODEL_ADVICE
         )
-    _check_names(source, profile)
     return dict(source)
-
-
-def _check_names(arguments: Mapping[str, Any], profile: Callable[..., Any]) -> None:
-    known = signature(profile).parameters.keys() - {"recipe", "out"}
-    for name in arguments:
-        if name not in known:
-            advice = f"one of {', '.join(sorted(known))}"
-            raise EtprofError(_READING, f"a sweep has no argument {name!r}", advice)
 
 
 def choose_executor(executor: Any) -> Executor | None:

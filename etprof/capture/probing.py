@@ -27,15 +27,13 @@ class Probing:
     """Gathers per-layer errors, sample by sample. The probe runs until `stack` closes."""
 
     def __init__(self, subject: Subject, built: Built, plan: Plan, stack: ExitStack) -> None:
-        self._is_wanted = built.probed and bool(built.graphs or built.lowering)
         self._failure = ""  # why its tensors cannot be trusted
         self._is_identical = True
-        if self._is_wanted:
-            try:
-                with stage("Building the probe", ""):
-                    self._start(subject, built, plan, stack)
-            except EtprofError as error:
-                self._fail(error)
+        try:
+            with stage("Building the probe", ""):
+                self._start(subject, built, plan, stack)
+        except EtprofError as error:
+            self._fail(error)
 
     def _start(self, subject: Subject, built: Built, plan: Plan, stack: ExitStack) -> None:
         graphs = built.graphs or rebuild.lower_again(subject, built)
@@ -59,7 +57,7 @@ class Probing:
 
     def add(self, batch: Batch, shipped: list[Any]) -> None:
         """`shipped` are the shipped program's outputs for `batch`."""
-        if self._failure or not self._is_wanted:
+        if self._failure:
             return
         try:
             with stage("Comparing the layers", ""):
@@ -72,9 +70,10 @@ class Probing:
 
     def _check_agreement(self, shipped: list[Any], tapped: list[Any]) -> None:
         for ours, theirs in zip(shipped, tapped):
+            if not isinstance(ours, np.ndarray):
+                continue
             difference = Noise()
-            if isinstance(ours, np.ndarray):
-                difference.add(ours, theirs)
+            difference.add(ours, theirs)
             if difference.noise:
                 self._is_identical = False
             if difference.sqnr_db < _SAME_DB:
@@ -89,8 +88,6 @@ class Probing:
 
     def finish(self, built: Built) -> Built:
         """`built` with the per-layer errors, or with a note on why there are none."""
-        if not self._is_wanted:
-            return built
         if not self._failure:
             built = built.with_fields(quantization=self._ranges.result())
             return add_layer_errors(built, self._errors).with_facts(

@@ -44,10 +44,9 @@ def version(package: str) -> str | None:
 def check_pair() -> str:
     """The installed pair, in words. Raises, with the command that mends it, if they do not fit."""
     checking, executorch, torch = "Checking the install", version("executorch"), version("torch")
-    if not executorch:
-        raise EtprofError(checking, "executorch is not installed", INSTALL)
-    if not torch:
-        raise EtprofError(checking, "torch is not installed", INSTALL)
+    if not executorch or not torch:
+        missing = "torch" if executorch else "executorch"
+        raise EtprofError(checking, f"{missing} is not installed", INSTALL)
     needed = TORCH_FOR.get(_series(executorch))
     if needed is None:
         known = " and ".join(TORCH_FOR)

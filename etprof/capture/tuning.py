@@ -92,7 +92,8 @@ def tune(
 
         def confirm(kept: Kept) -> float:
             build_with(kept)
-            return _worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
+            measured = accuracy.add_errors(workload, builds[kept], plan)
+            return Tables(measured.measurement).summary["sqnr_db"]
 
         chosen, trials = ((), []) if target_db is None else _choose(search, target_db, confirm)
         if out is not None or chosen not in builds:
@@ -133,10 +134,6 @@ def _choose(
         shortfall = target_db - reached[kept]
         aim = max(aim, trials[-1].simulated_sqnr_db) + shortfall + _MARGIN_DB
     return max(reached, key=reached.__getitem__), list(dict.fromkeys(trials))
-
-
-def _worst_sqnr_db(built: Built) -> float:
-    return min((each.metrics["sqnr_db"] for each in built.measurement.outputs), default=math.inf)
 
 
 def _add_results(trial: Trial, result: Built | EtprofError | None, chosen: Kept) -> Trial:

@@ -18,11 +18,9 @@ class Machine:
     """What ran a program, or what an estimate is for."""
 
     processor: str  # the CPU or the NPU
-    address: str = ""  # as given in `device=`; "" for this machine
     system: str = ""  # as in "Linux aarch64"
     cores: int | None = None
     threads: int | None = None  # that the runtime was given
-    emulated: bool = False  # then its times are the emulator's, and say nothing of the processor
 
 
 @dataclass(frozen=True)
@@ -117,13 +115,14 @@ class PeakTensor:
     """A tensor that is in an NPU's SRAM when that is fullest."""
 
     call: str  # the call that made it, where that is known
-    role: str  # the "output" of that call, "transposed" for it or "inner"; the partition's "input"; or "weights"
+    # The "output" of that call, "transposed" for it, or "inner"; the NPU's "input"; or "weights".
+    role: str
     bytes: int
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The simulated output SQNR with only `module` quantized, and with all but `module` quantized."""
+    """The simulated output SQNR with only `module` quantized, and with all but it quantized."""
 
     module: str
     alone_sqnr_db: float
@@ -154,9 +153,8 @@ class Measurement:
     trace: Trace | None = None
     board: Trace | None = None  # a device's dump, beside an estimate
     peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
-    timings: dict[str, Samples] = field(
-        default_factory=dict
-    )  # untraced runs in ms: "et", "torch" and baselines
+    # Untraced runs in ms: "et", "torch" and any baselines.
+    timings: dict[str, Samples] = field(default_factory=dict)
     eager: tuple[EagerOp, ...] = ()
     errors: tuple[LayerError, ...] = ()
     outputs: tuple[Output, ...] = ()

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 PORTABLE = "portable"
-XNNPACK = "xnnpack"
 
 
 @dataclass(frozen=True)

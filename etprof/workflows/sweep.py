@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,8 @@ def sweep(
     Example:
         >>> etprof.sweep({"small": (small, x), "large": (large, x)}, out="sweep", runs=30).table
     """
-    planned = jobs.list_jobs(models, recipes, options, profile)
+    known = signature(profile).parameters.keys() - {"recipe", "out"}
+    planned = jobs.list_jobs(models, recipes, options, known)
     executor = jobs.choose_executor(executor)
     with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
         folder = Path(out).expanduser()

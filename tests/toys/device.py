@@ -39,7 +39,7 @@ class ToySession:
         times["DELEGATE_CALL"] = total
         events = [Event(0, name, (ms,) * self.traced_runs) for name, ms in times.items()]
         totals = (total + 0.5,) * self.traced_runs
-        return [Recording(Trace(tuple(events), totals, machine=Machine("Toy CPU", "toy://box")))]
+        return [Recording(Trace(tuple(events), totals, machine=Machine("Toy CPU")))]
 
 
 class ToyConnection:

@@ -22,7 +22,7 @@ _FALLBACK_FIXES = {
     "scaled_dot_product_attention": (
         "Write the attention out as matmul and softmax; for a transformers model, load it with "
         "attn_implementation='eager'."
-    ),
+    )
 }
 
 

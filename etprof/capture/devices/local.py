@@ -5,7 +5,7 @@ import platform
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from etprof.capture import toolchain
 from etprof.capture.devices import worker
@@ -68,7 +68,7 @@ def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
     libraries = []
     if with_torch and "torch" in sys.modules:
         libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
-    process = _take_spare() or _launch(threads)
+    process = _take_spare() or launch_worker(threads)
     try:
         advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
         request = "start", threads, with_torch, libraries
@@ -80,12 +80,7 @@ def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
             process.close()
 
 
-def start_worker(threads: int) -> AbstractContextManager[WorkerProcess]:
-    """A worker with no runtime in it, for a simulator."""
-    return closing(_launch(threads))
-
-
-def _launch(threads: int) -> WorkerProcess:
+def launch_worker(threads: int) -> WorkerProcess:
     command = [sys.executable, "-P", "-W", "ignore", worker.__file__]
     return WorkerProcess(command, {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)})
 

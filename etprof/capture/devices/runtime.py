@@ -36,20 +36,17 @@ class RuntimeSession:
     def __init__(self, runtime: Runtime, runnable: Runnable) -> None:
         self._worker, self._machine, self._runnable = runtime.worker, runtime.machine, runnable
         self._methods = {method.name: method for method in runnable.program.methods}
-        self._has_run = False
         # For each block of the dump, its step; None for a warm-up or a run that failed.
         self._traced_steps: list[int | None] = []
         _check_runnable(runnable, runtime)
         self._load(traced=False)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
-        if self._has_run and self._keeps_state(scenario):
+        if self._keeps_state(scenario):
             self._load(traced=False)
-        self._has_run = True
         return self._worker.call(_RUNNING, _RUN_ADVICE, "run", self._check(scenario))
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
-        self._has_run = True
         attempts = self._repeat(scenario, runs, traced=False)
         _warm_up, *timed = [attempt for attempt in attempts if len(attempt) == len(scenario)]
         return [list(step) for step in zip(*timed)]

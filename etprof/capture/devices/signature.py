@@ -22,7 +22,10 @@ def check_inputs(inputs: Sequence[Any], method: Method) -> list[Input]:
     checked = []
     for number, (given, stated) in enumerate(zip(inputs, method.inputs)):
         if not _fits(given, stated):
-            cause = f"input {number} is {_describe(given)}, and the program takes {stated}"
+            got = repr(given)
+            if isinstance(given, np.ndarray):
+                got = f"{given.dtype}{list(given.shape)}"
+            cause = f"input {number} is {got}, and the program takes {stated}"
             raise EtprofError("Reading the inputs", cause, advice)
         if stated.dtype == "float16":
             given = given.astype("float16")
@@ -37,10 +40,6 @@ def _add_frozen_scalars(inputs: Sequence[Any], method: Method) -> Sequence[Any]:
         return inputs
     given = iter(inputs)
     return [value.frozen if value.shape is None else next(given) for value in method.inputs]
-
-
-def _describe(given: Any) -> str:
-    return f"{given.dtype}{list(given.shape)}" if isinstance(given, np.ndarray) else repr(given)
 
 
 def _fits(given: Any, stated: Value) -> bool:

@@ -18,7 +18,7 @@ from etprof.capture.recipes import fp16, int4, pt2e
 from etprof.capture.recipes.blueprint import Blueprint
 from etprof.capture.recipes.pt2e import calibrated, calibrates, quantizer_of
 from etprof.errors import EtprofError, stage
-from etprof.records.recipe import Recipe, inside
+from etprof.records.recipe import DEFAULT_BACKEND, Recipe, inside
 
 __all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
 
@@ -28,7 +28,6 @@ RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
     **dict.fromkeys(pt2e.SCHEMES, pt2e.apply),
     "8da4w": int4.apply,
 }
-DEFAULT_BACKEND = "xnnpack"
 _OPTIONS = ("channels_last", "group_size")  # a backend adds its own
 _STAGE = "Choosing the recipe"
 

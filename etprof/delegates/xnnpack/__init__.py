@@ -8,7 +8,7 @@ from etprof.delegates.xnnpack import alignment, names
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import Event
-from etprof.records.program import XNNPACK, DelegateNode, Instruction
+from etprof.records.program import DelegateNode, Instruction
 
 _MISFIT = "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
 _FLOAT_WEIGHTS = (
@@ -18,7 +18,7 @@ _FLOAT_WEIGHTS = (
 
 
 class XnnpackReader(DelegateReader):
-    backend = XNNPACK
+    backend = "xnnpack"
     title = "XNNPACK"
     tick_ms = 0.001
     makes_up_starts = True
@@ -37,7 +37,9 @@ class XnnpackReader(DelegateReader):
     def kernels(self, partition: Partition) -> list[Kernel]:
         """Tie a kernel to a call only if every node that it may be means the same."""
         nodes, events = partition.instruction.nodes, partition.events
-        kernels = [Kernel(event, event.name, names.family(event.name), XNNPACK) for event in events]
+        kernels = [
+            Kernel(event, event.name, names.family(event.name), self.backend) for event in events
+        ]
         if not nodes:
             return kernels
         candidates = alignment.align([event.name for event in events], nodes)

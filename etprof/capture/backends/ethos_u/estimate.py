@@ -11,7 +11,15 @@ from etprof.capture.backends.ethos_u.tosa_tensors import PERMUTES, Owner, owners
 from etprof.capture.backends.ethos_u.vela import Operation, Report
 from etprof.formats.etdump import OPERATOR
 from etprof.records.graph import Call
-from etprof.records.measurement import ESTIMATE, Event, Fact, Measurement, PeakTensor, Trace
+from etprof.records.measurement import (
+    ESTIMATE,
+    Event,
+    Fact,
+    Machine,
+    Measurement,
+    PeakTensor,
+    Trace,
+)
 from etprof.records.program import Method
 
 
@@ -33,7 +41,9 @@ class Npu:
     sram_budget: int | None = None
 
 
-def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Npu) -> Measurement:
+def add_estimate(
+    measurement: Measurement, partitions: Sequence[Partition], npu: Npu
+) -> Measurement:
     """`measurement` with Vela's figures. `partitions` are in run order."""
     method, program = measurement.method, measurement.program
     assert method and program
@@ -77,9 +87,10 @@ def estimated(measurement: Measurement, partitions: Sequence[Partition], npu: Np
         "ram_bytes": ram_bytes,
         "compression_ratio": compression,
     }
+    trace = Trace(tuple(events), (cycles,), "cycles", ESTIMATE, clock_hz, name=npu.compiler)
     return replace(
         measurement,
-        trace=Trace(tuple(events), (cycles,), "cycles", ESTIMATE, clock_hz, name=npu.compiler),
+        trace=replace(trace, machine=Machine(npu.name)),
         peak_tensors=peak_tensors,
         facts=measurement.facts | {name: fact for name, fact in facts.items() if fact is not None},
         notes=(*measurement.notes, *notes),

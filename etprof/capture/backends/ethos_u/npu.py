@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -19,7 +19,7 @@ from etprof.capture.backends.ethos_u import compiler, estimate, reference
 from etprof.capture.devices import local
 from etprof.capture.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
-from etprof.records.measurement import Machine, Measurement
+from etprof.records.measurement import Measurement
 
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
@@ -97,7 +97,7 @@ class _Simulator:
 
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Runner]:
-        with local.start_worker(threads) as worker:
+        with closing(local.launch_worker(threads)) as worker:
             yield reference.ReferenceRunner(self.partitioned, worker)
 
     def estimate(self, measurement: Measurement) -> Measurement:
@@ -106,11 +106,7 @@ class _Simulator:
             for each in self.partitioned.partitions.values()
             if each.report
         ]
-        measurement = estimate.estimated(measurement, partitions, self.npu)
-        assert measurement.trace
-        return replace(
-            measurement, trace=replace(measurement.trace, machine=Machine(self.npu.name))
-        )
+        return estimate.add_estimate(measurement, partitions, self.npu)
 
 
 def _use_integer_io(manager: Any) -> Any:

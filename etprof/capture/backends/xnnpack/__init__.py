@@ -17,11 +17,11 @@ from etprof.records.recipe import Recipe
 class GivenPartitioners(Backend):
     """The user's own partitioners, or none. They get no shortcut."""
 
-    def __init__(self, partitioners: list[Any]) -> None:
+    def __init__(self, *partitioners: Any) -> None:
         self._partitioners = partitioners
 
     def partitioners(self) -> list[Any]:
-        return self._partitioners
+        return list(self._partitioners)
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -67,12 +67,12 @@ class Xnnpack(GivenPartitioners):
 
 def backend(recipe: Recipe) -> Backend:
     if recipe.backend == "xnnpack":
-        return Xnnpack([])
+        return Xnnpack()
     if recipe.backend == PORTABLE:
-        return GivenPartitioners([])
+        return GivenPartitioners()
     given = list(recipe.backend) if isinstance(recipe.backend, list | tuple) else [recipe.backend]
     if any(isinstance(each, str | type) or not hasattr(each, "partition") for each in given):
         cause = f"{recipe.backend!r} is not a list of partitioners"
         advice = "a backend's name, or a list of Partitioner objects"
         raise EtprofError("Choosing the backend", cause, advice)
-    return GivenPartitioners(given)
+    return GivenPartitioners(*given)
