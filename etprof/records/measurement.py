@@ -18,8 +18,6 @@ class Machine:
     """What ran a program, or what an estimate is for."""
 
     processor: str  # the CPU or the NPU
-    system: str = ""  # as in "Linux aarch64"
-    cores: int | None = None
     threads: int | None = None  # that the runtime was given
 
 

@@ -1,7 +1,6 @@
 """This machine. The runtime is in a worker process, so that an abort spares the notebook."""
 
 import os
-import platform
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -51,8 +50,7 @@ class ThisMachine:
 
 
 def describe(threads: int) -> Machine:
-    system = f"{platform.system()} {platform.machine()}"
-    return Machine(toolchain.cpu(), system=system, cores=os.cpu_count(), threads=threads)
+    return Machine(toolchain.cpu(), threads)
 
 
 def _needs_torch(method: Method) -> bool:
