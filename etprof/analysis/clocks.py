@@ -3,12 +3,18 @@
 A new kind of device needs a case here, and nowhere else in the analysis.
 """
 
+import re
 from collections.abc import Hashable
 
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
 
 _MACHINE = ("cpu", "cores", "os", "threads")
 _SOFTWARE = ("executorch", "torch", "torchao")
+# What `platform` and an Arm kernel say of a processor that they have no name for.
+_ARCHITECTURE = re.compile(
+    r"|none|unknown|(aarch|arm|amd|x86|i\d86|riscv|ppc|powerpc|s390)\w*( processor rev .*)?",
+    re.IGNORECASE,
+)
 
 
 def origin(measurement: Measurement) -> str:
@@ -33,7 +39,16 @@ def clock(measurement: Measurement) -> Hashable:
         return ESTIMATE, trace.name, trace.clock_hz, measurement.recipe.backend
     if trace and trace.origin == DEVICE:
         return DEVICE, trace.unit, trace.clock_hz
-    return origin(measurement), *map(measurement.environment.get, _MACHINE)
+    machine = origin(measurement), *map(measurement.environment.get, _MACHINE)
+    if origin(measurement) == HOST and _is_unnamed(measurement):
+        # Only what was timed in turns is known to be from one machine, and it shares these.
+        timings = measurement.timings
+        return machine, timings.get("torch") or timings.get("et") or (trace and trace.totals)
+    return machine
+
+
+def _is_unnamed(measurement: Measurement) -> bool:
+    return bool(_ARCHITECTURE.fullmatch(str(measurement.environment.get("cpu")).strip()))
 
 
 def in_turns(one: Measurement, other: Measurement) -> bool:
@@ -45,6 +60,13 @@ def in_turns(one: Measurement, other: Measurement) -> bool:
 def machine_changes(old: Measurement, new: Measurement) -> str:
     """How the two machines differ, in words; "" if they do not."""
     return _changes(old, new, _MACHINE)
+
+
+def machine_doubt(old: Measurement, new: Measurement) -> str:
+    """Why two measurements with no `machine_changes` still have two clocks; else ""."""
+    if origin(old) == origin(new) == HOST and clock(old) != clock(new):
+        return "may come from different machines, since they do not name their processor"
+    return ""
 
 
 def software_changes(old: Measurement, new: Measurement) -> str:

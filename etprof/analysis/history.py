@@ -4,17 +4,23 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from etprof.analysis.check.changes import Changes
+from etprof.analysis.check.changes import FAILED, Changes
 from etprof.analysis.check.slowdown import run_level
-from etprof.analysis.comparison import variants
 from etprof.analysis.layers import NAN, Cells, scales
+from etprof.analysis.series import series_names
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
-from etprof.records.measurement import DEVICE, ESTIMATE
+from etprof.records.measurement import ESTIMATE
 
 # What counts as a move: percent, or dB. Time has the check's allowance for noise on top.
-STEPS = {"et_ms": 10.0, "et_cycles": 1.0, "sqnr_db": 0.5, "pte_bytes": 1.0, "arena_bytes": 1.0}
-_SOURCES = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}
+STEPS = {
+    "et_ms": 10.0,
+    "et_cycles": 1.0,
+    "sqnr_db": 0.5,
+    "pte_bytes": 1.0,
+    "arena_bytes": 1.0,
+    "sram_peak_bytes": 1.0,
+}
 
 
 def history_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
@@ -23,16 +29,17 @@ def history_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     Each is held against the one before it in its series: one model, built one way.
     """
     dates = {file: _date(profile) for file, profile in sorted(profiles.items())}
+    files = pd.Series(dates).sort_values(kind="stable").index  # those with no date come last
     last: dict[str, Tables] = {}
     rows = []
-    for file in pd.Series(dates).sort_values(kind="stable").index:  # those with no date come last
+    for file, series in zip(files, series_names(profiles[file] for file in files)):
         profile = profiles[file]
-        series, commit = _series(profile), profile.environment.get("commit") or ""
+        commit = profile.environment.get("commit") or ""
         row = {
             "series": series,
             "label": str(profile.environment.get("label") or commit or file.removesuffix(".json")),
             "date": dates[file],
-            **{figure: profile.summary[figure] for figure in STEPS},
+            **{figure: profile.summary.get(figure, NAN) for figure in STEPS},
             "p10_ms": _judged_ms(profile),
             **_moves(profile, last.get(series, profile)),
             "times": profile.origin,
@@ -56,13 +63,6 @@ def _judged_ms(profile: Tables) -> float:
     return scale * run_level(profile).value or NAN
 
 
-def _series(profile: Tables) -> str:
-    recipe, name = profile.measurement.recipe, profile.title
-    if recipe.base:
-        name += f" · {variants.name_of(recipe)}"
-    return name + _SOURCES.get(profile.origin, "")
-
-
 def _moves(new: Tables, old: Tables) -> Cells:
     """Which figures moved, and in which layers. The first of a series is its own `old`."""
     other_machine = old.clock != new.clock
@@ -74,10 +74,10 @@ def _moves(new: Tables, old: Tables) -> Cells:
             continue
         for direction, changes in directions.items():
             try:
-                change = changes.of(figure)
+                change = changes.of(figure, STEPS[figure])
             except EtprofError:  # one of the two lacks this figure
                 break
-            if change.exceeds(STEPS[figure]):
+            if change.outcome(STEPS[figure]) == FAILED:
                 moved[direction].append(figure)
                 moved["layers"] += [layer for layer, part in change.layers.items() if part > 0][:1]
                 break

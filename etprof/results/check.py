@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis.check.changes import Change
+from etprof.analysis.check.changes import PASSED, UNDECIDED, Change
 
 _COLUMNS = ["baseline", "new", "change", "noise"]
 
@@ -13,12 +13,14 @@ _COLUMNS = ["baseline", "new", "change", "noise"]
 class CheckResult:
     """True if every limit held. Its text says what changed, and in which layers.
 
-    `passed` is that truth as a bool, and `notes` says what makes the result less sure.
+    `passed` is that truth as a bool. `undecided` is true if no limit was exceeded, but the times
+    are too noisy to tell; that is no pass. `notes` says what makes the result less sure.
     """
 
     def __init__(self, judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> None:
-        self._judged = sorted(judged, key=lambda pair: not Change.exceeds(*pair))  # failures first
-        self.passed = not any(change.exceeds(limit) for change, limit in judged)
+        self._judged = sorted(judged, key=lambda pair: -Change.outcome(*pair))  # failures first
+        worst = max(change.outcome(limit) for change, limit in judged)
+        self.passed, self.undecided = worst == PASSED, worst == UNDECIDED
         self.notes = [*notes, *(change.remark for change, _ in judged if change.remark)]
 
     @cached_property
@@ -30,7 +32,7 @@ class CheckResult:
         rows = []
         for change, limit in self._judged:
             row = {column: getattr(change, column) for column in _COLUMNS}
-            rows.append(row | {"limit": limit, "passed": not change.exceeds(limit)})
+            rows.append(row | {"limit": limit, "passed": change.outcome(limit) == PASSED})
         figures = [change.figure for change, _ in self._judged]
         return pd.DataFrame(rows, pd.Index(figures, name="figure"))
 

@@ -54,5 +54,5 @@ def check(
         if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:
             raise EtprofError("Reading the arguments", f"{name} is {limit!r}", "a number from 0")
     changes = Changes(profile_of(new), profile_of(baseline))
-    judged = [(changes.of(FIGURES[name]), float(limit)) for name, limit in limits.items()]
+    judged = [(changes.of(FIGURES[name], limit), float(limit)) for name, limit in limits.items()]
     return CheckResult(judged, changes.notes())

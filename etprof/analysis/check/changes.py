@@ -1,13 +1,14 @@
 """How each figure changed from a baseline, and in which layers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
 
 from etprof.analysis import clocks
-from etprof.analysis.check.slowdown import run_level, slowdown
+from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
+from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
@@ -32,6 +33,9 @@ _ADVICE = {
 _ORIGINS = {HOST: "the host", DEVICE: "a device's dump", ESTIMATE: "an estimate"}
 _EXACT_DB = 100.0  # above this only float32's rounding is left, and it differs between CPUs
 _NAMED_DB = 1.0
+_BLIND_PCT = 100  # noise that could hide this much beyond the limit lets nothing pass
+
+PASSED, UNDECIDED, FAILED = range(3)  # from best to worst
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,28 @@ class Change:
     layers: dict[str, float] = field(default_factory=dict)  # each one's part in it, worst first
     remark: str = ""
     drift: float = math.nan  # of the machine, if it is known and so allowed for
+    same_runs: bool = False  # a profile was held against itself
 
-    def exceeds(self, limit: float) -> bool:
-        return self.change - self.noise > limit
+    def outcome(self, limit: float) -> int:
+        """PASSED, FAILED, or UNDECIDED where the noise allows neither."""
+        if self.change - self.noise > limit:
+            return FAILED
+        if self.change > limit + 100 * FLOOR:
+            return UNDECIDED
+        if self.change + self.noise > limit + _BLIND_PCT and not self.same_runs:
+            return UNDECIDED
+        return PASSED
 
 
 class Changes:
     def __init__(self, new: Tables, old: Tables) -> None:
         self._new, self._old = new, old
 
-    def of(self, figure: str) -> Change:
-        """Raises if the two profiles cannot answer: a check that cannot look must not pass."""
+    def of(self, figure: str, limit: float) -> Change:
+        """The reading that fares worst against `limit`.
+
+        Raises if the two profiles cannot answer: a check that cannot look must not pass.
+        """
         if figure in ("et_ms", "et_cycles"):
             self._check_origins()
         key = figure
@@ -72,7 +87,8 @@ class Changes:
                 )
 
         if figure == "et_ms":
-            return self._time(key, was, now)
+            readings = self._time(key, was, now)
+            return max(readings, key=lambda each: (each.outcome(limit), each.change - each.noise))
         if figure == "sqnr_db":
             return self._sqnr(was, now)
         if figure == "et_cycles":
@@ -92,15 +108,15 @@ class Changes:
     def _check_clocks(self) -> None:
         old, new = self._old, self._new
         if new.origin == ESTIMATE:
-            raise _refusal("the times are estimates, not measurements", "max_cycles_growth")
+            raise _refusal("the times are estimates, not measurements", "max_cycles_growth=")
         if old.origin == new.origin == DEVICE and old.clock != new.clock:
             raise _refusal(
-                "the two dumps differ in unit or clock", "the same time_unit and clock_hz"
+                "the two dumps differ in unit or clock", "the same time_unit= and clock_hz="
             )
         if old.origin and new.origin and old.untraced != new.untraced:
             raise _refusal("only one of the two has untraced times", "etprof.profile for both")
 
-    def _time(self, key: str, was: float, now: float) -> Change:
+    def _time(self, key: str, was: float, now: float) -> list[Change]:
         if not run_level(self._old).value:
             raise _refusal("the baseline's runs took no time", _ADVICE["et_ms"])
         found = slowdown(self._new, self._old)
@@ -115,7 +131,12 @@ class Changes:
                 "that did not change."
             )
         layers = _worst_first(found.layers)
-        return Change(key, was, now, found.pct, found.noise_pct, layers, remark, found.drift)
+        same_runs = run_level(self._old) == run_level(self._new)
+        change = Change(key, was, now, 0, 0, layers, remark, found.drift, same_runs)
+        return [
+            replace(change, change=100 * reading.value, noise=100 * reading.noise)
+            for reading in found.readings
+        ]
 
     def _sqnr(self, was: float, now: float) -> Change:
         """The output that fell most, which need not be the worst one."""
@@ -166,6 +187,15 @@ class Changes:
             found.append(
                 f"The profiles come from different machines or thread counts ({machines}), so a "
                 "verdict on time is rough. Profile the baseline on the same machine."
+            )
+        elif HOST in (old.origin, new.origin) and (
+            doubt := clocks.machine_doubt(old.measurement, new.measurement)
+        ):
+            found.append(f"The profiles {doubt}, so a verdict on time is rough.")
+        if matching.is_ambiguous(old.measurement.calls, new.measurement.calls):
+            found.append(
+                "A layer was added or removed among others of the same shape and size, so the one "
+                "that is named may be any of them."
             )
         if versions := clocks.software_changes(old.measurement, new.measurement):
             found.append(f"The versions differ ({versions}).")

@@ -13,7 +13,7 @@ import numpy as np
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
 
-_FLOOR = 0.02  # no two runs are trusted to agree better than this
+FLOOR = 0.02  # no two runs are trusted to agree better than this
 _FEW = 5  # with fewer samples their spread says nothing
 _FEW_NOISE = 0.25
 _TICK_MS = 0.001  # a delegate may count whole microseconds
@@ -48,7 +48,7 @@ class Level:
         return Level(self.value / machine - was.value, math.hypot(self.noise / machine, was.noise))
 
     def share_of(self, whole: float) -> "Level":
-        return Level(self.value / whole, _FLOOR + self.noise / whole)
+        return Level(self.value / whole, FLOOR + self.noise / whole)
 
 
 Levels = Mapping[str, Level]  # by merged layer; one that is not there takes no time
@@ -56,12 +56,9 @@ Levels = Mapping[str, Level]  # by merged layer; one that is not there takes no 
 
 @dataclass(frozen=True)
 class Slowdown:
-    """In percent of the baseline's time."""
-
-    pct: float
-    noise_pct: float
+    readings: list[Level]  # as shares of the baseline's time; the first is of the whole run
     drift: float  # PyTorch's time for unchanged work, new over old; NaN where nothing tells
-    layers: dict[str, float]  # what each layer that moved adds
+    layers: dict[str, float]  # what each layer that moved adds, in percent
 
 
 def run_level(tables: Tables) -> Level:
@@ -73,11 +70,17 @@ def run_level(tables: Tables) -> Level:
 
 
 def slowdown(new: Tables, old: Tables) -> Slowdown:
-    """The surer of two readings: the whole run against PyTorch, and layers against each other."""
-    merged = groups([old, new])
-    before, after = _work(old, merged), _work(new, merged)
+    """Two readings: the whole run against PyTorch, and the layers against each other."""
+    old_rows, new_rows = groups([old, new]).row_of
+    before, after = _work(old, old_rows), _work(new, new_rows)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
-    drift = _drift(new, old, merged, unchanged, before == after) if new.untraced else math.nan
+    drift = math.nan
+    if new.untraced:
+        # A layer that grew slows PyTorch too, so its total speaks only for an unchanged model.
+        drift = _whole_drift(new, old) if before == after else math.nan
+        if math.isnan(drift):
+            eager = _eager_levels(new, new_rows), _eager_levels(old, old_rows)
+            drift = _common_ratio(*eager, unchanged)
     # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown,
     # but never make one.
     slowest, fastest = (1.0, 1.0) if math.isnan(drift) else (max(drift, 1), min(drift, 1))
@@ -86,7 +89,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     readings = [run_level(new).since(was, slowest).share_of(was.value)]
     moved = {}
     if old.measurement.trace and new.traced and before and after:
-        olds, news = _kernel_levels(old, merged), _kernel_levels(new, merged)
+        olds, news = _kernel_levels(old, old_rows), _kernel_levels(new, new_rows)
         total = Level.of(old.measurement.trace.totals).value or math.inf
         machine, common = 1.0, _common_ratio(news, olds, unchanged)
         if not math.isnan(common):
@@ -96,26 +99,20 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
             least = max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value)
             if abs(change.value) - change.noise > least:
                 moved[layer] = 100 * change.value / total
-    surest = max(readings, key=lambda reading: reading.value - reading.noise)
-    return Slowdown(100 * surest.value, 100 * surest.noise, drift, moved)
+    return Slowdown(readings, drift, moved)
 
 
 def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
     """By merged layer, a value that is equal where two models compute the same."""
     found: dict[str, list[object]] = defaultdict(list)
     for call in tables.measurement.calls:
-        found[merged[call.id]].append((call.id, call.shape, call.macs if call.macs > 0 else 0))
+        found[merged[call.id]].append((call.op, call.shape, call.macs if call.macs > 0 else 0))
     return dict(found)
 
 
-def _drift(
-    new: Tables, old: Tables, merged: Mapping[str, str], unchanged: list[str], same_model: bool
-) -> float:
-    """A layer that grew slows PyTorch too, so its total speaks only for an unchanged model."""
+def _whole_drift(new: Tables, old: Tables) -> float:
     was, now = (Level.of(each.measurement.timings.get("torch", ())).value for each in (old, new))
-    if same_model and was and now:
-        return now / was
-    return _common_ratio(_eager_levels(new, merged), _eager_levels(old, merged), unchanged)
+    return now / was if was and now else math.nan
 
 
 def _eager_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:

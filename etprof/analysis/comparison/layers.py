@@ -1,14 +1,17 @@
 """Per-layer differences between profiles.
 
-Variants fuse differently, so rows that share a call in any of them are merged.
+Variants fuse differently, so rows that share a call in any of them are merged. Where a model was
+edited, its layers go by their ids in the last profile.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 
+from etprof.analysis.comparison.matching import common_ids
 from etprof.analysis.layers import NAN, Cells, frame, total
 from etprof.analysis.rollups import NO_MODULE
 from etprof.analysis.tables import Tables
@@ -24,46 +27,75 @@ _BLANK = {
 _ABSENT = {"kind": "absent"}
 
 
-def groups(profiles: Iterable[Tables]) -> dict[str, str]:
-    """For each id of a call or a row, in graph order, the id of its merged row."""
+@dataclass(frozen=True)
+class Groups:
+    """The rows that several profiles have in common."""
+
+    members: dict[str, list[str]]  # by merged row, in graph order, the other calls in it
+    row_of: list[dict[str, str]]  # for each profile, the merged row of its calls and its own rows
+    leads: dict[str, Call]  # the call that a merged row is named for
+
+
+def groups(profiles: Sequence[Tables]) -> Groups:
     from networkx.utils import UnionFind
 
-    sets = UnionFind()
+    renamed = common_ids([tables.measurement.calls for tables in profiles])
+    sets, followers = UnionFind(), set()
     calls: dict[str, Call] = {}
-    followers, loose = set(), {}
-    for tables in profiles:
-        calls |= tables.calls
+    for tables, ids in zip(profiles, renamed):
+        calls |= {ids[call.id]: call for call in tables.measurement.calls}
         for row in tables.layers.itertuples():
-            if row.kind in NO_MODULE:
-                loose[row.layer] = NO_MODULE[row.kind]
-            else:
-                sets.union(row.layer, *row.fused)
-                followers.update(row.fused)
+            if row.kind not in NO_MODULE:
+                fused = [ids[call] for call in row.fused]
+                sets.union(ids[row.layer], *fused)
+                followers.update(fused)
+    order = _interleave(ids.values() for ids in renamed)
     # A merged row is named for its first call that leads a row in every variant. That is the main
     # operator, even with a pad or a view fused before it.
     names: dict[str, str] = {}
-    for call in sorted(calls, key=lambda call: call in followers):
+    for call in sorted(order, key=lambda call: call in followers):
         names.setdefault(sets[call], call)
-    return {call: names[sets[call]] for call in calls} | loose
+    members: dict[str, list[str]] = {names[sets[call]]: [] for call in order}
+    for call in order:
+        if call not in members:
+            members[names[sets[call]]].append(call)
+
+    row_of = []
+    for tables, ids in zip(profiles, renamed):
+        kinds = zip(tables.layers["layer"], tables.layers["kind"])
+        loose = {layer: NO_MODULE[kind] for layer, kind in kinds if kind in NO_MODULE}
+        members |= {layer: [] for layer in loose.values()}
+        row_of.append({own: names[sets[call]] for own, call in ids.items()} | loose)
+    return Groups(members, row_of, calls)
+
+
+def _interleave(sequences: Iterable[Iterable[str]]) -> list[str]:
+    """Every id once. One that only a later sequence has stands before what follows it there."""
+    order: list[str] = []
+    for sequence in sequences:
+        seen, pending = set(order), []
+        for call in sequence:
+            if call not in seen:
+                pending.append(call)
+            elif pending:
+                place = order.index(call)
+                order[place:place], pending = pending, []
+        order += pending
+    return order
 
 
 def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     """One row for each variant and merged layer, with its differences from the first variant."""
-    merged = groups(profiles.values())
-    fused: dict[str, list[str]] = {layer: [] for layer in merged.values()}
-    for call, layer in merged.items():
-        if call != layer and layer not in NO_MODULE.values():
-            fused[layer].append(call)
-    calls = {call.id: call for tables in profiles.values() for call in tables.measurement.calls}
-    own = {name: _merge_rows(tables, merged) for name, tables in profiles.items()}
+    merged = groups(list(profiles.values()))
+    own = {name: _merge_rows(profiles[name], rows) for name, rows in zip(profiles, merged.row_of)}
     first = next(iter(profiles), "")
     rows = []
     for name, tables in profiles.items():
         timed = _times_subtract(tables, profiles[first])
-        for layer, members in fused.items():
+        for layer, members in merged.members.items():
             new, old = own[name].get(layer, _ABSENT), own[first].get(layer, _ABSENT)
             row = {"variant": name, "layer": layer, "fused": tuple(members), **new}
-            if lead := calls.get(layer):
+            if lead := merged.leads.get(layer):
                 row |= {"module": lead.module, "op": lead.op}
             for unit in ("ms", "cycles"):
                 column = f"et_{unit}"

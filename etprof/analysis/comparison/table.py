@@ -139,6 +139,8 @@ def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
                 f"{_quoted([first, name])} were timed on different machines or thread counts "
                 f"({changes}), so their times are not set against each other."
             )
+        elif doubt := clocks.machine_doubt(hosted[first], hosted[name]):
+            yield f"{_quoted([first, name])} {doubt}. Their times are not set against each other."
         elif not clocks.in_turns(hosted[first], hosted[name]):
             apart.append(name)
     if apart:

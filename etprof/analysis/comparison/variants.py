@@ -1,6 +1,6 @@
 """A name for each recipe of a comparison or a sweep."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from etprof.errors import EtprofError
@@ -17,13 +17,18 @@ def named(recipes: Any) -> dict[str, Any]:
         several = isinstance(recipes, Iterable) and not isinstance(recipes, str)
         found = {}
         for recipe in recipes if several else [recipes]:
-            name, number = name_of(recipe), 1
-            while name in found:
-                number += 1
-                name = f"{name_of(recipe)} ({number})"
-            found[name] = recipe
+            found[unused(name_of(recipe), found)] = recipe
     check_names(found, "recipes", 'recipes=["fp32", "int8"], or a mapping from names to recipes')
     return found
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, with a number after it if it is taken."""
+    free, number = name, 1
+    while free in taken:
+        number += 1
+        free = f"{name} ({number})"
+    return free
 
 
 def check_names(given: Mapping[Any, Any], what: str, advice: str) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from etprof.analysis.check.changes import Change
+from etprof.analysis.check.changes import FAILED, PASSED, UNDECIDED, Change
 from etprof.views.wording import count, printable, show
 
 NAMES = {
@@ -15,24 +15,32 @@ NAMES = {
     "sram_peak_bytes": "SRAM",
 }
 _LAYERS = 5
+_MARKS = {PASSED: "ok  ", UNDECIDED: "?   ", FAILED: "FAIL"}
+_CANNOT_TELL = (
+    "CANNOT TELL: the times are too noisy for this limit. "
+    "Profile both again on an idle machine, and raise runs=."
+)
 
 
 def text(judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> str:
-    failed = sum(change.exceeds(limit) for change, limit in judged)
-    lines = [f"FAILED: {failed} of {count(len(judged), 'limit')} exceeded" if failed else "Passed"]
+    outcomes = [change.outcome(limit) for change, limit in judged]
+    if failed := outcomes.count(FAILED):
+        lines = [f"FAILED: {failed} of {count(len(judged), 'limit')} exceeded"]
+    else:
+        lines = [_CANNOT_TELL if UNDECIDED in outcomes else "Passed"]
     lines += [line for change, limit in judged for line in _lines(change, limit)]
     return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in notes)]))
 
 
 def _lines(change: Change, limit: float) -> Iterator[str]:
-    figure, failed = change.figure, change.exceeds(limit)
+    figure, outcome = change.figure, change.outcome(limit)
     values = f"{show(figure, change.baseline)} to {show(figure, change.new)}"
     if change.noise:
         values = f"median {values}"
     remark = _decibels(change, limit) if figure == "sqnr_db" else _percent(change, limit)
-    if change.change > limit and not failed:
+    if change.change > limit and outcome != FAILED:
         remark += "; over it, but within the noise"
-    yield f"  {'FAIL' if failed else 'ok  '}  {NAMES[figure]}: {values} ({remark})"
+    yield f"  {_MARKS[outcome]}  {NAMES[figure]}: {values} ({remark})"
     for layer, part in list(change.layers.items())[:_LAYERS]:
         yield f"          {layer}: {_part(figure, part)}"
     if len(change.layers) > _LAYERS:
