@@ -7,6 +7,7 @@ that have the layer table's columns as attributes.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -28,7 +29,7 @@ _WORST: dict[str, Callable[[list[float]], float]] = {
 
 
 def check_depth(depth: int | None) -> None:
-    if depth is not None and (not isinstance(depth, int) or depth < 0):
+    if depth is not None and (not isinstance(depth, Integral) or depth < 0):
         advice = "a whole number from 0, or None for all levels"
         raise EtprofError("Grouping by module", f"depth is {depth!r}", advice)
 

@@ -12,7 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from etprof.analysis.comparison import variants
-from etprof.capture import timing
+from etprof.capture import job_settings, timing
+from etprof.capture.job_settings import MAKER, Settings
 from etprof.errors import EtprofError, stage
 from etprof.records.recipe import Recipe
 
@@ -34,6 +35,7 @@ class Job:
     source: Any = field(repr=False)
     recipe: Any = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
+    earlier: Settings | None = field(default=None, repr=False)  # of the result that is saved
 
     @property
     def file_name(self) -> str:
@@ -45,17 +47,43 @@ class Job:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.model[:60]}--{self.variant[:60]}")
         return f"{stem}-{digest[:10]}.json"
 
-    def run(self, profile: Callable[..., Any]) -> Any:
-        """The whole job has the host to itself, since a lowering would disturb another's timing."""
+    @property
+    def is_done(self) -> bool:
+        """Whether the saved result is known to hold, without calling the model's function."""
+        if self.earlier is None:
+            return False
+        if not _is_maker(self.source):
+            arguments = self._arguments(self.source)
+        elif self.earlier.get(MAKER) == job_settings.code_of(self.source):
+            arguments = dict(self.options)
+        else:
+            return False
+        return job_settings.agree(self.earlier, job_settings.settings_of(arguments, self.recipe))
+
+    def _arguments(self, source: Any) -> dict[str, Any]:
+        arguments = {**self.options, **_read_model(source)}
+        if isinstance(self.recipe, Recipe) and self.recipe.backend is not None:
+            arguments.pop("backend", None)
+        return arguments
+
+    def run(self, profile: Callable[..., Any]) -> tuple[Any, Settings]:
+        """The profile and its settings. The profile is None if the saved one still holds.
+
+        The whole job has the host to itself, since a lowering would disturb another's timing.
+        """
         with stage("Taking this host's turn", f"make {_LOCK} a file that every user can write"):
             turn = FileLock(_LOCK, mode=0o666).acquire()
         with turn:
             with stage("Making the model", _MODEL_ADVICE):
                 source = self.source() if _is_maker(self.source) else self.source
-                arguments = {**self.options, **_read_model(source)}
-            if isinstance(self.recipe, Recipe) and self.recipe.backend is not None:
-                arguments.pop("backend", None)
-            return profile(**arguments, recipe=self.recipe)
+                arguments = self._arguments(source)
+            settings = job_settings.settings_of(arguments, self.recipe)
+            if self.earlier and job_settings.agree(self.earlier, settings):
+                return None, settings
+            # A function that gives a tuple has no settings, so later sweeps need not call it.
+            if not isinstance(source, Mapping) and (code := job_settings.code_of(self.source)):
+                settings[MAKER] = code
+            return profile(**arguments, recipe=self.recipe), settings
 
 
 def list_jobs(models: Any, recipes: Any, options: Mapping[str, Any], known: Set[str]) -> list[Job]:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ _MAGIC = {
     "ptd": rb"....FT\d\d",
     "etdump": rb".{4}(.{4})?ED\d\d",
 }
+_OLD_CHECKPOINT = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF"  # torch.save's, before it wrote zips
 _BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # and the zeros of UTF-16
 
 
@@ -46,12 +48,17 @@ def refusal(path: FilePath, cause: str, advice: str) -> EtprofError:
     return EtprofError(f"Reading {Path(path).name}", cause, advice)
 
 
+def expanded(path: FilePath) -> Path:
+    """With a leading `~` as a home folder, unless it names none, as in "~old.json"."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on those)
+
+
 def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
     """`path`, once it is known to be a plain file of a size that can be read."""
     if not isinstance(path, str | os.PathLike):
         cause = f"expected a path, and got {type(path).__name__}"
         raise EtprofError("Reading a file", cause, "pass the file's path")
-    file = Path(path).expanduser()
+    file = expanded(path)
     with reading(file, "check the path"):
         if not file.is_file():
             fault = "is not a file" if file.exists() else "does not exist"
@@ -76,6 +83,8 @@ def kind_of(path: FilePath) -> str:
                 return kind
         if head.startswith(b"PK"):
             return _kind_of_zip(file)
+        if re.match(_OLD_CHECKPOINT, head, re.DOTALL):
+            raise _checkpoint_refusal(file)
     text = head.translate(None, _BYTE_ORDER_MARKS).lstrip()
     return "saved" if text.startswith(b"{") else "unknown"
 
@@ -90,7 +99,18 @@ def _kind_of_zip(file: Path) -> str:
         if entry.filename == "ETRECORD_V0":
             return "etrecord"
     marks = ("archive_format", "serialized_exported_program.json")
-    return "pt2" if any(entry.filename.endswith(marks) for entry in entries) else "unknown"
+    if any(entry.filename.endswith(marks) for entry in entries):
+        return "pt2"
+    if any(entry.filename.endswith("/data.pkl") for entry in entries):
+        raise _checkpoint_refusal(file)
+    return "unknown"
+
+
+def _checkpoint_refusal(file: Path) -> EtprofError:
+    """It is never opened: it is a pickle, which can run any code, and most hold only weights."""
+    cause = "it is a PyTorch checkpoint, from torch.save or TorchScript, and no exported program"
+    advice = "load its weights into your nn.Module and profile that, or torch.export.save a .pt2"
+    return refusal(file, cause, advice)
 
 
 def expect(path: FilePath, kind: str) -> Path:
@@ -110,10 +130,17 @@ def mapped(file: Path) -> memoryview:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` if the block ends well, and vanishes if not."""
+    """A scratch path that becomes `path` if the block ends well, and vanishes if not.
+
+    A file that is replaced keeps its mode.
+    """
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
+        if replaces := path.exists():
+            draft.touch(0o600)  # so that a private file is never readable on the way
         yield draft
+        if replaces:
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -126,7 +153,7 @@ def write_text(path: FilePath, text: str, signature: str) -> Path:
     """
     writing = f"Writing {path}"
     with stage(writing, "choose a file in a folder that you can write to"):
-        file = Path(path).expanduser()
+        file = expanded(path)
         if file.exists():
             if not file.is_file():
                 raise EtprofError(writing, "it is not a file", "name a file")

@@ -1,16 +1,17 @@
 """Where the files of one run go."""
 
+import itertools
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from etprof.errors import EtprofError, stage
-from etprof.formats import files
+from etprof.formats import files, ownership
 from etprof.records.recipe import Recipe
 
 _temporary: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDictionary()
@@ -19,8 +20,8 @@ _temporary: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDicti
 class Folder:
     """The user's `out`, or a temporary folder that lasts as long as this object.
 
-    Files share a stem that nothing in the folder had. So a second run overwrites nothing, and the
-    profile saved from the first run still points at its own files.
+    Files share a stem that nothing in the folder had. So a second run overwrites nothing, even one
+    at the same time in another process, and a saved profile still points at its own files.
     """
 
     def __init__(
@@ -29,24 +30,33 @@ class Folder:
         """`only` is the suffix of the one file that will be written, if there is just one."""
         with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
             place = tempfile.mkdtemp(prefix="etprof-") if out is None else out
-            self.path = Path(place).expanduser().resolve()
+            self.path = files.expanded(place).resolve()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._stem = self._free_stem(stem, only)
+            self._stem, claim = self._claim_stem(stem, only)
+        self._drop_claim = weakref.finalize(self, claim.unlink, missing_ok=True)
         self._made: list[Path] = []
         self._remove = None
         if out is None:
             self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
             _temporary[self.path] = self
 
-    def _free_stem(self, title: str, suffix: str) -> str:
-        names = [entry.name for entry in self.path.iterdir()]
-        taken = {name.split(".")[0] for name in names if name.endswith(suffix)}
-        stem = first = re.sub(r"[^\w-]+", "_", title)[:80] or "model"
-        number = 1
-        while stem in taken:
-            number += 1
-            stem = f"{first}-{number}"
-        return stem
+    def _claim_stem(self, title: str, suffix: str) -> tuple[str, Path]:
+        """A free stem, and the hidden file that keeps other runs from it until this one ends."""
+        first = re.sub(r"[^\w-]+", "_", title)[:80] or "model"
+        numbered = (f"{first}-{number}" for number in itertools.count(2))
+        stems = itertools.chain([first], numbered)
+        while True:
+            stem = next(stems)
+            claim = self.path / f".{stem}.claim"
+            try:
+                claim.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            # Only now is the folder read: a run that has dropped its claim has written its files.
+            names = [entry.name for entry in self.path.iterdir() if entry.name.endswith(suffix)]
+            if stem.casefold() not in {name.split(".")[0].casefold() for name in names}:
+                return stem, claim
+            claim.unlink()
 
     @contextmanager
     def create(self, suffix: str) -> Iterator[Path]:
@@ -71,6 +81,8 @@ class Folder:
         except BaseException:
             self.discard()
             raise
+        finally:
+            self._drop_claim()
 
     def discard(self) -> None:
         for file in self._made:
@@ -81,7 +93,10 @@ class Folder:
 
 @dataclass(frozen=True)
 class Artifacts:
-    """The files of a profile. Holding this object keeps temporary ones on disk."""
+    """The files of a profile. Holding this object keeps temporary ones on disk.
+
+    A path is None where there is no such file, or where another run's file has taken its place.
+    """
 
     pte: Path | None = None
     etrecord: Path | None = None
@@ -90,6 +105,8 @@ class Artifacts:
     debug_buffer: Path | None = None
     tensors: Path | None = None
     recipe: Recipe | None = None
+    _checksums: Mapping[Path, str] = field(default_factory=dict, repr=False, compare=False)
+    _replaced: Mapping[str, Path] = field(default_factory=dict, repr=False, compare=False)
     _folders: tuple[Folder | None, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -100,9 +117,41 @@ class Artifacts:
         """The files that there are, by the name of their field."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Path)}
 
+    def checksums(self) -> dict[str, str]:
+        """Of each file when it became the profile's, by the name of its field."""
+        known = self._checksums
+        return {name: known[path] for name, path in self.paths().items() if path in known}
+
+    def sealed(self, checksums: Mapping[str, str]) -> "Artifacts":
+        """With these checksums, by field. A file that has none gets that of its present content."""
+        sums = {}
+        for name, path in self.paths().items():
+            if name in checksums:
+                sums[path] = checksums[name]
+            elif path.is_file():
+                sums[path] = ownership.checksum(path)
+        return replace(self, _checksums=sums)
+
+    def without(self, replaced: Iterable[str]) -> "Artifacts":
+        """Without the files in these fields, which are another run's by now."""
+        gone = {name: getattr(self, name) for name in replaced}
+        return replace(self, **dict.fromkeys(gone), _replaced={**self._replaced, **gone})
+
+    def has_changed(self, name: str) -> bool:
+        """Whether the file in the field `name` is no longer the one that was sealed."""
+        path = getattr(self, name)
+        if path not in self._checksums or not path.is_file():
+            return False
+        return ownership.checksum(path) != self._checksums[path]
+
     def need(self, name: str, purpose: str, advice: str) -> Path:
         """The file in the field `name`. If there is none, `purpose` fails with `advice`."""
         path: Path | None = getattr(self, name)
+        if self.has_changed(name) or (path is None and name in self._replaced):
+            cause = (
+                f"its {name} file, {path or self._replaced[name]}, was replaced, as by another run"
+            )
+            raise EtprofError(purpose, cause, "profile again, with a folder of its own as out=")
         if path is None:
             raise EtprofError(purpose, f"this profile has no {name} file", advice)
         if not path.is_file():

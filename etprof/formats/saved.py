@@ -9,15 +9,19 @@ from typing import Any
 
 from etprof.formats import files
 from etprof.records.measurement import Measurement
+from etprof.records.values import plain
 
 VERSION = 1
 _SIGNATURE = r'"format":\s*"etprof"'
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # as strict JSON has to spell them
 
 
 @dataclass(frozen=True)
 class SavedProfile:
     measurement: Measurement
     files: dict[str, str] = field(default_factory=dict)  # relative to the saved file
+    checksums: dict[str, str] = field(default_factory=dict)  # of `files`, under the same names
+    settings: dict[str, str] = field(default_factory=dict)  # what a sweep made it with
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def _adapter() -> Any:
 
 
 def dumps(document: Document) -> str:
-    as_list = _adapter().dump_json([document], warnings=False).decode()
+    as_list = _adapter().dump_json([document], warnings=False, fallback=plain).decode()
     return as_list[1:-1]
 
 
@@ -58,7 +62,17 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
             cause = f"it has format version {version!r}, and this etprof reads version {VERSION}"
             raise files.refusal(name, cause, "upgrade etprof")
         document: Document = _adapter().validate_python([content])[0]
-        return document
+    for entry in document.profiles.values():
+        _restore_numbers(entry.measurement)
+    return document
+
+
+def _restore_numbers(measurement: Measurement) -> None:
+    """Where a value may be a number or text, a number that is not finite was read as text."""
+    events = measurement.trace.events if measurement.trace else ()
+    mixed: list[dict[str, Any]] = [measurement.facts, *(event.details for event in events)]
+    for values in mixed:
+        values |= {key: float(value) for key, value in values.items() if value in _NOT_FINITE}
 
 
 def write(path: files.FilePath, document: Document) -> Path:
@@ -71,7 +85,15 @@ def read(path: files.FilePath) -> Document:
         return loads(file.read_bytes(), file)
 
 
+def read_profile(path: files.FilePath) -> SavedProfile:
+    document = read(path)
+    if document.kind != "profile" or "" not in document.profiles:
+        advice = 'save one variant: comparison["int8"].save(...)'
+        raise files.refusal(path, "it does not hold one profile", advice)
+    return document.profiles[""]
+
+
 def relative(file: Path, saved: files.FilePath) -> str:
     """How a saved file names another: a result that moves with its folder keeps its files."""
-    folder = Path(saved).expanduser().resolve().parent
+    folder = files.expanded(saved).resolve().parent
     return Path(os.path.relpath(file.resolve(), folder)).as_posix()

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from etprof.records.values import plain
+
 CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the user's own
 DEFAULT_BACKEND = "xnnpack"
 
@@ -36,7 +38,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         kept = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
-        object.__setattr__(self, "keep_float", tuple(kept))
+        object.__setattr__(self, "keep_float", plain(tuple(kept)))
+        if isinstance(self.options, Mapping):
+            options = {name: plain(value) for name, value in self.options.items()}
+            object.__setattr__(self, "options", options)
 
     def keeps(self, module: str) -> bool:
         """Whether the module of this name stays in float, as in `recipe.keeps("head.0")`."""

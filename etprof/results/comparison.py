@@ -23,11 +23,7 @@ def profile_of(given: Profile | files.FilePath) -> Profile:
     if isinstance(given, Comparison):
         advice = 'one variant: comparison["int8"]'
         raise EtprofError("Reading the arguments", "a comparison is not one profile", advice)
-    document = saved.read(given)
-    if document.kind != "profile" or "" not in document.profiles:
-        advice = 'save one variant: comparison["int8"].save(...)'
-        raise files.refusal(given, "it does not hold one profile", advice)
-    return Profile.restored(document.profiles[""], given)
+    return Profile.restored(saved.read_profile(given), given)
 
 
 class Comparison(ComparisonTables):

@@ -1,6 +1,6 @@
 """`etprof.history`: a folder of saved profiles, over time."""
 
-from pathlib import Path
+import os
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -57,10 +57,10 @@ def history(folder: files.FilePath) -> History:
         etprof.history("profiles").plot()
     """
     advice = "a folder of files written by profile.save()"
-    if not isinstance(folder, str | Path) or not Path(folder).expanduser().is_dir():
+    if not isinstance(folder, str | os.PathLike) or not files.expanded(folder).is_dir():
         raise EtprofError("Reading the history", f"{folder} is not a folder", advice)
     profiles, notes = {}, []
-    for file in sorted(Path(folder).expanduser().glob("*.json")):
+    for file in sorted(files.expanded(folder).glob("*.json")):
         try:
             for variant, entry in saved.read(file).profiles.items():
                 name = f"{file.name}: {variant}" if variant else file.name

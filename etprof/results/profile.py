@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from etprof.analysis import belonging
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError, stage
-from etprof.formats import etdump, files, saved, tensors
+from etprof.formats import etdump, files, ownership, saved, tensors
 from etprof.formats.folder import Artifacts
 from etprof.records.measurement import ESTIMATE, Measurement
 from etprof.records.recipe import Recipe
+from etprof.records.values import takes_numpy_numbers
 
 if TYPE_CHECKING:
     from executorch.devtools import Inspector
@@ -36,12 +37,23 @@ class Profile(Tables):
 
     def __init__(self, measurement: Measurement, artifacts: Artifacts | None = None) -> None:
         super().__init__(measurement)
-        self.artifacts = artifacts or Artifacts()
+        artifacts = artifacts or Artifacts()
+        self._artifacts = artifacts.sealed(artifacts.checksums())
+        self._saved_unsealed = False
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        """The paths of this profile's files. One that another run has replaced is None."""
+        artifacts = self._artifacts
+        if self._saved_unsealed:
+            foreign = ownership.contradicted(self.measurement, artifacts.paths())
+            return artifacts.without(foreign).sealed({})
+        return artifacts.without(filter(artifacts.has_changed, artifacts.paths()))
 
     @property
     def recipe(self) -> Recipe:
         """What was built. With the same calibration, `etprof.profile` builds it again from this."""
-        return self.artifacts.recipe or self.measurement.recipe
+        return self._artifacts.recipe or self.measurement.recipe
 
     @cached_property
     def inspector(self) -> "Inspector":
@@ -87,6 +99,7 @@ class Profile(Tables):
             raise EtprofError(purpose, f"none were captured for {row!r}", advice)
         return pair
 
+    @takes_numpy_numbers
     def with_etdump(
         self, path: files.FilePath, *, time_unit: str | None = None, clock_hz: float | None = None
     ) -> "Profile":
@@ -111,22 +124,28 @@ class Profile(Tables):
             timings.pop("et", None)
             measurement = replace(measurement, trace=trace, timings=timings)
         dump = files.existing(path).resolve()
-        return Profile(measurement, replace(self.artifacts, etdump=dump, debug_buffer=None))
+        others = replace(self.artifacts, etdump=None, debug_buffer=None)
+        return Profile(measurement, replace(others, etdump=dump).sealed(others.checksums()))
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""
         paths = {name: saved.relative(file, path) for name, file in self.artifacts.paths().items()}
-        return saved.SavedProfile(self.measurement, paths)
+        return saved.SavedProfile(self.measurement, paths, self.artifacts.checksums())
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Profile":
         """The profile in `entry`, which was read from `path`. Use `etprof.load`."""
-        folder = Path(path).expanduser().resolve().parent
+        folder = files.expanded(path).resolve().parent
         with files.reading(path, "save the result again"):
             paths: dict[str, Any] = {
                 name: (folder / file).resolve() for name, file in entry.files.items()
             }
-            profile = cls(entry.measurement, Artifacts(**paths))
+            # The files are not read until they are asked for: a history loads many profiles.
+            profile = cls(entry.measurement)
+            profile._artifacts = Artifacts(**paths)
+            profile._saved_unsealed = not entry.checksums
+            if entry.checksums:
+                profile._artifacts = profile._artifacts.sealed(entry.checksums)
             for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
                 getattr(profile, table)
         return profile

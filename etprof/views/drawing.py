@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+from numbers import Integral
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -37,7 +38,7 @@ class NotebookFigure(Figure):
 
 
 def checked(top: int | None) -> int | None:
-    if top is not None and (not isinstance(top, int) or top < 1):
+    if top is not None and (not isinstance(top, Integral) or top < 1):
         advice = "a whole number from 1, or None for every row"
         raise EtprofError("Plotting", f"top is {top!r}", advice)
     return top

@@ -5,12 +5,14 @@ from contextlib import ExitStack
 from etprof.analysis.comparison.variants import DEFAULT, named
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
 from etprof.workflows.request import Request, start
 
 
+@takes_numpy_numbers
 def compare(
     model: arguments.FloatModel,
     args: arguments.Inputs = None,

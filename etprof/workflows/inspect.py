@@ -3,10 +3,12 @@
 from etprof.capture import program_files
 from etprof.formats import etdump as dumps
 from etprof.formats.files import FilePath
+from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
 
 
+@takes_numpy_numbers
 def inspect(
     etdump: FilePath | None = None,
     etrecord: FilePath | None = None,

@@ -5,11 +5,13 @@ from typing import Any
 
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
+from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
 from etprof.workflows.request import Request, start
 
 
+@takes_numpy_numbers
 def profile(
     model: arguments.Model,
     args: arguments.Inputs = None,

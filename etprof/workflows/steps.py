@@ -5,6 +5,7 @@ from pathlib import Path
 
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts
+from etprof.records.values import takes_numpy_numbers
 from etprof.workflows import arguments
 from etprof.workflows.request import Request, start
 
@@ -48,6 +49,7 @@ def generate_etrecord(
         return build.write_files(recipes.Blueprint(subject, whole_recipe, builder, batches), out)
 
 
+@takes_numpy_numbers
 def generate_etdump(
     pte: FilePath | Artifacts,
     args: arguments.Inputs = None,

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etprof.analysis.comparison.variants import DEFAULT
-from etprof.capture import jobs
+from etprof.capture import job_settings, jobs
 from etprof.errors import EtprofError, stage
 from etprof.formats import files, saved
+from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison, profile_of
 from etprof.results.profile import Profile
 from etprof.results.sweep import Sweep
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
+@takes_numpy_numbers
 def sweep(
     models: Mapping[str, Sequence[object] | Mapping[str, object] | Callable[[], object]],
     recipes: arguments.Recipes = DEFAULT,
@@ -35,7 +37,8 @@ def sweep(
         models: By name, each as `(model, args)`, as a dict of `etprof.profile`'s arguments, or as
             a function that returns either and is called where the work runs.
         recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
-        out: The folder that each result is saved in. Those already there are not made again.
+        out: The folder that each result is saved in. One that is there already is made again only
+            if its recipe or a setting has changed, such as `backend` or `threads`.
         executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, work runs here.
         options: Keywords for every `etprof.profile` call.
 
@@ -46,28 +49,41 @@ def sweep(
     planned = jobs.list_jobs(models, recipes, options, known)
     executor = jobs.choose_executor(executor)
     with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
-        folder = Path(out).expanduser()
+        folder = files.expanded(out)
         folder.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, dict[str, Profile | EtprofError]] = {model: {} for model in models}
     failures = {}
-    missing = [job for job in planned if not (folder / job.file_name).exists()]
+    planned = [replace(job, earlier=_saved_settings(folder / job.file_name)) for job in planned]
+    missing = [job for job in planned if not job.is_done]
     with jobs.submit(_run, missing, executor) as finished:
         for job, result in finished:
             try:
                 with stage("Running the job", "run the sweep again"):
-                    document = saved.loads(result())
+                    text = result()
+                    document = saved.loads(text) if text else None
             except EtprofError as error:
                 failures[job.file_name] = error
             else:
-                saved.write(folder / job.file_name, document)
+                if document:
+                    saved.write(folder / job.file_name, document)
     for job in planned:
         failure = failures.get(job.file_name)
         results[job.model][job.variant] = failure or profile_of(folder / job.file_name)
     return Sweep((model, Comparison(variants)) for model, variants in results.items())
 
 
+def _saved_settings(file: Path) -> job_settings.Settings | None:
+    if not file.exists():
+        return None
+    entry = saved.read_profile(file)
+    return entry.settings or job_settings.inferred_from(entry.measurement)
+
+
 def _run(job: jobs.Job) -> str:
-    """The job's profile, as the text of a saved file."""
-    entry = saved.SavedProfile(replace(job.run(profile).measurement, title=job.model))
+    """The job's profile, as the text of a saved file; "" if the saved one still holds."""
+    made, settings = job.run(profile)
+    if made is None:
+        return ""
+    entry = saved.SavedProfile(replace(made.measurement, title=job.model), settings=settings)
     return saved.dumps(saved.Document("etprof", saved.VERSION, "profile", {"": entry}))

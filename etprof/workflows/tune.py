@@ -5,11 +5,13 @@ from contextlib import ExitStack
 
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
 from etprof.workflows.request import Request, start
 
 
+@takes_numpy_numbers
 def tune(
     model: arguments.FloatModel,
     args: arguments.Inputs = None,

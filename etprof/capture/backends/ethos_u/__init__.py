@@ -2,12 +2,12 @@
 
 import math
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from etprof.capture import toolchain
 from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
+from etprof.formats import files
 from etprof.records.recipe import Recipe
 
 # The MACs a cycle that each family comes in.
@@ -30,7 +30,7 @@ def _is_word(value: Any) -> bool:
 
 
 def _is_file(value: Any) -> bool:
-    return _is_word(value) and Path(value).is_file()
+    return _is_word(value) and files.expanded(value).is_file()
 
 
 def _are_words(value: Any) -> bool:
@@ -43,7 +43,7 @@ OPTIONS = {
     "sram_budget": (_is_size, "a number of bytes, such as 2 * 2**20"),
     "memory_mode": (_is_word, "a name from Vela's configuration, such as 'Shared_Sram'"),
     "system_config": (_is_word, "a name from Vela's configuration"),
-    "vela_config": (_is_file, "a Vela .ini file's path, as a str"),
+    "vela_config": (_is_file, "the path of a Vela .ini file that exists"),
     "vela_flags": (_are_words, "a list of Vela's flags, such as ['--optimise=Size']"),
     "quantized_io": (lambda value: isinstance(value, bool), "True or False"),
 }

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+from etprof.formats import files
+
 # The database has no cycles without the second.
 FLAGS = ("--enable-debug-db", "--verbose-performance")
 
@@ -54,7 +56,7 @@ def copy_config(source: str, target: Path) -> None:
     """Copy it without its comments: Vela's compiler fails on one that is not ASCII."""
     config = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
     config.optionxform = str  # type: ignore[assignment,method-assign]  # Vela's keys have capitals
-    config.read(source, encoding="utf-8-sig")
+    config.read_string(files.expanded(source).read_text(encoding="utf-8-sig"), source)
     with target.open("w") as file:
         config.write(file, space_around_delimiters=False)
 
