@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import etprof
+from etprof.cli import output
 
 _LIMITS = {
     "slowdown": "time, beyond the machine's noise",
@@ -31,5 +32,7 @@ def run(arguments: Namespace) -> int:
         advice = "--max-slowdown 10, or see --help"
         raise etprof.EtprofError("Reading the arguments", "no limit was given", advice)
     verdict = etprof.check(arguments.new, arguments.baseline, **limits)
-    print(verdict)
+    output.show(verdict, {})
+    if verdict.undecided:
+        return 2
     return 0 if verdict else 1

@@ -3,6 +3,7 @@
 import argparse
 
 import etprof
+from etprof.cli import output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     checks = etprof.doctor()
     for check in checks:
-        print(f"{check.status:8}{check.name}: {check.detail}")
+        output.say(f"{check.status:8}{check.name}: {check.detail}")
         if check.fix:
-            print(f"{'':8}Try: {check.fix}")
+            output.say(f"{'':8}Try: {check.fix}")
     return 1 if any(check.status == "FAILED" for check in checks) else 0

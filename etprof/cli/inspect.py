@@ -5,7 +5,7 @@ import contextlib
 from typing import Any
 
 import etprof
-from etprof.cli import output
+from etprof.cli import functions, output
 from etprof.errors import EtprofError
 from etprof.formats import files
 
@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--clock-hz", type=float, help="turns cycles into milliseconds")
     parser.add_argument("--method", help="of a program with several")
+    functions.add_flags(parser, "reference", "args", "samples")
     output.add_flag(parser)
 
 
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise files.refusal(given[kind], f"it is {files.KINDS[kind]}", advice)
     profile = etprof.inspect(
         **given,
+        **functions.keywords(arguments),
         debug_buffer=buffer,
         time_unit=arguments.time_unit,
         clock_hz=arguments.clock_hz,

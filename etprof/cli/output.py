@@ -1,6 +1,10 @@
-"""The `-o` flag: the suffix picks the format."""
+"""What a command prints, and its `-o` flag, whose suffix picks the format."""
 
 import argparse
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,20 @@ _WRITERS = {
     ".csv": "to_csv",
     ".md": "to_markdown",
 }
+
+# How the running command words the library's advice.
+rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=str)
+
+
+def say(text: str) -> None:
+    """Print. If the reader has left, as `head` does, the command still finishes its work."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        # Python would fail once more as it exits, on what is still in the buffer.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise EtprofError("Printing", str(error), "send the output elsewhere") from error
 
 
 def add_flag(parser: argparse.ArgumentParser, json: str = "a saved profile") -> None:
@@ -40,7 +58,7 @@ def _writer(path: str) -> str:
 
 
 def show(result: Any, outputs: dict[str, str]) -> int:
-    print(result)
+    say(rewording.get()(str(result)))
     return write(result, outputs)
 
 
@@ -50,5 +68,5 @@ def write(result: Any, outputs: dict[str, str]) -> int:
             cause = f"a {type(result).__name__} has no such format"
             raise EtprofError(f"Writing {path}", cause, "use .html")
         getattr(result, method)(path)
-        print(f"Wrote {path}")
+        say(f"Wrote {path}")
     return 0

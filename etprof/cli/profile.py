@@ -1,16 +1,13 @@
 """Profile a .pt2, .pte or .bpte, or the model that package.module:function returns."""
 
 import argparse
-import pkgutil
-import runpy
-import sys
-from collections.abc import Mapping
-from pathlib import Path
+import ast
+from dataclasses import replace
 from typing import Any
 
 import etprof
-from etprof.cli import output
-from etprof.errors import stage
+from etprof.cli import functions, output
+from etprof.cli.advice import flag_of
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic or 8da4w"),
@@ -32,40 +29,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "which returns (model, args) or (model, args, kwargs)"
     )
     parser.add_argument("model", metavar="MODEL", help=text)
-    parser.add_argument(
-        "--reference", metavar="MODULE:FUNCTION", help="the float model of a .pte, in the same form"
-    )
+    functions.add_flags(parser, "reference", "args", "calibration", "samples")
     for name, (kind, text) in _FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=text)
+        parser.add_argument(flag_of(name), type=kind, help=text)
+    text = "a module that stays in float32; may be repeated"
+    parser.add_argument("--keep-float", action="append", default=[], metavar="MODULE", help=text)
+    text = "of the recipe or the backend, as in channels_last=True; may be repeated"
+    parser.add_argument(
+        "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
+    )
     output.add_flag(parser)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    """A value is a Python literal, or else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        return name, value
 
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
-    call = _load(arguments.model)
-    if arguments.reference:
-        reference = _load(arguments.reference)
-        call |= reference | {"model": call["model"], "reference": reference["model"]}
+    call = functions.load_model(arguments.model) | functions.keywords(arguments)
     for name in _FLAGS:
         if (value := getattr(arguments, name)) is not None:
             call[name] = value
+    if arguments.keep_float or arguments.option:
+        given = call.get("recipe")
+        recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)
+        call["recipe"] = replace(
+            recipe,
+            keep_float=(*recipe.keep_float, *arguments.keep_float),
+            options={**recipe.options, **dict(arguments.option)},
+        )
     return output.show(etprof.profile(**call), outputs)
-
-
-def _load(name: str) -> dict[str, Any]:
-    """Arguments for `profile`. The function may also return them itself, as a dict."""
-    if Path(name).exists() or ":" not in name:
-        return {"model": name}
-    advice = "name a function that takes no arguments and returns (model, args)"
-    with stage(f"Loading {name}", advice):
-        sys.path.insert(0, str(Path.cwd()))
-        place, _, function = name.rpartition(":")
-        if place.endswith(".py"):
-            made = runpy.run_path(place)[function]()
-        else:
-            made = pkgutil.resolve_name(name)()
-        if isinstance(made, Mapping):
-            return {"model": made["model"], **made}
-        if isinstance(made, tuple | list):
-            return dict(zip(("model", "args", "kwargs"), made))
-        return {"model": made}
