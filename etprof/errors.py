@@ -1,10 +1,14 @@
 """The exception that users see, and the one way in which other exceptions become it."""
 
+import errno
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _CAUSE_LINES = 6
 _CAUSE_CHARACTERS = 900
+_NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 
 class EtprofError(Exception):
@@ -48,4 +52,16 @@ def stage(name: str, advice: str) -> Iterator[None]:
     except EtprofError:
         raise
     except (Exception, SystemExit) as error:
-        raise EtprofError(name, cause_of(error), advice) from error
+        cause = cause_of(error)
+        if any(words in cause for words in _NO_SPACE):  # then the usual advice blames the model
+            advice = space_advice()
+        raise EtprofError(name, cause, advice) from error
+
+
+def space_advice() -> str:
+    # Not `gettempdir()`, which writes a file to try a folder out.
+    folder = tempfile.tempdir or "/tmp"
+    return (
+        f"free some space where the file goes, and in the temporary folder, {folder}; "
+        "or set TMPDIR to a folder with room"
+    )

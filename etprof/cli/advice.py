@@ -6,6 +6,7 @@ import re
 import shlex
 from argparse import ArgumentParser
 from collections.abc import Mapping
+from typing import Any
 
 # `inspect` takes these as plain files, with no flag.
 _FILES = {"etdump": "the dump", "etrecord": "the ETRecord", "pte": "the .pte", "ptd": "the .ptd"}
@@ -18,7 +19,7 @@ _PHRASES = {
 # A number is a literal only after "use", since a variant's name may hold "sram_budget=20000".
 _PYTHON = re.compile(
     r"(?<![\w./=(-])(?:etprof\.(?P<function>profile|inspect|check|tune|compare|Recipe)(?![\w/-])"
-    r"|(?P<argument>[a-z][a-z_]*)=(?=[\s,.;:){'\"]|$|etprof\.Recipe\())"
+    r"|(?P<argument>[a-z][a-z_]*)=(?=[\s,.;:){\['\"]|$|etprof\.Recipe\())"
     r"|(?<=\b[Uu]se\s)(?P<counted>[a-z_]+)=(?P<number>\d+)"
     r"|(?<=failed: )(?P<refused>[a-z_]+)(?= is )"
 )
@@ -40,7 +41,7 @@ class Advice:
         text = _NAMED_FILE.sub(self._named_file, text)
         done = ""
         while match := _PYTHON.search(text):
-            words, end = self._translate(match)
+            words, end = self._function(match) if match["function"] else self._argument(match)
             done, text = done + text[: match.start()] + words, text[end:]
         return done + text
 
@@ -48,29 +49,31 @@ class Advice:
         """Without a flag, "Pass pte=, the program, to" is just "Pass the program to"."""
         return match[0] if flag_of(match[1]) in self._flags[self._command] else match[2]
 
-    def _translate(self, match: re.Match[str]) -> tuple[str, int]:
-        """The words for the Python that starts at `match`, and where that ends."""
-        function, argument, text = match["function"], match["argument"], match.string
-        if function:
-            call, end = _parse(text, match.start())
-            if not isinstance(call, ast.Call) or not text.startswith("(", match.end()):
-                call, end = None, match.end()
-            if call and function in ("Recipe", "profile") and (words := _call_words(call)):
-                return self._with_command(words), end
-            if function in self._flags:
-                return f"`etprof {function}`", end
-            return f"Python's etprof.{function}", end
+    def _function(self, match: re.Match[str]) -> tuple[str, int]:
+        """The words for the function or the call at `match`, and where that ends."""
+        function, call, end = match["function"], None, match.end()
+        if match.string.startswith("(", end):
+            call, end = _parse(match.string, match.start())
+        builds = function in ("Recipe", "profile") and isinstance(call, ast.Call)
+        if builds and (flags := self._with_command(_words("recipe", call))):
+            return flags, end
+        end = max(end, match.end())
+        if function in self._flags:
+            return f"`etprof {function}`", end
+        return f"Python's etprof.{function}", end
 
-        name, end = argument or match["counted"] or match["refused"], match.end()
+    def _argument(self, match: re.Match[str]) -> tuple[str, int]:
+        """The words for the argument at `match` and its value, and where those end."""
+        name, end = match["argument"] or match["counted"] or match["refused"], match.end()
         words = [flag_of(name)]
         if match["number"]:
             words.append(match["number"])
-        elif argument and text.startswith(("'", '"', "{", "etprof."), end):
-            value, end = _parse(text, end)
-            words = _words(name, value) if value else words
+        elif match.string.startswith(("'", '"', "{", "[", "etprof."), end):
+            value, end = _parse(match.string, end)
+            words = _words(name, value) or words
         if name in _FILES and words[0] not in self._flags[self._command]:
             return _FILES[name], end
-        return self._with_command(words) or text[match.start() : end], end
+        return self._with_command(words) or match.string[match.start() : end], end
 
     def _with_command(self, words: list[str]) -> str:
         """Flags as they are typed, after their command if that is another; "" if none has them."""
@@ -90,7 +93,7 @@ def flag_of(argument: str) -> str:
 
 def _parse(text: str, start: int) -> tuple[ast.expr | None, int]:
     """The shortest call or literal at `start`, and its end."""
-    for closer in re.compile(r"[)}'\"]").finditer(text, start + 1):
+    for closer in re.compile(r"[)}\]'\"]").finditer(text, start + 1):
         with contextlib.suppress(SyntaxError, ValueError):
             return ast.parse(text[start : closer.end()], mode="eval").body, closer.end()
     return None, start
@@ -104,12 +107,14 @@ def _call_words(call: ast.Call) -> list[str]:
     return words
 
 
-def _words(name: str, value: ast.expr) -> list[str]:
+def _words(name: str, value: Any) -> list[str]:
+    """The flags for an argument whose value is the syntax tree `value`."""
     if isinstance(value, ast.Call):
         return _call_words(value)
-    if isinstance(value, ast.Name):
+    try:
+        literal = ast.literal_eval(value)
+    except ValueError:  # a variable, or nothing that parses
         return []
-    literal = ast.literal_eval(value)
     if literal is Ellipsis:
         return []
     if isinstance(literal, dict):

@@ -27,8 +27,9 @@ rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=st
 
 def say(text: str) -> None:
     """Print. If the reader has left, as `head` does, the command still finishes its work."""
+    encoding = sys.stdout.encoding or "utf-8"  # an ASCII terminal has no "×"
     try:
-        print(text, flush=True)
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except OSError as error:
         # Python would fail once more as it exits, on what is still in the buffer.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

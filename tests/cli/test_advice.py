@@ -1,5 +1,6 @@
 """What the command line prints names its own flags, and survives a reader that leaves."""
 
+import io
 import os
 import shlex
 import subprocess
@@ -36,6 +37,8 @@ def data():
             "or Python's etprof.tune.",
         ),
         ("Try options={'quantized_io': True}.", "Try `etprof profile --option quantized_io=True`."),
+        ("Or keep_float=[...] for it.", "Or `etprof profile --keep-float NAME` for it."),
+        ("See etprof.profile(m, (x,)) or etprof.check(", "See `etprof profile` or `etprof check`("),
         ("int8, sram_budget=20000 at x=1:dim=.", "int8, sram_budget=20000 at x=1:dim=."),
     ],
 )
@@ -69,6 +72,14 @@ def test_the_flags_that_advice_names_do_what_it_says(tmp_path, monkeypatch, caps
     assert "Pass --reference, the float model" in capsys.readouterr().out
     assert main(["inspect", pte, "--reference", "net.py:make", "-o", "i.json"]) == 0
     assert etprof.load("i.json").summary["sqnr_db"] > 25
+
+
+def test_a_terminal_without_unicode_gets_the_rest(tmp_path, monkeypatch):
+    saved = etprof.Profile(handmade.chain()).save(tmp_path / "p.json")
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(["report", str(saved)]) == 0
+    assert b"2.00? faster" in terminal.buffer.getvalue()
 
 
 def test_a_closed_pipe_costs_neither_the_files_nor_the_exit_code(tmp_path):

@@ -201,7 +201,7 @@ def test_quantization_at_the_ends_is_reported_and_its_fix_empties_the_cpu(varian
     assert "transpose" in set(plain.layers["op"]) - set(lean.layers["op"])
 
 
-def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
+def test_a_configuration_of_ones_own_sets_the_clock(tmp_path, monkeypatch):
     from ethosu.vela.architecture_features import CONFIG_FILES_PATH
 
     config = tmp_path / "my board.ini"
@@ -212,9 +212,9 @@ def test_a_configuration_of_ones_own_sets_the_clock(tmp_path):
     )
     stock = Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text()
     config.write_text(f"{stock}\n; 8 ns ≈ one cycle\n{own}", encoding="utf-8-sig", newline="\r\n")
-    recipe = etprof.Recipe(
-        "int8-per-tensor", U55, options={"vela_config": str(config), "system_config": "Mine"}
-    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    options = {"vela_config": "~" / config.relative_to(tmp_path), "system_config": "Mine"}
+    recipe = etprof.Recipe("int8-per-tensor", U55, options=options)
     x, labels = randn(2, 4), torch.tensor([0, 1])
     profile = etprof.profile(nn.Linear(4, 4), x, recipe=recipe, samples=[(x, labels)], runs=1)
     assert (profile.summary["system_config"], profile.summary["clock_hz"]) == ("Mine", 123e6)

@@ -1,9 +1,12 @@
 """A profile's files stay its own, and what is saved comes back."""
 
+import errno
 import json
 import math
+import os
 import shutil
 import stat
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,6 +122,17 @@ def test_a_tilde_is_a_home_folder_only_where_it_names_one(tmp_path, monkeypatch)
     assert (tmp_path / "~old.json").is_file()
     assert (tmp_path / "home" / "p.json").is_file()
     assert len(etprof.history("~runs").table) == 1
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_model(monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", full)  # where ExecuTorch serializes
+    with pytest.raises(etprof.EtprofError, match="No space left") as failure:
+        etprof.profile(torch.nn.Linear(2, 2), torch.ones(1, 2))
+    assert tempfile.gettempdir() in failure.value.advice
+    assert "TMPDIR" in failure.value.advice
 
 
 @pytest.mark.parametrize("zipped", [True, False])

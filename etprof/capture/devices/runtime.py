@@ -10,7 +10,7 @@ from etprof.capture.devices.process import WorkerProcess
 from etprof.capture.devices.session import Recording, Runnable, Scenario
 from etprof.capture.devices.signature import check_inputs
 from etprof.capture.devices.worker import Step
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, space_advice
 from etprof.formats import etdump
 from etprof.records.measurement import HOST, Machine
 from etprof.records.program import Method
@@ -65,7 +65,7 @@ class RuntimeSession:
                 is_warm = True
 
     def collect_traces(self) -> list[Recording]:
-        content = self._worker.call("Writing the ETDump", "check the free space", "dump")
+        content = self._worker.call("Writing the ETDump", space_advice(), "dump")
         if not content:
             cause = "this build of executorch has no event tracer, so its trace is empty"
             raise EtprofError("Tracing", cause, f"use a Linux wheel: {toolchain.INSTALL}")
