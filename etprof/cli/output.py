@@ -27,7 +27,7 @@ rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=st
 
 def say(text: str) -> None:
     """Print. If the reader has left, as `head` does, the command still finishes its work."""
-    encoding = sys.stdout.encoding or "utf-8"  # an ASCII terminal has no "×"
+    encoding = sys.stdout.encoding or "utf-8"  # an ASCII terminal lacks a few of our signs
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except OSError as error:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from etprof.errors import EtprofError, stage
 from etprof.formats import files, ownership
@@ -135,7 +136,8 @@ class Artifacts:
     def without(self, replaced: Iterable[str]) -> "Artifacts":
         """Without the files in these fields, which are another run's by now."""
         gone = {name: getattr(self, name) for name in replaced}
-        return replace(self, **dict.fromkeys(gone), _replaced={**self._replaced, **gone})
+        emptied: dict[str, Any] = dict.fromkeys(gone)
+        return replace(self, **emptied, _replaced={**self._replaced, **gone})
 
     def has_changed(self, name: str) -> bool:
         """Whether the file in the field `name` is no longer the one that was sealed."""

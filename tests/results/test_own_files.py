@@ -6,6 +6,8 @@ import math
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +26,7 @@ def profile_into(out, seed):
     """Every seed gives files of the same names and, but for the dump, of the same sizes."""
     torch.manual_seed(seed)
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8)).eval(), torch.randn(2, 8)
-    return etprof.profile(model, x, recipe="int8", out=out, runs=np.int64(3), threads=np.int32(1))
+    return etprof.profile(model, x, recipe="int8", out=out, runs=3)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +75,40 @@ def test_two_runs_that_start_together_take_different_names(tmp_path):
     assert [each.file(".pte").name for each in folders] == ["Net.pte", "Net-2.pte", "Net-3.pte"]
 
 
+RACER = """
+import os, sys, time, torch, etprof
+from executorch import exir
+
+width, finish = sys.argv[1], exir.EdgeProgramManager.to_executorch
+
+def finish_together(*args, **options):
+    open(width, "w").close()
+    while not (os.path.exists("4") and os.path.exists("6")):
+        time.sleep(0.05)
+    return finish(*args, **options)
+
+exir.EdgeProgramManager.to_executorch = finish_together
+model = torch.nn.Linear(8, int(width))
+etprof.profile(model, torch.ones(1, 8), runs=3, out="out").save(f"{width}.json")
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_with_one_folder_each_have_their_own_files(tmp_path):
+    """Each waits for the other once it has chosen its names, and before it has written a file."""
+    commands = [[sys.executable, "-c", RACER, width] for width in ("4", "6")]
+    processes = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
+    try:
+        assert [each.wait(300) for each in processes] == [0, 0]
+    finally:
+        for each in processes:
+            each.kill()
+    for width in (4, 6):
+        profile = etprof.load(tmp_path / f"{width}.json")
+        program = etprof.inspect(pte=profile.artifacts.pte).program
+        assert program.methods[0].outputs[0].shape == profile.tensors("")[1].shape == (1, width)
+
+
 def test_a_run_leaves_only_its_files(runs):
     suffixes = sorted(file.suffix for file in (runs[0] / "out").iterdir())
     assert suffixes == [".etdp", ".etrecord", ".npz", ".pte"]
@@ -100,8 +136,10 @@ def test_numpy_numbers_and_paths_are_saved_as_plain_values(tmp_path):
     assert len(loaded.plot.latency(top=np.int64(2)).axes[0].get_yticks()) == 2
 
 
-def test_a_clock_may_be_a_numpy_number(runs):
-    dump = etprof.load(runs[0] / "p.json").artifacts.etdump
+def test_counts_and_clocks_may_be_numpy_numbers(runs):
+    pte = etprof.load(runs[0] / "p.json").artifacts.pte
+    dump = etprof.generate_etdump(pte, runs=np.int64(4), threads=np.int32(1))
+    assert len(etprof.inspect(dump).measurement.trace.totals) == 4
     summary = etprof.inspect(dump, time_unit="cycles", clock_hz=np.int64(1000)).summary
     assert summary["et_ms"] == pytest.approx(summary["et_cycles"])
 
