@@ -51,25 +51,23 @@ def attribute(measurement: Measurement) -> Attribution:
         if any(event.call or event.overhead for event in events):
             found = [_stated(event, instruction) for event in events]
         elif instruction.delegated:
-            is_one_layer = all(
-                calls[call].op in _FOLDED | operators.IDENTITIES for call in covered[1:]
-            )
-            found = _delegate(
-                Partition(instruction, events, links, covered if is_one_layer else ())
-            )
+            layer = covered if _is_one_layer([calls[call] for call in covered]) else ()
+            found = _delegate(Partition(index, instruction, links, calls, events, layer))
         else:
             found = [_operator(events, instruction, covered)]
         if index in branches:
             found = [k if k.overhead else replace(k, calls=(branches[index],)) for k in found]
         if not all(kernel.calls or kernel.overhead for kernel in found):
-            if instruction.nodes and len(found) > 1:  # a call with no node is in no kernel
-                held = links.calls_of(node.handle for node in instruction.nodes)
-                covered = tuple(call for call in covered if call in held)
+            if instruction.nodes and len(found) > 1:
+                covered = _in_nodes(Partition(index, instruction, links, calls))
             untimed |= dict.fromkeys(covered, instruction.backend)
         kernels += found
 
     if not links.instructions and not any(kernel.calls for kernel in kernels):
         untimed = dict.fromkeys(calls, "")
+    elif not method and not measurement.trace:  # an ETRecord alone
+        for index in links.instructions:
+            untimed |= dict.fromkeys(links.calls_at(index), links.delegates.get(index, PORTABLE))
     if not branches:
         untimed |= {call.id: "" for call in calls.values() if call.op in _CONTROL_FLOW}
     notes = list(dict.fromkeys(kernel.note for kernel in kernels if kernel.note))
@@ -97,6 +95,23 @@ def _covered(measurement: Measurement, index: int, instruction: Instruction) -> 
         maker = writer(measurement, *instruction.reads[-1])
         return (maker,) if maker else ()
     return covered
+
+
+def _is_one_layer(calls: list[Call]) -> bool:
+    return all(call.op in _FOLDED | operators.IDENTITIES for call in calls[1:])
+
+
+def _in_nodes(partition: Partition) -> tuple[str, ...]:
+    """The calls that a delegate's kernels may hold: one with no node of its own is in none."""
+    covered = partition.links.calls_at(partition.index)
+    owners = reader_for(partition.instruction.backend).node_calls(partition)
+    nodes = partition.instruction.nodes
+    if all(owner or node.overhead for node, owner in zip(nodes, owners)):
+        return tuple(call for call in covered if call in owners)
+    # A node with no call may be that of any call that computes, other than a clamp.
+    silent = operators.CLAMPS | operators.IDENTITIES
+    calls = [partition.calls[call] for call in covered]
+    return tuple(c.id for c in calls if c.id in owners or not (c.constant or c.op in silent))
 
 
 def _branches(measurement: Measurement) -> dict[int, str]:
@@ -227,7 +242,8 @@ def writers(measurement: Measurement, index: int, count: int) -> list[str]:
         covered = links.calls_at(index)
         return [covered[0] if len(covered) == 1 else ""] * count
     instruction = method.instructions[index]
-    owners = reader_for(instruction.backend).node_calls(instruction.nodes, links)
+    partition = Partition(index, instruction, links, {call.id: call for call in measurement.calls})
+    owners = reader_for(instruction.backend).node_calls(partition)
     results = []
     for number, node in enumerate(instruction.nodes):
         if node.overhead:  # what it writes is its producer's result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import Event
-from etprof.records.program import Blob, DelegateNode, Instruction
+from etprof.records.program import Blob, Instruction
 from etprof.records.recipe import Recipe
 
 
@@ -28,10 +28,12 @@ class Kernel:
 class Partition:
     """One call of a delegate, and all that is known of it."""
 
+    index: int  # of its instruction
     instruction: Instruction
-    events: Sequence[Event]  # those of its kernels, in the order of the dump
     links: Links
-    only_layer: tuple[str, ...]  # its calls, if they make up a single layer
+    calls: Mapping[str, Call]  # all of the model's, by id
+    events: Sequence[Event] = ()  # those of its kernels, in the order of the dump
+    only_layer: tuple[str, ...] = ()  # its calls, if they make up a single layer
 
 
 class DelegateReader:
@@ -60,14 +62,14 @@ class DelegateReader:
         """Tie each event to calls, by the ETRecord's delegate map where there is one."""
         kernels = []
         for event in partition.events:
-            handles = partition.links.delegate_events.get(event.instruction, {}).get(event.name, ())
+            handles = partition.links.delegate_events.get(partition.index, {}).get(event.name, ())
             calls = partition.links.calls_of(handles) or partition.only_layer
             kernels.append(Kernel(event, event.name, event.name, self.backend, calls))
         return kernels
 
-    def node_calls(self, nodes: Sequence[DelegateNode], links: Links) -> list[str]:
+    def node_calls(self, partition: Partition) -> list[str]:
         """The call of each node in the blob, or ""."""
-        return [links.call_of(node.handle) for node in nodes]
+        return [partition.links.call_of(node.handle) for node in partition.instruction.nodes]
 
     def fits(self, events: Sequence[str], instruction: Instruction) -> bool:
         """Whether events of these names can come from the instruction's blob."""

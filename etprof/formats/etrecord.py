@@ -206,6 +206,8 @@ def _size(size: Json) -> int:
 
 def _module(stack: str) -> str:
     """The innermost path in "key,path,type;key,path,type". A path may itself hold either mark."""
-    between = r";(?=L__|L\[)" if re.match(r"L__|L\[", stack) else ";"
+    between = r";(?=L__|L\[|\d+(?:@\d+)?,)" if re.match(r"L__|L\[|\d+,", stack) else ";"
     *fields, _ = re.split(between, stack)[-1].split(",")
+    if fields and re.fullmatch(r"\d+(@\d+)?", fields[0]):  # a strict export's key is a number
+        return ",".join(fields[1:])
     return ",".join(fields[len(fields) // 2 :])  # the key ends in the path: it has as many commas

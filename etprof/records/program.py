@@ -34,6 +34,8 @@ class DelegateNode:
     argument: int | None = None  # which argument of the delegate call it writes
     elements: int = 0  # of its output
     integer: bool = False  # a matrix operator with quantized operands
+    half_inputs: tuple[int, ...] = ()  # the delegate's ids of the fp16 activations that it reads
+    half_output: int | None = None
 
 
 @dataclass(frozen=True)

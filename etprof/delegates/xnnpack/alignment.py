@@ -1,6 +1,6 @@
 """Pairs XNNPACK's timed kernels with the nodes of its graph.
 
-A kernel's event has a name and nothing else. Kernels run in the order of the nodes, but XNNPACK
+A kernel's event has a name and nothing else. The nodes are given in running order, but XNNPACK
 fuses some nodes away and splits others. So the two sequences are aligned at least cost, and a
 kernel is given every node that it has in any cheapest alignment: the caller trusts it only where
 they all belong to one layer.
@@ -10,6 +10,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from etprof.delegates.xnnpack import names
 from etprof.delegates.xnnpack.names import KERNELS, MATRIX, MATRIX_FAMILIES, VANISHING
@@ -22,7 +23,12 @@ State = tuple[int, int]  # how many kernels and nodes are consumed
 Candidates = list[set[int | None]]  # for each kernel, the nodes that it may be; None for no node
 
 
-def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Candidates | None:
+class Alignment(NamedTuple):
+    cost: int  # 0 if XNNPACK's known ways explain everything
+    candidates: Candidates
+
+
+def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Alignment | None:
     """The nodes that each kernel may be. None if the kernels cannot be this graph's."""
     if sum(map(names.is_matrix, kernels)) != sum(node.kind in MATRIX for node in nodes):
         return None
@@ -58,7 +64,7 @@ def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Candidates |
             if previous[0] < state[0]:
                 candidates[previous[0]].add(node)
             pending.append(previous)
-    return candidates
+    return Alignment(cost[goal], candidates)
 
 
 def _moves(
@@ -94,15 +100,15 @@ def _moves(
 
 def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
     """Whether these can be this graph's kernels. XNNPACK's own rewrites may explain a few."""
-    candidates = align(kernels, nodes)
-    if candidates is None:
+    found = align(kernels, nodes)
+    if found is None:
         return False
     if any(map(names.is_integer, kernels)) != any(node.integer for node in nodes):
         return False
 
     used: set[int | None] = set()
     tables: set[int | None] = set()
-    for kernel, choices in zip(kernels, candidates):
+    for kernel, choices in zip(kernels, found.candidates):
         used |= choices
         if names.family(kernel) == names.TABLE:
             tables |= choices
@@ -112,6 +118,6 @@ def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
         run = set(indices)
         if elementwise and run & tables:
             used |= run
-    strays = candidates.count({None})
+    strays = found.candidates.count({None})
     silent = sum(n not in used and node.kind not in VANISHING for n, node in enumerate(nodes))
     return strays + silent <= len(nodes) // 10

@@ -13,6 +13,7 @@ from etprof.records.program import Blob, DelegateNode
 _INSERTED = 65535  # the debug handle of a node that the backend's own passes made
 _QUANTIZED = {3, 4, 9, 11}  # the activation datatypes qint8, quint8, qdint8 and qpint8
 _FLOAT = {1, 2, 13, 14}
+_HALF = {2, 14}  # fp16 and bf16
 _QUANTIZED_VALUE = 2  # the member of XValueUnion that wraps a plain tensor
 _EXTERNAL_OUTPUT = 2
 
@@ -53,6 +54,12 @@ def _nodes(graph: Table) -> tuple[DelegateNode, ...]:
         if value.number(0, "B") == _QUANTIZED_VALUE:
             tensor = tensor.table(0)
         tensors[tensor.number(6, "I")] = tensor
+    # A constant is converted once, on loading, so only the other fp16 tensors matter to a run.
+    halves = {
+        number
+        for number, tensor in tensors.items()
+        if tensor.number(0, "h") in _HALF and not tensor.number(3, "I")
+    }
 
     nodes: list[DelegateNode] = []
     writers: dict[int, int] = {}  # a tensor's id to its node's index
@@ -87,6 +94,8 @@ def _nodes(graph: Table) -> tuple[DelegateNode, ...]:
                 argument=result.number(4, "I") if is_external else None,
                 elements=math.prod(result.numbers(2, "I")),
                 integer=kind in MATRIX and not _FLOAT.issuperset(datatypes),
+                half_inputs=tuple(each for each in inputs if each in halves),
+                half_output=output if output in halves else None,
             )
         )
         writers[output] = len(nodes) - 1

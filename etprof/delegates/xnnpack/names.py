@@ -4,6 +4,7 @@ import re
 
 TABLE = "invalid unary op"  # a lookup table, for a run of elementwise nodes on 8-bit data
 PACK = "pack lh"  # on CPUs with SME, it can come before a matrix kernel to rearrange its input
+APPENDED = "AppendedConvert"  # no kind of the schema: the runtime adds such nodes itself
 _COPY = ("copy", "static reshape")
 _CONCATENATE = ("concatenate", "copy")
 _CONVOLUTION = ("convolution", "fully connected")  # a 1x1 convolution runs as a matrix product
@@ -42,6 +43,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "MaxPooling2d": ("max pooling",),
     "ArgMaxPooling2d": ("argmax pooling",),
     "Convert": ("convert", PACK),
+    APPENDED: ("convert",),
 }
 EDGE_OPS = {
     "Conv2d": {"convolution"},
@@ -67,6 +69,8 @@ VANISHING = {
 ELEMENTWISE = {
     *_UNARY, "Convert", "Add", "Subtract", "Multiply", "Div", "Minimum", "Maximum", "PReLU",
 }  # fmt: skip
+# These need no kernel for a particular float type.
+ANY_TYPE = (VANISHING - {"Clamp"}) | {kind for kind in KERNELS if kind.startswith("Concatenate")}
 FAMILIES = {name for names in KERNELS.values() for name in names}
 MATRIX_FAMILIES = {name for kind in MATRIX for name in KERNELS[kind]}
 
@@ -78,6 +82,15 @@ def family(event: str) -> str:
 
 def is_matrix(event: str) -> bool:
     return family(event) in MATRIX_FAMILIES
+
+
+def is_convert(event: str) -> bool:
+    return family(event) == "convert"
+
+
+def is_requantized(event: str) -> bool:
+    """Whether it is a float matrix product that takes its second operand as integers."""
+    return family(event) == "batch matrix multiply" and "F32, QC8W" in event
 
 
 def is_integer(event: str) -> bool:
