@@ -1,6 +1,7 @@
 """Profiles real architectures in fp32 and int8, and writes the table of docs/zoo.md.
 
-Usage: zoo.py [NAME ...]. With names, only those rows are done again.
+Usage: zoo.py [NAME ...]. With names, only those rows are done again. The exit status is 1 if a
+row that was done has times that contradict its MACs.
 """
 
 import sys
@@ -11,6 +12,7 @@ import timm
 import torch
 import torchvision
 import transformers as hf
+from swaps import swaps
 from torch import nn
 
 import etprof
@@ -19,8 +21,9 @@ from etprof.capture import toolchain
 TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
 MARK = "<!-- `make zoo` writes what follows -->"
 HEADER = (
-    "| Model | Recipe | Layers | Attributed, % | Layers with an SQNR, % | Output SQNR, dB | Seconds | Remarks |\n"
-    "|---|---|--:|--:|--:|--:|--:|---|"
+    "| Model | Recipe | Layers | Attributed, % | Times fit MACs | Layers with an SQNR, % "
+    "| Output SQNR, dB | Seconds | Remarks |\n"
+    "|---|---|--:|--:|---|--:|--:|--:|---|"
 )
 TEXT = {
     "hidden_size": 128,
@@ -130,7 +133,7 @@ MODELS = {
 
 
 def settled(model, inputs):
-    """With their initial batch norm statistics, untrained models give almost zero, and SQNR would mean nothing."""
+    """With their first batch norm statistics, untrained models give almost zero: no SQNR."""
     model.eval()
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         norm.train().momentum = None
@@ -159,6 +162,7 @@ def stock_runs(model, example, recipe):
 
 
 def row(name, recipe):
+    """A line of the table, and the pairs of layers whose times look swapped."""
     torch.manual_seed(0)
     make, inputs = MODELS[name]
     model, example = settled(make(), inputs), inputs()
@@ -169,31 +173,39 @@ def row(name, recipe):
     except etprof.EtprofError as error:
         stock = "runs it" if stock_runs(model, example, recipe) else "fails too"
         cause = error.cause.splitlines()[0][:90].replace("|", "/")
-        return f"| {name} | {recipe} | | | | | | {error.stage} failed (the stock flow {stock}): `{cause}` |"
+        remark = f"{error.stage} failed (the stock flow {stock}): `{cause}`"
+        return f"| {name} | {recipe} | | | | | | | {remark} |", []
     summary, layers = profile.summary, profile.layers[profile.layers["kind"] == "layer"]
     mismatches = profile.findings.loc[profile.findings["code"] == "backend-mismatch", "layer"]
     remarks = [f"`backend-mismatch` at `{layer}`" for layer in mismatches[:2]]
     remarks += [note for note in profile.notes if note.startswith("There ")]
+    swapped = swaps(layers)
+    remarks += [f"`{heavy}` is far quicker than `{light}`" for heavy, light in swapped[:2]]
     cells = [
         len(layers),
         f"{summary['attributed_pct']:.1f}",
+        "no" if swapped else "yes",
         f"{100 * layers['sqnr_db'].notna().mean():.0f}",
     ]
     cells += [f"{summary['sqnr_db']:.0f}", f"{time.perf_counter() - start:.0f}", "; ".join(remarks)]
-    return f"| {name} | {recipe} | {' | '.join(map(str, cells))} |"
+    return f"| {name} | {recipe} | {' | '.join(map(str, cells))} |", swapped
 
 
 def main(wanted):
     text, _, table = TABLE.read_text().partition(MARK)
     rows = {tuple(line[2:].split(" | ")[:2]): line for line in table.splitlines()}
     keys = [(name, recipe) for name in MODELS for recipe in ("fp32", "int8")]
+    status = 0
     for key in (key for key in keys if not wanted or any(word in key[0] for word in wanted)):
-        rows[key] = row(*key)
+        rows[key], swapped = row(*key)
+        if swapped:
+            status = 1
         print(rows[key], flush=True)
         TABLE.write_text(
             "\n".join([text + MARK, "", HEADER, *(rows[each] for each in keys if each in rows), ""])
         )
+    return status
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))

@@ -13,8 +13,13 @@ def nodes(*kinds):
     ]
 
 
+def candidates(kernels, graph):
+    found = alignment.align(kernels, graph)
+    return found and found.candidates
+
+
 def test_every_kind_of_node_has_kernel_names():
-    assert set(xnnpack.KINDS.values()) == set(names.KERNELS)
+    assert {*xnnpack.KINDS.values(), names.APPENDED} == set(names.KERNELS)
 
 
 def test_a_clamp_splits_off_an_add_and_fuses_into_a_convolution():
@@ -24,7 +29,7 @@ def test_a_clamp_splits_off_an_add_and_fuses_into_a_convolution():
         "Clamp (NC) #1",
         "Invalid Unary Op #1",
     ]
-    assert alignment.align(kernels, nodes("Conv2d", "Clamp", "Add+", "Gelu")) == [
+    assert candidates(kernels, nodes("Conv2d", "Clamp", "Add+", "Gelu")) == [
         {0},
         {2},
         {2},
@@ -33,15 +38,15 @@ def test_a_clamp_splits_off_an_add_and_fuses_into_a_convolution():
 
 
 def test_a_kernel_that_could_be_either_of_two_nodes_gets_both():
-    assert alignment.align(["Static Reshape (NC) #1"], nodes("StaticReshape", "StaticReshape")) == [
+    assert candidates(["Static Reshape (NC) #1"], nodes("StaticReshape", "StaticReshape")) == [
         {0, 1}
     ]
 
 
 def test_an_unknown_name_is_placed_by_its_neighbours_and_a_stray_kernel_is_not():
     kernels = ["Add (ND) #1", "Novel (NC) #1", "Softmax (NC) #1"]
-    assert alignment.align(kernels, nodes("Add", "Tanh", "Softmax")) == [{0}, {1}, {2}]
-    assert alignment.align(kernels, nodes("Add", "Softmax")) == [{0}, {None}, {1}]
+    assert candidates(kernels, nodes("Add", "Tanh", "Softmax")) == [{0}, {1}, {2}]
+    assert candidates(kernels, nodes("Add", "Softmax")) == [{0}, {None}, {1}]
 
 
 def test_a_lookup_table_stands_for_its_whole_run_of_elementwise_nodes():
@@ -54,13 +59,11 @@ def test_a_lookup_table_stands_for_its_whole_run_of_elementwise_nodes():
 def test_packing_belongs_to_the_matrix_kernel_that_follows():
     kernels = ["Pack LH (X32) #1", "Fully Connected (NC, PF32) GEMM #1"] * 2
     graph = nodes("FullyConnected", "Clamp", "FullyConnected")
-    assert alignment.align(kernels, graph) == [{0}, {0}, {2}, {2}] and alignment.fits(
-        kernels, graph
-    )
+    assert candidates(kernels, graph) == [{0}, {0}, {2}, {2}] and alignment.fits(kernels, graph)
 
 
 def test_a_missing_matrix_kernel_means_another_graph():
-    assert alignment.align(["Convolution (NHWC, F32) IGEMM #1"], nodes("Conv2d", "Conv2d")) is None
+    assert candidates(["Convolution (NHWC, F32) IGEMM #1"], nodes("Conv2d", "Conv2d")) is None
 
 
 @given(st.data())
@@ -79,6 +82,6 @@ def test_the_true_node_is_always_among_the_candidates(data):
         kernels += [f"{name.title()} (NC) #1" for name in families]
         truth += [index] * len(families)
     assert alignment.fits(kernels, graph)
-    for index, candidates in zip(truth, alignment.align(kernels, graph), strict=True):
-        assert index in candidates
-        assert candidates == {index} or graph[index].kind not in names.MATRIX
+    for index, choices in zip(truth, candidates(kernels, graph), strict=True):
+        assert index in choices
+        assert choices == {index} or graph[index].kind not in names.MATRIX

@@ -139,8 +139,12 @@ def test_an_xnnpack_blob(build):
         )
         expected = (
             DelegateNode("Convert", None, (), "quantize", elements=4),
-            DelegateNode("FullyConnected", 7, (0,), clamps=True, elements=8, integer=True),
-            DelegateNode("BatchMatrixMultiply", 8, (1,), argument=9, elements=12),
+            DelegateNode(
+                "FullyConnected", 7, (0,), clamps=True, elements=8, integer=True, half_output=4
+            ),
+            DelegateNode(
+                "BatchMatrixMultiply", 8, (1,), argument=9, elements=12, half_inputs=(4, 5)
+            ),
         )
         assert xnnpack.read_blob(memoryview(blob)) == Blob(11, expected, keys={"w"})
 

@@ -90,9 +90,10 @@ def is_convert(event: str) -> bool:
 
 def is_requantized(event: str) -> bool:
     """Whether it is a float matrix product that takes its second operand as integers."""
-    return family(event) == "batch matrix multiply" and "F32, QC8W" in event
+    return event.startswith("Batch Matrix Multiply (NC, F32, QC8W)")
 
 
 def is_integer(event: str) -> bool:
     """Whether it is a matrix kernel with quantized data, as "QS8" or "QC4W" in its name says."""
-    return is_matrix(event) and bool(re.search(r"\bQ[A-Z]+[48]", event))
+    quantized = bool(re.search(r"\bQ[A-Z]+[48]", event))
+    return quantized and is_matrix(event) and not is_requantized(event)

@@ -3,7 +3,8 @@
 Two of its rewrites append Convert nodes to the graph:
 - Where the CPU has no fp16 kernel for a node, that node and all after it compute in float32, and
   their fp16 inputs and outputs are converted (src/subgraph/rewrites/cvt_to_fp32.cc).
-- A matrix product takes a dequantized operand as integers, by a Convert that replaces the old one.
+- A matrix product takes a dequantized operand with a zero point of 0 as integers, by a Convert
+  that replaces the old one (`xnn_subgraph_rewrite_dequant_bmm`).
 
 It then sweeps the list again and again, taking each node whose inputs are ready
 (`xnn_subgraph_clean_up`). So a node that reads an appended Convert waits for the next sweep, and
