@@ -73,6 +73,9 @@ def report(unchanged, grown):
     def check(new, old):
         return etprof.check(new, old, max_slowdown=LIMIT_PCT)
 
+    def fails(verdict):
+        return not (verdict.passed or verdict.undecided)
+
     def plain(new, old):
         return new.summary["et_ms"] > (1 + LIMIT_PCT / 100) * old.summary["et_ms"]
 
@@ -89,12 +92,16 @@ def report(unchanged, grown):
     print(f"{len(grown)} grown runs, with {more:.1f}% more MACs. The limit is {LIMIT_PCT}%.\n")
 
     pairs = list(itertools.permutations(unchanged, 2))
-    line("Unchanged: the gate fails", [not check(new, old) for new, old in pairs])
+    same = [check(new, old) for new, old in pairs]
+    line("Unchanged: the gate fails", [fails(verdict) for verdict in same])
+    line("Unchanged: the gate cannot tell", [verdict.undecided for verdict in same])
     line("Unchanged: comparing the two medians would fail", [plain(new, old) for new, old in pairs])
     verdicts = [(check(new, old), layer) for new, layer in grown for old in unchanged]
-    line("Grown: the gate fails", [not verdict for verdict, _ in verdicts])
+    line("Grown: the gate fails", [fails(verdict) for verdict, _ in verdicts])
+    line("Grown: the gate cannot tell", [verdict.undecided for verdict, _ in verdicts])
     named = [
-        not verdict and list(verdict.layers["layer"][:1]) == [layer] for verdict, layer in verdicts
+        fails(verdict) and list(verdict.layers["layer"][:1]) == [layer]
+        for verdict, layer in verdicts
     ]
     line("Grown: the gate fails, and names that layer first", named)
     line(
@@ -104,7 +111,7 @@ def report(unchanged, grown):
     for factor in (1.25, 1.5, 2):
         slow = {new: slowed(new, factor) for new in unchanged}
         name = f"Simulated, every runtime sample times {factor}: the gate fails"
-        line(name, [not check(slow[new], old) for new, old in pairs])
+        line(name, [fails(check(slow[new], old)) for new, old in pairs])
 
 
 def main():
