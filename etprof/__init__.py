@@ -6,6 +6,7 @@ Names are imported on first use, so that opening a saved result never pays for t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from etprof import interrupts
 from etprof.errors import EtprofError
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ __all__ = ["EtprofError", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'etprof' has no attribute {name!r}")
-    return getattr(import_module(f"etprof.{_HOMES[name]}"), name)
+    with interrupts.deferred():
+        return getattr(import_module(f"etprof.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

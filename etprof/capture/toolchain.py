@@ -4,32 +4,33 @@ Neither is imported until `isolate` has checked that importing them will work.
 """
 
 import gc
-import io
-import logging
 import os
 import platform
 import random
 import re
 import subprocess
 import sys
-import warnings
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from etprof import __version__
+from etprof import __version__, interrupts
+from etprof.capture import quiet
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Fact
 
 # executorch 1.5 declares no torch, so a wrong pair installs in silence.
 TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}
 INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
+
+# The toolchain patches the whole process while it works, and so does `isolate`.
+_turn = threading.RLock()
 
 Progress = Callable[[str], None]
 
@@ -98,13 +99,16 @@ def _commit() -> str | None:
 
 @contextmanager
 def isolate(steps: int, threads: int | None = None) -> Iterator[Progress]:
-    """Show a progress bar in place of the toolchain's noise, and put global state back after."""
+    """Show a progress bar in place of the toolchain's noise, and put global state back after.
+
+    Calls from several threads take turns.
+    """
     check_pair()
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
-    with ExitStack() as stack:
+    with _turn, interrupts.deferred(), ExitStack() as stack:
         bar = tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr)
         stack.enter_context(bar)
-        _silence(stack)
+        stack.enter_context(quiet.this_thread())
         # Lowering makes millions of objects that stay alive, so collecting often only costs time.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000, 20, 20)
@@ -127,29 +131,3 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[Progress]:
             bar.set_description_str(text)
 
         yield progress
-
-
-def _silence(stack: ExitStack) -> None:
-    root = logging.getLogger()
-    stack.enter_context(warnings.catch_warnings(action="ignore"))
-    stack.callback(logging.disable, root.manager.disable)
-    logging.disable()
-    # Importing executorch configures the root logger.
-    stack.callback(root.setLevel, root.level)
-    stack.callback(setattr, root, "handlers", root.handlers[:])
-    stack.enter_context(redirect_stdout(_Muted(sys.stdout)))
-    stack.enter_context(redirect_stderr(_Muted(sys.stderr)))
-    stack.callback(_Muted.open.clear)
-
-
-class _Muted(io.TextIOBase):
-    """Drops text during a call. Afterwards it passes text on, for log handlers that kept it."""
-
-    open: set["_Muted"] = set()
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self.open.add(self)
-
-    def write(self, text: str) -> int:
-        return len(text) if self in self.open else self._stream.write(text)
