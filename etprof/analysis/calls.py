@@ -14,6 +14,7 @@ from etprof.records.graph import Call, GraphNode, Links, Lowering, Shape
 
 _NOT_A_CALL = re.compile(
     r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"
+    r"|\.access_subclass_inner_tensor"  # it only picks a part of a torchao weight
 )
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')

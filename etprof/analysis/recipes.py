@@ -32,6 +32,7 @@ def likely_recipe(record: Lowering) -> Recipe:
         min(backends, default=PORTABLE) if stated.backend in (None, CUSTOM) else stated.backend,
         stated.keep_float,
         stated.options,
+        stated.passes,
     )
 
 

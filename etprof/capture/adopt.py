@@ -1,15 +1,13 @@
 """The stage that takes in a program that was lowered elsewhere, and ties it to its float model."""
 
 import os
-import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from etprof.analysis import calls
 from etprof.analysis.recipes import likely_recipe
-from etprof.capture import inputs, lowering, program_files
+from etprof.capture import inputs, lowering, program_files, weight_files
 from etprof.capture.built import Built
 from etprof.capture.devices import local
 from etprof.capture.devices.runtime import stamp_of
@@ -61,13 +59,17 @@ def _read(model: Any, folder: Folder, method: str | None, extra: dict[str, Any])
         pte = model.need("pte", "Loading the program", "pass a model")
         artifacts = Artifacts(pte, model.etrecord, ptd=model.ptd, recipe=model.recipe)
     elif _is_manager(model):
-        artifacts = Artifacts(lowering.write_pte(model, folder), ptd=_write_ptd(model, folder))
+        artifacts = Artifacts(
+            lowering.write_pte(model, folder), ptd=weight_files.write(model, folder)
+        )
     elif files.kind_of(model) == "bpte":
         pte, cases = bundled.unpack(model, folder)
         artifacts = Artifacts(pte)
     else:
         artifacts = Artifacts(**program_files.check_kinds(pte=model))
 
+    if isinstance(extra.get("ptd"), list | tuple):
+        extra["ptd"] = weight_files.join(extra["ptd"], folder)
     artifacts = replace(artifacts, **program_files.check_kinds(**extra))
     given = program_files.read(artifacts, method, to_run=True)
     assert given.measurement.method
@@ -75,17 +77,6 @@ def _read(model: Any, folder: Folder, method: str | None, extra: dict[str, Any])
     if _is_manager(model) and not given.lowering:
         given = replace(given, lowering=lowering.read_manager(model, method))
     return replace(given, cases=tuple(cases.get(method, ())))
-
-
-def _write_ptd(manager: Any, folder: Folder) -> Path | None:
-    with tempfile.TemporaryDirectory() as scratch:
-        manager.write_tensor_data_to_file(scratch)
-        weights = next(Path(scratch).iterdir(), None)
-        if weights is None:
-            return None
-        with folder.create(".ptd") as path:
-            shutil.move(weights, path)
-    return folder.file(".ptd")
 
 
 def choose_example(built: Built, given: Batch | None) -> tuple[Built, Batch | None]:

@@ -4,19 +4,20 @@ from dataclasses import replace
 
 from etprof.analysis import calls
 from etprof.analysis.recipes import likely_recipe, shortfalls
-from etprof.capture import lowering, recipes
+from etprof.capture import counterparts, lowering, recipes
 from etprof.capture.built import Built
 from etprof.capture.inputs import Data
-from etprof.capture.recipes import Blueprint
+from etprof.capture.recipes import Blueprint, pt2e
 from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
+from etprof.records.graph import Lowering
 from etprof.records.measurement import Measurement
 
 
 def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
-    return Folder(out, f"{blueprint.subject.title}-{blueprint.recipe.named().base}")
+    return Folder(out, f"{blueprint.title}-{blueprint.recipe.named().base}")
 
 
 def write_files(blueprint: Blueprint, out: FilePath | None) -> Artifacts:
@@ -24,6 +25,23 @@ def write_files(blueprint: Blueprint, out: FilePath | None) -> Artifacts:
     with make_folder(blueprint, out).discarded_on_failure() as folder:
         pte, graphs = lowering.write_program(blueprint, folder)
         return Artifacts(pte, lowering.write_etrecord(graphs, folder), recipe=blueprint.recipe)
+
+
+def build_against(blueprint: Blueprint, folder: Folder) -> Built:
+    """Build a model that may be quantized already. Its layers are those of its float model."""
+    assert blueprint.reference
+    program = blueprint.subject.program
+    try:
+        is_tied = counterparts.tie(program, blueprint.reference.program)
+        reason = "the model lacks layers that the reference has"
+    except EtprofError as error:
+        is_tied, reason = False, f"the reference does not export: {error.cause.rstrip('.')}"
+    built = build(replace(blueprint, is_tied=is_tied), folder)
+    if is_tied:
+        return built
+    return replace(built, probed=False).with_notes(
+        f"There are no per-layer errors, because {reason}."
+    )
 
 
 def build(blueprint: Blueprint, folder: Folder) -> Built:
@@ -41,21 +59,37 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     refused = [call for call in found if call.node in graphs.refusals]
     links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
 
-    notes += shortfalls(blueprint.recipe, graphs.lowering, found)
-    recipe, actual_base = blueprint.recipe.named(), likely_recipe(graphs.lowering).base
-    if recipe.base == "fp32" and actual_base != "fp32":
-        recipe = replace(recipe, base=actual_base)
+    recipe = blueprint.recipe
+    if pt2e.is_done(blueprint):
         notes.append(
-            f"The model is already {actual_base}, and is its own reference. "
-            "Pass reference= to compare it with float32."
+            f"The model is already quantized, so the recipe {recipe.base} changed nothing."
         )
-    notes += _calibration_notes(blueprint)
+    else:
+        notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
+    if precision := _own_precision(blueprint, graphs.lowering):
+        if precision in recipes.RECIPES:
+            recipe = replace(recipe, base=precision)
+        if not blueprint.reference:
+            notes.append(
+                f"The model is already {precision}, and is its own reference. "
+                "Pass reference= to compare it with float32."
+            )
 
-    title, program = blueprint.subject.title, programs.read(pte)
-    measurement = Measurement(title, recipe, program, found, links, notes=tuple(notes))
+    title, program = blueprint.title, programs.read(pte)
+    measurement = Measurement(title, recipe.named(), program, found, links, notes=tuple(notes))
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
-    return Built(measurement, Artifacts(pte, record, recipe=blueprint.recipe), folder, graphs)
+    return Built(measurement, Artifacts(pte, record, recipe=recipe), folder, graphs)
+
+
+def _own_precision(blueprint: Blueprint, record: Lowering) -> str:
+    """What a model that the recipe left alone is in, such as "int8"; or "" if it is in float32."""
+    if blueprint.recipe.base != "fp32" and not pt2e.is_done(blueprint):
+        return ""
+    base = likely_recipe(record).base
+    if base != "fp32":
+        return base
+    return "quantized" if blueprint.subject.has_torchao_weights else ""
 
 
 def _calibration_notes(blueprint: Blueprint) -> list[str]:

@@ -1,26 +1,26 @@
 """PyTorch's own time for the model: whole, and by operator from `torch.profiler`."""
 
 import math
-import os
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as hooks
 
 from etprof.analysis import eager
-from etprof.capture import graph
+from etprof.capture import graph, quiet
 from etprof.capture.export import Subject
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
 
 # Of the runs. Reading the profiler's events can cost more than running the model.
 _PROFILED_SHARE = 0.4
+# The profiler's C++ library announces every start and stop, as "USDT:date time 7:7 File.cpp:39] ".
+_PROFILER_LOG = rb"^[A-Z]+:\S+ \S+ \d+:\d+ \w+\.cpp:\d+\] "
 _RUN = "etprof run"
 _MODULE = "etprof module "
 
@@ -58,19 +58,6 @@ def timer(
     return timed
 
 
-@contextmanager
-def _no_native_log() -> Iterator[None]:
-    """The profiler's C++ library announces every start and stop on the process's own stderr."""
-    original = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as sink:
-            os.dup2(sink.fileno(), 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
-
-
 class Profiler:
     """Collects profiled runs of the user's own model, a few at a time."""
 
@@ -89,7 +76,7 @@ class Profiler:
         """
         subject = self._subject
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-        with _no_native_log(), self._module_ranges(), profile:
+        with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
             for _ in range(math.ceil(count * _PROFILED_SHARE) + 1):
                 batch = subject.example.copy()
                 with torch.profiler.record_function(_RUN):
@@ -100,7 +87,7 @@ class Profiler:
 
     def _forward(self, batch: Any) -> None:
         subject = self._subject
-        if not subject.given:
+        if not subject.is_graph:
             subject.model(*batch.args, **batch.kwargs)
             return
 

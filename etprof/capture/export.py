@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from etprof.capture import graph, inputs, state
+from etprof.capture import graph, inputs, models, state
 from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
 from etprof.records.graph import GraphNode
 
-_RUNNING = "Running the model in PyTorch"
 _EXPORT_ADVICE = (
     "make torch.export.export(model, args, kwargs) succeed. Replace Python branches on tensor "
     "values with torch.cond or torch.where, and return tensors, tuples or dicts (for transformers "
@@ -38,26 +37,33 @@ class Subject:
 
     def __post_init__(self) -> None:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""
-        self._snapshot = state.Snapshot(self.model)
+        before = state.Snapshot(self.model)
         batch = self.example.copy()
-        with stage(_RUNNING, "check that model(*args, **kwargs) runs on the example input"):
+        with stage(models.RUNNING, models.EXAMPLE_ADVICE):
             self.model(*batch.args, **batch.kwargs)
-            self.stateful = self._snapshot.restore()
+            self.stateful = before.restore()
+        # The addresses of the parameters that running leaves alone, which is most often all.
+        self.constant = set(map(state.address, self.model.parameters())) - before.written
+        self._initial = self.snapshot(self.model)
         self.writes_inputs = not all(map(state.equal, batch.tensors(), self.example.tensors()))
         if self.stateful:
             self.notes.append(
                 "The model keeps state. Errors are measured from its initial state on both sides."
             )
 
+    def snapshot(self, module: torch.nn.Module) -> state.Snapshot | None:
+        """The state of the model, or of a graph that was made from it. None if it keeps none."""
+        return state.Snapshot(module, self.constant) if self.stateful else None
+
     def reset(self) -> None:
         """Put the model back in its initial state."""
-        if self.stateful:
-            self._snapshot.restore()
+        if self._initial:
+            self._initial.restore()
 
     def outputs(self, batch: Batch) -> list[tuple[str, Any]]:
         """The float model's outputs, flat and named, from its initial state."""
         batch = batch.copy()
-        with stage(_RUNNING, "check that the model runs on every sample"):
+        with stage(models.RUNNING, "check that the model runs on every sample"):
             result = self.model(*batch.args, **batch.kwargs)
         # An output may be one of the model's buffers, which resetting writes to.
         named = [
@@ -72,6 +78,17 @@ class Subject:
         parameters = inspect.signature(self.model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         return Data(name, source, self.example, names, dynamic or self.dynamic)
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether it is an exported graph, whose modules are only names on its nodes."""
+        return bool(self.given) or models.is_exported(self.model)
+
+    @property
+    def has_torchao_weights(self) -> bool:
+        """Whether `quantize_` has been at it."""
+        kinds = map(type, self.model.parameters())
+        return any(kind.__module__.startswith("torchao.") for kind in kinds)
 
     @property
     def dynamic(self) -> bool:
@@ -99,8 +116,7 @@ class Subject:
             weights = graph.weights(self.given).values()
             program = copy.deepcopy(self.given, {id(weight): weight for weight in weights})
         else:
-            with stage("Export", _EXPORT_ADVICE), _contiguous_weights(self.model):
-                program = self.export(self.model, self.tracing_example)
+            program = self._export_model()
         graph.claim_branches(program)
         if any(map(_is_unbounded, inputs.leaves(self.dynamic_shapes))):
             self.notes.append(
@@ -115,11 +131,41 @@ class Subject:
             )
         return program
 
+    def _export_model(self) -> ExportedProgram:
+        with stage("Export", _EXPORT_ADVICE):
+            try:
+                return self._trace(strict=False)
+            except Exception:
+                # If this fails too, the first error says more: it is raised by the user's code.
+                with suppress(Exception):
+                    program = self._trace(strict=True)
+                    self.notes.append(
+                        "The model exports only with torch.export.export(strict=True), so that "
+                        "was used."
+                    )
+                    return program
+                raise
+
+    def _trace(self, strict: bool) -> ExportedProgram:
+        example = self.tracing_example
+        with state.preserved(self.model, self.constant):
+            _make_weights_contiguous(self.model)
+            program = torch.export.export(
+                self.model,
+                example.args,
+                example.kwargs,
+                dynamic_shapes=self.dynamic_shapes,
+                strict=strict,
+            )
+            if self.stateful:
+                # Lowering starts with this. It fails if export took one tensor for two, as it does
+                # for a cache that transformers holds both in a buffer and in an object.
+                program.run_decompositions({})
+        return program
+
     def export(self, module: torch.nn.Module, example: Batch) -> ExportedProgram:
-        """Export the model, or a graph that was made from it, with the same dynamic shapes."""
-        shapes = self.dynamic_shapes
-        if module is not self.model and self.dynamic:
-            shapes = _shapes_of(self.program, example)
+        """Export a graph that was made from the model's, with the same dynamic shapes."""
+        shapes = _shapes_of(self.program, example) if self.dynamic else None
         return torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes)
 
     @cached_property
@@ -149,18 +195,15 @@ def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
     return shapes
 
 
-@contextmanager
-def _contiguous_weights(model: torch.nn.Module) -> Iterator[None]:
+def _make_weights_contiguous(model: torch.nn.Module) -> None:
     """channels_last weights fail to lower, so export sees contiguous copies."""
-    with state.preserved(model):
-        copies: dict[int, torch.nn.Parameter] = {}  # so that tied weights stay tied
-        for module in model.modules():
-            own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-            for name, weight in own.items():
-                if not weight.is_contiguous():
-                    dense = torch.nn.Parameter(weight.contiguous(), weight.requires_grad)
-                    setattr(module, name, copies.setdefault(id(weight), dense))
-        yield
+    copies: dict[int, torch.nn.Parameter] = {}  # so that tied weights stay tied
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        for name, weight in own.items():
+            if not weight.is_contiguous():
+                dense = torch.nn.Parameter(weight.contiguous(), weight.requires_grad)
+                setattr(module, name, copies.setdefault(id(weight), dense))
 
 
 @contextmanager
@@ -182,10 +225,6 @@ def subject(
         with stage("Reading the exported program", advice):
             model = given.module()
         title = title or "exported program"
-        notes.append(
-            "PyTorch's times are those of the exported graph. "
-            "Pass the nn.Module to time the model itself."
-        )
     if not isinstance(model, torch.nn.Module):
         advice = (
             "pass an nn.Module, an ExportedProgram, a lowered program, "
@@ -197,10 +236,6 @@ def subject(
         raise EtprofError("Reading the inputs", "there is no example input", advice)
     with state.preserved(model):
         if not given:
-            if any(module.training for module in model.modules()):
-                notes.append(
-                    "The model was in train mode. It was profiled in eval mode, and left as it was."
-                )
-            model.eval()
+            model, notes = models.make_plain(model, example)
         title = title or type(model).__name__
         yield Subject(model, example, title, given=given, notes=notes, **options)

@@ -2,9 +2,10 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -96,6 +97,31 @@ def claim_branches(program: ExportedProgram) -> None:
 
     for node in program.graph.nodes:
         claim(node, node)
+
+
+@contextmanager
+def inheriting(*keys: str) -> Iterator[None]:
+    """Make each node that a pass creates with no history stand for the node that it replaces.
+
+    `keys` are the entries of `meta` that it takes over.
+    """
+    replace_uses = Node.replace_all_uses_with
+
+    def inherit(new: Node, old: Node) -> None:
+        is_call = getattr(new, "op", "") == "call_function"
+        if is_call and "from_node" not in new.meta and "debug_handle" not in new.meta:
+            new.meta.update({key: old.meta[key] for key in keys if key in old.meta})
+            for source in new.all_input_nodes:
+                inherit(source, old)
+
+    def replace_and_inherit(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
+        result = replace_uses(old, replace_with, *args, **kwargs)
+        if old.meta.get("debug_handle") is not None:
+            inherit(replace_with, old)
+        return result
+
+    with mock.patch.object(Node, "replace_all_uses_with", replace_and_inherit):
+        yield
 
 
 def nodes(program: ExportedProgram) -> tuple[GraphNode, ...]:

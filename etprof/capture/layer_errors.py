@@ -69,7 +69,7 @@ class LayerErrors:
                 return value
             actual = outputs[tap.output]
             expected = value
-            if against == "backend" and tap.quantization:
+            if tap.quantization and program is self._built:  # there it is rounded too
                 expected = tap.quantization.round(value)
             self._noise[tap, against].add(to_numpy(expected), actual)
             if against != "drift":

@@ -1,12 +1,15 @@
 """From the float model to a program and its ETRecord, by ExecuTorch's own lowering."""
 
+import copy
 import ctypes
 import gc
 import zipfile
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
@@ -20,9 +23,14 @@ from etprof.formats import etrecord
 from etprof.formats.folder import Folder
 from etprof.records.graph import Lowering
 
+_TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
 _ADVICE = (
     "backend='portable' to tell the backend's faults from the model's, or rewrite the operator "
     "that the error names"
+)
+_TORCHAO_ADVICE = (
+    "few of torchao's configs lower: Int8DynamicActivationIntxWeightConfig does for a Linear, and "
+    "IntxWeightOnlyConfig for an Embedding. Or pass the float model, with recipe="
 )
 
 
@@ -41,16 +49,21 @@ class Graphs:
 
 def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs]:
     """The `ExecutorchProgramManager` is apart, since it holds copies of the weights."""
-    source, backend = blueprint.subject.nodes, blueprint.backend
-    with stage("Lowering", _ADVICE):
+    source, backend = blueprint.source.nodes, blueprint.backend
+    advice = _ADVICE
+    if blueprint.subject.has_torchao_weights:
+        advice = _TORCHAO_ADVICE
+    with stage("Lowering", advice):
         if any(map(graph.converts, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
-            manager, simulator = backend.compile(partial(_to_edge, quantized, backend), _finish)
+            manager, simulator = backend.compile(partial(_to_edge, quantized, blueprint), _finish)
         record = manager.get_etrecord()
-        edge = record.edge_dialect_program
+        edge = _edge_of(record, "forward")
         maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
         lowering = etrecord.lowering(source, graph.nodes(edge), *maps)
+    if blueprint.recipe.passes:
+        quantized = edge  # so that the backend is not blamed for what a pass changed
     return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
 
 
@@ -65,17 +78,47 @@ def lower_probe(edge: ExportedProgram, backend: Backend) -> tuple[Any, Simulator
         return backend.compile(partition, _finish, probe=True)
 
 
-def _to_edge(program: ExportedProgram, backend: Backend) -> Any:
+def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
     from executorch.exir import to_edge, to_edge_transform_and_lower
 
+    backend, passes = blueprint.backend, list(blueprint.recipe.passes) or None
     options = {"compile_config": _unchecked(), "generate_etrecord": True}
-    try:
-        return to_edge_transform_and_lower(program, partitioner=backend.partitioners(), **options)
-    except RuntimeError:
-        # It keeps a Linear whole for the delegate, even in a `cond`, where no delegate takes it.
-        if not any(map(graph.branches, program.graph.nodes)):
-            raise
-        return _partition(to_edge(program, **options), backend)
+    with _watch_passes():
+        try:
+            return to_edge_transform_and_lower(program, passes, backend.partitioners(), **options)
+        except RuntimeError:
+            # It keeps a Linear whole for the delegate even in a `cond`, where no delegate takes it.
+            if not any(map(graph.branches, program.graph.nodes)):
+                raise
+            manager = to_edge(program, **options)
+            if passes:
+                manager = manager.transform(passes)
+                manager._etrecord.add_extra_export_modules({_TRANSFORMED: copy.deepcopy(manager)})
+            return _partition(manager, backend)
+
+
+def _watch_passes() -> AbstractContextManager[Any]:
+    """While the user's passes run, a node that replaces a layer's becomes part of that layer."""
+    from executorch.exir import EdgeProgramManager
+
+    transform = EdgeProgramManager.transform
+
+    def transform_and_inherit(*args: Any, **kwargs: Any) -> Any:
+        with (
+            stage("Running the recipe's passes", "mend the pass that the error names"),
+            graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"),
+        ):
+            return transform(*args, **kwargs)
+
+    return mock.patch.object(EdgeProgramManager, "transform", transform_and_inherit)
+
+
+def _edge_of(record: Any, method: str) -> ExportedProgram:
+    """The graph that the partitioners were given: the one after the transform passes, if any."""
+    edge = record.edge_dialect_program
+    if isinstance(edge, dict):
+        edge = edge[method]
+    return (record.graph_map or {}).get(f"{_TRANSFORMED}/{method}", edge)
 
 
 def _partition(manager: Any, backend: Backend) -> Any:
@@ -95,9 +138,15 @@ def _finish(manager: Any) -> Any:
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    stored = _buffers_to_store(manager.exported_program())
+    program = manager.exported_program()
+    stored = _buffers_to_store(program)
     passes = [InitializedMutableBufferPass(stored)] if stored else []
-    return manager.to_executorch(ExecutorchBackendConfig(passes=passes))
+    # The runtime has no kernel for torchao's operators. One that no delegate took must be fused
+    # into its layer, which ExecuTorch can do for an embedding.
+    fuses = any(graph.target(node).startswith("torchao.") for node in program.graph.nodes)
+    config = ExecutorchBackendConfig(passes=passes, do_quant_fusion_and_const_prop=fuses)
+    with graph.inheriting("debug_handle") if fuses else nullcontext():
+        return manager.to_executorch(config)
 
 
 def _buffers_to_store(program: ExportedProgram) -> list[str]:
@@ -138,8 +187,7 @@ def read_manager(manager: Any, method: str) -> Lowering:
         pass  # it was lowered without one
     else:
         source = record.exported_program if method == "forward" else None
-        edge = record.edge_dialect_program
-        edge = edge[method] if isinstance(edge, dict) else edge
+        edge = _edge_of(record, method)
     maps = manager.debug_handle_map[method], manager.delegate_map[method]
     return etrecord.lowering(graph.nodes(source) if source else (), graph.nodes(edge), *maps)
 
@@ -152,9 +200,9 @@ def write_pte(manager: Any, folder: Folder) -> Path:
 
 def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
     """Its first graph is the float model's, so it names the layers that quantization folds away."""
-    record, subject = graphs.record, graphs.blueprint.subject
+    record, subject = graphs.record, graphs.blueprint.source
     record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
-    record.update_representative_inputs(subject.tracing_example.flat())
+    record.update_representative_inputs(graphs.blueprint.subject.tracing_example.flat())
     comment = etrecord.COMMENT_PREFIX + graphs.blueprint.recipe.to_json().encode()
     try:
         with folder.create(".etrecord") as path:

@@ -36,8 +36,19 @@ def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
 
 def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
     # A variant in another layout has an export of its own, with its own notes.
-    subject = built.graphs.blueprint.subject if built.graphs else workload.subject
-    notes = [*(subject.notes if subject else ()), *built.measurement.notes, *workload.notes]
+    subjects = [built.graphs.blueprint.subject] if built.graphs else []
+    if workload.subject and (not built.graphs or built.graphs.blueprint.reference):
+        subjects.append(workload.subject)
+    notes = [note for subject in subjects for note in subject.notes]
+    if workload.subject and workload.subject.is_graph:
+        notes.append(
+            "PyTorch's times are those of the exported graph. "
+            "Pass the nn.Module to time the model itself."
+        )
+    notes += [*built.measurement.notes, *workload.notes]
+    for data in (workload.calibration, workload.samples):
+        if isinstance(data, Data):
+            notes += data.notes
     if isinstance(workload.samples, Data) and workload.samples.dropped:
         notes.append(
             f"{workload.samples.dropped} sample rows did not fill a batch, and were left out."

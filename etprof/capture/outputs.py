@@ -23,8 +23,6 @@ class Outputs:
         self._first: dict[str, np.ndarray] = {}
 
     def add(self, expected: Named, actual: Sequence[Any], label: Any = None) -> None:
-        if label is not None:
-            label = np.asarray(to_numpy(label))
         for name, reference, got in _pair(expected, actual):
             if reference.shape != got.shape and not reference.size == got.size == 1:
                 cause = (
@@ -35,7 +33,8 @@ class Outputs:
             if name not in self._sums:
                 self._sums[name], self._first[name] = OutputMetrics(self._metrics), got
             with stage("Computing the metrics", _METRICS_ADVICE):
-                self._sums[name].add(reference, got.reshape(reference.shape), label)
+                classes = _class_indices(label, reference)
+                self._sums[name].add(reference, got.reshape(reference.shape), classes)
 
     def result(self) -> tuple[Output, ...]:
         outputs = []
@@ -43,6 +42,17 @@ class Outputs:
             metrics = {key: float(value) for key, value in self._sums[name].result().items()}
             outputs.append(Output(name, first.shape, str(first.dtype), metrics))
         return tuple(outputs)
+
+
+def _class_indices(label: np.ndarray | None, scores: np.ndarray) -> np.ndarray | None:
+    """A label that is one-hot for these scores, perhaps smoothed, as the index of each class."""
+    if label is None or label.dtype.kind not in "biuf":
+        return None
+    rows = np.atleast_2d(label)
+    if rows.shape != scores.shape:
+        return label
+    is_one_hot = (rows >= 0).all() and np.allclose(rows.sum(1), 1, atol=0.01)
+    return rows.argmax(1) if is_one_hot and (rows.max(1) > 0.5).all() else None
 
 
 def _pair(expected: Named, actual: Sequence[Any]) -> list[tuple[str, np.ndarray, np.ndarray]]:

@@ -95,7 +95,7 @@ class Probing:
             )
         note = f"There are no per-layer errors, because {self._failure.rstrip('.')}."
         if not built.graphs:
-            note += " If it was made with a quantizer or partitioners of your own, "
+            note += " If it was made with a quantizer, partitioners or passes of your own, "
             note += "pass them as recipe=."
         return built.with_notes(note)
 

@@ -5,6 +5,7 @@ and are copied. The result is a guess, trusted only once its outputs prove to be
 """
 
 from collections import defaultdict
+from dataclasses import replace
 
 from torch.export import ExportedProgram
 
@@ -20,6 +21,8 @@ from etprof.records.graph import Lowering
 def lower_again(subject: Subject, built: Built) -> lowering.Graphs:
     assert built.lowering
     guess = built.artifacts.recipe or likely_recipe(built.lowering)
+    # A file has only the names of the passes. If they changed no value, the guess still holds.
+    guess = replace(guess, passes=tuple(filter(callable, guess.passes)))
     try:
         recipe, backend = recipes.resolve(guess, None)
     except EtprofError as error:

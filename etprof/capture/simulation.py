@@ -8,7 +8,7 @@ import torch
 from torch.fx import Interpreter, Node
 
 from etprof.analysis.metrics import Noise
-from etprof.capture import graph, inputs, recipes, state
+from etprof.capture import graph, inputs, recipes
 from etprof.capture.inputs import Batch
 
 _ANNOTATION = "quantization_annotation"
@@ -21,7 +21,7 @@ class Simulation(Interpreter):
         super().__init__(recipes.calibrated(blueprint))
         self.extra_traceback = False
         self._samples = samples
-        self._state = state.Snapshot(self.module) if blueprint.subject.stateful else None
+        self._state = blueprint.subject.snapshot(self.module)
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
         self._weights: dict[Node, torch.Tensor] = {}  # already rounded
         self._observers: dict[Node, Any] = {}

@@ -1,70 +1,204 @@
-"""Leaves a model as it was found."""
+"""Leaves a model as it was found, bit for bit.
 
-from collections import OrderedDict
-from collections.abc import Iterator
+Running a model, or only calling `eval()`, can change anything in it: LoRA folds an adapter into a
+weight through `.data`, an `Embedding(max_norm=)` rescales the rows that it reads, and a lazy module
+changes its class. No version counter sees all of that, so the bytes themselves are kept.
+"""
+
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from etprof.errors import stage
+
+_CHUNK_BYTES = 4 << 20  # also the most that a snapshot holds in memory
 
 
 class Snapshot:
-    """A model's mode, attributes and buffers. Parameters are kept by identity alone.
+    """A model's attributes, hooks and tensors. The tensors' bytes wait in a nameless file.
 
-    The contents of its dicts and lists count too, hooks among them. A transformers model adds hooks
-    on its first call and sets a flag; were only the flag undone, each call would add them again and
-    change the outputs.
+    The contents of its dicts and lists count too. A transformers model adds hooks on its first call
+    and sets a flag; were only the flag undone, each call would add them again.
+
+    `constant` has the addresses of tensors that nothing will write to. Their bytes are not kept.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        members = []
-        for module in model.modules():
-            members += [vars(module), *vars(module).values()]
-        self._tables = [(each, dict(each)) for each in members if type(each) in (dict, OrderedDict)]
-        self._lists = [(each, list(each)) for each in members if type(each) is list]
-        buffers: set[torch.Tensor] = set()
-        for table, _ in self._tables:
-            buffers.update(filter(_is_buffer, table.values()))
-        self._values = [(buffer, buffer.clone()) for buffer in buffers]
+    def __init__(self, model: torch.nn.Module, constant: Collection[int] = ()) -> None:
+        parts = _parts(model)
+        self._classes = [(part, type(part)) for part in parts if isinstance(part, torch.nn.Module)]
+        self._tables = [(part, dict(part)) for part in parts if _is_table(part)]
+        self._lists = [(part, list(part)) for part in parts if type(part) in (list, set, deque)]
+        self._tensors = [_TensorState(part) for part in parts if torch.is_tensor(part)]
+
+        self.written: set[int] = set()  # the addresses of those whose bytes had to be put back
+        self._chunks: list[torch.Tensor] = []
+        for place, tensor in {address(each.data): each.data for each in self._tensors}.items():
+            if place and place not in constant:
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                self._chunks += raw.set_(tensor.untyped_storage()).split(_CHUNK_BYTES)
+        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        advice = "free some space in the temporary folder, or name another in TMPDIR"
+        with stage("Keeping a copy of the weights", advice):
+            for chunk in self._chunks:
+                self._file.write(_bytes_of(chunk))
+            self._file.flush()
 
     def restore(self) -> bool:
         """Put everything back. True if a tensor had changed: the model keeps state."""
-        replaced = False
-        for table, saved in self._tables:
-            for name, value in saved.items():
-                if torch.is_tensor(value) and table.get(name) is not value:
-                    replaced = True
-            table.update(saved)
-            for name in table.keys() - saved.keys():
-                del table[name]
-        for items, kept in self._lists:
-            items[:] = kept
-        return self.restore_values() or replaced
+        changes = [self.restore_values()]
+        changes += [tensor.restore() for tensor in self._tensors]
+        changes += [_restore_table(table, saved) for table, saved in self._tables]
+        for items, saved_items in self._lists:
+            _restore_items(items, saved_items)
+        for module, kind in self._classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+        return any(changes)
 
     def restore_values(self) -> bool:
-        """Put back only what the tensors held. True if one had changed."""
+        """Put back only what the tensors held. True if one had changed.
+
+        This goes behind autograd's back, so a backward pass that the user has pending still works.
+        """
         changed = False
-        for tensor, value in self._values:
-            if not equal(tensor, value):
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    tensor.copy_(value)
+        self._file.seek(0)
+        for chunk in self._chunks:
+            saved = self._file.read(len(chunk))
+            if _bytes_of(chunk) != saved:
+                chunk.copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+                self.written.add(address(chunk))
                 changed = True
         return changed
 
 
-def _is_buffer(value: object) -> bool:
-    if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
-        return False
-    return not value.is_meta and not torch.nn.parameter.is_lazy(value)
+class _TensorState:
+    """All of a tensor but its bytes."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self._kind = type(tensor)  # a lazy module's parameters change their class too
+        self._requires_grad = tensor.requires_grad
+        self._grad = _grad_of(tensor)
+        self.data = _data_of(tensor)
+
+    def restore(self) -> bool:
+        """True if it had been given other memory or another shape."""
+        tensor = self._tensor
+        moved = _layout(_data_of(tensor)) != _layout(self.data)
+        if moved:
+            tensor.data = self.data
+        if type(tensor) is not self._kind:
+            tensor.__class__ = self._kind
+        if tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad = self._requires_grad
+        if _grad_of(tensor) is not self._grad:
+            tensor.grad = self._grad
+        return moved
 
 
-def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _parts(model: torch.nn.Module) -> list[Any]:
+    """The model's modules, containers and tensors, each once."""
+    parts: dict[int, Any] = {}
+    pending: list[Any] = [model]
+    while pending:
+        part = pending.pop()
+        if id(part) not in parts and (inside := _inside(part)) is not None:
+            parts[id(part)] = part
+            pending += inside
+    return list(parts.values())
+
+
+def _inside(part: Any) -> list[Any] | None:
+    """What a part of a model holds, or None if it is not one.
+
+    Of other objects only those that hold tensors count, such as a cache. A logger or a trainer
+    leads to the whole process, which is not the model's to put back.
+    """
+    if torch.is_tensor(part):
+        return [vars(part), _grad_of(part)]
+    if isinstance(part, dict):
+        return list(part.values())
+    if isinstance(part, list | tuple | set | deque):
+        return list(part)
+    if isinstance(part, type | ModuleType) or not hasattr(part, "__dict__"):
+        return None
+    if isinstance(part, torch.nn.Module) or any(map(torch.is_tensor, vars(part).values())):
+        return [vars(part)]
+    return None
+
+
+def _is_table(part: Any) -> bool:
+    """Other kinds of dict can refuse to be changed."""
+    return isinstance(part, dict) and type(part).__module__ in ("builtins", "collections")
+
+
+def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+    """True if one of its tensors had been replaced by one with other values."""
+    replaced = [name for name, value in saved.items() if table.get(name, table) is not value]
+    changed = any(
+        torch.is_tensor(saved[name]) and not equal(saved[name], table.get(name))
+        for name in replaced
+    )
+    if replaced or list(table) != list(saved):
+        table.clear()
+        for name, value in saved.items():
+            table[name] = value
+    return changed
+
+
+def _restore_items(items: Any, saved: list[Any]) -> None:
+    if list(map(id, items)) != list(map(id, saved)):
+        items.clear()
+        add = items.update if isinstance(items, set) else items.extend
+        add(saved)
+
+
+def _data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor on the same memory. A lazy parameter would refuse to say where that is."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.data
+
+
+def _grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return address(tensor), tensor.shape, tensor.dtype
+
+
+def _bytes_of(chunk: torch.Tensor) -> bytes:
+    """By way of a copy, since `numpy()` would forbid the user's tensor to be resized for good."""
+    return chunk.to("cpu", copy=True).numpy().tobytes()
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where its memory starts, or 0 if it has none of its own."""
+    if tensor.layout != torch.strided or is_traceable_wrapper_subclass(tensor):
+        return 0
+    storage = tensor.untyped_storage()
+    return 0 if storage.device.type == "meta" else storage.data_ptr()
+
+
+def equal(tensor: torch.Tensor, other: Any) -> bool:
     """Whether they hold the same values. A NaN equals a NaN."""
-    return torch.equal(a, b) or bool((a.isnan() & b.isnan() | (a == b)).all())
+    if not torch.is_tensor(other) or not (address(tensor) and address(other)):
+        return False
+    same_form = (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+    return same_form and bool((tensor.isnan() & other.isnan() | (tensor == other)).all())
 
 
 @contextmanager
-def preserved(model: torch.nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(model)
+def preserved(model: torch.nn.Module, constant: Collection[int] = ()) -> Iterator[None]:
+    snapshot = Snapshot(model, constant)
     try:
         yield
     finally:

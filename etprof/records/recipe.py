@@ -25,6 +25,8 @@ class Recipe:
         keep_float: The modules that stay in float32, each with all under it. "" is the whole model.
         options: Settings of the recipe or the backend, such as `channels_last`.
             docs/reference.md lists them.
+        passes: Transform passes of your own, which run on the edge graph before it is partitioned,
+            as `transform_passes` do in ExecuTorch. A profile keeps only their names.
 
     Example:
         etprof.profile(model, x, recipe=etprof.Recipe("int8", keep_float=["head"]))
@@ -35,6 +37,7 @@ class Recipe:
     backend: Any = None
     keep_float: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+    passes: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         kept = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
@@ -42,14 +45,20 @@ class Recipe:
         if isinstance(self.options, Mapping):
             options = {name: plain(value) for name, value in self.options.items()}
             object.__setattr__(self, "options", options)
+        passes = self.passes if isinstance(self.passes, list | tuple) else [self.passes]
+        object.__setattr__(self, "passes", tuple(each for each in passes if each is not None))
 
     def keeps(self, module: str) -> bool:
         """Whether the module of this name stays in float, as in `recipe.keeps("head.0")`."""
         return any(inside(module, kept) for kept in self.keep_float)
 
     def named(self) -> "Recipe":
-        """This recipe as a file can hold it: a user's quantizer or partitioners become "custom"."""
-        return replace(self, base=_name(self.base), backend=_name(self.backend))
+        """This recipe as a file can hold it.
+
+        A user's quantizer or partitioners become "custom", and each pass becomes its name.
+        """
+        passes = tuple(map(_name_of_pass, self.passes))
+        return replace(self, base=_name(self.base), backend=_name(self.backend), passes=passes)
 
     def to_json(self) -> str:
         """The fields of `named()`, as a JSON object."""
@@ -73,6 +82,12 @@ class Recipe:
 
 def _name(part: object) -> str | None:
     return part if isinstance(part, str | None) else CUSTOM
+
+
+def _name_of_pass(transform: object) -> str:
+    if isinstance(transform, str):
+        return transform
+    return getattr(transform, "__name__", type(transform).__name__)
 
 
 def inside(module: str, ancestor: str) -> bool:

@@ -1,7 +1,6 @@
 """From a model, a program or a dump to what the engine measures: a `Workload` and a `Built`."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from etprof.capture import adopt, build, inputs, recipes
@@ -23,27 +22,18 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
     _refuse_program_arguments(request)
     recipe, backend = resolve_recipe(request)
     subject = open_model(model, request, recipe, plan, stack)
-    is_own_reference = request.reference is None or request.reference is model
-    samples = request.samples if is_own_reference else None
-    workload = choose_workload(subject, request.calibration, samples)
-    blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration)
+    reference = None
+    if request.reference is not None and request.reference is not model:
+        reference = _open_reference(request, subject.example, stack)
+    workload = choose_workload(
+        reference or subject, request.calibration, request.samples, dynamic=subject.dynamic
+    )
+    blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration, reference)
     folder = stack.enter_context(build.make_folder(blueprint, request.out).discarded_on_failure())
     plan.progress("Lowering")
-    built = build.build(blueprint, folder)
-    if is_own_reference:
-        return workload, built
-
-    # The model, perhaps already quantized, was lowered as it is. Now it is like any program.
-    example = subject.example
-    rest = Request(
-        example.args,
-        example.kwargs,
-        samples=request.samples,
-        dynamic_shapes=request.dynamic_shapes,
-        out=request.out,
-        reference=request.reference,
-    )
-    return _prepare_program(replace(built.artifacts, recipe=None), rest, plan, stack)
+    if reference:
+        return workload, build.build_against(blueprint, folder)
+    return workload, build.build(blueprint, folder)
 
 
 def resolve_recipe(request: Request) -> tuple[Recipe, Backend]:
@@ -56,6 +46,11 @@ def open_model(
     plan.progress("Exporting")
     example = inputs.example(request.args, request.kwargs)
     return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe))
+
+
+def _open_reference(request: Request, example: inputs.Batch | None, stack: ExitStack) -> Subject:
+    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe())
+    return stack.enter_context(opening)
 
 
 def _refuse_program_arguments(request: Request) -> None:
@@ -82,8 +77,7 @@ def _prepare_program(
         assert example
         return Workload(example), adopt.link(built, None)
 
-    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe())
-    subject = stack.enter_context(opening)
+    subject = _open_reference(request, example, stack)
     built = adopt.link(adopt.claim_own_dump(built, plan.threads), subject)
     if not adopt.is_path(model):
         built = built.with_fields(title=subject.title)

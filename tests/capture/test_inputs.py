@@ -54,3 +54,18 @@ def test_a_generator_is_read_once_and_loses_no_batch():
 def test_a_batch_that_does_not_fit_is_named(source, message):
     with pytest.raises(EtprofError, match=message):
         list(read(source))
+
+
+@pytest.mark.parametrize(
+    ("extra", "label"),
+    [
+        ({"id": [1, 2]}, None),
+        ({"id": [1, 2], "Label": [7, 8], "label_name": ["a", "b"]}, [7, 8]),
+        ({"index": [1, 2], "y": [7, 8]}, [7, 8]),
+        ({"fine_label": [7, 8]}, [7, 8]),
+        ({"fine_label": [7, 8], "coarse_label": [1, 2]}, None),
+    ],
+)
+def test_only_a_key_that_names_a_label_is_one(extra, label):
+    (found,) = read([{"ids": IDS, "mask": MASK, **extra}])
+    assert (None if found.label is None else found.label.tolist()) == label

@@ -34,6 +34,11 @@ def to_numpy(value: Any) -> Any:
     return value.detach().numpy()
 
 
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """By way of a copy: torch takes neither a flipped array nor one in the other byte order."""
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
 @dataclass(frozen=True)
 class Batch:
     """The arguments of one call, and the right answer if the user's data has one."""
@@ -71,7 +76,8 @@ def example(args: Any, kwargs: Mapping[str, Any] | None) -> Batch | None:
         raise EtprofError(_STAGE, cause, "pass a dict of keyword inputs")
     if args is None:
         args = ()
-    batch = Batch(as_tuple(args), dict(kwargs or {})).map(torch.tensor, np.ndarray)
+    with stage(_STAGE, "pass tensors, or numpy arrays of numbers"):
+        batch = Batch(as_tuple(args), dict(kwargs or {})).map(to_tensor, np.ndarray)
     for tensor in batch.tensors():
         if not tensor.is_cpu:
             cause = f"an input is on {tensor.device}"

@@ -12,11 +12,16 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_structure
 
-from etprof.capture.inputs.batch import Batch, as_tuple, leaves
+from etprof.capture.inputs.batch import Batch, as_tuple, leaves, to_numpy, to_tensor
 from etprof.errors import EtprofError, stage
 
 DEFAULT_SAMPLES = 4
 _LABEL = "#label"  # the key of a label that came with no name
+# Keys that name a label, the likeliest first. So does a key that ends in "_label" or "_labels".
+_LABEL_KEYS = (
+    _LABEL, "label", "labels", "target", "targets", "y", "y_true", "class", "cls",
+    "label_id", "label_ids", "class_id", "class_idx", "class_index",
+)  # fmt: skip
 
 
 class _Misfit(Exception):
@@ -32,6 +37,7 @@ class Data:
     def __init__(
         self, name: str, source: Any, like: Batch, names: Sequence[str], dynamic: bool
     ) -> None:
+        self._name = name
         self._stage = f"Reading {name}"
         if isinstance(source, torch.Tensor | np.ndarray | Mapping):
             source = [source]
@@ -49,6 +55,19 @@ class Data:
         self._spool: Any = None
         self._spooled = 0
         self.dropped = 0  # rows that did not fill a batch of the example's size
+
+    @property
+    def notes(self) -> list[str]:
+        """How the batches that were read so far were understood."""
+        notes = []
+        if keys := self._signature.label_keys:
+            notes.append(f"In {self._name}, {_quoted(keys)} was taken as the label.")
+        if keys := self._signature.ignored_keys:
+            notes.append(
+                f"In {self._name}, what is neither in the example nor a label was left out: "
+                f"{_quoted(keys)}."
+            )
+        return notes
 
     def first(self) -> list[Batch]:
         """The first few batches, which iterating still gives."""
@@ -79,7 +98,7 @@ class Data:
         with stage(self._stage, "pass an iterable of batches, each shaped like the example input"):
             for number, item in enumerate(self._source):
                 try:
-                    batch = self._signature.bind(item).map(torch.tensor, np.ndarray)
+                    batch = self._signature.bind(item).map(to_tensor, np.ndarray)
                     _check_types(batch, self._like)
                     pieces = self._resize(batch)
                 except _Misfit as misfit:
@@ -142,19 +161,21 @@ class _Signature:
         # The items of a tuple come in the order of the model's parameters.
         self._order = [name for name in names if name in self._example]
         self._order += [name for name in self._example if name not in names]
+        self.label_keys: set[str] = set()
+        self.ignored_keys: set[str] = set()
 
     def bind(self, item: Any) -> Batch:
         given = self._name_items(item)
-        extra = [name for name in given if name not in self._example]
-        labels = [name for name in extra if "label" in name] or extra
-        if len(labels) > 1:
-            raise _Misfit(
-                f"has {', '.join(extra)}, which the example does not; only one can be a label"
-            )
+        extra = {key for key in given if key not in self._example}
+        label = None
+        if key := _label_key(extra):
+            label = _as_array(given[key])
+            self.label_keys |= {key} - {_LABEL}
+        self.ignored_keys |= extra - {key}
         values = self._example | given
         args = tuple(values[name] for name in self._positional)
         kwargs = {name: values[name] for name in self._keywords}
-        return Batch(args, kwargs, given[labels[0]] if labels else None)
+        return Batch(args, kwargs, label)
 
     def _name_items(self, item: Any) -> dict[str, Any]:
         if self._holds_inputs(item):
@@ -175,6 +196,28 @@ class _Signature:
 
     def _holds_inputs(self, item: Any) -> bool:
         return isinstance(item, Mapping) and set(self._needed) <= set(item)
+
+
+def _label_key(keys: set[str]) -> str | None:
+    """The one key that names a label. An `id` is an integer too, so values say nothing."""
+    by_name = {str(key).lower(): key for key in keys}
+    for name in _LABEL_KEYS:
+        if name in by_name:
+            return by_name[name]
+    others = [key for name, key in by_name.items() if name.endswith(("_label", "_labels"))]
+    return others[0] if len(others) == 1 else None
+
+
+def _as_array(label: Any) -> np.ndarray | None:
+    """None for a label that is no array, such as a detector's boxes for each image."""
+    try:
+        return np.array(to_numpy(label))
+    except ValueError:
+        return None
+
+
+def _quoted(keys: set[str]) -> str:
+    return ", ".join(sorted(map(repr, keys)))
 
 
 def _check_types(batch: Batch, like: Batch) -> None:

@@ -51,7 +51,20 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
             raise EtprofError(
                 _STAGE, f"there is no option {name!r}", f"one of {', '.join(options)}"
             )
+    _check_passes(recipe)
     return replace(recipe, base=base), builder
+
+
+def _check_passes(recipe: Recipe) -> None:
+    advice = "passes=[...] with ExportPass objects, or functions of a GraphModule"
+    for each in recipe.passes:
+        if isinstance(each, str):
+            cause = f"passes has only the name {each!r}, which is all that a profile keeps"
+            raise EtprofError(_STAGE, cause, advice)
+        if isinstance(each, type):
+            raise EtprofError(_STAGE, f"passes has the class {each.__name__}", f"{each.__name__}()")
+        if not callable(each):
+            raise EtprofError(_STAGE, f"passes has {each!r}, which is not a pass", advice)
 
 
 def _flatten(recipe: Any) -> Recipe:
@@ -66,6 +79,7 @@ def _flatten(recipe: Any) -> Recipe:
         inner.backend if recipe.backend is None else recipe.backend,
         inner.keep_float + recipe.keep_float,
         {**inner.options, **recipe.options},
+        inner.passes + recipe.passes,
     )
 
 

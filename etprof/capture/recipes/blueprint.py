@@ -19,6 +19,17 @@ class Blueprint:
     recipe: Recipe
     backend: Backend
     calibration: Iterable[Batch]
+    reference: Subject | None = None  # the model that it is compared with, if not the subject
+    is_tied: bool = False  # whether the subject's nodes descend from the reference's
+
+    @property
+    def title(self) -> str:
+        return (self.reference or self.subject).title
+
+    @property
+    def source(self) -> Subject:
+        """The model whose calls are the layers."""
+        return self.reference if self.reference and self.is_tied else self.subject
 
     def module(self) -> GraphModule:
         """A copy of the float graph for a recipe to change. It shares the model's weights."""

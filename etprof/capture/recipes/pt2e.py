@@ -7,9 +7,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from etprof.capture import state
+from etprof.capture import graph
 from etprof.capture.recipes.blueprint import Blueprint
-from etprof.errors import stage
+from etprof.errors import EtprofError, stage
 from etprof.records.recipe import Recipe
 
 
@@ -33,6 +33,16 @@ def calibrates(recipe: Recipe) -> bool:
     return recipe.base in SCHEMES and not SCHEMES[recipe.base].dynamic
 
 
+def is_done(blueprint: Blueprint) -> bool:
+    """Whether the recipe is one of `SCHEMES`, and the model has fixed scales already.
+
+    An NPU's default recipe is one, and must not quantize a second time.
+    """
+    base = blueprint.recipe.base
+    is_scheme = isinstance(base, str) and base in SCHEMES
+    return is_scheme and any(map(graph.is_static_quantize, blueprint.subject.program.graph.nodes))
+
+
 def quantizer_of(blueprint: Blueprint) -> Any | None:
     """The PT2E quantizer of the blueprint's recipe, or None if it has none."""
     base = blueprint.recipe.base
@@ -51,8 +61,10 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
     """The graph with observers that have seen the calibration data."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
+    if is_done(blueprint):
+        raise EtprofError("Quantization", "the model is already quantized", "pass its float model")
     module = blueprint.module()
-    initial = state.Snapshot(module) if blueprint.subject.stateful else None
+    initial = blueprint.subject.snapshot(module)
     prepared = prepare_pt2e(module, quantizer_of(blueprint))
     for batch in blueprint.calibration:
         batch = batch.copy(torch.contiguous_format)
@@ -66,4 +78,6 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
 def apply(blueprint: Blueprint) -> ExportedProgram:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
+    if is_done(blueprint):
+        return blueprint.subject.program
     return blueprint.export(convert_pt2e(calibrated(blueprint)))

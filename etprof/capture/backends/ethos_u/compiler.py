@@ -8,7 +8,7 @@ same either way.
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from executorch.backends.arm.operators.node_visitor import NodeVisitor
 from torch.fx import Node
 
 from etprof.capture.backends.ethos_u import vela
+from etprof.capture.graph import inheriting
 from etprof.errors import EtprofError, stage
 
 # Where the user's configuration is copied to, since a compile spec splits its flags at spaces.
@@ -83,7 +84,7 @@ def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
 
     with (
         mock.patch.object(NodeVisitor, "_serialize_operator", note_handles),
-        mock.patch.object(Node, "replace_all_uses_with", _inheriting(Node.replace_all_uses_with)),
+        inheriting("debug_handle"),  # as the table for a sigmoid needs
         mock.patch.object(backend, "vela_compile", compile_partition),
         mock.patch.object(decompose_permute_for_u55_pass, "vela_compile", compile_trial),
     ):
@@ -93,26 +94,6 @@ def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
 def _empty() -> Any:
     blob = bytes(bytearray(16))  # a new object each time, since blobs are told apart by identity
     return arm_vela.VelaCompileResult(blob) if hasattr(arm_vela, "VelaCompileResult") else blob
-
-
-def _inheriting(replace: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a node with no history, such as the table for a sigmoid, stand for what it replaces."""
-
-    def replace_and_inherit(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
-        result = replace(old, replace_with, *args, **kwargs)
-        if (handle := old.meta.get("debug_handle")) is not None:
-            _inherit(replace_with, handle)
-        return result
-
-    return replace_and_inherit
-
-
-def _inherit(node: Node, handle: int) -> None:
-    is_call = getattr(node, "op", "") == "call_function"
-    if is_call and "from_node" not in node.meta and "debug_handle" not in node.meta:
-        node.meta["debug_handle"] = handle
-        for source in node.all_input_nodes:
-            _inherit(source, handle)
 
 
 def _run_vela(

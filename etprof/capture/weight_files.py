@@ -1,0 +1,46 @@
+"""Gives the runtime all the weights of a program that keeps them in several .ptd files."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from etprof.errors import stage
+from etprof.formats import files
+from etprof.formats.folder import Folder
+
+
+def write(manager: Any, folder: Folder) -> Path | None:
+    """The weights that an `ExecutorchProgramManager` keeps apart, as one file, if it has any."""
+    advice = "check the temporary folder's free space"
+    with stage("Writing the weights", advice), tempfile.TemporaryDirectory() as scratch:
+        manager.write_tensor_data_to_file(scratch)
+        parts = sorted(Path(scratch).iterdir())
+        return join(parts, folder) if parts else None
+
+
+def join(parts: Sequence[files.FilePath], folder: Folder) -> Path:
+    """One .ptd with every entry of `parts`, since the runtime's Python binding takes only one."""
+    if len(parts) == 1:
+        with folder.create(".ptd") as path:
+            shutil.copyfile(files.expect(parts[0], "ptd"), path)
+        return folder.file(".ptd")
+
+    from executorch.exir._serialize._cord import Cord
+    from executorch.exir._serialize.data_serializer import DataPayload
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
+    serializer = FlatTensorSerializer()
+    buffers: list[bytes] = []
+    entries = {}
+    for part in parts:
+        with files.reading(part):
+            payload = serializer.deserialize(Cord(files.expect(part, "ptd").read_bytes()))
+        for key, entry in payload.named_data.items():
+            entries[key] = replace(entry, buffer_index=len(buffers) + entry.buffer_index)
+        buffers += payload.buffers
+    with folder.create(".ptd") as path, path.open("wb") as stream:
+        serializer.serialize(DataPayload(buffers, entries)).write_to_file(stream)
+    return folder.file(".ptd")
