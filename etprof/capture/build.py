@@ -8,6 +8,7 @@ from etprof.capture import counterparts, lowering, recipes
 from etprof.capture.built import Built
 from etprof.capture.inputs import Data
 from etprof.capture.recipes import Blueprint, pt2e
+from etprof.capture.weight_checksums import with_checksums
 from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
@@ -79,6 +80,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     measurement = Measurement(title, recipe.named(), program, found, links, notes=tuple(notes))
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
+    measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
     return Built(measurement, Artifacts(pte, record, recipe=recipe), folder, graphs)
 
 

@@ -61,6 +61,7 @@ class Call:
     source: str = ""
     constant: bool = False  # no input of the model reaches it
     precision: str = ""  # of its weights in the program: "float32", "float16" or "quantized"
+    weights_checksum: int | None = None  # tells layers of one shape apart between two versions
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import handmade
 import pytest
+import torch
 from check_runs import changed, run
 
 import etprof
@@ -87,6 +88,17 @@ def test_it_says_when_any_of_several_equal_layers_could_be_the_new_one():
     assert "any of them" not in str(etprof.check(sequential(1, 2, 3, 2), old, max_slowdown=5))
 
 
+def test_weights_tell_a_new_layer_from_neighbours_of_its_own_shape():
+    first, new, last = (torch.nn.Linear(8, 8) for _ in range(3))
+    before, after = (
+        etprof.profile(torch.nn.Sequential(*layers), torch.ones(1, 8), runs=1)
+        for layers in ([first, last], [first, new, last])
+    )
+    verdict = etprof.check(after, before, max_size_growth=0)
+    assert verdict.layers["layer"].tolist() == ["1:linear#0"]
+    assert "any of them" not in str(verdict)
+
+
 def test_a_comparison_and_a_history_follow_renumbered_layers(tmp_path):
     old, new = sequential(1, 2, 7), sequential(1, 3, 2, 7)
     layers = etprof.Comparison({"old": old, "new": new}).layers.query("variant == 'new'")
@@ -119,9 +131,10 @@ def test_a_series_is_one_build_whatever_its_budget(tmp_path):
         (["1", "2"], {}),
         (["1", "0"], {"sram_budget": 9}),
         (["0", "1"], {"channels_last": True}),
+        (["0", "1"], {}, ["MyPass"]),
     ]
     profiles = [sequential(1, 2, 3, recipe=etprof.Recipe("int8", None, *each)) for each in builds]
-    assert series_of(tmp_path, *profiles) == [0, 1, 0, 2]
+    assert series_of(tmp_path, *profiles) == [0, 1, 0, 2, 3]
 
 
 def test_a_history_tracks_sram(tmp_path):

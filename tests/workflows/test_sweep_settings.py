@@ -17,7 +17,7 @@ def made(monkeypatch):
 
     def profile(model, args, recipe, backend="xnnpack", threads=1, runs=3, **_):
         seen.append((backend, threads))
-        m = replace(handmade.chain(), recipe=etprof.Recipe(recipe, backend))
+        m = replace(handmade.chain(), recipe=etprof.Recipe("int8", backend))
         timings = {"et": (1.0,) * runs}
         return etprof.Profile(replace(m, environment={"threads": threads}, timings=timings))
 
@@ -69,6 +69,12 @@ def test_a_function_without_settings_is_not_called_again_until_it_is_edited(made
         etprof.sweep({"m": function}, "int8", out=tmp_path)
     assert calls == [1]
     assert made == [("xnnpack", 1), ("xnnpack", 2)]
+
+
+def test_other_passes_under_an_old_name_make_a_new_result(made, tmp_path):
+    for passes in (["One"], ["One"], ["Other"]):
+        etprof.sweep({"m": ("m", 0)}, {"x": etprof.Recipe("int8", passes=passes)}, out=tmp_path)
+    assert len(made) == 2
 
 
 def test_a_result_keeps_the_file_name_that_the_first_release_gave_it(made, tmp_path):

@@ -52,6 +52,7 @@ def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
     traits = [
         equal(call.shape for call in calls),
         equal(call.weight_bytes or None for call in calls),
+        equal(call.weights_checksum for call in calls),
         equal(call.macs if call.macs > 0 else None for call in calls),
     ]
     scores = np.sum(traits, axis=0, dtype=np.int32) * len(calls)  # a trait outweighs all the ids

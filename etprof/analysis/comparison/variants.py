@@ -52,5 +52,6 @@ def name_of(recipe: object) -> str:
         parts.append(f"{len(recipe.keep_float)} modules in float")
     elif recipe.keep_float:
         parts.append(f"{recipe.keep_float[0] or 'all'} in float")
+    parts += recipe.named().passes
     parts += [f"{key}={value}" for key, value in recipe.options.items()]
     return ", ".join(parts)
