@@ -7,6 +7,8 @@ FACTOR = 3
 LEAST_MS = 0.02  # below this, a kernel's time is mostly that of starting it
 # Moving a value costs many MACs. That is most of a depthwise conv, or of a Linear on one row.
 MACS_A_WEIGHT_BYTE, MACS_AN_OUTPUT = 4, 64
+# With fewer MACs an output it may be a 7x7 depthwise conv, for which XNNPACK has no quick kernel.
+DENSE = 64
 
 
 def work(layer):
@@ -17,9 +19,10 @@ def work(layer):
 def swaps(layers):
     """Pairs of delegated layers, of which the first does far more work in far less time."""
     weighted = layers["op"].str.match("conv|linear") & (layers["macs"] > 0)
-    rows = layers[weighted & (layers["backend"] == "xnnpack")].itertuples()
+    rows = list(layers[weighted & (layers["backend"] == "xnnpack")].itertuples())
+    dense = [row for row in rows if row.macs >= DENSE * math.prod(row.shape)]
     return [
         (heavy.layer, light.layer)
-        for heavy, light in itertools.permutations(rows, 2)
+        for heavy, light in itertools.product(rows, dense)
         if work(heavy) > FACTOR * work(light) and light.et_ms > max(FACTOR * heavy.et_ms, LEAST_MS)
     ]

@@ -71,6 +71,8 @@ def attribute(measurement: Measurement) -> Attribution:
     if not branches:
         untimed |= {call.id: "" for call in calls.values() if call.op in _CONTROL_FLOW}
     notes = list(dict.fromkeys(kernel.note for kernel in kernels if kernel.note))
+    if measurement.trace:
+        notes += measurement.trace.notes
     return Attribution(kernels, _groups(calls, kernels, untimed), untimed, notes)
 
 

@@ -93,7 +93,8 @@ def _check_dump_against_maps(
     if branches:
         delegated |= dict.fromkeys(names)
     delegated |= {index: index in maps.delegates for index in maps.instructions}
-    _check_instructions(names, delegated, set(maps.delegates), "ETRecord")
+    needed = maps.delegates if branches else maps.instructions
+    _check_instructions(names, delegated, set(needed), "ETRecord")
 
 
 def _check_instructions(

@@ -26,9 +26,10 @@ _NOTE = (
 
 def add_errors(subject: Subject, built: Built, metrics: Mapping[str, Metric]) -> Built:
     """A tensor is compared only if it is certain whose result it is."""
-    assert built.artifacts.etdump and built.artifacts.debug_buffer
+    assert built.artifacts.etdump and built.artifacts.debug_buffer and built.measurement.trace
     with stage("Comparing the debug buffer", _ADVICE):
-        logged: Any = etdump.read_tensors(built.artifacts.etdump, built.artifacts.debug_buffer)
+        dump, buffer = built.artifacts.etdump, built.artifacts.debug_buffer
+        logged: Any = etdump.read_tensors(dump, buffer, built.measurement.trace.first_block)
         outputs = Outputs(metrics)
         if final := logged.pop(None, None):
             outputs.add(subject.outputs(subject.example), final)

@@ -1,18 +1,19 @@
 """Reads any of a dump, an ETRecord and a .pte into one measurement. It needs no torch."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etprof.analysis import belonging, calls
+from etprof.analysis import belonging, calls, runs
 from etprof.analysis.recipes import likely_recipe
 from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats import bundled, etdump, etrecord, files
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
-from etprof.records.graph import Links, Lowering
-from etprof.records.measurement import Measurement, Trace
+from etprof.records.graph import Lowering
+from etprof.records.measurement import Measurement
 
 
 @dataclass(frozen=True)
@@ -53,18 +54,22 @@ def gather(
 
 
 def read(
-    artifacts: Artifacts, method: str | None, trace: Trace | None = None, to_run: bool = False
+    artifacts: Artifacts,
+    method: str | None,
+    dump: etdump.Dump | None = None,
+    dump_runs: runs.RunChoice = None,
+    to_run: bool = False,
 ) -> ProgramFiles:
-    """Raises unless the files are of one build. `trace` is that of their dump."""
+    """Raises unless the files are of one build. `dump` is theirs, already opened."""
     program, lowering = None, None
     if artifacts.pte:
-        if trace and not method:
-            method = _method_of(trace, artifacts.pte)
-        method_matters = bool(to_run or trace or artifacts.etrecord)
+        if dump and not method:
+            method = _method_of(dump, dump_runs, artifacts.pte)
+        method_matters = bool(to_run or dump or artifacts.etrecord)
         program = programs.read(artifacts.pte, method, strict=method_matters)
         method = program.methods[0].name
     title = next(iter(artifacts.paths().values())).stem
-    measurement = Measurement(title, program=program, trace=trace)
+    measurement = Measurement(title, program=program)
 
     if artifacts.etrecord:
         lowering = etrecord.read(artifacts.etrecord, method)
@@ -74,24 +79,30 @@ def read(
             measurement = replace(measurement, calls=found, links=links, recipe=recipe)
             if measurement.method:
                 belonging.check_record(lowering, measurement.method)
-            elif trace:
-                belonging.check_dump_against_record(trace, lowering)
-    if trace and measurement.method:
-        belonging.check_dump(trace, measurement.method, measurement.links)
+    if dump:
+        check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
+        if lowering and not program:
+            check = partial(belonging.check_dump_against_record, lowering=lowering)
+        elif method and not program and dump_runs is None:
+            _refuse_blind_choice(dump, method)
+        measurement = replace(measurement, trace=runs.select(dump, dump_runs, check, program))
     return ProgramFiles(measurement, artifacts, lowering)
 
 
-def _method_of(trace: Trace, pte: Path) -> str | None:
+def _method_of(dump: etdump.Dump, dump_runs: runs.RunChoice, pte: Path) -> str | None:
     """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
-    fitting = []
-    for method in programs.read_all(pte).methods:
-        try:
-            belonging.check_dump(trace, method, Links())
-        except EtprofError:
-            continue
-        if method.instructions:
-            fitting.append(method.name)
+    fitting = runs.methods_in(dump, programs.read_all(pte), dump_runs)
+    if len(fitting) > 1 and "forward" not in fitting:
+        cause = f"the dump's runs fit {len(fitting)} methods of {pte.name}"
+        raise EtprofError("Choosing the method", cause, f"method= one of {fitting}")
     return fitting[0] if len(fitting) == 1 else None
+
+
+def _refuse_blind_choice(dump: etdump.Dump, method: str) -> None:
+    kinds = dump.kinds(range(len(dump.totals)))
+    if sum(bool(dump.trace(kind[:1]).events) for kind in kinds) > 1:
+        cause = f"the dump has several kinds of run, and does not say which are of {method!r}"
+        raise EtprofError("Choosing the runs", cause, "pass pte=, or pick them with dump_runs=")
 
 
 def recorded_threads(artifacts: Artifacts) -> int | None:

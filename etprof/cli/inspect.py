@@ -20,6 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--clock-hz", type=float, help="turns cycles into milliseconds")
     parser.add_argument("--method", help="of a program with several")
+    parser.add_argument(
+        "--dump-runs", type=_runs, help="which runs of the dump, from 0: as in 3, 0,2,4 or 4:"
+    )
     functions.add_flags(parser, "reference", "args", "samples")
     output.add_flag(parser)
 
@@ -43,8 +46,18 @@ def run(arguments: argparse.Namespace) -> int:
         time_unit=arguments.time_unit,
         clock_hz=arguments.clock_hz,
         method=arguments.method,
+        dump_runs=arguments.dump_runs,
     )
     return output.show(profile, outputs)
+
+
+def _runs(text: str) -> slice | list[int]:
+    try:
+        if ":" in text:
+            return slice(*(int(part) if part else None for part in text.split(":", 2)))
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 3, 0,2,4 or 4:") from None
 
 
 def _by_kind(paths: list[str]) -> dict[str, Any]:

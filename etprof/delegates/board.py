@@ -42,7 +42,7 @@ def notes(measurement: Measurement) -> list[str]:
     note = f"The measured_ figures come from the dump {board.name}."
     if board.unit == "cycles":
         note += " It counts the CPU's cycles, which are the NPU's only if the two share a clock."
-    return [note]
+    return [note, *board.notes]
 
 
 def _median_sum(events: list[Event]) -> float:

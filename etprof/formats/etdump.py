@@ -2,14 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from etprof.errors import EtprofError
-from etprof.formats import files
+from etprof.formats import console, files
 from etprof.formats.flatbuffer import SCALAR_TYPES, Column, Table
 from etprof.records.measurement import DEVICE, Event, Trace
 
@@ -19,9 +21,21 @@ EXECUTE = "Method::execute"
 OPERATOR = "OPERATOR_CALL"
 DELEGATE = "DELEGATE_CALL"
 NATIVE = "native_call_"
+_BRANCH = "JF_CALL"
 _LOAD = "Program::load_method"
 _RUN_BLOCK = "Execute"
 _STAMP = b"\0recorded by etprof on "
+_COUNTER = 1 << 32  # a microcontroller's cycle counter starts again here
+_WRAPPED = (
+    "The dump's 32-bit counter wrapped, and etprof has undone that. A single kernel of more than "
+    "2^32 ticks would read too short."
+)
+_TIMER_ADVICE = "record it again, with a 64-bit timer"
+_NO_TICKS = (
+    "There are no times: every event in the dump lasts 0 ticks, so the device's timer did not run. "
+    "A core with no PMU, or with its cycle counter off, reads 0. Give the runner a working "
+    "et_pal_current_ticks."
+)
 _NO_RUN_ADVICE = (
     "build the runtime with EXECUTORCH_ENABLE_EVENT_TRACER=ON, and run a method before the dump. "
     "For a float16 or bfloat16 model, record without a debug buffer, which spoils the dump"
@@ -35,37 +49,108 @@ class _Log(NamedTuple):
     instruction: np.ndarray
     name: np.ndarray  # an index into the list of names
     start: np.ndarray
-    end: np.ndarray
+    ticks: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "_Log":
+        return _Log(*(column[rows] for column in self))
 
 
 def read(
     path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None, origin: str = DEVICE
 ) -> Trace:
-    """Every run in the dump. An event that repeats within a run, as in a loop, is summed."""
-    _check_clock(time_unit, clock_hz)
-    scale = MS_PER_TICK[time_unit]
-    file = files.expect(path, "etdump")
-    with files.reading(file):
-        names, log = _profile_events(file)
-        if (log.end < log.start).any():
-            cause = "an event ends before it starts, so the dump is corrupt or its counter wrapped"
-            raise files.refusal(file, cause, "record it again, with a 64-bit timer")
-        durations = (log.end - log.start) * scale
-        runs = np.flatnonzero(log.name == names.index(EXECUTE))
-        if not runs.size:
-            raise files.refusal(file, "the dump records no run of a method", _NO_RUN_ADVICE)
-        events = _gather(names, log, runs, scale)
-    loads = durations[log.name == names.index(_LOAD)]
-    return Trace(
-        events,
-        totals=tuple(durations[runs].tolist()),
-        unit="cycles" if time_unit == "cycles" else "ms",
-        origin=origin,
-        clock_hz=clock_hz,
-        load=float(loads[0]) if loads.size else math.nan,
-        name=file.name,
-        tick=time_unit,
-    )
+    """All the runs of a dump that is known to hold one method's."""
+    dump = Dump(path, time_unit, clock_hz)
+    return replace(dump.trace(range(len(dump.totals))), origin=origin)
+
+
+class Dump:
+    """The runs in a dump or in a console log, numbered from 0. They may be of any methods."""
+
+    def __init__(
+        self, path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None
+    ) -> None:
+        _check_clock(time_unit, clock_hz)
+        self.file, self._tick, self._clock_hz = files.expect(path, "etdump"), time_unit, clock_hz
+        self.unit = "cycles" if time_unit == "cycles" else "ms"
+        with files.reading(self.file):
+            data, self._notes = _contents(self.file)
+            self.stamp = _stamp_in(data)
+            self._names, log, wrapped = _profile_events(self.file, data)
+            ends = np.flatnonzero(log.name == self._names.index(EXECUTE))
+            if not ends.size:
+                cause = "the dump records no run of a method"
+                raise files.refusal(self.file, cause, _NO_RUN_ADVICE)
+            self._split(log, ends)
+            ticks = log.ticks[ends]
+            if wrapped:
+                ticks = self._unwrap(ticks)
+        self._scale = MS_PER_TICK[time_unit]  # from ticks to `unit`
+        if not ticks.any():
+            self._scale = math.nan
+            self._notes.append(_NO_TICKS)
+        self.totals = ticks * self._scale
+        self.loads = log.ticks[log.name == self._names.index(_LOAD)] * self._scale
+
+    def _split(self, log: _Log, ends: np.ndarray) -> None:
+        """Keep the events inside runs, each with its run and with its start counted from there."""
+        # An event is logged as it ends, so it belongs to the next `Method::execute` of its block.
+        rows = np.arange(len(log.name))
+        run = np.minimum(np.searchsorted(ends, rows), len(ends) - 1)
+        is_outer = np.array([name.startswith(("Method::", "Program::")) for name in self._names])
+        inside = (log.block == log.block[ends][run]) & (rows < ends[run]) & ~is_outer[log.name]
+        offsets = (log.start - log.start[ends][run]).astype(np.int64)
+        self._log, self._run = log._replace(start=offsets).take(inside), run[inside]
+        self._bounds = np.searchsorted(self._run, np.arange(len(ends) + 1))
+        self._blocks = log.block[ends]
+
+    def _unwrap(self, totals: np.ndarray) -> np.ndarray:
+        """The runs' ticks, with the whole turns of the counter that their instructions show."""
+        log = self._log
+        is_call = np.isin(self._names, (OPERATOR, DELEGATE))[log.name]
+        calls = log.take(is_call)
+        parts = np.bincount(self._run[is_call], calls.ticks, len(totals))
+        turns = np.maximum(np.ceil((parts - totals) / _COUNTER), 0)
+        if (calls.ticks[turns[self._run[is_call]] > 0] > _COUNTER // 2).any():
+            cause = "an event ends before it starts, and its run is too short for a wrapped counter"
+            raise files.refusal(self.file, cause, _TIMER_ADVICE)
+        self._log = log._replace(start=log.start % _COUNTER)
+        self._notes.append(_WRAPPED)
+        return totals + turns * _COUNTER
+
+    def _rows(self, run: int) -> np.ndarray:
+        return np.arange(self._bounds[run], self._bounds[run + 1])
+
+    def kinds(self, runs: Iterable[int]) -> list[tuple[int, ...]]:
+        """`runs`, grouped by their events. After a branch, runs of one method may differ."""
+        branch = self._names.index(_BRANCH)
+        groups = defaultdict(list)
+        for run in runs:
+            log = self._log.take(self._rows(run))
+            before_branch = np.cumsum(log.name == branch) == 0
+            keys = log.instruction.astype(np.int64) * len(self._names) + log.name
+            groups[np.unique(keys[before_branch]).tobytes()].append(run)
+        return [tuple(group) for group in groups.values()]
+
+    def trace(self, runs: Sequence[int]) -> Trace:
+        """The given runs. An event that repeats within a run, as in a loop, is summed."""
+        rows = np.concatenate([self._rows(run) for run in runs])
+        run = np.searchsorted(runs, self._run[rows])
+        with files.reading(self.file):
+            events = _gather(self._names, self._log.take(rows), run, len(runs), self._scale)
+        # A load does not name its method, so it is these runs' only if there is no other choice.
+        own_load = len(self.loads) == 1 or (len(self.loads) and len(runs) == len(self.totals))
+        return Trace(
+            events,
+            totals=tuple(self.totals[list(runs)].tolist()),
+            unit=self.unit,
+            origin=DEVICE,
+            clock_hz=self._clock_hz,
+            load=float(self.loads[0]) if own_load else math.nan,
+            name=self.file.name,
+            tick=self._tick,
+            first_block=int(self._blocks[runs[0]]),
+            notes=tuple(self._notes),
+        )
 
 
 def _check_clock(time_unit: str, clock_hz: float | None) -> None:
@@ -77,10 +162,22 @@ def _check_clock(time_unit: str, clock_hz: float | None) -> None:
         raise EtprofError(stage, f"clock_hz is {clock_hz!r}", "a positive number, such as 500e6")
 
 
-def _blocks(file: Path) -> list[Table]:
-    data = files.mapped(file)
-    # The runtime starts a dump with its size. The stock Python serializer does not.
-    prefix = 0 if data[4:6] == b"ED" else 4
+def _contents(file: Path) -> tuple[memoryview, list[str]]:
+    """The bytes of the dump in a file, and notes on what else is there."""
+    data, notes = files.mapped(file), []
+    if not files.is_raw_dump(data):
+        *earlier, data = console.dumps(file)
+        if earlier:
+            notes.append(f"The log holds {len(earlier) + 1} dumps. This is the last.")
+        stated = int.from_bytes(data[:4], "little") + 4
+        if stated != len(data):
+            cause = f"the dump in it has {len(data):,} bytes, and its header says {stated:,}"
+            advice = (
+                "capture the log again: it is cut short, or other output is mixed into the dump"
+            )
+            raise files.refusal(file, cause, advice)
+
+    prefix = _prefix(data)
     if data[prefix + 4 : prefix + 8] != b"ED00":
         cause = "its format is not ED00, the one that etprof reads"
         raise files.refusal(file, cause, "upgrade etprof")
@@ -88,10 +185,25 @@ def _blocks(file: Path) -> list[Table]:
     if stated > len(data):
         cause = f"it is cut short: its header says {stated:,} bytes, and there are {len(data):,}"
         raise files.refusal(file, cause, "copy it from the device again")
-    if stated < len(data) and np.frombuffer(data[stated:], np.uint8).any():
-        cause = f"its header says {stated:,} bytes, and other data follows them"
+    tail = data[stated:]
+    if files.is_raw_dump(tail):
+        cause = f"its header says {stated:,} bytes, and another dump follows them"
         raise files.refusal(file, cause, "keep one dump to a file")
-    root = Table.at_offset(data, prefix)
+    if np.frombuffer(tail, np.uint8).any():  # Android has overwritten dumps without truncating
+        notes.append(
+            f"The {len(tail):,} bytes after the dump's end were ignored. Writing over a longer "
+            "file leaves such a tail."
+        )
+    return data[:stated], notes
+
+
+def _prefix(data: memoryview) -> int:
+    """The runtime starts a dump with its size. The stock Python serializer does not."""
+    return 0 if data[4:6] == b"ED" else 4
+
+
+def _blocks(file: Path, data: memoryview) -> list[Table]:
+    root = Table.at_offset(data, _prefix(data))
     _check_count(file, root.span(1, 4)[1])
     blocks = root.tables(1)
     _check_count(file, sum(block.span(3, 4)[1] for block in blocks))
@@ -104,48 +216,46 @@ def _check_count(file: Path, count: int) -> None:
         raise files.refusal(file, cause, "record fewer runs")
 
 
-def _profile_events(file: Path) -> tuple[list[str], _Log]:
-    """The events' names, each once, and the events."""
-    data, spans = files.mapped(file), [block.span(3, 4) for block in _blocks(file)]
+def _profile_events(file: Path, data: memoryview) -> tuple[list[str], _Log, bool]:
+    """The events' names, each once; the events; and whether a 32-bit counter wrapped in one."""
+    spans = [block.span(3, 4) for block in _blocks(file, data)]
     pointers = [start + 4 * np.arange(count) for start, count in spans]
     block = np.repeat(np.arange(len(spans)), [count for _, count in spans])
     places = Column(data, np.concatenate([np.zeros(0, np.int64), *pointers])).places(0)
     events = Column(data, places[places > 0])
 
     # The runtime names its own events. A delegate gives a string or a number in another field.
-    codes = {"": 0, EXECUTE: 1, _LOAD: 2}
+    codes = {"": 0, EXECUTE: 1, _LOAD: 2, _BRANCH: 3}
     name = events.texts(0, codes)
     name = np.where(name, name, events.texts(4, codes))
     numbered = events.numbers(3, "<i4", -1)
     for number in np.unique(numbered[name == 0]).tolist():
         name[(name == 0) & (numbered == number)] = codes.setdefault(str(number), len(codes))
     start, end = events.numbers(6, "<u8"), events.numbers(7, "<u8")
-    return list(codes), _Log(block[places > 0], events.numbers(2, "<i4", -1), name, start, end)
+    backwards = end < start
+    if (start[backwards] >= _COUNTER).any():
+        cause = "an event ends before it starts, so the dump is corrupt"
+        raise files.refusal(file, cause, "record it again")
+    ticks = np.where(backwards, (end - start) % _COUNTER, end - start)
+    log = _Log(block[places > 0], events.numbers(2, "<i4", -1), name, start, ticks)
+    return list(codes), log, bool(backwards.any())
 
 
-def _gather(names: list[str], log: _Log, runs: np.ndarray, scale: float) -> tuple[Event, ...]:
-    """One `Event` for each kernel, in order of appearance. `runs` are the rows that end a run."""
-    # An event is logged as it ends, so it belongs to the next `Method::execute` of its block.
-    rows = np.arange(len(log.name))
-    run = np.minimum(np.searchsorted(runs, rows), len(runs) - 1)
-    is_outer = np.array([name.startswith(("Method::", "Program::")) for name in names])
-    inside = (log.block == log.block[runs][run]) & (rows < runs[run]) & ~is_outer[log.name]
-    offsets = (log.start - log.start[runs][run]).astype(np.int64)[inside] * scale
-    log, run = _Log(*(column[inside] for column in log)), run[inside]
-
+def _gather(
+    names: list[str], log: _Log, run: np.ndarray, runs: int, scale: float
+) -> tuple[Event, ...]:
+    """One `Event` for each kernel, in order of appearance. `run` has each row's run."""
     keys = _kernel_keys(log, run)
     _, firsts, kernel = np.unique(keys, return_index=True, return_inverse=True)
-    cells = len(firsts) * len(runs)
+    cells = len(firsts) * runs
     if cells > 2 * MAX_EVENTS:
         raise ValueError("its runs have next to nothing in common, so it is corrupt")
-    cell = kernel * len(runs) + run
+    cell = kernel * runs + run
     starts = np.full(cells, np.nan)
-    starts[cell[::-1]] = offsets[::-1]  # backwards, so that a loop's first pass is what stays
-    sums = np.where(
-        np.isnan(starts), np.nan, np.bincount(cell, (log.end - log.start) * scale, cells)
-    )
-    durations = sums.reshape(-1, len(runs)).tolist()
-    middles = np.nanmedian(starts.reshape(-1, len(runs)), axis=1).tolist()
+    starts[cell[::-1]] = log.start[::-1]  # backwards, so that a loop's first pass is what stays
+    sums = np.where(np.isnan(starts), np.nan, np.bincount(cell, log.ticks * scale, cells))
+    durations = sums.reshape(-1, runs).tolist()
+    middles = (np.nanmedian(starts.reshape(-1, runs), axis=1) * scale).tolist()
     return tuple(
         Event(int(log.instruction[first]), names[log.name[first]], tuple(times), start)
         for first, times, start in sorted(zip(firsts, durations, middles))
@@ -172,16 +282,20 @@ def _changes(column: np.ndarray) -> np.ndarray:
 
 
 def read_tensors(
-    path: files.FilePath, debug_buffer: files.FilePath
+    path: files.FilePath, debug_buffer: files.FilePath, first_block: int = 0
 ) -> dict[int | None, list[np.ndarray | None]]:
-    """What each instruction logged, in the first run that logged anything.
+    """What each instruction logged, in the first run from `first_block` on that logged anything.
 
     The key None has the method's outputs. A value that is no tensor is None.
     """
-    file, buffer = files.expect(path, "etdump"), files.mapped(files.existing(debug_buffer))
+    file, source = files.expect(path, "etdump"), files.existing(debug_buffer)
     logged: dict[int | None, list[np.ndarray | None]] = {}
     with files.reading(debug_buffer, "pass the debug buffer that was written with this dump"):
-        for block in _blocks(file):
+        buffer = files.mapped(source)
+        if source.samefile(file):  # a console log holds both
+            buffer = console.debug_buffer(source) or memoryview(b"")
+        data, _ = _contents(file)
+        for block in _blocks(file, data)[first_block:]:
             for debug in filter(None, (event.optional(2) for event in block.tables(3))):
                 if debug.number(3, "i", -1) != -1 or debug.text(4):
                     continue  # a tensor from inside a delegate, which is none of the call's results
@@ -248,5 +362,10 @@ def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
 
 def stamp(path: Path) -> str:
     """The machine and thread count that etprof recorded a dump with; "" for anyone else's."""
-    _, found, machine = bytes(files.mapped(path)[-1024:]).rpartition(_STAMP)
+    data, _ = _contents(path)
+    return _stamp_in(data)
+
+
+def _stamp_in(data: memoryview) -> str:
+    _, found, machine = bytes(data[-1024:]).rpartition(_STAMP)
     return machine.rstrip(b"\0").decode(errors="replace") if found else ""

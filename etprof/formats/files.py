@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from etprof.errors import EtprofError, stage
+from etprof.formats import console
 
 FilePath = str | os.PathLike[str]
 
@@ -86,7 +87,16 @@ def kind_of(path: FilePath) -> str:
         if re.match(_OLD_CHECKPOINT, head, re.DOTALL):
             raise _checkpoint_refusal(file)
     text = head.translate(None, _BYTE_ORDER_MARKS).lstrip()
+    with reading(file):
+        is_log = file.stat().st_size <= MAX_JSON_BYTES and console.dumps(file)
+    if is_log:
+        return "etdump"
     return "saved" if text.startswith(b"{") else "unknown"
+
+
+def is_raw_dump(data: memoryview) -> bool:
+    """Whether these bytes start as an ETDump does. A console log holds one as text."""
+    return bool(re.match(_MAGIC["etdump"], data[:12], re.DOTALL))
 
 
 def _kind_of_zip(file: Path) -> str:

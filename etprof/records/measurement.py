@@ -49,6 +49,8 @@ class Trace:
     name: str = ""  # of the dump, or of what made the estimate
     tick: str = "ns"  # what the dump itself counts
     machine: Machine | None = None  # a dump that was made elsewhere does not say
+    first_block: int = 0  # where the first of these runs is in the dump
+    notes: tuple[str, ...] = ()  # on how the dump was read, and which of its runs these are
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """One program's result: its tables, its files and its views. Views are imported when first used."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etprof.analysis import belonging
+from etprof.analysis import belonging, runs
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError, stage
 from etprof.formats import etdump, files, ownership, saved, tensors
@@ -101,31 +101,40 @@ class Profile(Tables):
 
     @takes_numpy_numbers
     def with_etdump(
-        self, path: files.FilePath, *, time_unit: str | None = None, clock_hz: float | None = None
+        self,
+        path: files.FilePath,
+        *,
+        time_unit: str | None = None,
+        clock_hz: float | None = None,
+        dump_runs: runs.RunChoice = None,
     ) -> "Profile":
         """A new profile with a device's times in place of the host's, or beside an estimate.
 
         Args:
-            path: The ETDump that the device wrote for this profile's .pte.
+            path: The ETDump that the device wrote for this profile's .pte, or a console log that
+                holds it. Runs of the program's other methods are left out.
             time_unit: What the dump counts: "ns", "us", "ms", "s" or "cycles". By default "ns",
                 and "cycles" beside an estimate, since that is what an NPU's board counts.
             clock_hz: The device's clock, to turn cycles into milliseconds.
+            dump_runs: Which of the dump's runs, counted from 0: a number, several, or a slice. It
+                parts runs that have the same events, such as a language model's prefill and decode.
 
         Example:
             on_phone = profile.with_etdump("phone.etdp")
         """
         measurement, estimated = self.measurement, self.origin == ESTIMATE
-        trace = etdump.read(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
-        belonging.check_dump(trace, measurement.method, measurement.links)
+        dump = etdump.Dump(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
+        check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
+        trace = runs.select(dump, dump_runs, check, measurement.program)
         if estimated:
             measurement = replace(measurement, board=trace)
         else:
             timings = dict(measurement.timings)
             timings.pop("et", None)
             measurement = replace(measurement, trace=trace, timings=timings)
-        dump = files.existing(path).resolve()
         others = replace(self.artifacts, etdump=None, debug_buffer=None)
-        return Profile(measurement, replace(others, etdump=dump).sealed(others.checksums()))
+        artifacts = replace(others, etdump=dump.file.resolve())
+        return Profile(measurement, artifacts.sealed(others.checksums()))
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""

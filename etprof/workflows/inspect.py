@@ -1,7 +1,8 @@
 """`etprof.inspect`: the layer table from files. Only with a reference does anything run."""
 
+from etprof.analysis.runs import RunChoice
 from etprof.capture import program_files
-from etprof.formats import etdump as dumps
+from etprof.formats.etdump import Dump
 from etprof.formats.files import FilePath
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
@@ -21,6 +22,7 @@ def inspect(
     time_unit: str = "ns",
     clock_hz: float | None = None,
     method: str | None = None,
+    dump_runs: RunChoice = None,
     ptd: FilePath | None = None,
     recipe: arguments.RecipeChoice = None,
     samples: arguments.Batches = None,
@@ -32,7 +34,7 @@ def inspect(
     """Make a profile from any of a dump, an ETRecord and a .pte. Each adds its columns.
 
     Args:
-        etdump: A dump, from any machine. It gives the times.
+        etdump: A dump from any machine, or a board's console log with one. It gives the times.
         etrecord: The program's ETRecord. It names the layers.
         pte: The program, or a .bpte. It gives the memory, and ties a delegate's kernels to layers.
         reference: The float model. It adds PyTorch's times and the errors: from `debug_buffer`, or
@@ -43,6 +45,8 @@ def inspect(
         time_unit: What the dump counts: "ns", "us", "ms", "s" or "cycles".
         clock_hz: Turns cycles into milliseconds.
         method: Which method of the program. The default is the one that the dump fits.
+        dump_runs: Which of the dump's runs, counted from 0: a number, several, or a slice. It
+            parts runs that have the same events, such as a language model's prefill and decode.
         ptd: The weights of a program that keeps them apart.
         recipe: How the program was built, if that was with a quantizer of your own.
         samples: Batches that errors are measured on. The default is the example.
@@ -57,8 +61,8 @@ def inspect(
     artifacts = program_files.gather(
         out, debug_buffer, pte=pte, etrecord=etrecord, etdump=etdump, ptd=ptd
     )
-    trace = dumps.read(artifacts.etdump, time_unit, clock_hz) if artifacts.etdump else None
-    given = program_files.read(artifacts, method, trace)
+    dump = Dump(artifacts.etdump, time_unit, clock_hz) if artifacts.etdump else None
+    given = program_files.read(artifacts, method, dump, dump_runs)
     if reference is None:
         return Profile(given.measurement, artifacts)
 

@@ -349,7 +349,7 @@ def test_a_tosa_graph(build):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.lists(st.integers(0, 2**40), min_size=3, max_size=3), min_size=1, max_size=4))
+@given(st.lists(st.lists(st.integers(1, 2**40), min_size=3, max_size=3), min_size=1, max_size=4))
 def test_a_dump_written_by_the_stock_serializer(tmp_path_factory, runs):
     from executorch.devtools.etdump import schema_flatcc as flatcc
     from executorch.devtools.etdump.serialize import serialize_to_etdump_flatcc
