@@ -9,11 +9,14 @@ LEAST_MS = 0.02  # below this, a kernel's time is mostly that of starting it
 MACS_A_WEIGHT_BYTE, MACS_AN_OUTPUT = 4, 64
 # With fewer MACs an output it may be a 7x7 depthwise conv, for which XNNPACK has no quick kernel.
 DENSE = 64
+TILE = 32
 
 
-def work(layer):
-    outputs = math.prod(layer.shape)
-    return layer.macs + MACS_A_WEIGHT_BYTE * layer.weight_bytes + MACS_AN_OUTPUT * outputs
+def most_work(layer):
+    """A generous count in MACs. A kernel computes a whole tile of channels, even for a few."""
+    channels = layer.shape[-1 if layer.op == "linear" else 1]
+    moved = MACS_A_WEIGHT_BYTE * layer.weight_bytes + MACS_AN_OUTPUT * math.prod(layer.shape)
+    return layer.macs * max(1, TILE / channels) + moved
 
 
 def swaps(layers):
@@ -24,5 +27,6 @@ def swaps(layers):
     return [
         (heavy.layer, light.layer)
         for heavy, light in itertools.product(rows, dense)
-        if work(heavy) > FACTOR * work(light) and light.et_ms > max(FACTOR * heavy.et_ms, LEAST_MS)
+        if heavy.macs > FACTOR * most_work(light)
+        if light.et_ms > max(FACTOR * heavy.et_ms, LEAST_MS)
     ]

@@ -68,7 +68,7 @@ def _schedules(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Iterato
     converts = sum(map(names.is_convert, kernels))
     moved = _requantized(kernels, nodes)
     pending: list[set[str]] = [set()]
-    seen = set()
+    seen: set[frozenset[str]] = set()
     while pending and len(seen) < _MAX_SCHEDULES:
         lacking = pending.pop(0)
         schedule, asked = _schedule(nodes, lacking, moved)

@@ -59,7 +59,7 @@ def _rebuilt(partition: Partition, placed: set[str]) -> dict[int, str]:
         if call.id not in placed and not call.constant:
             for kind in _rebuilt_as(call, hosts):
                 expected[kind].append(call.id)
-    found = {}
+    found: dict[int, str] = {}
     for kind, ids in expected.items():
         lost = [i for i, node in enumerate(nodes) if node.kind == kind and node.handle is None]
         if len(lost) == len(ids):
