@@ -1,6 +1,7 @@
 """What a release saved still opens with the same tables, and programs written for it still run."""
 
 import json
+import math
 
 import frozen
 import pandas as pd
@@ -20,6 +21,24 @@ def test_a_released_file_opens_with_the_same_layers(version):
     assert "shared-observer" in set(profile.findings["code"])
 
 
+def corrected(kind, name, columns):
+    """A released table, with the cells that were wrong put right."""
+    is_fp32 = kind == "fp32" or name.startswith("fp32/")
+    if is_fp32 and "sqnr_drop_db" in columns:
+        # All above rounding is equal, so a step from 139 dB to 132 dB is no drop.
+        drops = [drop if math.isnan(drop) else 0.0 for drop in columns["sqnr_drop_db"]]
+        return columns | {"sqnr_drop_db": drops}
+    if name == "int8-dynamic/findings":
+        # Its output reads 11.1 dB, and no finding said so.
+        return {
+            "code": ["low-accuracy"],
+            "severity": ["error"],
+            "layer": ["2.narrow:linear#0"],
+            "module": ["2.narrow"],
+        }
+    return columns
+
+
 @pytest.mark.parametrize("kind", frozen.KINDS)
 def test_each_kind_of_result_has_the_tables_that_it_had(kind):
     """Columns may be added. Attribution runs again on loading, so this holds it too."""
@@ -27,6 +46,7 @@ def test_each_kind_of_result_has_the_tables_that_it_had(kind):
     then = json.loads((folder / f"{kind}.tables.json").read_text())
     now = frozen.tables_of(etprof.load(folder / f"{kind}.json"))
     for name, columns in then.items():
+        columns = corrected(kind, name, columns)
         kept = pd.DataFrame(now[name])[list(columns)]
         pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=0, obj=name)
 

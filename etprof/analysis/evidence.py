@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import clocks, layers, memory, quantization, summary
+from etprof.analysis import clocks, layers, memory, quality, quantization, summary
 from etprof.analysis.attribution import Attribution, attribute
 from etprof.errors import EtprofError
 from etprof.records.graph import Call
@@ -72,13 +72,25 @@ class Evidence:
     @cached_property
     def outputs(self) -> pd.DataFrame:
         """One row for each output of the model, with every error metric."""
-        rows = [
-            {"output": output.name, "shape": output.shape, "dtype": output.dtype, **output.metrics}
-            for output in self.measurement.outputs
-        ]
+        rows: list[layers.Cells] = []
+        for output in self.measurement.outputs:
+            row: layers.Cells = {
+                "output": output.name,
+                "shape": output.shape,
+                "dtype": output.dtype,
+            }
+            if output.parts:
+                part, sqnr_db = min(output.parts.items(), key=lambda each: each[1])
+                row |= {"worst_part": part, "part_sqnr_db": sqnr_db}
+            rows.append(row | output.metrics)
         table = layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
         counts = table.columns.intersection(["samples", "worst_sample", "non_finite"])
         return table.astype(dict.fromkeys(counts, int))
+
+    @cached_property
+    def weakest(self) -> quality.Reading:
+        """The output with the lowest SQNR, or the part of a joined output if that is lower."""
+        return quality.weakest(self.measurement.outputs)
 
     @cached_property
     def quantization(self) -> pd.DataFrame:

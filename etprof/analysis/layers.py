@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import operators
+from etprof.analysis import operators, quality
 from etprof.analysis.attribution import Attribution, Kernel
 from etprof.delegates import board
 from etprof.records.graph import Call
@@ -261,7 +261,7 @@ def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Cel
             rows[lead] = {column: getattr(error, column, NAN) for column in ERRORS}
             worst = float(np.min(arriving[lead], initial=math.inf))
             if math.isfinite(worst) and error.sqnr_db < math.inf:
-                rows[lead]["sqnr_drop_db"] = worst - error.sqnr_db
+                rows[lead]["sqnr_drop_db"] = quality.fall(worst, error.sqnr_db)
     return rows
 
 

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Metric = Callable[[np.ndarray, np.ndarray], float]
+from etprof.analysis import masks
 
+Metric = Callable[[np.ndarray, np.ndarray], float]
+Places = Mapping[str, np.ndarray]  # for each part of a tensor, the flat indices of its values
+
+NEAR_ZERO = 1e-5  # an SQNR of values this small says little
 TOLERANCE_MARGIN = 1.25
 _TOP = 5
+_FEW_VALUES = 8
+_LOST_DB = 3
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -22,10 +28,12 @@ def decibels(signal: float, noise: float) -> float:
     return -math.inf
 
 
-def comparable(reference: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """Both as flat doubles without NaN and infinity, and at how many places those disagree."""
-    expected = np.asarray(reference, np.float64).ravel()
-    got = np.asarray(actual, np.float64).ravel()
+def _flat(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values, np.float64).ravel()
+
+
+def _finite(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """Both without NaN and infinity, and at how many places those disagree."""
     finite = np.isfinite(expected) & np.isfinite(got)
     if finite.all():
         return expected, got, 0
@@ -40,7 +48,10 @@ def energy(values: np.ndarray) -> float:
 
 @dataclass
 class Noise:
-    """The sums behind an SQNR. A NaN or an infinity on one side only makes it minus infinity."""
+    """The sums behind an SQNR. A NaN or an infinity on one side only makes it minus infinity.
+
+    A place that both sides mask is neither signal nor noise.
+    """
 
     signal: float = 0.0
     noise: float = 0.0
@@ -48,8 +59,9 @@ class Noise:
     count: int = 0
     non_finite: int = 0
 
-    def add(self, reference: np.ndarray, actual: np.ndarray) -> None:
-        expected, got, wrong = comparable(reference, actual)
+    def add(self, reference: np.ndarray, actual: np.ndarray, before_softmax: bool = False) -> None:
+        unmasked = masks.drop(_flat(reference), _flat(actual), before_softmax)
+        expected, got, wrong = _finite(*unmasked)
         error = expected - got
         self.signal += energy(expected)
         self.noise += energy(error)
@@ -64,6 +76,29 @@ class Noise:
         if self.non_finite:
             return -math.inf
         return decibels(self.signal, self.noise) if self.count else math.nan
+
+
+class PartNoise:
+    """The SQNR of each part of a joined output."""
+
+    def __init__(self) -> None:
+        self._noises: dict[str, Noise] = defaultdict(Noise)
+
+    def add(self, reference: np.ndarray, actual: np.ndarray, places: Places) -> None:
+        for part, indices in places.items():
+            self._noises[part].add(reference.flat[indices], actual.flat[indices])
+
+    def result(self) -> dict[str, float]:
+        """Leaves out a part that is all but zero, such as padding.
+
+        A few values can lie near zero by chance, so they count only if they are wholly lost.
+        """
+        return {
+            part: noise.sqnr_db
+            for part, noise in self._noises.items()
+            if noise.signal > NEAR_ZERO**2 * noise.count
+            and (noise.count >= _FEW_VALUES or noise.sqnr_db < _LOST_DB)
+        }
 
 
 class OutputMetrics:
@@ -88,8 +123,9 @@ class OutputMetrics:
             self._worst_db, self._worst_sample = alone.sqnr_db, self._samples
         self._samples += 1
         self._noise.add(reference, actual)
-        expected, got, _ = comparable(reference, actual)
+        expected, got, _ = _finite(*masks.drop(_flat(reference), _flat(actual)))
         self._add_errors(expected, got)
+        self._add_tolerance(_flat(reference), _flat(actual))
         for name, metric in self._custom.items():
             self._custom_sums[name] += float(metric(reference, actual))
         if reference.ndim == 2 and reference.shape[1] > 1 and reference.dtype.kind == "f":
@@ -105,15 +141,26 @@ class OutputMetrics:
             self._sums[name] += float(values.sum())
 
         peaks = {"error": error, "percentage": percentage, "relative": relative}
-        # Both tolerances are set by one worst element, against |reference| plus the typical size.
+        for name, values in peaks.items():
+            self._raise_peak(name, values)
         if not self._scale and magnitude.any():
             self._scale = math.sqrt(energy(expected) / expected.size)
+
+    def _add_tolerance(self, expected: np.ndarray, got: np.ndarray) -> None:
+        """Both tolerances are set by one worst element, against |reference| plus the typical size.
+
+        A test compares masks as well, so here they count.
+        """
+        expected, got, wrong = _finite(expected, got)
+        size = np.abs(expected - got)
+        self._raise_peak("abs", np.array(math.inf) if wrong else size)
         if self._scale:
-            peaks["tolerance"] = size / (magnitude + self._scale)
+            self._raise_peak("tolerance", size / (np.abs(expected) + self._scale))
         else:
-            peaks["unscaled"] = size
-        for name, values in peaks.items():
-            self._largest[name] = float(values.max(initial=self._largest[name]))
+            self._raise_peak("unscaled", size)
+
+    def _raise_peak(self, name: str, values: np.ndarray) -> None:
+        self._largest[name] = float(values.max(initial=self._largest[name]))
 
     def _classify(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None
@@ -148,9 +195,11 @@ class OutputMetrics:
         if noise.non_finite or not noise.count:
             # A mean over the finite values alone would look healthy.
             errors = dict.fromkeys(errors, math.nan)
+        elif largest["abs"] == math.inf:  # a mask that became infinite
+            errors |= {"atol": math.nan, "rtol": math.nan}
         return {
             "sqnr_db": noise.sqnr_db,
-            "max_abs_error": float(noise.largest),
+            "max_abs_error": max(largest["abs"], 0.0),
             **errors,
             "non_finite": noise.non_finite,
             "reference_rms": math.sqrt(noise.signal / count),

@@ -52,6 +52,7 @@ _CATEGORY_OF = {op: category for category, ops in _CATEGORIES.items() for op in 
 
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
 BATCH_NORMS = {"batch_norm", "native_batch_norm_legit_no_training"}
+JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 PADS = {"pad", "constant_pad_nd"}
 IDENTITIES = {
     "dropout", "feature_dropout", "contiguous", "clone", "alias", "detach", "to", "type_as",

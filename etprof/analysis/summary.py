@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import clocks, memory, operators
+from etprof.analysis import clocks, memory, operators, quality
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.words import count
 from etprof.delegates import board
@@ -34,6 +34,7 @@ def figures(
         "et_cycles": total(layers["et_cycles"]),
         "load_ms": trace.load * scales(trace).ms if trace else NAN,
         "sqnr_db": total((output.metrics["sqnr_db"] for output in measurement.outputs), min),
+        **_worst_part(measurement),
         **_sizes(measurement),
         **_shares(layers, kernels),
         "estimated": origin == ESTIMATE,
@@ -42,6 +43,12 @@ def figures(
         **measurement.facts,
         **board.figures(measurement),
     }
+
+
+def _worst_part(measurement: Measurement) -> dict[str, float]:
+    """Only a model with a joined output has this figure."""
+    parts = [each.sqnr_db for each in quality.readings(measurement.outputs) if each.part]
+    return {"part_sqnr_db": min(parts)} if parts else {}
 
 
 def _sizes(measurement: Measurement) -> dict[str, float]:
@@ -122,8 +129,8 @@ def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[s
     trace = measurement.trace
     if trace and trace.origin != HOST and "torch" in measurement.timings:
         yield (
-            "There is no speed-up: PyTorch was timed on the host, and the runtime's times are not "
-            "from that run."
+            "There is no speed-up figure: PyTorch was timed on the host, and the runtime's times "
+            "are not from that run."
         )
     if fused := [op.module for op in measurement.eager if not op.call and _fuses_a_module(op.name)]:
         others = " and others" if len(fused) > 1 else ""
@@ -134,8 +141,8 @@ def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[s
     blind = (layers["kind"].eq("layer") & layers["sqnr_db"].isna()).sum()
     if measurement.errors and blind:
         yield (
-            f"{blind} of the layers have no error: no tensor of the runtime's is certain to be "
-            "theirs."
+            f"{blind} of the layers have no error figure: no tensor of the runtime's is certain "
+            "to be theirs."
         )
     lost = layers["kind"].eq("unmatched").sum()
     if measurement.links.instructions and trace and lost:

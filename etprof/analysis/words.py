@@ -1,6 +1,9 @@
 """Numbers and names inside sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def count(number: object, noun: str) -> str:
@@ -12,3 +15,15 @@ def listed(names: Sequence[str]) -> str:
     """As in "a, b and c"."""
     *most, last = names
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """By name. One that comes again becomes "name (2)", so that none is lost."""
+    found: dict[str, T] = {}
+    for name, value in named:
+        unique, number = name, 1
+        while unique in found:
+            number += 1
+            unique = f"{name} ({number})"
+        found[unique] = value
+    return found

@@ -11,6 +11,7 @@ from etprof.capture import debug_buffer
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Runner
 from etprof.capture.inputs import Batch
+from etprof.capture.joins import Joins
 from etprof.capture.outputs import Outputs
 from etprof.capture.probing import Probing
 from etprof.capture.workload import Workload, arrays_of
@@ -36,7 +37,8 @@ def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
             if built.graphs:
                 raise
             return built.with_notes(
-                f"There are no errors, because {error.cause}. Pass debug_buffer= to add them."
+                f"There are no error figures, because {error.cause}. etprof.inspect adds them "
+                "from a device's debug_buffer=."
             )
         shipped: Iterable[tuple[Batch, list[Any]]] = _run_samples(workload, built, runner)
         if isinstance(workload.samples, list):
@@ -44,11 +46,12 @@ def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
             shipped = list(shipped)
             stack.close()
 
-        outputs = Outputs(plan.metrics)
+        outputs, joins = Outputs(plan.metrics), Joins(subject)
         can_probe = built.probed and (built.graphs or built.lowering)
         probing = Probing(subject, built, plan, stack) if can_probe else None
         for batch, actual in shipped:
-            outputs.add(subject.outputs(batch), actual, batch.label)
+            expected = subject.outputs(batch)
+            outputs.add(expected, actual, batch.label, joins.places(batch, expected))
             if probing:
                 probing.add(batch, actual)
     built = built.with_fields(outputs=outputs.result())

@@ -8,6 +8,7 @@ from etprof.analysis.metrics import Metric
 from etprof.capture import graph
 from etprof.capture.built import Built
 from etprof.capture.export import Subject
+from etprof.capture.joins import Joins
 from etprof.capture.layer_errors import LayerErrors
 from etprof.capture.outputs import Outputs
 from etprof.capture.probe import Tap
@@ -32,7 +33,8 @@ def add_errors(subject: Subject, built: Built, metrics: Mapping[str, Metric]) ->
         logged: Any = etdump.read_tensors(dump, buffer, built.measurement.trace.first_block)
         outputs = Outputs(metrics)
         if final := logged.pop(None, None):
-            outputs.add(subject.outputs(subject.example), final)
+            expected = subject.outputs(subject.example)
+            outputs.add(expected, final, joined=Joins(subject).places(subject.example, expected))
 
         exits = graph.exits(subject.program) if built.lowering else {}
         taps: list[Tap] = []

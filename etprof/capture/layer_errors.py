@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etprof.analysis import operators
 from etprof.analysis.metrics import Noise
 from etprof.capture import graph, probe
 from etprof.capture.export import Subject
@@ -71,7 +72,7 @@ class LayerErrors:
             expected = value
             if tap.quantization and program is self._built:  # there it is rounded too
                 expected = tap.quantization.round(value)
-            self._noise[tap, against].add(to_numpy(expected), actual)
+            self._noise[tap, against].add(to_numpy(expected), actual, _feeds_softmax(node))
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
             if tap.call not in self.first:
@@ -105,3 +106,16 @@ class LayerErrors:
                 drift.non_finite,
             )
         return tuple(worst.values())
+
+
+def _feeds_softmax(node: Node) -> bool:
+    """Whether only a softmax reads the node's values, as they are or rearranged."""
+
+    def is_softmax(reader: Node) -> bool:
+        op = graph.op(reader)
+        if operators.category(op) == "data movement":
+            return _feeds_softmax(reader)
+        return op == "softmax"
+
+    readers = [each for each in graph.readers(node) if "_assert" not in graph.target(each)]
+    return bool(readers) and all(map(is_softmax, readers))

@@ -1,11 +1,12 @@
 """The error of a program's outputs, over any number of samples."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from etprof.analysis.metrics import Metric, OutputMetrics
+from etprof.analysis.metrics import Metric, OutputMetrics, PartNoise, Places
 from etprof.capture.inputs import to_numpy
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Output
@@ -21,8 +22,17 @@ class Outputs:
         self._metrics = metrics
         self._sums: dict[str, OutputMetrics] = {}
         self._first: dict[str, np.ndarray] = {}
+        self._parts: dict[str, PartNoise] = defaultdict(PartNoise)
 
-    def add(self, expected: Named, actual: Sequence[Any], label: Any = None) -> None:
+    def add(
+        self,
+        expected: Named,
+        actual: Sequence[Any],
+        label: Any = None,
+        joined: Mapping[int, Places] | None = None,
+    ) -> None:
+        """`joined` has the parts of each joined output, by its position in `expected`."""
+        places = {expected[position][0]: parts for position, parts in (joined or {}).items()}
         for name, reference, got in _pair(expected, actual):
             if reference.shape != got.shape and not reference.size == got.size == 1:
                 cause = (
@@ -35,12 +45,14 @@ class Outputs:
             with stage("Computing the metrics", _METRICS_ADVICE):
                 classes = _class_indices(label, reference)
                 self._sums[name].add(reference, got.reshape(reference.shape), classes)
+            self._parts[name].add(reference, got, places.get(name, {}))
 
     def result(self) -> tuple[Output, ...]:
         outputs = []
         for name, first in self._first.items():
             metrics = {key: float(value) for key, value in self._sums[name].result().items()}
-            outputs.append(Output(name, first.shape, str(first.dtype), metrics))
+            parts = self._parts[name].result()
+            outputs.append(Output(name, first.shape, str(first.dtype), metrics, parts))
         return tuple(outputs)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etprof.analysis import masks
 from etprof.analysis.metrics import decibels
 from etprof.capture import graph
 from etprof.capture.probe import Quantization
@@ -44,7 +45,12 @@ class _Seen:
         unclipped = (value * (1 / self.scale)).round_().add_(self.zero_point)
         level = unclipped.clamp(self.lowest, self.highest)
         noise = (value - (level - self.zero_point) * self.scale).double().square_()
-        self._add_channels(value, noise)
+        masked = masks.find(value.numpy())
+        if masked is None:
+            self._add_channels(value, noise)
+        else:  # a mask widens the range, and is neither signal nor noise
+            hidden = torch.from_numpy(masked)
+            self._add_channels(value.masked_fill(hidden, 0), noise.masked_fill_(hidden, 0))
         bins = (level - self.lowest).flatten().int()
         self.counts += torch.bincount(bins, minlength=len(self.counts)).numpy()
         # One level over is only how observers round their ends.

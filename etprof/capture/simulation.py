@@ -1,15 +1,17 @@
 """Tries sets of quantized modules without lowering, by switching observers on and off."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Interpreter, Node
 
-from etprof.analysis.metrics import Noise
+from etprof.analysis.metrics import Noise, PartNoise
 from etprof.capture import graph, inputs, recipes
 from etprof.capture.inputs import Batch
+from etprof.capture.joins import Joins
 
 _ANNOTATION = "quantization_annotation"
 
@@ -36,6 +38,8 @@ class Simulation(Interpreter):
                 self._owners[node] = self._owner(node)
         self._active: Collection[str] = ()
         self._reference = [self._outputs(batch) for batch in samples]
+        joins = Joins(blueprint.subject)
+        self._joined = [joins.places(batch, blueprint.subject.outputs(batch)) for batch in samples]
 
     @property
     def modules(self) -> list[str]:
@@ -55,19 +59,28 @@ class Simulation(Interpreter):
         return self._owners[source] if follows and source in self._owners else graph.module_of(node)
 
     def sqnr_db(self, quantized: Collection[str]) -> float:
-        """The worst output's SQNR, with only the operators of these modules quantized."""
+        """The SQNR of the worst output or part of one, with only these modules quantized."""
         self._active = quantized
-        noises = [Noise() for _ in self._reference[0]]
-        for batch, expected in zip(self._samples, self._reference):
-            for noise, reference, actual in zip(noises, expected, self._outputs(batch)):
-                noise.add(reference, actual)
-        measured = [noise.sqnr_db for noise in noises if noise.count or noise.non_finite]
+        wholes: dict[int, Noise] = defaultdict(Noise)
+        parts: dict[int, PartNoise] = defaultdict(PartNoise)
+        for batch, expected, joined in zip(self._samples, self._reference, self._joined):
+            for position, actual in self._outputs(batch).items():
+                wholes[position].add(expected[position], actual)
+                parts[position].add(expected[position], actual, joined.get(position, {}))
+        measured = [noise.sqnr_db for noise in wholes.values() if noise.count or noise.non_finite]
+        for each in parts.values():
+            measured += each.result().values()
         return min(measured, default=math.inf)
 
-    def _outputs(self, batch: Batch) -> list[Any]:
+    def _outputs(self, batch: Batch) -> dict[int, Any]:
+        """The tensors among the outputs, by position."""
         flat = batch.copy(torch.contiguous_format).flat()
         outputs = inputs.leaves(self.run(*flat, enable_io_processing=False))
-        arrays = [inputs.to_numpy(each.clone()) for each in filter(torch.is_tensor, outputs)]
+        arrays = {
+            position: inputs.to_numpy(each.clone())
+            for position, each in enumerate(outputs)
+            if torch.is_tensor(each)
+        }
         if self._state:
             self._state.restore_values()
         return arrays

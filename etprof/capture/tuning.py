@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from etprof.analysis import calls
+from etprof.analysis import calls, quality
 from etprof.analysis.search import Search
 from etprof.analysis.tables import Tables
 from etprof.capture import accuracy, build, measure, recipes
@@ -92,8 +92,7 @@ def tune(
 
         def confirm(kept: Kept) -> float:
             build_with(kept)
-            measured = accuracy.add_errors(workload, builds[kept], plan)
-            return Tables(measured.measurement).summary["sqnr_db"]
+            return _worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
 
         chosen, trials = ((), []) if target_db is None else _choose(search, target_db, confirm)
         if out is not None or chosen not in builds:
@@ -136,21 +135,35 @@ def _choose(
     return max(reached, key=reached.__getitem__), list(dict.fromkeys(trials))
 
 
+def _worst_sqnr_db(built: Built) -> float:
+    """Of the outputs, and of the parts of those that are joined."""
+    readings = quality.readings(built.measurement.outputs)
+    return min((each.sqnr_db for each in readings), default=math.inf)
+
+
 def _add_results(trial: Trial, result: Built | EtprofError | None, chosen: Kept) -> Trial:
     if not isinstance(result, Built):
         return trial
-    summary = Tables(result.measurement).summary
+    et_ms = Tables(result.measurement).summary["et_ms"]
     is_chosen = trial.keep_float == chosen
-    return replace(trial, sqnr_db=summary["sqnr_db"], et_ms=summary["et_ms"], chosen=is_chosen)
+    return replace(trial, sqnr_db=_worst_sqnr_db(result), et_ms=et_ms, chosen=is_chosen)
 
 
 def _judge(best: Built, target_db: float) -> Built:
-    sqnr_db = Tables(best.measurement).summary["sqnr_db"]
+    sqnr_db, notes = _worst_sqnr_db(best), []
     is_met = bool(sqnr_db >= target_db)
     if not is_met:
-        note = (
+        notes.append(
             f"The target of {target_db:g} dB was not met. "
             f"This is the best found, at {sqnr_db:.1f} dB."
         )
-        best = best.with_fields(notes=(note, *best.measurement.notes))
+    if best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement):
+        note = "Nothing is quantized: the search found no module that could be, within the target."
+        if "" in best.measurement.recipe.keep_float:
+            note += (
+                " An operator in the model's own forward can stay in float only with the whole "
+                "model. Move such operators into a submodule, and tune again."
+            )
+        notes.append(note)
+    best = best.with_fields(notes=(*notes, *best.measurement.notes))
     return best.with_facts(target_met=is_met, min_sqnr_db=float(target_db))

@@ -45,6 +45,8 @@ class DelegateReader:
     makes_up_starts = False  # it reports only durations, and lays its kernels end to end
     npu_event = ""  # how the name ends of the event that waits for its NPU, if it has one
     edge_ops: Mapping[str, set[str]] = {}  # by kind of node, the operators that it can come from
+    lowering_advice = ""  # how users lower to it in an export of their own
+    fallback_cures: Mapping[str, str] = {}  # by operator, a form of it that the delegate takes
 
     def read_blob(self, blob: memoryview) -> Blob:
         """What the delegate's part of a .pte holds. An unknown one is mostly weights."""

@@ -83,6 +83,8 @@ class Output:
     shape: tuple[int, ...]
     dtype: str
     metrics: dict[str, float]
+    # If it was joined from several tensors: the SQNR of each, by the call that made it.
+    parts: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class Recipe:
         base, kept = _name(self.base) or "unknown recipe", len(self.keep_float)
         if not kept:
             return base
+        if "" in self.keep_float:
+            return f"{base}, all in float"
         return f"{base}, {kept} {'module' if kept == 1 else 'modules'} in float"
 
     def __repr__(self) -> str:

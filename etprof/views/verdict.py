@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from etprof.analysis import quality
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import listed
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views import rows, sources
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, label, show
 
-ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
+RUINED = "The output is ruined."
 _SAME_SPEED = 1.05
+_NOTABLE_DB = 1  # by which a part must be worse than the whole to be named
 _PLAIN_FIGURES = (
     "pte_bytes",
     "arena_bytes",
@@ -62,9 +65,14 @@ def headline(tables: Tables) -> list[Figure]:
         "torch_ms": ("PyTorch eager", how if tables.untraced else "on the host"),
         "speedup": ("Speed-up", "over PyTorch eager"),
         "sqnr_db": ("Output SQNR", output),
+        "part_sqnr_db": ("Worst part", "of a joined output"),
         "delegated_pct": ("Delegated", "of kernel time"),
         **{key: (label(key), "") for key in _PLAIN_FIGURES},
     }
+    if is_ruined(tables):
+        wanted["speedup"] = ("Speed-up", "with a ruined output")
+        accuracy = {key: wanted[key] for key in ("sqnr_db", "part_sqnr_db")}
+        wanted = accuracy | wanted
     if summary["estimated"]:
         del wanted["torch_ms"], wanted["speedup"]
     return [
@@ -75,13 +83,15 @@ def headline(tables: Tables) -> list[Figure]:
 
 
 def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
-    """By topic. `table` is `rows.of(tables)`."""
+    """By topic, and accuracy first where it is poor. `table` is `rows.of(tables)`."""
     found = {
         "Speed": _speed(tables),
         "Cost": _cost(tables, table),
-        "Accuracy": _accuracy(tables, table),
+        "Accuracy": _accuracy(tables),
         "Target": _target(tables),
     }
+    if tables.weakest.sqnr_db < quality.POOR_DB:
+        found = {"Accuracy": found["Accuracy"]} | found
     return {topic: sentence for topic, sentence in found.items() if sentence}
 
 
@@ -137,49 +147,52 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     return text
 
 
-def _accuracy(tables: Tables, table: Sequence[Row]) -> str:
-    sqnr, measurement = tables.summary["sqnr_db"], tables.measurement
+def is_ruined(tables: Tables) -> bool:
+    return tables.weakest.sqnr_db < quality.RUINED_DB
+
+
+def _accuracy(tables: Tables) -> str:
+    sqnr = tables.weakest.sqnr_db
     if not known(sqnr):
         return "The output's error was not measured."
+    if sqnr >= quality.ROUNDING_DB:
+        return closeness(tables)
+    lead = f"{RUINED} " if is_ruined(tables) else ""
+    return f"{lead}{closeness(tables)}{quality.blame(tables.layers)}"
+
+
+def closeness(tables: Tables) -> str:
+    """How close the outputs are to the reference's. Their error must have been measured."""
+    sqnr, weakest, measurement = tables.summary["sqnr_db"], tables.weakest, tables.measurement
     output = "The worst output" if len(tables.outputs) > 1 else "The output"
+    if is_ruined(tables) and len(tables.outputs) == 1:
+        output = "It"
     reference = "the float model" if measurement.errors or measurement.eager else "the reference"
-    if sqnr == math.inf:
+    if weakest.sqnr_db == math.inf:
         return f"Every output equals that of {reference} exactly."
-    if sqnr >= ROUNDING_DB:
+    if weakest.sqnr_db >= quality.ROUNDING_DB:
         return f"{output} matches {reference} to rounding ({show('db', sqnr)} SQNR)."
-    if sqnr > -math.inf:
-        return f"{output} has an SQNR of {show('db', sqnr)} against {reference}.{_blame(table)}"
     if any(each.metrics.get("non_finite") for each in measurement.outputs):
-        text = f"{output} has NaN or infinity that {reference} does not."
-    else:
-        text = f"{output} has error and no signal, which {reference} does not."
-    if broken := [row.name for row in table if row.sqnr_db == -math.inf]:
-        text += f" The first layer at −∞ dB is {broken[0]}."
-    return text
-
-
-def _blame(table: Sequence[Row]) -> str:
-    """Where SQNR falls most, and which layer adds the most error of its own."""
-    drops = [row for row in table if row.sqnr_drop_db > 0]
-    steepest = max(drops, key=lambda row: row.sqnr_drop_db, default=None)
-    lossy = [row for row in table if row.local_sqnr_db < ROUNDING_DB]
-    noisiest = min(lossy, key=lambda row: row.local_sqnr_db, default=None)
-    text = ""
-    if steepest:
-        drop = show("drop_db", steepest.sqnr_drop_db)
-        text += f" SQNR falls most at {steepest.name} (by {drop})."
-    if noisiest:
-        name = "That layer also" if noisiest is steepest else noisiest.name
-        local = show("db", noisiest.local_sqnr_db)
-        text += f" {name} adds the most error of its own (local SQNR {local})."
-    return text
+        return f"{output} has NaN or infinity that {reference} does not."
+    if sqnr == -math.inf:
+        return f"{output} is all zero in {reference}, and not as run."
+    if weakest.part and weakest.sqnr_db < sqnr - _NOTABLE_DB:
+        whole = next(each for each in measurement.outputs if each.name == weakest.output)
+        return (
+            f"{weakest.subject} has an SQNR of {show('db', weakest.sqnr_db)} against {reference}, "
+            f"though the whole reads {show('db', whole.metrics['sqnr_db'])}."
+        )
+    return f"{output} has an SQNR of {show('db', sqnr)} against {reference}."
 
 
 def _target(tables: Tables) -> str:
     met, target = tables.summary.get("target_met"), show("db", tables.summary.get("min_sqnr_db"))
     if met is None:
         return ""
-    kept = ", ".join(tables.recipe.keep_float) or "no module"
+    if not quality.is_quantized(tables.measurement):
+        outcome = "is met, but nothing" if met else "is not met, although nothing"
+        return f"The target of {target} {outcome} is quantized: the whole model is in float."
+    kept = listed(tables.recipe.keep_float or ["no module"])
     outcome = "is met" if met else "is not met. This is the best that was found"
     return f"The target of {target} {outcome}, with {kept} in float."
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from etprof.analysis import words
 from etprof.analysis.metrics import Metric
 from etprof.capture import devices, timing, toolchain
 from etprof.capture.built import Plan
@@ -64,7 +65,7 @@ def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:
     with stage("Reading the arguments", advice):
         listed = [metrics] if callable(metrics) else metrics or ()
         if not isinstance(listed, Mapping):
-            listed = {each.__name__: each for each in listed}
+            listed = words.numbered((each.__name__, each) for each in listed)
         if not all(map(callable, listed.values())):
             raise TypeError("a metric is not a function")
     return dict(listed)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis import clocks
+from etprof.analysis import clocks, quality
 from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
 from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
@@ -139,16 +139,17 @@ class Changes:
         ]
 
     def _sqnr(self, was: float, now: float) -> Change:
-        """The output that fell most, which need not be the worst one."""
-        olds = {output.name: output.metrics["sqnr_db"] for output in self._old.measurement.outputs}
-        for output in self._new.measurement.outputs:
-            before, after = olds.get(output.name, math.nan), output.metrics["sqnr_db"]
-            if _drop(before, after) > _drop(was, now):
-                was, now = before, after
+        """The output, or the part of one, that fell most. It need not be the worst one."""
+        remark = ""
+        outputs = self._old.measurement.outputs, self._new.measurement.outputs
+        for before, after in quality.paired(*outputs):
+            if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
+                was, now = before.sqnr_db, after.sqnr_db
+                remark = f"{after.subject} fared worst, so the SQNR shown is its own."
         old, new = (each["local_sqnr_db"] for each in self._layers)
         drops = old.combine(new, _drop)
         moved = drops[drops.abs() > _NAMED_DB]
-        return Change("sqnr_db", was, now, _drop(was, now), layers=_worst_first(moved))
+        return Change("sqnr_db", was, now, _drop(was, now), 0, _worst_first(moved), remark)
 
     def _cycles(self, was: float, now: float) -> Change:
         """An estimate counts the NPU alone, so a layer that leaves it would read as a saving."""

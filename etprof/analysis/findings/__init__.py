@@ -5,21 +5,24 @@ from dataclasses import asdict
 import pandas as pd
 
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import accuracy, npu, ranges, speed
+from etprof.analysis.findings import accuracy, fallback, npu, outputs, ranges, speed
 from etprof.analysis.findings.finding import SEVERITIES, Rule
 from etprof.analysis.layers import frame
 
-RULES: list[Rule] = [
+# Rules whose errors explain a poor output.
+CAUSES: list[Rule] = [
     accuracy.backend_mismatch,
     accuracy.non_finite,
-    accuracy.weak_reference,
     ranges.shared_observer,
     ranges.outlier_range,
     ranges.clipping,
+]
+RULES: list[Rule] = [
+    accuracy.weak_reference,
     ranges.left_in_float,
     npu.sram_over_budget,
     npu.cpu_io_quantization,
-    speed.fallback,
+    fallback.fallback,
     speed.conversion_overhead,
     speed.slower_than_pytorch,
     speed.noisy_timing,
@@ -32,7 +35,10 @@ _BLANK = {
 
 def finding_table(evidence: Evidence) -> pd.DataFrame:
     """The gravest first, and among equals the costliest."""
-    found = [finding for rule in RULES for finding in rule(evidence)]
+    found = [finding for rule in CAUSES for finding in rule(evidence)]
+    if not any(finding.severity == "error" for finding in found):
+        found += outputs.low_accuracy(evidence)
+    found += [finding for rule in RULES for finding in rule(evidence)]
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
     modules = dict(zip(evidence.layers["layer"], evidence.layers["module"]))
     rows = [asdict(finding) | {"module": modules.get(finding.layer, "")} for finding in found]

@@ -6,6 +6,7 @@ from typing import Any
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding, recipe_code
+from etprof.analysis.metrics import NEAR_ZERO
 from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
 
@@ -15,7 +16,6 @@ _STEPS = 2
 _HALVES = {"float16", "bfloat16"}
 # Operators that may rightly give another result each time, or break ties another way.
 _UNSPECIFIED = {"topk", "sort", "argsort", "empty", "rand", "randn", "randint"}
-_NEAR_ZERO = 1e-5
 
 
 def backend_mismatch(evidence: Evidence) -> Iterator[Finding]:
@@ -24,17 +24,15 @@ def backend_mismatch(evidence: Evidence) -> Iterator[Finding]:
     for row in layers[layers["backend_sqnr_db"] < _FLOAT32_DB].itertuples():
         if not _is_miscomputed(evidence, row, errors[row.layer]):
             continue
+        culprit = "The runtime" if row.backend in ("", "mixed") else row.backend
         message = (
-            f"{row.backend} computes {row.layer} wrongly: on the same inputs it reads "
-            f"{row.backend_sqnr_db:.1f} dB against the layer's own definition. That is a bug, not "
-            "rounding or quantization loss."
+            f"{culprit} computes {row.layer} wrongly: on the same inputs it reads "
+            f"{row.backend_sqnr_db:.1f} dB against the layer's own definition. That is more than "
+            "rounding or quantization explains."
         )
-        fix = (
-            f"Write this {row.op} another way, or keep it out of the delegate; and report it to "
-            "ExecuTorch."
-        )
+        fix = f"Write this {row.op} another way, and report the bug to ExecuTorch."
         if row.backend != PORTABLE:
-            fix = f"Confirm it with backend={PORTABLE!r}. {fix}"
+            fix += f" backend={PORTABLE!r} avoids the delegate, at a cost in speed."
         cost = min(100 - row.backend_sqnr_db, 200)
         yield Finding("backend-mismatch", "error", message, fix, cost, row.layer)
 
@@ -62,10 +60,7 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     }
     first = next((row for row in evidence.layers.itertuples() if row.layer in counts), None)
     outputs = [output for output in measurement.outputs if output.metrics.get("non_finite")]
-    fix = (
-        "Check this layer's inputs for a division by zero or an overflow, and compare with "
-        f"backend={PORTABLE!r}."
-    )
+    fix = "Look there for a division by zero, an overflow, or the root or log of a rounded value."
     if first:
         layer, count = first.layer, counts[first.layer]
         where = f"{layer} is the first layer with"
@@ -76,7 +71,7 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
             fix = f"float16 ends at 65504. Rescale this layer, or use recipe={recipe}."
     elif outputs:
         layer, count = "", int(outputs[0].metrics["non_finite"])
-        where = f"Output {outputs[0].name} has"
+        where = f"The output {outputs[0].name!r} has"
     else:
         return
     message = f"{where} NaN or infinity where the float model differs: {count:,} values."
@@ -87,11 +82,11 @@ def weak_reference(evidence: Evidence) -> Iterator[Finding]:
     outputs = evidence.measurement.outputs
     if outputs and evidence.summary.get("inputs_made_up"):
         message = "The inputs were made up, so the SQNR says little about real data."
-        fix = "Pass args=, and samples= with real data."
+        fix = "Pass real data as args=, and more of it as samples=."
         yield Finding("weak-reference", "warning", message, fix)
     for output in outputs:
         size = output.metrics.get("reference_rms", math.nan)
-        if size < _NEAR_ZERO and "float" in output.dtype:
+        if size < NEAR_ZERO and "float" in output.dtype:
             message = (
                 f"The float model's {output.name!r} is almost zero (RMS {size:.1g}), so its SQNR "
                 "means little."

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from etprof.analysis import operators
+import numpy as np
+
+from etprof.analysis import operators, quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding, costliest, recipe_code
+from etprof.analysis.findings.finding import Finding, costliest, recipe_code, tune_code
 from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits
 _STARVED_DB = 30
 _OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
-_RUINED_DB = 20  # with the output below this, a cause that was found is an error
 _HEAVY_PCT = 10
 _MOST = 4  # findings of one code
 
@@ -21,53 +22,86 @@ TensorRow = Any  # of `Evidence.quantization`, as `itertuples` gives it
 
 
 def _severity(evidence: Evidence, harmful: bool) -> str:
-    return "error" if harmful and evidence.summary["sqnr_db"] < _RUINED_DB else "warning"
+    return "error" if harmful and evidence.weakest.sqnr_db < quality.POOR_DB else "warning"
 
 
 def _span(row: TensorRow) -> float:
     return float(max(row.seen_high, 0) - min(row.seen_low, 0))
 
 
+def _op(layer: str) -> str:
+    return layer.rpartition(":")[2].partition("#")[0]
+
+
 def _passes_on(row: TensorRow) -> bool:
     """Whether the tensor only carries on the values of another that it shares an observer with."""
-    op = row.layer.rpartition(":")[2].partition("#")[0]
-    moves = operators.category(op) in ("data movement", "pooling")
-    return bool(row.shares_with) and (moves or row.layer in row.joins)
+    return operators.category(_op(row.layer)) in ("data movement", "pooling")
 
 
-def _starved(evidence: Evidence) -> Iterator[tuple[TensorRow, TensorRow]]:
-    """Each tensor that a shared range starves, with the one that sets the range."""
-    rows = list(evidence.quantization.itertuples())
-    for row in rows:
-        if row.joins and row.sqnr_db < _STARVED_DB and _span(row) > 0:
-            others = [other for other in rows if other.tensor in row.shares_with]
-            wide = [other for other in others if _span(other) > _STARVED_RATIO * _span(row)]
-            repeats = _passes_on(row) and _span(row) in map(_span, others)
-            if wide and not repeats:
-                yield row, max(wide, key=lambda other: (not _passes_on(other), _span(other)))
+class _Starvation(NamedTuple):
+    """One observer, whose range is too wide for some of the tensors that share it."""
+
+    sharing: list[TensorRow]
+    wide: TensorRow  # sets the range
+    starved: list[TensorRow]  # the worst first
 
 
-def shared_observer(evidence: Evidence) -> Iterator[Finding]:
-    for row, wide in _starved(evidence):
+def _starvations(evidence: Evidence) -> Iterator[_Starvation]:
+    observers = [tensor.group for tensor in evidence.measurement.quantization]
+    for _, group in evidence.quantization.groupby(np.array(observers)):
+        sharing = list(group.itertuples())
+        # A join's result holds the values of its inputs, so it is neither culprit nor victim.
+        rows = [row for row in sharing if row.joins and _op(row.layer) not in operators.JOINS]
+        rows.sort(key=_passes_on)  # of equal tensors, the one that computed the values is named
+        wide = max(rows, key=_span, default=None)
+        # Tensors that are all tiny get an observer's least scale, whether they share it or not.
+        if wide is None or _STARVED_RATIO * _span(wide) < wide.high - wide.low:
+            continue
+        starved: dict[float, TensorRow] = {}
+        for row in rows:
+            if row.sqnr_db < _STARVED_DB and 0 < _STARVED_RATIO * _span(row) < _span(wide):
+                starved.setdefault(_span(row), row)
+        if starved:
+            worst_first = sorted(starved.values(), key=lambda row: (_passes_on(row), _span(row)))
+            yield _Starvation(sharing, wide, worst_first)
+
+
+def shared_observer(evidence: Evidence) -> list[Finding]:
+    found = []
+    for sharing, wide, (row, *others) in _starvations(evidence):
         join, ratio = row.joins[0], _span(wide) / _span(row)
         message = (
             f"{row.tensor} uses {row.levels_used} of its {row.levels} levels "
-            f"({row.sqnr_db:.1f} dB), because {join} makes it share one observer with "
+            f"({row.sqnr_db:z.1f} dB), because {join} makes it share one observer with "
             f"{wide.tensor}, whose range is {ratio:.0f} times as wide."
         )
-        fix = (
-            f"Give each input of {join} an observer of its own, or rescale "
-            f"{wide.module or wide.tensor} so that the two ranges match."
-        )
+        if others:
+            message += f" That starves {count(len(others), 'more tensor')}."
+        fix = _unsharing(evidence, join, wide, sharing)
         severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
-        yield Finding("shared-observer", severity, message, fix, 20 * math.log10(ratio), row.layer)
+        cost = 20 * math.log10(ratio)
+        found.append(Finding("shared-observer", severity, message, fix, cost, row.layer))
+    return costliest(found, _MOST)
+
+
+def _unsharing(evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]) -> str:
+    """The quantizers have a cat's inputs share their scale, and offer no way to part them."""
+    rescale = f"scale the values of {wide.tensor} down so that the ranges match"
+    if _op(join) not in operators.JOINS:
+        return f"In the quantizer, give each input of {join} an observer of its own; or {rescale}."
+    readings = quality.readings(evidence.measurement.outputs)
+    parts = {evidence.attribution.row(reading.part) for reading in readings if reading.part}
+    if parts.intersection(row.layer for row in sharing):
+        return f"Return the inputs of {join} as separate outputs, and join them outside the model."
+    return (
+        f"In the model, {rescale}, and scale up the weights that read them. Or "
+        f"{tune_code(evidence)} finds the modules to keep in float."
+    )
 
 
 def outlier_range(evidence: Evidence) -> list[Finding]:
-    explained = set()
-    for row, _ in _starved(evidence):
-        explained.update([row.tensor, *row.shares_with])
-    drops = dict(zip(evidence.layers["layer"], evidence.layers["sqnr_drop_db"].fillna(0)))
+    explained = {row.tensor for each in _starvations(evidence) for row in each.sharing}
+    drops = dict(zip(evidence.layers["layer"], quality.later_drops(evidence.layers).fillna(0)))
     found = []
     for row in evidence.quantization.itertuples():
         peak = min(max(-row.seen_low, row.seen_high), max(-row.low, row.high))
@@ -83,11 +117,13 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
             f"about {row.bulk:.3g}. They set the range for all: a typical channel reads "
             f"{row.bulk_sqnr_db:.1f} dB{after}."
         )
-        modules = [row.module, *(evidence.calls[each].module for each in row.readers)]
-        fix = (
-            "Keep both sides of this tensor in float, with "
-            f"recipe={recipe_code(evidence, *filter(None, modules))}; or let etprof.tune choose."
-        )
+        fix = f"{tune_code(evidence)} finds the modules to keep in float."
+        modules = [evidence.calls[each].module for each in (row.layer, *row.readers) if each]
+        if modules and all(modules):  # to keep the root in float is to keep everything
+            fix = (
+                "Keep both sides of this tensor in float, with "
+                f"recipe={recipe_code(evidence, *modules)}; or let etprof.tune choose."
+            )
         severity = _severity(evidence, drop > _LARGE_DROP_DB)
         cost = max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0)
         found.append(Finding("outlier-range", severity, message, fix, cost, row.layer))
@@ -109,8 +145,11 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
         f"it {row.loss:.1f} dB."
     )
     if len(clipped) > 1:
-        message += f" {len(clipped) - 1} more tensors clip too."
-    fix = "Pass as calibration= more data, and data like the samples."
+        message += f" Clipping also harms {count(len(clipped) - 1, 'more tensor')}."
+    fix = (
+        "Build it with calibration= data that is like the samples. If it was, the observer cut off "
+        "rare values on purpose: let etprof.tune choose modules to keep in float."
+    )
     severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
     yield Finding("clipping", severity, message, fix, row.loss, row.layer)
 
@@ -127,14 +166,22 @@ def left_in_float(evidence: Evidence) -> Iterator[Finding]:
             continue
         layers = count(len(rows), f"{op} layer")
         message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
-        fix = (
-            f"The quantizer has no rule for {op}. Write it with nn.Linear or nn.Conv2d, or pass a "
-            "quantizer that has."
-        )
-        if op.startswith(("conv", "linear")) and recipe.base in ("int8-dynamic", "8da4w"):
-            fix = (
-                f"{recipe.base} covers few convolutions, and only Linears of a width that suits "
-                "it. Use recipe='int8'."
-            )
         heaviest = rows.sort_values("macs")["layer"].iloc[-1]
-        yield Finding("left-in-float", "warning", message, fix, share, heaviest)
+        yield Finding(
+            "left-in-float", "warning", message, _covering(recipe.base, op), share, heaviest
+        )
+
+
+def _covering(base: str, op: str) -> str:
+    """How to have an operator quantized that the recipe `base` left in float."""
+    if op in ("conv1d", "conv2d") and base in ("int8-dynamic", "8da4w"):
+        return f"{base} is meant for Linears. Use recipe='int8', which quantizes convolutions too."
+    if op == "linear" and base == "8da4w":
+        return (
+            "8da4w takes only a Linear whose input width is a multiple of the option group_size. "
+            "Use recipe='int8-dynamic', which takes any."
+        )
+    return (
+        "The quantizer gave no reason. If the layer multiplies by a fixed weight, write it as an "
+        "nn.Linear or an nn.Conv2d with a plain parameter."
+    )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from etprof.delegates.reader import DelegateReader, Kernel, Partition
-from etprof.delegates.xnnpack import names, order, owners
+from etprof.delegates.xnnpack import advice, alignment, names, order, owners
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
 from etprof.records.measurement import Event
@@ -23,6 +23,8 @@ class XnnpackReader(DelegateReader):
     tick_ms = 0.001
     makes_up_starts = True
     edge_ops = names.EDGE_OPS
+    lowering_advice = advice.LOWERING
+    fallback_cures = advice.FALLBACK_CURES
 
     read_blob = staticmethod(read_blob)
     node_calls = staticmethod(owners.node_calls)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from etprof.analysis import rollups
+from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.views import rows
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, Line, axis, legend_for
 from etprof.views.rows import Row
-from etprof.views.verdict import ROUNDING_DB
 from etprof.views.wording import count, known, number, shortened, show
 
 ERROR_LEGEND = {"drift": "SQNR: drift so far", "local": "Local SQNR: this layer alone"}
@@ -212,6 +212,8 @@ def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
     for trial in trials:
         across = trial.float_macs_pct if simulated else trial.et_ms
         kept = f"{count(len(trial.keep_float), 'module')} in float"
+        if "" in trial.keep_float:
+            kept = "all in float"
         sqnrs = {"overhead": trial.simulated_sqnr_db} if simulated else {}
         sqnrs["local" if trial.chosen else "delegate"] = trial.sqnr_db
         for colour, sqnr in sqnrs.items():

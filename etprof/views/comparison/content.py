@@ -7,6 +7,7 @@ import pandas as pd
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.views import verdict
 from etprof.views.grids import Column, Grid, sort_key
 from etprof.views.sources import is_lower_bound
 from etprof.views.wording import duration, known, shortened, show
@@ -17,6 +18,7 @@ _MAIN = {
     "speedup_vs_first": "over the first",
     "speedup_vs_compiled": "over compiled",
     "sqnr_db": "SQNR",
+    "part_sqnr_db": "of its worst part",
     "top1_agreement": "Top-1 agreement",
     "top1_accuracy": "Top-1 accuracy",
     "pte_bytes": "Size",
@@ -43,6 +45,15 @@ def time_of(tables: Tables) -> float:
 def time_text(tables: Tables) -> str:
     text = duration(time_of(tables), tables.unit) + _REMARKS.get(tables.origin, "")
     return f"≥ {text}" if is_lower_bound(tables) else text
+
+
+def ruined(comparison: ComparisonTables) -> dict[str, str]:
+    """For each variant whose output is ruined, the sentence that goes before any speed-up."""
+    return {
+        name: f"{verdict.RUINED} {verdict.closeness(tables)} See its findings."
+        for name, tables in comparison.succeeded.items()
+        if verdict.is_ruined(tables)
+    }
 
 
 def main(comparison: ComparisonTables) -> Grid:

@@ -16,6 +16,7 @@ def overview(comparison: ComparisonTables) -> dict[str, Any]:
     return {
         "title": comparison.title,
         "build": count(len(comparison.variants), "variant"),
+        "ruined": content.ruined(comparison),
         "main": content.main(comparison),
         "pytorch": content.pytorch(comparison),
         "failures": comparison.failures,

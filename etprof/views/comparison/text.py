@@ -16,8 +16,10 @@ _LAYERS = 8
 def summary(comparison: ComparisonTables) -> str:
     failures = [f"{name}: {cause}" for name, cause in comparison.failures.items()]
     remarks = [content.sources(comparison), *(f"Note: {note}" for note in comparison.notes)]
+    ruined = [f"{name}: {sentence}" for name, sentence in content.ruined(comparison).items()]
     blocks = [
         [comparison.title],
+        [line for text in ruined for line in wrapped(printable(text))],
         aligned(content.main(comparison)),
         aligned(content.pytorch(comparison)),
     ]
@@ -27,7 +29,10 @@ def summary(comparison: ComparisonTables) -> str:
 
 
 def markdown(comparison: ComparisonTables) -> str:
-    blocks = [SIGNATURE, f"### {_code(comparison.title)}", _table(content.main(comparison))]
+    blocks = [SIGNATURE, f"### {_code(comparison.title)}"]
+    for name, sentence in content.ruined(comparison).items():
+        blocks.append(f"{_code(name)}: **{_escaped(sentence)}**")
+    blocks.append(_table(content.main(comparison)))
     blocks += [f"{_code(name)}: {_code(cause)}" for name, cause in comparison.failures.items()]
     blocks += [_table(content.pytorch(comparison)), _escaped(content.sources(comparison))]
     for name in content.others(comparison):

@@ -1,0 +1,136 @@
+"""Findings about work that runs outside any delegate.
+
+A profile shows where a kernel ran. It shows why only where the partitioner logged a reason.
+"""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from etprof import delegates
+from etprof.analysis import operators
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.finding import (
+    WORTH_PCT,
+    Finding,
+    costliest,
+    name_layers,
+    share_of_run,
+    time_severity,
+)
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import DEFAULT_BACKEND
+
+_MOST = 3
+_KERNELS = 4  # named in one finding
+# ExecuTorch's own fast kernels for language models. They belong outside the delegate.
+_FAST = ("custom_sdpa", "custom_quantized_sdpa", "sdpa_with_kv_cache", "update_cache")
+
+
+def fallback(evidence: Evidence) -> Iterator[Finding]:
+    if delegates_nothing(evidence):
+        yield _nothing_delegated(evidence)
+    elif evidence.traced and evidence.measurement.recipe.backend != PORTABLE:
+        found = [
+            _fallback_of(evidence, op, group)
+            for op, group in _outside_kernels(evidence).groupby("op")
+            if group["time"].isna().all() or share_of_run(evidence, group["time"]) >= WORTH_PCT
+        ]
+        # An estimate has no times to choose the worst by.
+        yield from costliest(found, None if evidence.summary["estimated"] else _MOST)
+
+
+def delegates_nothing(evidence: Evidence) -> bool:
+    """Whether the program has no delegate, and matrix work that one would be for."""
+    if method := evidence.measurement.method:
+        steps = [(step.name, step.backend) for step in method.instructions]
+    else:
+        steps = list(zip(evidence.kernels["name"], evidence.kernels["backend"]))
+    if any(backend != PORTABLE for _, backend in steps):
+        return False
+    return any(operators.category(_kernel_op(name)) == "matrix" for name, _ in steps)
+
+
+def _nothing_delegated(evidence: Evidence) -> Finding:
+    backend = evidence.measurement.recipe.backend
+    message = "Nothing is delegated: every operator runs on the runtime's own kernels."
+    if backend in (None, PORTABLE):
+        return Finding("fallback", "warning", message, _delegating(), 100)
+
+    message += f" It was lowered with backend={backend!r}."
+    if reason := next(iter(evidence.measurement.links.refusals.values()), None):
+        message += f" The partitioner's first reason: {reason.rstrip('.')}."
+    fix = "etprof knows no cure."
+    if dtypes := {call.dtype for call in evidence.calls.values()} & {"bfloat16", "float64"}:
+        fix = f"The model computes in {min(dtypes)}. Profile model.float(), with float32 inputs."
+    return Finding("fallback", "warning", message, fix, 100)
+
+
+def _delegating() -> str:
+    reader = delegates.reader_for(DEFAULT_BACKEND)
+    return (
+        f"Lower it with {reader.title}: etprof.profile(model, args, backend={DEFAULT_BACKEND!r}) "
+        f"does. {reader.lowering_advice}"
+    )
+
+
+def _outside_kernels(evidence: Evidence) -> pd.DataFrame:
+    """The kernels that did a layer's work outside a delegate, with their layer's `op`."""
+    layers = evidence.layers.set_index("layer")[["op", "kind"]]
+    kernels = evidence.kernels.join(layers, on="layer")
+    kernels["time"] = kernels[f"et_{evidence.unit}"]
+    kernels["runs"] = kernels["name"].map(_kernel_op).astype(str)
+    outside = (kernels["backend"] == PORTABLE) & (kernels["kind"] != "overhead")
+    return kernels[outside & ~kernels["runs"].str.startswith(_FAST)]
+
+
+def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
+    """`kernels` are those that ran outside the delegate for the layers of one operator."""
+    times = kernels["time"]
+    worst = kernels[kernels["layer"] == times.groupby(kernels["layer"]).sum().idxmax()].iloc[0]
+    layer, subject = "", op
+    if worst["kind"] == "layer":
+        layer, subject = worst["layer"], name_layers(kernels["layer"].drop_duplicates(), op)
+
+    share = share_of_run(evidence, times)
+    spent, severity = f"{share:.0f}% of the run", time_severity(share)
+    if times.isna().all():
+        spent, severity = "an unknown time", "warning"
+
+    names = ", ".join(times.groupby(kernels["runs"]).sum().nlargest(_KERNELS).index)
+    message = f"{subject} spent {spent} outside the delegate"
+    message += "." if names == op else f", in {names}."
+    if reason := _stated_reason(evidence, worst["layer"]):
+        message += f" The partitioner's reason: {reason}."
+    return Finding("fallback", severity, message, cure(evidence, worst["layer"]), share, layer)
+
+
+def _stated_reason(evidence: Evidence, layer: str) -> str:
+    refusals = evidence.measurement.links.refusals
+    calls = [layer, *evidence.attribution.groups.get(layer, ())]
+    return next((refusals[call].rstrip(".") for call in calls if call in refusals), "")
+
+
+def cure(evidence: Evidence, layer: str) -> str:
+    """What to do about a layer's time outside the delegate, or that etprof knows of nothing."""
+    row = evidence.layers.set_index("layer").loc[layer]
+    if layer in evidence.calls and evidence.calls[layer].constant:
+        return "No input reaches this layer. Compute its result once, and keep it in a buffer."
+    if row["op"].startswith(_FAST):
+        return "Leave it: this is ExecuTorch's own fast kernel."
+    backends = set(evidence.kernels["backend"]) - {PORTABLE}
+    built_for = evidence.measurement.recipe.backend
+    if not backends and built_for in (None, PORTABLE):
+        return f"Nothing is delegated, so it may have had no partitioner. {_delegating()}"
+    for backend in sorted(backends) or [built_for]:
+        if known := delegates.reader_for(backend).fallback_cures.get(row["op"]):
+            return known
+    if row["backend"] == "mixed":
+        return f"etprof knows no cure. The rest of this {row['op']} is delegated already."
+    if _stated_reason(evidence, layer):
+        return "Change what the partitioner's reason names, if the model can bear it."
+    return f"etprof knows no cure for this {row['op']}."
+
+
+def _kernel_op(name: str) -> str:
+    return operators.short_name(name.replace("native_call_", "aten::"))

@@ -1,0 +1,128 @@
+"""How good a program's outputs are, and which layers are to blame.
+
+The verdict, the findings, `tune` and `check` all judge by the weakest output, or part of one.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from etprof.records.measurement import Measurement, Output
+
+ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
+POOR_DB = 20  # the error is a tenth of the signal
+RUINED_DB = 15
+_NAMED_DROP_DB = 3  # the error's power doubles
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The SQNR of an output, or of one of the parts that it was joined from."""
+
+    output: str = ""
+    part: str = ""  # the call that made the part; "" for the whole output
+    sqnr_db: float = math.nan
+
+    @property
+    def subject(self) -> str:
+        """To start a sentence with."""
+        output = "output" if self.output == "output" else f"output {self.output!r}"
+        if self.part:
+            return f"The part of the {output} that comes from {self.part}"
+        return f"The {output}"
+
+
+def readings(outputs: Iterable[Output]) -> list[Reading]:
+    """Of every output and every part, where it was measured."""
+    found = []
+    for output in outputs:
+        for part, sqnr_db in {"": output.metrics["sqnr_db"], **output.parts}.items():
+            if not math.isnan(sqnr_db):
+                found.append(Reading(output.name, part, sqnr_db))
+    return found
+
+
+def weakest(outputs: Iterable[Output]) -> Reading:
+    """With an SQNR of NaN if nothing was measured."""
+    return _lowest(readings(outputs))
+
+
+def paired(old: Sequence[Output], new: Sequence[Output]) -> list[tuple[Reading, Reading]]:
+    """The readings of two programs that can be set against each other.
+
+    Outputs and parts pair by name. Names can change, so the two weakest of each kind pair too.
+    """
+    pairs = []
+    for of_parts in (False, True):
+        olds, news = (
+            {
+                (each.output, each.part): each
+                for each in readings(side)
+                if bool(each.part) == of_parts
+            }
+            for side in (old, new)
+        )
+        if olds and news:
+            pairs.append((_lowest(olds.values()), _lowest(news.values())))
+        pairs += [(olds[name], news[name]) for name in olds if name in news]
+    return pairs
+
+
+def _lowest(found: Iterable[Reading]) -> Reading:
+    return min(found, key=lambda reading: reading.sqnr_db, default=Reading())
+
+
+def is_quantized(measurement: Measurement) -> bool:
+    """Whether any weight or activation of the program is."""
+    weights = any(call.precision == "quantized" for call in measurement.calls)
+    return weights or bool(measurement.quantization)
+
+
+def fall(before_db: float, after_db: float) -> float:
+    """How far an SQNR fell. All above rounding is equal."""
+    before_db, after_db = min(before_db, ROUNDING_DB), min(after_db, ROUNDING_DB)  # NaN stays NaN
+    return 0.0 if before_db == after_db else before_db - after_db
+
+
+def noisiest(layers: pd.DataFrame) -> Any:
+    """The row of the layer that adds the most error of its own; None if none adds any."""
+    lossy = layers[layers["local_sqnr_db"] < ROUNDING_DB]
+    return min(lossy.itertuples(), key=lambda row: row.local_sqnr_db, default=None)
+
+
+def later_drops(layers: pd.DataFrame) -> pd.Series:
+    """`sqnr_drop_db` of the layers that some error had reached already.
+
+    The first layer to lose anything falls from rounding, which is far and says little.
+    """
+    drops = layers["sqnr_drop_db"]
+    return drops.mask(np.isclose(layers["sqnr_db"] + drops, ROUNDING_DB))
+
+
+def steepest(layers: pd.DataFrame) -> Any:
+    """The row of the layer at which the SQNR falls most; None if it nowhere falls far."""
+    own_errors_known = layers["local_sqnr_db"].notna().any()
+    drops = later_drops(layers) if own_errors_known else layers["sqnr_drop_db"]
+    falling = layers[drops >= _NAMED_DROP_DB]
+    return max(falling.itertuples(), key=lambda row: row.sqnr_drop_db, default=None)
+
+
+def blame(layers: pd.DataFrame) -> str:
+    """Sentences on where the error comes from, each after a space."""
+    if broken := layers.loc[layers["sqnr_db"] == -math.inf, "layer"].tolist():
+        return f" The first layer at −∞ dB is {broken[0]}."
+    text, source, cliff = "", noisiest(layers), steepest(layers)
+    if cliff and cliff.local_sqnr_db >= ROUNDING_DB:
+        text = f" {cliff.layer} magnifies the error that reaches it by {cliff.sqnr_drop_db:.1f} dB."
+    elif cliff:
+        text = f" SQNR falls most at {cliff.layer} (by {cliff.sqnr_drop_db:.1f} dB)."
+    if not source:
+        return text
+    own = f"adds the most error of its own (local SQNR {source.local_sqnr_db:z.1f} dB)."
+    if cliff and cliff.layer == source.layer:
+        return f"{text} That layer also {own}"
+    return f" {source.layer} {own}{text}"

@@ -1,0 +1,130 @@
+"""Each piece of advice, followed on the real runtime. test_findings.py follows the rest."""
+
+import re
+
+import pytest
+import torch
+from models import Lambda, batches, codes, concatenated, finding, randn, spiked
+from torch import nn
+
+import etprof
+
+pytestmark = pytest.mark.slow
+
+
+def pasted(fix):
+    """The first recipe that a fix spells out."""
+    return eval(re.search(r"etprof\.Recipe\([^()]*\)", fix)[0])
+
+
+def after_linear(function, **members):
+    torch.manual_seed(0)
+    attention = nn.MultiheadAttention(64, 4, batch_first=True)
+    return Lambda(
+        lambda m, x: function(m, m.linear(x)), linear=nn.Linear(64, 64), att=attention, **members
+    )
+
+
+def resized(table):
+    return nn.functional.interpolate(table, size=(128, 64), mode="bicubic")[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "advice", "after"),
+    [
+        (
+            lambda m, x: x.softmax(1),
+            "Transpose before and after",
+            lambda m, x: x.transpose(1, 2).softmax(-1).transpose(1, 2),
+        ),
+        (
+            lambda m, x: x.mean(1),
+            "keepdim=True",
+            lambda m, x: x.transpose(1, 2).unsqueeze(-1).mean((2, 3), keepdim=True).flatten(1),
+        ),
+        (
+            lambda m, x: m.att(x, x, x, need_weights=False)[0],
+            "need_weights=True",
+            lambda m, x: m.att(x, x, x, need_weights=True)[0],
+        ),
+        (lambda m, x: x + resized(m.table), "keep it in a buffer", lambda m, x: x + m.ready),
+    ],
+    ids=["softmax", "mean", "attention", "constant"],
+)
+def test_a_fallbacks_cure_keeps_the_function_and_brings_it_into_the_delegate(before, advice, after):
+    table, x = randn(1, 1, 9, 9), randn(4, 128, 64)
+    slow, cured = (after_linear(f, table=table, ready=resized(table)) for f in (before, after))
+    torch.testing.assert_close(cured(x), slow(x))
+    slow, cured = (etprof.profile(model, x, runs=5) for model in (slow, cured))
+    assert advice in finding(slow, "fallback")["fix"]
+    assert cured.summary["delegated_pct"] > 85 > slow.summary["delegated_pct"]
+
+
+def test_a_bfloat16_model_is_delegated_in_float32():
+    model, x = nn.Sequential(nn.Linear(8, 8)).bfloat16(), randn(2, 8)
+    found = finding(etprof.profile(model, x.bfloat16(), runs=1), "fallback")
+    assert "model.float()" in found["fix"]
+    assert "fallback" not in codes(etprof.profile(model.float(), x, runs=1))
+
+
+def test_a_linear_too_narrow_for_8da4w_is_quantized_by_the_recipe_that_is_named():
+    model, x = nn.Sequential(nn.Linear(20, 32), nn.Linear(32, 8)).eval(), randn(2, 20)
+    found = finding(etprof.profile(model, x, recipe="8da4w", runs=1), "left-in-float")
+    assert "recipe='int8-dynamic'" in found["fix"]
+    assert etprof.profile(model, x, recipe="int8-dynamic").summary["quantized_macs_pct"] == 100
+
+
+def test_eight_bit_weights_mend_what_four_bits_lose():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8))).eval()
+    x = randn(8, 64)
+    found = finding(etprof.profile(model, x, recipe="8da4w", runs=1), "low-accuracy")
+    assert etprof.profile(model, x, recipe=pasted(found["fix"]), runs=1).summary["sqnr_db"] > 30
+
+
+@pytest.mark.parametrize(
+    ("case", "recipe", "code"),
+    [(spiked(2), "int8-dynamic", "low-accuracy"), (concatenated(80), "int8", "shared-observer")],
+)
+def test_the_call_to_tune_runs_as_printed(case, recipe, code):
+    model, args = case
+    data = batches(args)
+    fix = finding(etprof.profile(model, args, recipe=recipe, calibration=data, runs=1), code)["fix"]
+    call = re.search(r"etprof\.tune\(.*\)", fix)[0]
+    tuned = eval(call, {"etprof": etprof, "model": model, "args": args, "data": data})
+    assert tuned.summary["sqnr_db"] >= 25
+
+
+def test_tune_keeps_only_the_join_in_float_once_it_is_in_a_submodule():
+    torch.manual_seed(0)
+    model = Lambda(
+        lambda m, x: m.head(m.boxes(x), m.scores(x)),
+        boxes=nn.Linear(16, 4),
+        scores=nn.Linear(16, 8),
+        head=Lambda(lambda m, boxes, scores: torch.cat([boxes * 100 + 320, scores.sigmoid()], 1)),
+    )
+    x = randn(40, 16)
+    tuned = etprof.tune(model, x, calibration=batches(x), runs=1)
+    assert tuned.recipe.keep_float == ("head",) and tuned.summary["part_sqnr_db"] > 25
+
+
+def photos(count):
+    """Crops of the photograph that matplotlib ships, normalized as for ImageNet."""
+    from matplotlib import cbook, image
+
+    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))) / 255
+    pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    halved = pixels[::2, ::2].permute(2, 0, 1)[None]
+    return [halved[..., 10 * n :, 5 * n :][..., :224, :224].contiguous() for n in range(count)]
+
+
+def test_dinov2_is_ruined_by_static_int8_and_the_next_step_mends_it():
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=4)
+    x, *data = photos(5)
+    ruined = etprof.profile(model, x, recipe="int8", calibration=data, samples=[x], runs=1)
+    first = ruined.findings.iloc[0]
+    assert (first["code"], first["severity"]) == ("low-accuracy", "error")
+    cured = etprof.profile(model, x, recipe=pasted(first["fix"]), runs=1)
+    assert cured.summary["sqnr_db"] > 20 and "error" not in set(cured.findings["severity"])
