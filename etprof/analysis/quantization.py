@@ -24,6 +24,7 @@ _BLANK = {
     "bulk_sqnr_db": NAN,
     "readers": (),
     "histogram": (),
+    "masked": False,
 }
 
 

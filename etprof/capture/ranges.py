@@ -35,6 +35,7 @@ class _Seen:
         self.counts = np.zeros(self.highest - self.lowest + 1, np.int64)  # of each level
         self.low, self.high = np.inf, -np.inf
         self.clipped = 0
+        self.masked = False
         self.clip_noise = 0.0
         self.peaks = self.signal = self.noise = np.zeros(1)  # of each channel
 
@@ -49,6 +50,7 @@ class _Seen:
         if masked is None:
             self._add_channels(value, noise)
         else:  # a mask widens the range, and is neither signal nor noise
+            self.masked = True
             hidden = torch.from_numpy(masked)
             self._add_channels(value.masked_fill(hidden, 0), noise.masked_fill_(hidden, 0))
         bins = (level - self.lowest).flatten().int()
@@ -104,6 +106,7 @@ class _Seen:
             "seen_high": self.high,
             "sqnr_db": decibels(signal, noise),
             "unclipped_sqnr_db": decibels(signal, max(noise - self.clip_noise, 0)),
+            "masked": self.masked,
             "bulk": self._bulk(),
             "bulk_sqnr_db": float(typical_db),
             "histogram": tuple(int(part.sum()) for part in np.array_split(self.counts, _BINS)),

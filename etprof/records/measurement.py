@@ -110,6 +110,7 @@ class QuantizedTensor:
     readers: tuple[str, ...] = ()  # ids of the calls that read it
     group: int = -1  # tensors that share one observer have one number
     joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
+    masked: bool = False  # it holds a mask, which is in its range and in none of its SQNRs
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,11 @@ def test_tensors_that_share_one_observer_make_one_finding_that_blames_no_join():
     assert message.endswith("That starves 1 more tensor.")
 
 
+def test_a_program_of_unknown_recipe_is_not_blamed_on_its_delegate():
+    (fix,) = profile(7, recipe=etprof.Recipe()).findings.query("code == 'low-accuracy'")["fix"]
+    assert "etrecord=" in fix and "delegate" not in fix
+
+
 def test_a_refusal_is_stated_only_where_the_partitioner_gave_one():
     norm, links = handmade.layer_id("block.0.norm"), handmade.chain().links
     (unseen,) = profile().findings.query("code == 'fallback'").itertuples()

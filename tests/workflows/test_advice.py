@@ -108,6 +108,25 @@ def test_tune_keeps_only_the_join_in_float_once_it_is_in_a_submodule():
     assert tuned.recipe.keep_float == ("head",) and tuned.summary["part_sqnr_db"] > 25
 
 
+def test_a_statically_quantized_mask_is_named_and_dynamic_scales_leave_it_alone():
+    torch.manual_seed(0)
+    mask, x = torch.full((8, 8), -1e9).triu(1), randn(1, 8, 64)
+    model = Lambda(
+        lambda m, x: (m.score(x) + m.mask).softmax(-1), score=nn.Linear(64, 8), mask=mask
+    )
+    ruined = etprof.profile(model, x, recipe="int8", calibration=batches(x), runs=1)
+    (found,) = ruined.findings.query("severity == 'error'").itertuples()
+    assert (found.code, found.layer) == ("quantized-mask", ":add#0")
+    assert etprof.profile(model, x, recipe=pasted(found.fix), runs=1).summary["sqnr_db"] > 40
+
+
+def test_layers_that_cancel_in_float16_are_mended_in_float32():
+    model = nn.Sequential(Lambda(lambda m, x: x + 3000), Lambda(lambda m, x: x - 3000)).eval()
+    found = finding(etprof.profile(model, randn(64), recipe="fp16", runs=1), "low-accuracy")
+    cured = etprof.profile(model, randn(64), recipe=pasted(found["fix"]), runs=1)
+    assert cured.recipe.base == "fp16" and cured.summary["sqnr_db"] > 50
+
+
 def photos(count):
     """Crops of the photograph that matplotlib ships, normalized as for ImageNet."""
     from matplotlib import cbook, image

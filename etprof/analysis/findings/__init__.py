@@ -13,6 +13,7 @@ from etprof.analysis.layers import frame
 CAUSES: list[Rule] = [
     accuracy.backend_mismatch,
     accuracy.non_finite,
+    ranges.quantized_mask,
     ranges.shared_observer,
     ranges.outlier_range,
     ranges.clipping,

@@ -118,6 +118,8 @@ def cure(evidence: Evidence, layer: str) -> str:
         return "No input reaches this layer. Compute its result once, and keep it in a buffer."
     if row["op"].startswith(_FAST):
         return "Leave it: this is ExecuTorch's own fast kernel."
+    if evidence.summary["estimated"] and evidence.recipe.keeps(row["module"]):
+        return "The NPU takes only integers. To move it there, take it out of keep_float."
     backends = set(evidence.kernels["backend"]) - {PORTABLE}
     built_for = evidence.measurement.recipe.backend
     if not backends and built_for in (None, PORTABLE):
@@ -128,7 +130,7 @@ def cure(evidence: Evidence, layer: str) -> str:
     if row["backend"] == "mixed":
         return f"etprof knows no cure. The rest of this {row['op']} is delegated already."
     if _stated_reason(evidence, layer):
-        return "Change what the partitioner's reason names, if the model can bear it."
+        return "etprof knows no cure, but to change what the partitioner's reason names."
     return f"etprof knows no cure for this {row['op']}."
 
 

@@ -43,11 +43,19 @@ def _next_step(evidence: Evidence) -> str:
     if recipe.base == "8da4w":
         return f"Try 8-bit weights: recipe={recipe_code(evidence, base='int8-dynamic')}."
     if recipe.base == "fp16":
-        return "Try recipe='fp32'. If that is right, keep the layer named here in float32."
-    if recipe.base not in (None, "fp32"):
+        named = quality.noisiest(evidence.layers), quality.steepest(evidence.layers)
+        if modules := [row.module for row in named if row]:
+            return f"Keep those layers in float32: recipe={recipe_code(evidence, *modules)}."
+        return "Use recipe='fp32'."
+    if recipe.base is None:
+        return (
+            "Check that the program was made from this very model, with the same weights. If it "
+            "was, pass etrecord=, its ETRecord, to find the layer."
+        )
+    if recipe.base != "fp32":
         return _after_quantizing(evidence)
 
-    step = "Check that the program was made from this very model, with the same weights."
+    step = "Check that the reference is this very model, with the same weights."
     if any(backend != PORTABLE for backend in evidence.kernels["backend"]):
         step = (
             f"Try etprof.profile(model, args, backend={PORTABLE!r}). If that is right, lowering to "

@@ -99,6 +99,27 @@ def _unsharing(evidence: Evidence, join: str, wide: TensorRow, sharing: list[Ten
     )
 
 
+def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
+    """Every attention block of a model has the same fault, so they make one finding."""
+    table = evidence.quantization
+    lost = table[table["masked"] & (table["sqnr_db"] < _CRUSHED_DB)]
+    if lost.empty:
+        return
+    row = lost.iloc[0]
+    message = (
+        f"{row.tensor} holds a mask, which stretches its range to {row.low:.3g}. The values that "
+        f"are not masked read {row.sqnr_db:z.1f} dB."
+    )
+    if len(lost) > 1:
+        message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
+    fix = f"{tune_code(evidence)} finds the modules to keep in float."
+    if not evidence.summary["estimated"]:  # an NPU has no dynamic scales
+        recipe = recipe_code(evidence, base="int8-dynamic")
+        fix = f"Use recipe={recipe}, which leaves masks in float. Or {fix}"
+    cost = quality.ROUNDING_DB - max(row.sqnr_db, 0)
+    yield Finding("quantized-mask", _severity(evidence, True), message, fix, cost, row.layer)
+
+
 def outlier_range(evidence: Evidence) -> list[Finding]:
     explained = {row.tensor for each in _starvations(evidence) for row in each.sharing}
     drops = dict(zip(evidence.layers["layer"], quality.later_drops(evidence.layers).fillna(0)))
@@ -108,7 +129,7 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
         drop, reader = max(((drops.get(each, 0), each) for each in row.readers), default=(0, ""))
         has_outliers = peak >= _OUTLIER_RATIO * row.bulk and row.levels_used >= 3
         crushed = row.bulk_sqnr_db < _CRUSHED_DB or drop > _LARGE_DROP_DB
-        if not (has_outliers and crushed) or row.tensor in explained:
+        if not (has_outliers and crushed) or row.masked or row.tensor in explained:
             continue
         explained.update(row.shares_with)  # the same values, reshaped
         after = f", and the SQNR falls by {drop:.1f} dB at {reader}" if drop > 1 else ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from etprof.delegates.reader import DelegateReader, Kernel, Partition
-from etprof.delegates.xnnpack import advice, alignment, names, order, owners
+from etprof.delegates.xnnpack import advice, names, order, owners
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
 from etprof.records.measurement import Event
