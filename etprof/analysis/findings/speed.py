@@ -29,6 +29,7 @@ def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
     kinds = {
         "Layout transposes take": (["transpose"], _fewer_transposes),
         "Quantizing and dequantizing take": (["quantize", "dequantize"], _fewer_conversions),
+        "Conversions between float16 and float32 take": (["convert"], _fewer_conversions),
     }
     for subject, (ops, advise) in kinds.items():
         rows = added[added["op"].isin(ops)]
@@ -57,7 +58,7 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> str:
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> str:
     return (
-        "Each change between a float and an integer layer costs one. See whether quantizing pays: "
+        "Each change of number format between layers costs one. See whether the recipe pays: "
         f"etprof.compare(model, args, recipes=['fp32', {recipe_code(evidence)}])."
     )
 
