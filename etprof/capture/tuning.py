@@ -19,7 +19,7 @@ from etprof.capture.simulation import Simulation
 from etprof.capture.workload import Workload
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
-from etprof.records.measurement import Trial
+from etprof.records.measurement import Measurement, Trial
 
 _SEARCH_SAMPLES = 8
 _ATTEMPTS = 4  # builds, the last of which keeps everything in float
@@ -158,12 +158,19 @@ def _judge(best: Built, target_db: float) -> Built:
             f"This is the best found, at {sqnr_db:.1f} dB."
         )
     if best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement):
-        note = "Nothing is quantized: the search found no module that could be, within the target."
-        if "" in best.measurement.recipe.keep_float:
-            note += (
-                " An operator in the model's own forward can stay in float only with the whole "
-                "model. Move such operators into a submodule, and tune again."
-            )
-        notes.append(note)
+        notes.append(_all_in_float(best.measurement))
     best = best.with_fields(notes=(*notes, *best.measurement.notes))
     return best.with_facts(target_met=is_met, min_sqnr_db=float(target_db))
+
+
+def _all_in_float(measurement: Measurement) -> str:
+    note = (
+        "Nothing is quantized: the search found no module that could be, within the target. "
+        "`sensitivity` shows what each costs."
+    )
+    if any(not row.module for row in measurement.sensitivity):
+        note += (
+            " An operator in the model's own forward can stay in float only with the whole model. "
+            "If one of those is at fault, move it into a submodule and tune again."
+        )
+    return note
