@@ -126,8 +126,8 @@ class Subject:
         images = [tensor for tensor in self.example.tensors() if tensor.ndim == 4]
         if not self.channels_last and not all(image.is_contiguous() for image in images):
             self.notes.append(
-                "The program takes its input in contiguous layout. For channels_last, use "
-                "etprof.Recipe(options={'channels_last': True})."
+                "The program takes its input in contiguous layout. For channels_last, build it "
+                "with options={'channels_last': True} in its recipe."
             )
         return program
 
