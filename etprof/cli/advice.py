@@ -13,6 +13,8 @@ _FILES = {"etdump": "the dump", "etrecord": "the ETRecord", "pte": "the .pte", "
 _PHRASES = {
     ", as in profile(model, (x,))": ", or return (model, args) from the model's function",
     "; a PT2E Quantizer; or an etprof.Recipe": "",
+    " in the recipe.": ".",
+    " in its recipe.": ".",
     " in `findings`.": " in the report, which -o report.html writes.",
 }
 # A function of etprof, or an argument: alone as in "Pass runs=.", or with a literal after it.
@@ -76,12 +78,14 @@ class Advice:
         return self._with_command(words) or match.string[match.start() : end], end
 
     def _with_command(self, words: list[str]) -> str:
-        """Flags as they are typed, after their command if that is another; "" if none has them."""
-        for command in (self._command, *self._flags):
-            if words and words[0] in self._flags[command]:
-                typed = shlex.join(words)
-                return typed if command == self._command else f"`etprof {command} {typed}`"
-        return ""
+        """Flags as they are typed, with their command if that is another; "" if none has them."""
+        owners = [name for name, flags in self._flags.items() if words and words[0] in flags]
+        typed = shlex.join(words)
+        if self._command in owners:
+            return typed
+        if len(owners) > 1:  # a saved profile does not say which of them made it
+            return f"{typed} (of etprof {' or '.join(owners)})"
+        return f"`etprof {owners[0]} {typed}`" if owners else ""
 
 
 def flag_of(argument: str) -> str:

@@ -27,7 +27,7 @@ def data():
 @pytest.mark.parametrize(
     ("note", "printed"),
     [
-        ("Pass samples= for more.", "Pass `etprof profile --samples` for more."),
+        ("Pass samples= for more.", "Pass --samples (of etprof profile or inspect) for more."),
         ("Pass pte=, the program, to add it.", "Pass the program to add it."),
         ("So use threads=1.", "So use `etprof profile --threads 1`."),
         ("Try backend='portable'.", "Try `etprof profile --backend portable`."),
