@@ -34,7 +34,7 @@ def build_against(blueprint: Blueprint, folder: Folder) -> Built:
     program = blueprint.subject.program
     try:
         is_tied = counterparts.tie(program, blueprint.reference.program)
-        reason = "the model lacks layers that the reference has"
+        reason = "some layers of the reference could not be paired with the model's"
     except EtprofError as error:
         is_tied, reason = False, f"the reference does not export: {error.cause.rstrip('.')}"
     built = build(replace(blueprint, is_tied=is_tied), folder)
@@ -72,8 +72,8 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
             recipe = replace(recipe, base=precision)
         if not blueprint.reference:
             notes.append(
-                f"The model is already {precision}, and is its own reference. "
-                "Pass reference= to compare it with float32."
+                f"The model is already {precision}, and is its own reference, in PyTorch's "
+                "times too. Pass reference= to compare it with float32."
             )
 
     title, program = blueprint.title, programs.read(pte)

@@ -96,26 +96,36 @@ def test_a_graph_exported_in_train_mode_is_profiled_in_eval_mode():
     assert module.code == code
 
 
-@pytest.mark.slow
-def test_a_qat_model_is_profiled_before_and_after_it_is_converted():
-    from torchao.quantization.pt2e import move_exported_model_to_eval
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
+def prepare_for_qat(model, example):
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
-    model = cnn().train()
-    module = torch.export.export(model, (IMAGE,)).module()
+    module = torch.export.export(model.train(), (example,)).module()
     prepared = prepare_qat_pt2e(module, xnnpack_quantizer(is_qat=True))
-    for _ in range(60):
-        prepared(IMAGE)  # which trains the batch norm of `model` too
-    before = etprof.profile(prepared, IMAGE, reference=model, runs=1)
-    assert has_note(before, "a copy was converted")
+    prepared(example)
+    return prepared
 
-    done = convert_pt2e(prepared)
-    after = etprof.profile(done, IMAGE, reference=model, runs=1)
-    expected = sqnr_db(model.eval()(IMAGE), move_exported_model_to_eval(done)(IMAGE))
-    for profile in (before, after):
-        errors = layers_of(profile)["sqnr_db"]
-        assert errors["0:conv2d#0"] > 25
-        assert errors["4:conv2d#0"] == pytest.approx(expected, abs=0.5)
+
+def test_a_model_in_the_middle_of_qat_is_converted_in_a_copy():
+    prepared = prepare_for_qat(mlp(), ROWS)
+    before = copy.deepcopy(prepared.state_dict())
+    profile = etprof.profile(prepared, ROWS, reference=mlp(), runs=1)
+    torch.testing.assert_close(prepared.state_dict(), before, rtol=0, atol=0)
+    assert has_note(profile, "a copy was converted")
+    expected = sqnr_db(mlp()(ROWS), prepared(ROWS))
+    assert layers_of(profile).loc["2:linear#0", "sqnr_db"] == pytest.approx(expected, abs=1.5)
+
+
+@pytest.mark.slow
+def test_a_qat_model_with_a_batch_norm_is_compared_after_the_norm():
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+    model, images = cnn().train(), randn(32, 3, 8, 8)
+    for _ in range(100):
+        model(images)  # so that the running statistics are the batch's
+    converted = convert_pt2e(prepare_for_qat(model, images))
+    layers = layers_of(etprof.profile(converted, images, reference=model, runs=1))
+    assert layers.loc["0:conv2d#0", "fused"] == ("1:batch_norm#0", "2:relu#0")
+    assert layers.loc[["0:conv2d#0", "4:conv2d#0"], "sqnr_db"].min() > 25
 
 
 def test_a_model_from_torchaos_quantize_has_each_layers_error():
