@@ -151,7 +151,8 @@ def _connect(
         weights = {node for node in read if node.target == "weight"} - counted
         counted |= weights
         work = [_macs(node, shapes, calls[key]) for node in nodes]
-        known = [each for each in work if not math.isnan(each)]
+        is_sized = not any(node.formulas and node.shape is None for node in (*nodes, *read))
+        known = [each for each in work if is_sized and not math.isnan(each)]
         calls[key] = replace(
             calls[key],
             inputs=tuple(dict.fromkeys(inputs)),

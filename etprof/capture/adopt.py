@@ -1,11 +1,12 @@
 """The stage that takes in a program that was lowered elsewhere, and ties it to its float model."""
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from etprof.analysis import calls
+from etprof.analysis import calls, sizes
 from etprof.analysis.recipes import likely_recipe
 from etprof.capture import inputs, lowering, program_files, weight_files
 from etprof.capture.built import Built
@@ -95,8 +96,11 @@ def choose_example(built: Built, given: Batch | None) -> tuple[Built, Batch | No
     return built, inputs.made_up(method)
 
 
-def link(built: Built, subject: Subject | None) -> Built:
-    """Give it its layers: the ETRecord's, or the reference's where the two agree."""
+def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
+    """Give it its layers: the ETRecord's, or the reference's where the two agree.
+
+    Their sizes are those of `example`, which is taken to be what the program runs on.
+    """
     reference: tuple[GraphNode, ...] = ()
     try:
         reference = subject.nodes if subject else ()
@@ -107,7 +111,18 @@ def link(built: Built, subject: Subject | None) -> Built:
     if not built.lowering:
         return built.with_fields(calls=calls.calls_of(reference))
 
-    found, links, agree = calls.link(built.lowering, reference)
+    # Inputs that were made up here say nothing of those that a dump was recorded with.
+    is_guess = built.measurement.trace and built.measurement.facts.get("inputs_made_up")
+    shapes = example.shapes() if example and not is_guess else None
+    sized = sizes.resize_lowering(built.lowering, shapes)
+    found, links, agree = calls.link(sized, reference)
+    if shapes is None and sizes.is_dynamic(sized):
+        unsized = {call.node for call in calls.link(sized)[0] if call.shape is None}
+        found = tuple(
+            replace(call, shape=None, macs=math.nan) if call.node in unsized else call
+            for call in found
+        )
+        built = built.with_notes(sizes.UNKNOWN)
     recipe = built.artifacts.recipe or likely_recipe(built.lowering)
     built = built.with_fields(recipe=recipe.named(), calls=found, links=links)
     if reference and not agree:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
+from etprof.analysis import sizes
 from etprof.capture import graph, inputs, models, state
 from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
@@ -170,7 +171,8 @@ class Subject:
 
     @cached_property
     def nodes(self) -> tuple[GraphNode, ...]:
-        return graph.nodes(self.program)
+        """The float graph, at the example's size: a given program may be from another."""
+        return sizes.resize(graph.nodes(self.program), self.example.shapes())
 
 
 def _is_unbounded(hint: Any) -> bool:

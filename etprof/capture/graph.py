@@ -180,7 +180,14 @@ def _record(node: Node, name: str, kind: str, inputs: list[str]) -> GraphNode:
         "" if value is None else str(value.dtype).removeprefix("torch."),
         node.meta.get("debug_handle"),
         quantization,
+        _formulas(value),
     )
+
+
+def _formulas(value: torch.Tensor | None) -> tuple[str, ...]:
+    if value is None or all(isinstance(size, int) for size in value.shape):
+        return ()
+    return tuple(map(str, value.shape))
 
 
 def op(node: Node) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etprof.analysis import belonging, calls, runs
+from etprof.analysis import belonging, calls, runs, sizes
 from etprof.analysis.recipes import likely_recipe
 from etprof.delegates import programs
 from etprof.errors import EtprofError
@@ -24,6 +24,12 @@ class ProgramFiles:
     artifacts: Artifacts
     lowering: Lowering | None = None
     cases: tuple[bundled.Case, ...] = ()
+
+    def described(self) -> Measurement:
+        """The measurement, where the files are all that there is to go by."""
+        if self.lowering and sizes.is_dynamic(self.lowering):
+            return replace(self.measurement, notes=(*self.measurement.notes, sizes.UNKNOWN))
+        return self.measurement
 
 
 def check_kinds(**given: FilePath | None) -> dict[str, Any]:
@@ -74,7 +80,7 @@ def read(
     if artifacts.etrecord:
         lowering = etrecord.read(artifacts.etrecord, method)
         with files.reading(artifacts.etrecord):
-            found, links, _ = calls.link(lowering)
+            found, links, _ = calls.link(sizes.resize_lowering(lowering, None))
             recipe = likely_recipe(lowering)
             measurement = replace(measurement, calls=found, links=links, recipe=recipe)
             if measurement.method:

@@ -170,19 +170,23 @@ class _Graph:
             provenance = Provenance(source["graph_id"], source["name"], source["target"])
             sources = source["from_node"]
 
-        shape, dtype = None, ""
+        module = _module(metadata.get("nn_module_stack", ""))
+        node = GraphNode(
+            self.prefix + name,
+            target,
+            provenance,
+            tuple(inputs),
+            module,
+            stack_trace=str(metadata.get("stack_trace", "")),
+            handle=handle,
+            quantization=scale,
+        )
         if outputs and (value := self.values.get(outputs[0])):
             value = value.get("meta", value)
             shape, dtype = tuple(map(_size, value["sizes"])), _DTYPES.get(value["dtype"], "")
-        name = self.prefix + name
-        module = _module(metadata.get("nn_module_stack", ""))
-        trace = str(metadata.get("stack_trace", ""))
-        self.nodes.append(
-            GraphNode(
-                name, target, provenance, tuple(inputs), module, trace, shape, dtype, handle, scale
-            )
-        )
-        self.writers |= dict.fromkeys(outputs, name)
+            node = replace(node, shape=shape, dtype=dtype, formulas=_formulas(value["sizes"]))
+        self.nodes.append(node)
+        self.writers |= dict.fromkeys(outputs, node.name)
 
 
 def _names(argument: Any) -> list[str]:
@@ -202,6 +206,15 @@ def _size(size: Json) -> int:
     if size.get("as_int") is None:
         size = size["as_expr"].get("hint") or {"as_int": 0}
     return int(size["as_int"])
+
+
+def _formulas(sizes: list[Json]) -> tuple[str, ...]:
+    if not any(size.get("as_expr") for size in sizes):
+        return ()
+    return tuple(
+        str(size["as_expr"]["expr_str"] if size.get("as_expr") else size["as_int"])
+        for size in sizes
+    )
 
 
 def _module(stack: str) -> str:

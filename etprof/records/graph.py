@@ -30,6 +30,7 @@ class GraphNode:
     dtype: str = ""
     handle: int | None = None
     quantization: tuple[float, int] | None = None  # a static conversion's scale and zero point
+    formulas: tuple[str, ...] = ()  # each dimension as text, if any is dynamic
 
 
 @dataclass(frozen=True)

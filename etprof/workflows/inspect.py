@@ -64,7 +64,7 @@ def inspect(
     dump = Dump(artifacts.etdump, time_unit, clock_hz) if artifacts.etdump else None
     given = program_files.read(artifacts, method, dump, dump_runs)
     if reference is None:
-        return Profile(given.measurement, artifacts)
+        return Profile(given.described(), artifacts)
 
     from etprof.workflows import profile
     from etprof.workflows.request import Request

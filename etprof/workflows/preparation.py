@@ -75,10 +75,10 @@ def _prepare_program(
     built, example = adopt.choose_example(built, inputs.example(request.args, request.kwargs))
     if request.reference is None:
         assert example
-        return Workload(example), adopt.link(built, None)
+        return Workload(example), adopt.link(built, None, example)
 
     subject = _open_reference(request, example, stack)
-    built = adopt.link(adopt.claim_own_dump(built, plan.threads), subject)
+    built = adopt.link(adopt.claim_own_dump(built, plan.threads), subject, example)
     if not adopt.is_path(model):
         built = built.with_fields(title=subject.title)
     method = built.measurement.method

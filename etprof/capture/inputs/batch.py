@@ -54,6 +54,9 @@ class Batch:
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self.flat() if isinstance(leaf, torch.Tensor)]
 
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in self.tensors()]
+
     def map(self, change: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> "Batch":
         """This batch with `change` applied to each input of type `kind`."""
         args, kwargs = pytree.tree_map_only(kind, change, (self.args, self.kwargs))
