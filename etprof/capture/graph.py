@@ -135,8 +135,10 @@ def _flatten(
     program: ExportedProgram, prefix: str, arguments: Sequence[str], records: list[GraphNode]
 ) -> list[str]:
     """Add the program's nodes to `records`, and return the names of those that it outputs."""
-    specs = program.graph_signature.input_specs
-    user_inputs = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
+    # By position, since copying a graph renames "input", and its signature keeps the old name.
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = zip(placeholders, program.graph_signature.input_specs)
+    user_inputs = [node.name for node, spec in specs if spec.kind == InputKind.USER_INPUT]
     # For each node, the name of the record that writes its value. A delegate has a list of them.
     writers: dict[str, Any] = dict(zip(user_inputs, arguments))
     for node in program.graph.nodes:

@@ -27,7 +27,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def exported(model):
-    dims = {0: torch.export.Dim("batch", max=8), 2: 2 * torch.export.Dim("half", min=4, max=32) + 1}
+    dims = {0: torch.export.Dim("batch", max=8), 2: torch.export.Dim("height", min=9, max=65)}
     return torch.export.export(model, (randn(2, 8, 17, 16),), dynamic_shapes=(dims,), strict=True)
 
 
@@ -124,3 +124,12 @@ def test_a_formula_is_followed_or_its_shape_is_unknown(formula, at_4, at_9):
         GraphNode("y", "aten.op.default", origin, shape=(at_4,), formulas=(formula,)),
     ]
     assert sizes.resize(graph, [(9,)])[1].shape == (at_9 and (at_9,))
+
+
+def test_an_input_whose_size_is_derived_gives_its_symbol_or_does_not_fit():
+    origin = Provenance(0, "", "")
+    graph = [
+        GraphNode("x", "input", origin, shape=(9,), formulas=("2*s0 + 1",)),
+        GraphNode("y", "aten.op.default", origin, shape=(4,), formulas=("s0",)),
+    ]
+    assert [sizes.resize(graph, [(size,)])[1].shape for size in (33, 32)] == [(16,), None]
