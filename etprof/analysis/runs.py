@@ -17,7 +17,7 @@ from etprof.errors import EtprofError
 from etprof.formats.etdump import Dump
 from etprof.records.graph import Links
 from etprof.records.measurement import Trace
-from etprof.records.program import Program
+from etprof.records.program import Method
 
 RunChoice = int | slice | Iterable[int] | None
 Check = Callable[[Trace], None]  # raises unless the runs can be of the method that it checks for
@@ -27,18 +27,21 @@ _GAP = 3  # runs that differ by this factor, with none between, may well be diff
 _LISTED = 4
 
 
-def methods_in(dump: Dump, program: Program, choice: RunChoice) -> list[str]:
-    """The methods of a program that some run fits."""
+def checks_for(methods: Iterable[Method]) -> dict[str, Check]:
+    return {m.name: partial(belonging.check_dump, method=m, links=Links()) for m in methods}
+
+
+def methods_in(dump: Dump, choice: RunChoice, checks: Mapping[str, Check]) -> list[str]:
+    """The methods that some run fits."""
     samples = [dump.trace(kind[:1]) for kind in dump.kinds(_numbers(dump, choice))]
-    checks = _checks(program)
     return [name for name in checks if any(_fits(checks[name], each) for each in samples)]
 
 
-def select(dump: Dump, choice: RunChoice, check: Check, program: Program | None) -> Trace:
-    """The runs among `choice` that pass `check` and are alike, with notes on the others.
+def select(dump: Dump, choice: RunChoice, check: Check, others: Mapping[str, Check]) -> Trace:
+    """The runs among `choice` that pass `check` and are alike, with notes on the rest.
 
-    The first method of `program` is the wanted one. Of several kinds of run that may be its, the
-    one with the most time is taken.
+    `others` check for the program's other methods. Of several kinds of run that may be the wanted
+    method's, the one with the most time is taken.
     """
     kinds = dump.kinds(_numbers(dump, choice))
     samples = {kind: dump.trace(kind[:1]) for kind in kinds}
@@ -48,8 +51,6 @@ def select(dump: Dump, choice: RunChoice, check: Check, program: Program | None)
         check(max(samples.values(), key=lambda sample: len(sample.events)))
         fitting = [kind for kind in kinds if not samples[kind].events]
 
-    others = _checks(program) if program else {}
-    others.pop(program.methods[0].name if program else "", None)
     rivals = {k: [name for name in others if _fits(others[name], samples[k])] for k in kinds}
     candidates = [kind for kind in fitting if not rivals[kind]] or fitting
     runs = max(candidates, key=lambda kind: dump.totals[list(kind)].sum())
@@ -71,20 +72,15 @@ def select(dump: Dump, choice: RunChoice, check: Check, program: Program | None)
     notes = list(trace.notes)
     if len(runs) < len(dump.totals):
         notes.append(_left_out(dump, runs, rivals))
-    if groups and not dump.stamp:  # etprof's own runs are all the same work
+    # etprof's own runs are all the same work, and runs that took different branches are not alike.
+    has_branched = any(np.isnan(event.durations).any() for event in trace.events)
+    if groups and not dump.stamp and not has_branched:
         notes.append(
             f"{' and '.join(_describe(dump, each) for each in groups).capitalize()} have the same "
             "events, so the medians are over both. If that is no noise or cold start but different "
             "work, such as prefill and decode, pick with dump_runs=."
         )
     return replace(trace, notes=tuple(notes))
-
-
-def _checks(program: Program) -> dict[str, Check]:
-    return {
-        method.name: partial(belonging.check_dump, method=method, links=Links())
-        for method in program.methods
-    }
 
 
 def _fits(check: Check, sample: Trace) -> bool:

@@ -123,7 +123,7 @@ def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
             for call in found
         )
         built = built.with_notes(sizes.UNKNOWN)
-    recipe = built.artifacts.recipe or likely_recipe(built.lowering)
+    recipe = built.artifacts.recipe or likely_recipe(sized)
     built = built.with_fields(recipe=recipe.named(), calls=found, links=links)
     if reference and not agree:
         built = built.with_notes(

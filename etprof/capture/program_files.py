@@ -67,10 +67,11 @@ def read(
     to_run: bool = False,
 ) -> ProgramFiles:
     """Raises unless the files are of one build. `dump` is theirs, already opened."""
+    checks = _checks(artifacts) if dump else {}
+    if dump and not method:
+        method = _method_of(dump, dump_runs, checks)
     program, lowering = None, None
     if artifacts.pte:
-        if dump and not method:
-            method = _method_of(dump, dump_runs, artifacts.pte)
         method_matters = bool(to_run or dump or artifacts.etrecord)
         program = programs.read(artifacts.pte, method, strict=method_matters)
         method = program.methods[0].name
@@ -91,15 +92,30 @@ def read(
             check = partial(belonging.check_dump_against_record, lowering=lowering)
         elif method and not program and dump_runs is None:
             _refuse_blind_choice(dump, method)
-        measurement = replace(measurement, trace=runs.select(dump, dump_runs, check, program))
+        others = {name: each for name, each in checks.items() if name != (method or "forward")}
+        measurement = replace(measurement, trace=runs.select(dump, dump_runs, check, others))
     return ProgramFiles(measurement, artifacts, lowering)
 
 
-def _method_of(dump: etdump.Dump, dump_runs: runs.RunChoice, pte: Path) -> str | None:
+def _checks(artifacts: Artifacts) -> dict[str, runs.Check]:
+    """By method, the check that a run is of that method."""
+    if artifacts.pte:
+        return runs.checks_for(programs.read_all(artifacts.pte).methods)
+    record = artifacts.etrecord
+    if not record or len(names := etrecord.methods(record)) < 2:
+        return {}
+    check = belonging.check_dump_against_record
+    return {name: partial(check, lowering=etrecord.read(record, name)) for name in names}
+
+
+def _method_of(
+    dump: etdump.Dump, dump_runs: runs.RunChoice, checks: dict[str, runs.Check]
+) -> str | None:
     """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
-    fitting = runs.methods_in(dump, programs.read_all(pte), dump_runs)
+    with files.reading(dump.file):
+        fitting = runs.methods_in(dump, dump_runs, checks)
     if len(fitting) > 1 and "forward" not in fitting:
-        cause = f"the dump's runs fit {len(fitting)} methods of {pte.name}"
+        cause = f"the dump's runs fit {len(fitting)} of the program's methods"
         raise EtprofError("Choosing the method", cause, f"method= one of {fitting}")
     return fitting[0] if len(fitting) == 1 else None
 

@@ -65,6 +65,13 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
         return lowering(source, edge, maps[method], delegates, recipe.decode())
 
 
+def methods(path: files.FilePath) -> list[str]:
+    """The names of the methods that compute anything."""
+    file = files.expect(path, "etrecord")
+    with files.reading(file, _REMAKE), zipfile.ZipFile(file) as archive:
+        return [name for name, held in _entry(file, archive, "debug_handle_map").items() if held]
+
+
 def _entry(file: Path, archive: zipfile.ZipFile, name: str) -> Any:
     """The JSON of an entry; empty if there is no such entry."""
     if name not in archive.namelist():

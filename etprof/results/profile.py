@@ -125,16 +125,17 @@ class Profile(Tables):
         measurement, estimated = self.measurement, self.origin == ESTIMATE
         dump = etdump.Dump(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
         check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
-        trace = runs.select(dump, dump_runs, check, measurement.program)
+        others = runs.checks_for(measurement.program.methods[1:] if measurement.program else ())
+        trace = runs.select(dump, dump_runs, check, others)
         if estimated:
             measurement = replace(measurement, board=trace)
         else:
             timings = dict(measurement.timings)
             timings.pop("et", None)
             measurement = replace(measurement, trace=trace, timings=timings)
-        others = replace(self.artifacts, etdump=None, debug_buffer=None)
-        artifacts = replace(others, etdump=dump.file.resolve())
-        return Profile(measurement, artifacts.sealed(others.checksums()))
+        kept = replace(self.artifacts, etdump=None, debug_buffer=None)
+        artifacts = replace(kept, etdump=dump.file.resolve())
+        return Profile(measurement, artifacts.sealed(kept.checksums()))
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """This profile as part of the file at `path`."""

@@ -190,7 +190,9 @@ def test_dump_runs_parts_prefill_from_decode(generation, tmp_path):
     assert times(etprof.load(saved)) == [900, 100]
 
 
-def test_methods_that_look_alike_and_differ_in_time_are_not_guessed(program, generation):
+@pytest.mark.parametrize("kind", ["pte", "etrecord"])
+def test_methods_that_look_alike_and_differ_in_time_are_not_guessed(program, generation, kind):
+    program = {kind: program[kind]}
     with pytest.raises(EtprofError, match=r"(?s)same events as 'forward'.*dump_runs="):
         etprof.inspect(generation, **program, method="twin")
     picked = etprof.inspect(generation, **program, method="twin", time_unit="ms", dump_runs=1)
