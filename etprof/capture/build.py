@@ -73,7 +73,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         if not blueprint.reference:
             notes.append(
                 f"The model is already {precision}, and is its own reference, in PyTorch's "
-                "times too. Pass reference= to compare it with float32."
+                "times too. Pass reference= to etprof.profile to compare it with float32."
             )
 
     title, program = blueprint.title, programs.read(pte)
