@@ -6,7 +6,7 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 PYTEST := -m pytest -n 2 --dist loadfile
 export ETPROF_SAMPLES ?= $(wildcard $(abspath ../shared/samples))
 
-.PHONY: demo lab test lint test-slow test-install test-1.5 zoo bench
+.PHONY: demo lab test lint test-slow test-devices test-install test-1.5 zoo bench
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py out/demo.html
@@ -27,6 +27,10 @@ lint: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/python $(PYTEST) --dist load -m slow
 
+# One at a time, since they share this machine as their device.
+test-devices: .venv/ready .tools/arm64/ready
+	$(BIN)/python -m pytest -m device tests/remote
+
 test-install: $(UV)
 	PYTHON=$(PYTHON) tests/install.sh
 
@@ -46,6 +50,11 @@ $(UV):
 .venv/ready: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(INSTALL) --python .venv --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.tools/arm64/ready: tests/remote/arm64.sh constraints.txt | $(UV)
+	rm -rf .tools/arm64
+	UV=$(UV) tests/remote/arm64.sh .tools/arm64
 	touch $@
 
 .venv-1.5/ready: pyproject.toml | $(UV)

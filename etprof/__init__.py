@@ -12,6 +12,7 @@ from etprof.errors import EtprofError
 if TYPE_CHECKING:
     from etprof.analysis.tolerances import tolerances as tolerances
     from etprof.formats.folder import Artifacts as Artifacts
+    from etprof.records.device import Device as Device
     from etprof.records.recipe import Recipe as Recipe
     from etprof.results.comparison import Comparison as Comparison
     from etprof.results.history import history as history
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Artifacts": "formats.folder",
     "Comparison": "results.comparison",
+    "Device": "records.device",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
     "check": "workflows.check",

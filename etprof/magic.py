@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _STAGE = "Reading the %etprof line"
 _USAGE = "one call, after any flags: %etprof --recipe int8 model(x, mask=m)"
 # These flags are taken as written, so that a variable called `int8` changes nothing.
-_WORDS = ("recipe", "backend", "out")
+_WORDS = ("recipe", "backend", "out", "device")
 _EXPRESSIONS = (
     "calibration",
     "samples",
@@ -23,6 +23,7 @@ _EXPRESSIONS = (
     "dynamic_shapes",
     "clock_hz",
     "sram_budget",
+    "errors",
 )
 _FLAG = re.compile(r"""\s*--([\w-]+)(?:=|\s+)(\{.*?\}(?=\s)|"[^"]*"|'[^']*'|\S+)""")
 

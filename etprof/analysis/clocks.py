@@ -6,10 +6,11 @@ A new kind of device needs a case here, and nowhere else in the analysis.
 import re
 from collections.abc import Hashable
 
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
+from etprof.analysis.words import count
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, Measurement
 
 _MACHINE = ("cpu", "cores", "os", "threads")
-_SOFTWARE = ("executorch", "torch", "torchao")
+_SOFTWARE = ("executorch", "torch", "torchao", "device_runtime")
 # What `platform` and an Arm kernel say of a processor that they have no name for.
 _ARCHITECTURE = re.compile(
     r"|none|unknown|(aarch|arm|amd|x86|i\d86|riscv|ppc|powerpc|s390)\w*( processor rev .*)?",
@@ -18,18 +19,38 @@ _ARCHITECTURE = re.compile(
 
 
 def origin(measurement: Measurement) -> str:
-    """HOST, DEVICE or ESTIMATE; "" if the runtime has no times at all."""
+    """HOST, REMOTE, DEVICE or ESTIMATE; "" if the runtime has no times at all."""
     if measurement.trace:
         return measurement.trace.origin
-    return HOST if "et" in measurement.timings else ""
+    if "et" not in measurement.timings:
+        return ""
+    return REMOTE if measurement.device else HOST
+
+
+def device(measurement: Measurement) -> Machine | None:
+    """The device that etprof measured the times on, unless they come from anywhere else."""
+    return measurement.device if origin(measurement) == REMOTE else None
+
+
+def emulated(measurement: Measurement) -> bool:
+    machine = device(measurement)
+    return machine is not None and machine.emulated
 
 
 def untraced(measurement: Measurement) -> bool:
-    """Whether the headline time is of whole runs without tracing. Only those make a speed-up.
+    """Whether the headline time is of whole runs without tracing."""
+    return origin(measurement) in (HOST, REMOTE) and "et" in measurement.timings
 
-    An estimate leaves out work, and a dump does not say what device wrote it.
-    """
-    return origin(measurement) == HOST and "et" in measurement.timings
+
+def beside_pytorch(measurement: Measurement) -> bool:
+    """Whether the headline time may be set against PyTorch's, which are always this machine's."""
+    return origin(measurement) == HOST and untraced(measurement)
+
+
+def describe_device(machine: Machine) -> str:
+    """As in "ssh://pi@board (Cortex-A76, 1 thread)"."""
+    processor = f"emulated {machine.processor}" if machine.emulated else machine.processor
+    return f"{machine.address} ({processor}, {count(machine.threads, 'thread')})"
 
 
 def clock(measurement: Measurement) -> Hashable:
@@ -39,6 +60,8 @@ def clock(measurement: Measurement) -> Hashable:
         return ESTIMATE, trace.name, trace.clock_hz, measurement.recipe.backend
     if trace and trace.origin == DEVICE:
         return DEVICE, trace.unit, trace.clock_hz
+    if remote := device(measurement):
+        return REMOTE, describe_device(remote), untraced(measurement)
     machine = origin(measurement), *map(measurement.environment.get, _MACHINE)
     if origin(measurement) == HOST and _is_unnamed(measurement):
         # Only what was timed in turns is known to be from one machine, and it shares these.

@@ -19,6 +19,7 @@ STEPS = {
     "sqnr_db": 0.5,
     "pte_bytes": 1.0,
     "arena_bytes": 1.0,
+    "peak_rss_bytes": 10.0,
     "sram_peak_bytes": 1.0,
 }
 

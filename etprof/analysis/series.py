@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison import matching, variants
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE
@@ -59,6 +60,8 @@ def _name(profile: Tables) -> str:
     recipe, name = _recipe(profile), profile.title
     if recipe.base:
         name += f" · {variants.name_of(recipe)}"
+    if machine := clocks.device(profile.measurement):
+        return f"{name}, on {clocks.describe_device(machine)}"
     return name + _SOURCES.get(profile.origin, "")
 
 

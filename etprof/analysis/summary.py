@@ -10,7 +10,7 @@ from etprof.analysis import clocks, memory, operators, quality
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.words import count
 from etprof.delegates import board
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, Measurement
 from etprof.records.program import PORTABLE
 
 
@@ -29,16 +29,19 @@ def figures(
         "et_ms": median(untraced) if untraced else traced_ms,
         "torch_ms": torch_ms,
         # Only two untraced timings on one machine make a speed-up.
-        "speedup": ratio(torch_ms, median(untraced)),
+        "speedup": ratio(torch_ms, median(untraced)) if origin == HOST else NAN,
         "traced_ms": traced_ms,
         "et_cycles": total(layers["et_cycles"]),
         "load_ms": trace.load * scales(trace).ms if trace else NAN,
         "sqnr_db": total((output.metrics["sqnr_db"] for output in measurement.outputs), min),
         **_worst_part(measurement),
         **_sizes(measurement),
+        "peak_rss_bytes": NAN,  # one of the facts, where it was measured
         **_shares(layers, kernels),
         "estimated": origin == ESTIMATE,
-        "threads": measurement.environment.get("threads") if origin == HOST else None,
+        "emulated": clocks.emulated(measurement),
+        "device": measurement.device.address if measurement.device else None,
+        "threads": measurement.environment.get("threads") if origin in (HOST, REMOTE) else None,
         "runs": len(trace.totals) if trace and origin != ESTIMATE else len(untraced),
         **measurement.facts,
         **board.figures(measurement),
@@ -91,10 +94,25 @@ def timing_source(measurement: Measurement) -> str:
         return source + eager
     if trace and trace.origin == DEVICE:
         return f"Runtime times come from the dump {trace.name}, with tracing on.{eager}"
+    if measurement.device:
+        return _device_source(measurement, measurement.device) + eager
     if trace or measurement.timings:
         machine = f"{environment.get('cpu')}, {count(environment.get('threads'), 'thread')}"
         return f"Times were measured on this machine, the host ({machine}), not on a device."
     return "The program was not run, so there are no times."
+
+
+def _device_source(measurement: Measurement, machine: Machine) -> str:
+    device = clocks.describe_device(machine)
+    if not clocks.origin(measurement):
+        return f"The program ran on {device}, which gave no times."
+    how = "" if clocks.untraced(measurement) else ", with tracing on"
+    if machine.emulated:
+        return (
+            f"Runtime times are an emulator's, from {device}{how}. They do not tell how fast real "
+            "hardware is."
+        )
+    return f"Runtime times were measured on {device}{how}."
 
 
 def gaps(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
@@ -102,6 +120,23 @@ def gaps(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
     yield from board.notes(measurement)
     yield from _missing_arguments(measurement, layers)
     yield from _missing_cells(measurement, layers)
+    if measurement.device:
+        yield from _missing_on_device(measurement, measurement.device)
+
+
+def _missing_on_device(measurement: Measurement, machine: Machine) -> Iterator[str]:
+    origin = clocks.origin(measurement)
+    if origin == DEVICE:
+        yield f"Any errors, and peak_rss_bytes, were measured on {machine.address}."
+    elif not measurement.trace:
+        yield (
+            "The runner has no event tracer, so there are no times by layer and no load time. "
+            "Build it with -DEXECUTORCH_ENABLE_EVENT_TRACER=ON -DEXECUTORCH_BUILD_DEVTOOLS=ON."
+        )
+    elif not clocks.untraced(measurement):
+        yield "The runner traces every run, so et_ms includes the cost of tracing."
+    if "peak_rss_bytes" not in measurement.facts:
+        yield "There is no peak_rss_bytes, since the device has no `time -v` to measure it with."
 
 
 def _missing_arguments(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
@@ -127,7 +162,7 @@ def _missing_arguments(measurement: Measurement, layers: pd.DataFrame) -> Iterat
 
 def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
     trace = measurement.trace
-    if trace and trace.origin != HOST and "torch" in measurement.timings:
+    if clocks.origin(measurement) not in (HOST, "") and "torch" in measurement.timings:
         yield (
             "There is no speed-up figure: PyTorch was timed on the host, and the runtime's times "
             "are not from that run."

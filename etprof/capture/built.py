@@ -26,6 +26,7 @@ class Plan:
     runs: int | None
     metrics: Mapping[str, Metric]
     progress: Progress
+    errors: bool = True
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from etprof.capture import inputs, timing
 from etprof.capture.built import Plan
+from etprof.capture.devices.remote.runner import BUILD_ADVICE
 from etprof.capture.devices.session import Runnable
 from etprof.capture.inputs import Batch
 from etprof.capture.speed import time_one_step
 from etprof.capture.workload import arrays_of
 from etprof.delegates import programs
+from etprof.errors import EtprofError
 from etprof.formats import files
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
@@ -30,7 +32,10 @@ def write_dump(runnable: Runnable, example: Batch | None, plan: Plan, out: FileP
     plan.progress("Timing")
     with Folder(out, runnable.pte.stem, only=".etdp").discarded_on_failure() as folder:
         with plan.connection.open(runnable, plan.threads) as session:
-            runs = plan.runs or timing.default_runs(*time_one_step(session, scenario, 1))
+            first_ms = time_one_step(session, scenario, 1)
+            if not session.traces:
+                raise EtprofError("Tracing", "the runner has no event tracer", BUILD_ADVICE)
+            runs = plan.runs or timing.default_runs(*first_ms)
             session.trace(scenario, runs)
             (recording,) = session.collect_traces()
         assert recording.etdump

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
+from etprof.records.device import Device
 from etprof.records.measurement import Measurement
 from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND, Recipe
 from etprof.records.values import plain
@@ -30,6 +32,8 @@ def settings_of(arguments: Mapping[str, Any], recipe: Any) -> Settings:
 def _text(name: str, value: Any) -> str:
     if name == "backend" and not isinstance(value, str):
         return CUSTOM
+    if isinstance(value, Device):
+        return " ".join(str(part) for part in astuple(value) if part)
     if not isinstance(value, list | tuple):
         value = plain(value)
     if isinstance(value, float) and value.is_integer():
@@ -53,7 +57,9 @@ def agree(earlier: Settings, now: Settings) -> bool:
     if _INFERRED not in earlier:
         return now == {name: text for name, text in earlier.items() if name != MAKER}
     shown = [name for name in ("backend", "threads", "runs") if name in earlier and name in now]
-    return all(earlier.get(name) == now.get(name) for name in [*shown, *_RECORDED_OPTIONS])
+    return all(
+        earlier.get(name) == now.get(name) for name in [*shown, *_RECORDED_OPTIONS, "device"]
+    )
 
 
 def code_of(maker: Any) -> str:

@@ -15,6 +15,7 @@ from etprof.analysis.comparison import variants
 from etprof.capture import job_settings, timing
 from etprof.capture.job_settings import MAKER, Settings
 from etprof.errors import EtprofError, stage
+from etprof.records.device import Device
 from etprof.records.recipe import Recipe
 
 # Not under TMPDIR, which schedulers set to another folder for each job on one host.
@@ -41,7 +42,8 @@ class Job:
     def file_name(self) -> str:
         """Another recipe or setting under the same names is another result."""
         recipe = self.recipe if isinstance(self.recipe, Recipe) else Recipe(self.recipe)
-        plain = [each for each in self.options.items() if isinstance(each[1], str | int | float)]
+        named = str | int | float | Device
+        plain = [each for each in self.options.items() if isinstance(each[1], named)]
         build = variants.name_of(recipe), recipe.keep_float, sorted(plain)
         digest = hashlib.sha256(ascii((self.model, self.variant, *build)).encode()).hexdigest()
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.model[:60]}--{self.variant[:60]}")

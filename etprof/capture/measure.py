@@ -14,14 +14,15 @@ def measure(
     workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
 ) -> dict[str, Built | EtprofError]:
     """Each build with its whole measurement, or why there is none."""
+    _refuse_idle_device(builds, plan)
     results = speed.add_times(workload, builds, plan, baselines)
     # The timed workers have gone by now, so they do not hold their weights beside a probe's.
     for name, built in results.items():
         if isinstance(built, Built):
             try:
-                results[name] = _annotate(
-                    accuracy.add_errors(workload, built, plan), workload, plan
-                )
+                if plan.errors:
+                    built = accuracy.add_errors(workload, built, plan)
+                results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
     return results
@@ -32,6 +33,16 @@ def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
     if isinstance(result, EtprofError):
         raise result
     return result
+
+
+def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:
+    are_simulated = all(built.graphs and built.graphs.simulator for built in builds.values())
+    if plan.connection.address and are_simulated:
+        raise EtprofError(
+            "Choosing the device",
+            "this backend's programs are estimated here, and not run on a device",
+            "leave device= out, and pass a board's dump to with_etdump",
+        )
 
 
 def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
@@ -45,7 +56,15 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
             "PyTorch's times are those of the exported graph. "
             "Pass the nn.Module to time the model itself."
         )
-    notes += [*built.measurement.notes, *workload.notes]
+    notes += built.measurement.notes
+    if plan.errors:
+        notes += workload.notes
+    else:
+        notes.append("No error was measured, as asked.")
+    if plan.connection.address and built.measurement.outputs and not built.measurement.device:
+        simulated = built.graphs and built.graphs.simulator
+        if not simulated and not built.artifacts.debug_buffer:
+            notes.append(f"Errors were measured on {plan.connection.address}.")
     for data in (workload.calibration, workload.samples):
         if isinstance(data, Data):
             notes += data.notes
@@ -53,5 +72,5 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
         notes.append(
             f"{workload.samples.dropped} sample rows did not fill a batch, and were left out."
         )
-    environment = toolchain.environment(plan.threads)
+    environment = toolchain.environment(plan.threads) | built.measurement.environment
     return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from etprof.capture import eager, timing
 from etprof.capture.built import Built, Plan
+from etprof.capture.devices.hardware import Conditions
 from etprof.capture.devices.session import Recording, Scenario, Session
 from etprof.capture.timing import Timer
 from etprof.capture.workload import Workload, arrays_of
@@ -39,7 +40,7 @@ def add_times(
 ) -> dict[str, Built | EtprofError]:
     """Each build with its times, or why it has none."""
     plan.progress("Timing")
-    results: dict[str, Built | EtprofError] = {}
+    results: dict[str, Built | EtprofError] = dict(builds)
     sessions: dict[str, Session] = {}
     timers: dict[Series, Timer] = {}
     first_ms = [0.0]
@@ -51,15 +52,19 @@ def add_times(
             try:
                 session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
                 first_ms += time_one_step(session, scenario, 1)
+                results[name] = _describe_run(built, session, scenario)
             except EtprofError as error:
                 if not built.measurement.trace:  # a dump's times stand without a run
                     results[name] = error
                 continue
-            timers[Series(name, "et")] = partial(time_one_step, session, scenario)
-            if not built.measurement.trace:
+            if session.times_untraced:
+                timers[Series(name, "et")] = partial(time_one_step, session, scenario)
+            if session.traces and not built.measurement.trace:
                 timers[Series(name, "traced")] = partial(session.trace, scenario)
                 sessions[name] = session
-        remaining = [name for name in builds if name not in results]
+        remaining = {name: each for name, each in results.items() if isinstance(each, Built)}
+        # A device's times are never set against PyTorch's here, so one series needs no turns.
+        at_once = bool(plan.connection.address) and len(timers) == 1 and not baselines
 
         profiler = None
         if workload.subject and remaining:
@@ -68,21 +73,56 @@ def add_times(
             timers[Series(EVERY_VARIANT, "torch")] = time_pytorch
             timers |= {baseline.series: baseline.timer for baseline in baselines}
             timers[Series(EVERY_VARIANT, "profiled")] = profiler.record
+        if not remaining:
+            return results
 
         runs = plan.runs or _recorded_runs(builds) or timing.default_runs(max(first_ms))
-        times, failures = timing.take_turns(timers, runs, plan.threads)
+        before = plan.connection.read_conditions()
+        times, failures = timing.take_turns(timers, runs, plan.threads, at_once)
+        conditions = _describe_conditions(before, plan.connection.read_conditions())
 
-        for name in remaining:
+        for name, built in remaining.items():
             try:
-                built = _add_timings(builds[name], name, times, failures, baselines)
+                built = _add_timings(built, name, times, failures, baselines)
                 if name in sessions:
                     built = _add_trace(built, *sessions[name].collect_traces())
+                if _is_timed(builds[name]):
+                    built = built.with_fields(
+                        environment=built.measurement.environment | conditions
+                    )
                 if profiler:
                     built = built.with_fields(eager=profiler.operators(built.measurement.calls))
                 results[name] = built
             except EtprofError as error:
                 results[name] = error
     return results
+
+
+def _describe_run(built: Built, session: Session, scenario: Scenario) -> Built:
+    """Add what a first run tells: its memory, its device, and what that cannot measure."""
+    peak = session.peak_rss_bytes(scenario)
+    if peak is not None:
+        built = built.with_facts(peak_rss_bytes=peak)
+    machine = session.machine
+    if not machine.address:
+        return built
+    environment = {
+        "device": machine.address,
+        "device_cpu": machine.processor,
+        "device_os": machine.system,
+        "device_cores": machine.cores,
+        "device_runtime": machine.runtime,
+    }
+    return built.with_fields(device=machine, environment=environment)
+
+
+def _describe_conditions(before: Conditions, after: Conditions) -> dict[str, Fact]:
+    found = {
+        "governor": before.governor,
+        "start_celsius": before.celsius,
+        "end_celsius": after.celsius,
+    }
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def time_one_step(session: Session, scenario: Scenario, runs: int) -> list[float]:
@@ -126,6 +166,8 @@ def _add_timings(
 
 
 def _add_trace(built: Built, recording: Recording) -> Built:
+    if recording.note:
+        built = built.with_notes(recording.note)
     if recording.etdump is None:
         return built.with_fields(trace=recording.trace)
     with built.folder.create(".etdp") as path:

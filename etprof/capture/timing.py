@@ -30,13 +30,13 @@ def default_runs(slowest_ms: float) -> int:
 
 
 def take_turns(
-    timers: Mapping[Key, Timer], runs: int, threads: int
+    timers: Mapping[Key, Timer], runs: int, threads: int, at_once: bool = False
 ) -> tuple[dict[Key, list[float]], dict[Key, EtprofError]]:
     """Each timer's times, and the failures. One that fails drops out, and the rest go on."""
     times: dict[Key, list[float]] = {key: [] for key in timers}
     failures: dict[Key, EtprofError] = {}
     # Each turn costs a warm-up. So it has five runs, or as few as three to make ten turns.
-    turns = max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
+    turns = 1 if at_once else max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
     for turn in range(turns):
         count = len(range(turn, runs, turns))
         for key in list(times):

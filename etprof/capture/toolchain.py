@@ -7,7 +7,6 @@ import gc
 import os
 import platform
 import random
-import re
 import subprocess
 import sys
 import threading
@@ -15,13 +14,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from etprof import __version__, interrupts
 from etprof.capture import quiet
+from etprof.capture.devices import hardware
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Fact
 
@@ -63,19 +62,13 @@ def _series(release: str) -> str:
     return ".".join(release.split(".")[:2])
 
 
-def cpu() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor()
-
-
 def environment(threads: int | None) -> dict[str, Fact]:
     return {
         "etprof": __version__,
         **{package: version(package) for package in ("executorch", "torch", "torchao")},
         "python": platform.python_version(),
         "os": f"{platform.system()} {platform.machine()}",
-        "cpu": cpu(),
+        "cpu": hardware.this_machine().processor,
         "cores": os.cpu_count(),
         "threads": threads,
         "date": datetime.now(UTC).isoformat(timespec="milliseconds"),

@@ -12,6 +12,7 @@ _LIMITS = {
     "memory_growth": "the planned arena",
     "cycles_growth": "cycles, from an Ethos-U estimate or a dump",
     "sram_growth": "peak SRAM, from an Ethos-U estimate",
+    "rss_growth": "the memory that the program really takes",
 }
 
 

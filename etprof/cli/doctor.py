@@ -1,17 +1,17 @@
-"""Check that torch and executorch fit, that the tracer records, and which backends run."""
+"""Check that the install works here, or that a device's runtime and tracer do."""
 
 import argparse
 
 import etprof
-from etprof.cli import output
+from etprof.cli import device, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+    device.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks = etprof.doctor()
+    checks = etprof.doctor(device.read(arguments))
     for check in checks:
         output.say(f"{check.status:8}{check.name}: {check.detail}")
         if check.fix:

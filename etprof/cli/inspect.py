@@ -5,7 +5,7 @@ import contextlib
 from typing import Any
 
 import etprof
-from etprof.cli import functions, output
+from etprof.cli import device, functions, output
 from etprof.errors import EtprofError
 from etprof.formats import files
 
@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dump-runs", type=_runs, help="which runs of the dump, from 0: as in 3, 0,2,4 or 4:"
     )
     functions.add_flags(parser, "reference", "args", "samples")
+    device.add_flags(parser)
     output.add_flag(parser)
 
 
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise files.refusal(given[kind], f"it is {files.KINDS[kind]}", advice)
     profile = etprof.inspect(
         **given,
+        device=device.read(arguments),
         **functions.keywords(arguments),
         debug_buffer=buffer,
         time_unit=arguments.time_unit,

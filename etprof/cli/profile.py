@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import etprof
-from etprof.cli import functions, output
+from etprof.cli import device, functions, output
 from etprof.cli.advice import flag_of
 
 _FLAGS: dict[str, tuple[type, str]] = {
@@ -38,6 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
     )
+    text = "skip every error column, which is quicker"
+    parser.add_argument("--no-errors", action="store_true", help=text)
+    device.add_flags(parser)
     output.add_flag(parser)
 
 
@@ -58,6 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
     for name in _FLAGS:
         if (value := getattr(arguments, name)) is not None:
             call[name] = value
+    if chosen := device.read(arguments):
+        call["device"] = chosen
+    if arguments.no_errors:
+        call["errors"] = False
     if arguments.keep_float or arguments.option:
         given = call.get("recipe")
         recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)

@@ -10,7 +10,9 @@ from etprof.records.recipe import Recipe
 Samples = tuple[float, ...]  # one value a run, NaN where that run has none
 Fact = bool | int | float | str | None
 
-HOST, DEVICE, ESTIMATE = "host", "device", "estimate"
+# Where times come from: this machine; a device that etprof ran the program on; a dump that was
+# made elsewhere; or a backend's compiler.
+HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class Machine:
 
     processor: str  # the CPU or the NPU
     threads: int | None = None  # that the runtime was given
+    address: str = ""  # as given in `device=`; empty for this machine
+    system: str = ""  # as in "Linux aarch64"
+    cores: int | None = None
+    runtime: str = ""  # on a device: "executorch" and its version, or "executor_runner"
+    emulated: bool = False  # then its times are the emulator's, and say nothing of the processor
 
 
 @dataclass(frozen=True)
@@ -167,6 +174,7 @@ class Measurement:
     facts: dict[str, Fact] = field(default_factory=dict)  # further entries of the summary
     notes: tuple[str, ...] = ()
     environment: dict[str, Fact] = field(default_factory=dict)
+    device: Machine | None = None  # where etprof timed the program, unless on this machine
 
     @property
     def method(self) -> Method | None:

@@ -56,7 +56,7 @@ class Plots:
         return self._draw(timing.timeline(self._tables), ax, sources.per_layer_source(self._tables))
 
     def memory(self, ax: Axes | None = None) -> Figure:
-        """The arena's tensors over time, and which are live at the peak. For an NPU, its SRAM.
+        """The real peak, then the arena's tensors over time. For an NPU, its SRAM.
 
         Args:
             ax: The axes to draw on, in place of a new figure.
@@ -64,7 +64,7 @@ class Plots:
         Example:
             profile.plot.memory()
         """
-        return self._draw(footprint.memory(self._tables), ax)
+        return self._draw(footprint.peak_and_plan(self._tables), ax)
 
     def weights(
         self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None

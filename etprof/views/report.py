@@ -78,6 +78,7 @@ def page(tables: Tables) -> str:
         with_errors=any(known(row.sqnr_db) for row in table),
         layers=grids.layers(tables),
         kernels=grids.grid(tables.kernels, names, hide=grids.KERNEL_PLACES),
+        resident=footprint.resident(tables),
         memory=footprint.memory(tables),
         at_peak=grids.grid(at_peak[_AT_PEAK]),
         weights=footprint.weights(tables, table, depth, 8),

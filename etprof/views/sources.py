@@ -2,13 +2,15 @@
 
 from etprof import delegates
 from etprof.analysis.tables import Tables
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
 
-_TRACES = {HOST: "traced", DEVICE: "dump", ESTIMATE: "estimate"}
+_TRACES = {HOST: "traced", REMOTE: "device", DEVICE: "dump", ESTIMATE: "estimate"}
 _TICKS = {0.001: "microseconds", 1.0: "milliseconds"}
 
 
 def trace_kind(tables: Tables) -> str:
+    if tables.summary["emulated"]:
+        return "emulated"
     return _TRACES[tables.origin] if tables.traced else "not traced"
 
 
@@ -24,17 +26,18 @@ def torch_label(tables: Tables) -> str:
 def side_by_side(tables: Tables) -> bool:
     """Whether PyTorch's times may share an axis with the runtime's.
 
-    Beside an estimate they would imply a speed-up.
+    Beside an estimate or a device's times they would imply a speed-up.
     """
-    return bool(tables.measurement.eager) and tables.unit == "ms" and tables.origin != ESTIMATE
+    is_comparable = tables.unit == "ms" and tables.origin not in (ESTIMATE, REMOTE)
+    return bool(tables.measurement.eager) and is_comparable
 
 
 def per_layer_source(tables: Tables) -> str:
     """`timing_source`, and how per-layer times differ from the headline's."""
-    if not tables.traced or tables.origin != HOST:
+    if not tables.traced or tables.origin not in (HOST, REMOTE):
         return tables.timing_source
     text = f"{tables.timing_source} Per-layer times are medians from traced runs"
-    if tables.measurement.eager:
+    if side_by_side(tables):
         text += " and from torch.profiler"
     if tables.untraced:
         text += ", so they need not add up to the untraced headline"
@@ -43,7 +46,7 @@ def per_layer_source(tables: Tables) -> str:
 
 def resolution(tables: Tables) -> str:
     """Why a kernel reads 0, if one does."""
-    if tables.origin != HOST:
+    if tables.origin not in (HOST, REMOTE):
         return ""
     sentences = []
     for backend in tables.kernels.loc[tables.kernels["et_ms"] == 0, "backend"].unique():

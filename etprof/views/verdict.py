@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import quality
+from etprof.analysis import clocks, quality
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import listed
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
 from etprof.views import rows, sources
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, label, show
@@ -21,6 +21,7 @@ _SAME_SPEED = 1.05
 _NOTABLE_DB = 1  # by which a part must be worse than the whole to be named
 _PLAIN_FIGURES = (
     "pte_bytes",
+    "peak_rss_bytes",
     "arena_bytes",
     "measured_cycles",
     "sram_peak_bytes",
@@ -45,6 +46,8 @@ def build(tables: Tables) -> str:
         delegates = [each.backend for each in method.instructions if each.delegated]
         backend = ", ".join(dict.fromkeys(delegates))
     parts = [recipe.label if recipe.base else "", backend, *map(tables.summary.get, _SETTINGS)]
+    if machine := clocks.device(tables.measurement):
+        parts.append(machine.address)
     return " · ".join(str(part) for part in parts if part)
 
 
@@ -55,14 +58,16 @@ def subject(tables: Tables) -> str:
 def headline(tables: Tables) -> list[Figure]:
     """The main figures of the summary, for those that are known."""
     summary = tables.summary
-    how = "untraced median" if tables.untraced else sources.trace_kind(tables)
+    how = sources.trace_kind(tables)
+    if tables.untraced and not summary["emulated"]:
+        how = "untraced median"
     if sources.is_lower_bound(tables):
         how += ", at least"
     output = "worst output" if len(tables.outputs) > 1 else "higher is closer"
     wanted = {  # by key, its label and its remark
         "et_ms": ("ExecuTorch", how),
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
-        "torch_ms": ("PyTorch eager", how if tables.untraced else "on the host"),
+        "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
         "speedup": ("Speed-up", "over PyTorch eager"),
         "sqnr_db": ("Output SQNR", output),
         "part_sqnr_db": ("Worst part", "of a joined output"),
@@ -73,7 +78,7 @@ def headline(tables: Tables) -> list[Figure]:
         wanted["speedup"] = ("Speed-up", "with a ruined output")
         accuracy = {key: wanted[key] for key in ("sqnr_db", "part_sqnr_db")}
         wanted = accuracy | wanted
-    if summary["estimated"]:
+    if tables.origin in (ESTIMATE, REMOTE):
         del wanted["torch_ms"], wanted["speedup"]
     return [
         Figure(name, show(key, summary[key]), remark)
@@ -107,6 +112,11 @@ def _speed(tables: Tables) -> str:
         text = f"One run is estimated at {took}; this is not a measurement."
     elif tables.origin == DEVICE:
         text = f"One run takes {took} in the dump, with tracing on."
+    elif machine := clocks.device(tables.measurement):
+        where = f"on the {machine.processor} at {machine.address}"
+        if machine.emulated:
+            return f"An emulated run takes {took} {where}; real hardware's time was not measured."
+        return f"ExecuTorch takes {took} a run {where}."
     else:
         return f"ExecuTorch takes {took}{_against_eager(tables)}."
     if untimed := sources.untimed_kernels(tables):
@@ -135,7 +145,9 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     if not timed:
         return sources.resolution(tables)
     whole = total(row.time for row in table)
-    kind = {ESTIMATE: "estimated", HOST: "traced"}.get(tables.origin, "dump's")
+    kind = {ESTIMATE: "estimated", DEVICE: "dump's"}.get(tables.origin, "traced")
+    if tables.summary["emulated"]:
+        kind = "emulated"
     top = ", then ".join(f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in timed[:3])
     text = f"The costliest in the {kind} run is {top}."
     portable = sum(row.parts.get("portable", 0) for row in table) / whole

@@ -20,6 +20,7 @@ def check(
     max_memory_growth: float | None = None,
     max_cycles_growth: float | None = None,
     max_sram_growth: float | None = None,
+    max_rss_growth: float | None = None,
 ) -> CheckResult:
     """Hold a profile against a baseline. The result is true if every limit held.
 
@@ -34,6 +35,7 @@ def check(
         max_memory_growth: In percent of the planned arena.
         max_cycles_growth: In percent of the cycles, of an estimate or a dump.
         max_sram_growth: In percent of an NPU's peak SRAM.
+        max_rss_growth: In percent of `peak_rss_bytes`, the memory that the program really takes.
 
     Example:
         >>> etprof.check(etprof.profile(model, x), "main.json", max_slowdown=10).raise_if_failed()
@@ -45,6 +47,7 @@ def check(
         "max_memory_growth": max_memory_growth,
         "max_cycles_growth": max_cycles_growth,
         "max_sram_growth": max_sram_growth,
+        "max_rss_growth": max_rss_growth,
     }
     limits = {name: limit for name, limit in given.items() if limit is not None}
     if not limits:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from etprof.analysis.comparison.variants import DEFAULT, named
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison
 from etprof.results.profile import Profile
@@ -30,6 +31,8 @@ def compare(
     clock_hz: float | None = None,
     sram_budget: int | None = None,
     torch_compile: bool = False,
+    device: Device | str | None = None,
+    errors: bool = True,
 ) -> Comparison:
     """Profile a float model with each of several recipes. One that fails keeps its row.
 
@@ -49,6 +52,9 @@ def compare(
         clock_hz: The clock of an NPU, for the variants that are for one.
         sram_budget: The bytes of SRAM that such an NPU may use.
         torch_compile: Whether to time the model under `torch.compile` too.
+        device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
+            The default is this machine.
+        errors: False skips every error column, and with them the probe's lowering.
 
     Example:
         >>> comparison = etprof.compare(model, x, recipes=["fp32", "int8"], calibration=batches)
@@ -64,6 +70,8 @@ def compare(
         metrics=metrics,
         clock_hz=clock_hz,
         sram_budget=sram_budget,
+        device=device,
+        errors=errors,
     )
     with start(request, steps=2 * len(recipes) + 3) as plan, ExitStack() as stack:
         from etprof.capture import variants, workload

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from etprof.capture import toolchain
+from etprof.capture import devices, toolchain
 from etprof.capture.backends import ethos_u
 from etprof.capture.devices import local
 from etprof.errors import EtprofError
+from etprof.records.device import Device, as_device
 from etprof.workflows.inspect import inspect
 from etprof.workflows.steps import generate_etdump, generate_etrecord
 
@@ -21,14 +22,21 @@ class Check:
     fix: str = ""
 
 
-def doctor() -> list[Check]:
+def doctor(device: Device | str | None = None) -> list[Check]:
     """Check the install. Each check has a `name`, a `status`, a `detail` and perhaps a `fix`.
 
-    The others all need the first two, so they are skipped if one of those fails.
+    Checks that need one that has failed are left out.
+
+    Args:
+        device: A device to check in place of this machine: its connection, its runtime, that
+            runtime's version and its tracer. It is an address, or an `etprof.Device`.
 
     Example:
         >>> [check.fix for check in etprof.doctor() if check.status == "FAILED"]
+        >>> etprof.doctor(device="ssh://pi@board")
     """
+    if as_device(device).address:
+        return _check_device(device)
     checks = []
     for name, attempt in {"versions": _try_versions, "runtime": _try_runtime}.items():
         checks.append(_run(name, attempt))
@@ -36,6 +44,20 @@ def doctor() -> list[Check]:
             return checks
     checks += [_run(name, partial(_try_tracing, name)) for name in ("portable", "xnnpack")]
     return [*checks, _run("ethos-u", ethos_u.check_install, failure="absent")]
+
+
+def _check_device(device: Device | str | None) -> list[Check]:
+    try:
+        with devices.connect(device) as connection:
+            machine = connection.machine
+            reached = Check("connection", "ok", f"{machine.processor}, {machine.system}")
+            runtime = _run("runtime", connection.find_runtime)
+            if runtime.status != "ok":
+                return [reached, runtime]
+            version = _run("version", partial(connection.check_version, runtime.detail))
+    except EtprofError as error:
+        return [Check("connection", "FAILED", error.cause, error.advice)]
+    return [reached, runtime, version, _run("tracer", partial(_try_tracing, "xnnpack", device))]
 
 
 def _run(name: str, attempt: Callable[[], str], failure: str = "FAILED") -> Check:
@@ -55,15 +77,17 @@ def _try_runtime() -> str:
         return f"starts, with {len(runtime.operators)} operators and the backends {backends}"
 
 
-def _try_tracing(backend: str) -> str:
+def _try_tracing(backend: str, device: Device | str | None = None) -> str:
     with toolchain.isolate(steps=1):
         import torch
 
         model, example = torch.nn.Linear(8, 8), torch.ones(1, 8)
     artifacts = generate_etrecord(model, example, backend=backend)
-    dump = generate_etdump(artifacts, example, runs=1)
+    dump = generate_etdump(artifacts, example, runs=1, device=device)
     kernels = inspect(dump, artifacts.etrecord, artifacts.pte).kernels
     if not kernels["name"].str.contains("Connected|addmm").any():
         advice = f"use a Linux wheel: {toolchain.INSTALL}"
+        if device:
+            advice = "a runtime that was built with -DEXECUTORCH_ENABLE_EVENT_TRACER=ON"
         raise EtprofError("Tracing", "the trace names none of its kernels", advice)
     return "lowers and runs, and the tracer records its kernels"

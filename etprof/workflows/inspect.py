@@ -2,8 +2,10 @@
 
 from etprof.analysis.runs import RunChoice
 from etprof.capture import program_files
+from etprof.errors import EtprofError
 from etprof.formats.etdump import Dump
 from etprof.formats.files import FilePath
+from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
@@ -30,6 +32,7 @@ def inspect(
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
+    device: Device | str | None = None,
 ) -> Profile:
     """Make a profile from any of a dump, an ETRecord and a .pte. Each adds its columns.
 
@@ -54,6 +57,8 @@ def inspect(
         threads: For what runs here. The default is 1, or that of a dump from `generate_etdump`.
         runs: How many runs to time here.
         out: A folder that keeps the files that this call makes.
+        device: Where the .pte runs for the errors: an address such as "ssh://pi@board", or an
+            `etprof.Device`. The default is this machine.
 
     Example:
         >>> etprof.inspect("phone.etdp", "model.etrecord", "model.pte").layers
@@ -63,6 +68,9 @@ def inspect(
     )
     dump = Dump(artifacts.etdump, time_unit, clock_hz) if artifacts.etdump else None
     given = program_files.read(artifacts, method, dump, dump_runs)
+    if reference is None and device is not None:
+        cause = "without reference=, nothing is run, so device= would do nothing"
+        raise EtprofError("Reading the arguments", cause, "etprof.profile, to time the .pte there")
     if reference is None:
         return Profile(given.described(), artifacts)
 
@@ -79,5 +87,6 @@ def inspect(
         threads=program_files.recorded_threads(artifacts) if threads is None else threads,
         runs=runs,
         out=out,
+        device=device,
     )
     return profile.run(given, request)

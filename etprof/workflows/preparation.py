@@ -78,7 +78,9 @@ def _prepare_program(
         return Workload(example), adopt.link(built, None, example)
 
     subject = _open_reference(request, example, stack)
-    built = adopt.link(adopt.claim_own_dump(built, plan.threads), subject, example)
+    if not plan.connection.address:
+        built = adopt.claim_own_dump(built, plan.threads)
+    built = adopt.link(built, subject, example)
     if not adopt.is_path(model):
         built = built.with_fields(title=subject.title)
     method = built.measurement.method

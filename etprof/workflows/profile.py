@@ -33,6 +33,7 @@ def profile(
     clock_hz: float | None = None,
     sram_budget: int | None = None,
     device: Device | str | None = None,
+    errors: bool = True,
 ) -> Profile:
     """Profile a model on ExecuTorch, layer by layer, next to PyTorch.
 
@@ -62,7 +63,9 @@ def profile(
             `outputs`.
         clock_hz: The clock of an NPU.
         sram_budget: The bytes of SRAM that an NPU may use.
-        device: Where the program runs. The default is this machine.
+        device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
+            The default is this machine.
+        errors: False skips every error column, and with them the probe's lowering.
 
     Example:
         >>> result = etprof.profile(model, x, recipe="int8", calibration=batches)
@@ -88,6 +91,7 @@ def profile(
         clock_hz=clock_hz,
         sram_budget=sram_budget,
         device=device,
+        errors=errors,
     )
     return run(model, request)
 

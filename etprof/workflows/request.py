@@ -37,6 +37,7 @@ class Request:
     clock_hz: float | None = None
     sram_budget: int | None = None
     device: Device | str | None = None
+    errors: bool = True
 
     @property
     def options(self) -> dict[str, Any]:
@@ -53,11 +54,10 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
     """
     timing.check_counts(request.runs, request.threads)
     threads, metrics = request.threads or 1, _name_metrics(request.metrics)
-    with (
-        devices.connect(request.device) as connection,
-        toolchain.isolate(steps, threads) as progress,
-    ):
-        yield Plan(connection, threads, request.runs, metrics, progress)
+    with devices.connect(request.device) as connection:
+        connection.find_runtime()
+        with toolchain.isolate(steps, threads) as progress:
+            yield Plan(connection, threads, request.runs, metrics, progress, request.errors)
 
 
 def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:

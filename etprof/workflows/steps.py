@@ -5,6 +5,7 @@ from pathlib import Path
 
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts
+from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.workflows import arguments
 from etprof.workflows.request import Request, start
@@ -60,6 +61,7 @@ def generate_etdump(
     method: str | None = None,
     ptd: FilePath | None = None,
     out: FilePath | None = None,
+    device: Device | str | None = None,
 ) -> Path:
     """Run a program with tracing on, and write a dump of its runs without the warm-up.
 
@@ -72,12 +74,14 @@ def generate_etdump(
         method: Which method to run. The default is "forward".
         ptd: The weights of a program that keeps them apart.
         out: A folder for the dump. Without it the dump lasts until Python exits.
+        device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
+            The default is this machine.
 
     Example:
         >>> dump = etprof.generate_etdump(files, x, runs=20)
         >>> etprof.inspect(dump, files.etrecord, files.pte)
     """
-    with start(Request(runs=runs, threads=threads), steps=1) as plan:
+    with start(Request(runs=runs, threads=threads, device=device), steps=1) as plan:
         from etprof.capture import dumping, inputs
 
         runnable = dumping.read_runnable(pte, ptd, method)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
@@ -27,6 +28,7 @@ def tune(
     runs: int | None = None,
     out: FilePath | None = None,
     metrics: arguments.Metrics = None,
+    device: Device | str | None = None,
 ) -> Profile:
     """Find a build that meets an accuracy target, with as few MACs in float as the search can.
 
@@ -48,6 +50,8 @@ def tune(
         runs: How many runs to time. The default is 50, or fewer of a slow model.
         out: A folder that keeps the chosen build's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
+            The default is this machine.
 
     Example:
         >>> best = etprof.tune(model, x, calibration=batches, min_sqnr_db=25)
@@ -66,6 +70,7 @@ def tune(
         threads=threads,
         runs=runs,
         metrics=metrics,
+        device=device,
     )
     with start(request, steps=8) as plan, ExitStack() as stack:
         from etprof.capture import recipes, tuning

@@ -8,13 +8,15 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from etprof.capture.devices.session import Recording
-from etprof.records.measurement import Event, Machine, Trace
+from etprof.capture.devices.session import Connection, Recording, Session
+from etprof.records.measurement import REMOTE, Event, Machine, Trace
 
 LOG = []  # of what the engine asked for
 
 
-class ToySession:
+class ToySession(Session):
+    machine = Machine("Toy CPU", address="toy://box")
+
     def __init__(self, runnable):
         self.method = runnable.program.methods[0]
         self.clock, self.traced_runs = itertools.count(100.0), 0
@@ -39,10 +41,12 @@ class ToySession:
         times["DELEGATE_CALL"] = total
         events = [Event(0, name, (ms,) * self.traced_runs) for name, ms in times.items()]
         totals = (total + 0.5,) * self.traced_runs
-        return [Recording(Trace(tuple(events), totals, machine=Machine("Toy CPU")))]
+        return [Recording(Trace(tuple(events), totals, origin=REMOTE, machine=self.machine))]
 
 
-class ToyConnection:
+class ToyConnection(Connection):
+    address = "toy://box"
+
     def open(self, runnable, threads):
         return nullcontext(ToySession(runnable))
 

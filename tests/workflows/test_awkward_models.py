@@ -280,7 +280,7 @@ def test_a_dead_worker_or_an_interrupt_leaves_nothing_behind(fate, monkeypatch, 
     workers, timed = [], runtime.RuntimeSession.time
 
     def time(self, *arguments, **keywords):
-        workers.append(psutil.Process(self._worker.process.pid))
+        workers.append(psutil.Process(self._worker.child.process.pid))
         if fate is KeyboardInterrupt:
             raise KeyboardInterrupt
         workers[-1].kill()

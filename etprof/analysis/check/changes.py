@@ -12,7 +12,7 @@ from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
 
 FIGURES = {
     "max_slowdown": "et_ms",
@@ -21,6 +21,7 @@ FIGURES = {
     "max_memory_growth": "arena_bytes",
     "max_cycles_growth": "et_cycles",
     "max_sram_growth": "sram_peak_bytes",
+    "max_rss_growth": "peak_rss_bytes",
 }
 _ADVICE = {
     "et_ms": "profile both so that they run, or give each a device's dump",
@@ -29,8 +30,14 @@ _ADVICE = {
     "arena_bytes": "pass pte= when inspecting",
     "et_cycles": "profile both for an Ethos-U backend, or give each a dump in cycles",
     "sram_peak_bytes": "profile both for an Ethos-U backend",
+    "peak_rss_bytes": "profile both so that they run, here or on a device",
 }
-_ORIGINS = {HOST: "the host", DEVICE: "a device's dump", ESTIMATE: "an estimate"}
+_ORIGINS = {
+    HOST: "the host",
+    REMOTE: "a device",
+    DEVICE: "a device's dump",
+    ESTIMATE: "an estimate",
+}
 _EXACT_DB = 100.0  # above this only float32's rounding is left, and it differs between CPUs
 _NAMED_DB = 1.0
 _BLIND_PCT = 100  # noise that could hide this much beyond the limit lets nothing pass
@@ -74,6 +81,8 @@ class Changes:
         """
         if figure in ("et_ms", "et_cycles"):
             self._check_origins()
+        if figure in ("et_ms", "peak_rss_bytes"):
+            self._check_devices()
         key = figure
         if figure == "et_ms":
             self._check_clocks()
@@ -105,8 +114,16 @@ class Changes:
                 "a baseline that was measured in the same way",
             )
 
+    def _check_devices(self) -> None:
+        was, now = _place(self._old), _place(self._new)
+        if was != now:
+            cause = f"the baseline ran on {was}, and the new profile on {now}"
+            raise _refusal(cause, "a baseline from the same device, with the same threads")
+
     def _check_clocks(self) -> None:
         old, new = self._old, self._new
+        if new.summary["emulated"]:
+            raise _refusal("the times are an emulator's", "real hardware, or leave that limit out")
         if new.origin == ESTIMATE:
             raise _refusal("the times are estimates, not measurements", "max_cycles_growth=")
         if old.origin == new.origin == DEVICE and old.clock != new.clock:
@@ -193,6 +210,10 @@ class Changes:
             doubt := clocks.machine_doubt(old.measurement, new.measurement)
         ):
             found.append(f"The profiles {doubt}, so a verdict on time is rough.")
+        if _place(old) != _place(new):
+            found.append(
+                f"The baseline ran on {_place(old)}, and the new profile on {_place(new)}."
+            )
         if matching.is_ambiguous(old.measurement.calls, new.measurement.calls):
             found.append(
                 "A layer was added or removed among others of the same shape and size, so the one "
@@ -204,6 +225,11 @@ class Changes:
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _place(tables: Tables) -> str:
+    device = tables.measurement.device
+    return clocks.describe_device(device) if device else "the host"
 
 
 def _refusal(cause: str, advice: str) -> EtprofError:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
 
@@ -75,7 +76,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     before, after = _work(old, old_rows), _work(new, new_rows)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
     drift = math.nan
-    if new.untraced:
+    if clocks.beside_pytorch(new.measurement):
         # A layer that grew slows PyTorch too, so its total speaks only for an unchanged model.
         drift = _whole_drift(new, old) if before == after else math.nan
         if math.isnan(drift):

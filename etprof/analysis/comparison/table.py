@@ -1,7 +1,7 @@
 """One row a variant: its summary, and its ratios to baselines that the columns name."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ from etprof.analysis.layers import NAN, Cells, median
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import listed
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, Measurement
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Measurement
 
 # Keys of `Measurement.timings` and `.facts` that `etprof.compare` adds.
 COMPILED, ET_FP32 = "compiled", "et_fp32"
@@ -54,7 +54,8 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
         median(own.measurement.timings.get(side, ()))
         for side in (COMPILED, QUANTIZED_EAGER, QUANTIZED_COMPILED, ET_FP32)
     )
-    et_ms = summary["et_ms"] if own.untraced else NAN
+    et_ms = summary["et_ms"] if own.untraced and not summary["emulated"] else NAN
+    host_ms = et_ms if own.origin == HOST else NAN
 
     if fp32 := _fp32_for(name, good):
         versus_fp32, fp32_bytes = _speedup(own, good[fp32]), good[fp32].summary["pte_bytes"]
@@ -72,7 +73,7 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
         "compression_vs_fp32": ratio(fp32_bytes, summary["pte_bytes"]),
         "compression_ratio": summary.get("compression_ratio", NAN),  # Arm's, of the TOSA graph
         "compiled_ms": compiled,
-        "speedup_vs_compiled": ratio(compiled, et_ms),
+        "speedup_vs_compiled": ratio(compiled, host_ms),
         "quantized_eager_ms": quantized_eager,
         "quantized_eager_speedup": ratio(summary["torch_ms"], quantized_eager),
         "quantized_compiled_ms": quantized_compiled,
@@ -84,7 +85,9 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
 
 
 def _speedup(own: Tables, baseline: Tables) -> float:
-    if own.untraced and baseline.untraced and own.clock == baseline.clock:
+    """Two runs on one device's runner are both traced, which is equal work too."""
+    are_alike = (own.untraced and baseline.untraced) or own.origin == REMOTE
+    if are_alike and own.clock == baseline.clock and not own.summary["emulated"]:
         return ratio(baseline.summary["et_ms"], own.summary["et_ms"])
     return NAN
 
@@ -124,10 +127,29 @@ def ratio_notes(good: Mapping[str, Tables]) -> Iterator[str]:
     for origin, sentence in _NO_SPEEDUP.items():
         if names := [name for name, each in good.items() if each.origin == origin]:
             yield sentence.format(_quoted(names))
+    yield from _device_notes(good)
     if hosted := {name: each.measurement for name, each in good.items() if each.origin == HOST}:
         yield from _host_notes(hosted)
     if good and all(math.isnan(_row(name, good)["size_vs_fp32"]) for name in good):
         yield "No variant is an fp32 program, so nothing is set against fp32."
+
+
+def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
+    by_clock: dict[Hashable, list[str]] = {}
+    for name, each in good.items():
+        if each.origin == REMOTE:
+            by_clock.setdefault(each.clock, []).append(name)
+    for names in by_clock.values():
+        first, *others = (good[name].measurement for name in names)
+        if clocks.emulated(first):
+            yield f"The times of {_quoted(names)} are an emulator's, and give no speed-up."
+            continue
+        yield (
+            f"The times of {_quoted(names)} are a device's. They are set against neither PyTorch's "
+            "nor those from anywhere else."
+        )
+        if not all(clocks.in_turns(first, other) for other in others):
+            yield f"{_quoted(names)} were timed in separate runs, so their ratios hold any drift."
 
 
 def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:

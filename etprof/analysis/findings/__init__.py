@@ -26,6 +26,7 @@ RULES: list[Rule] = [
     fallback.fallback,
     speed.conversion_overhead,
     speed.slower_than_pytorch,
+    speed.heating,
     speed.noisy_timing,
 ]
 _BLANK = {

@@ -15,6 +15,7 @@ from etprof.analysis.findings.finding import (
     Finding,
     costliest,
     name_layers,
+    run_name,
     share_of_run,
     time_severity,
 )
@@ -93,7 +94,7 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
         layer, subject = worst["layer"], name_layers(kernels["layer"].drop_duplicates(), op)
 
     share = share_of_run(evidence, times)
-    spent, severity = f"{share:.0f}% of the run", time_severity(share)
+    spent, severity = f"{share:.0f}% of {run_name(evidence)}", time_severity(share)
     if times.isna().all():
         spent, severity = "an unknown time", "warning"
 

@@ -25,6 +25,10 @@ class Finding:
 Rule = Callable[[Evidence], Iterable[Finding]]
 
 
+def run_name(evidence: Evidence) -> str:
+    return "the emulated run" if evidence.summary["emulated"] else "the run"
+
+
 def costliest(findings: Iterable[Finding], most: int | None) -> list[Finding]:
     return sorted(findings, key=lambda finding: -finding.cost)[:most]
 

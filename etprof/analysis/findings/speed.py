@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from etprof.analysis import clocks
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import (
@@ -13,14 +14,18 @@ from etprof.analysis.findings.finding import (
     costliest,
     name_layers,
     recipe_code,
+    run_name,
     share_of_run,
     time_severity,
 )
 from etprof.analysis.words import count, listed
+from etprof.records.measurement import DEVICE, HOST, REMOTE, Samples
 
 _CONVERSION_PCT = 10
 _SLOWER = 1.2
 _NOISY_PCT, _FEWEST_RUNS = 30, 5
+_SLOWED, _FEWEST_IN_A_THIRD = 1.1, 3
+_WARMER_CELSIUS, _HOT_CELSIUS = 2, 75
 _MOST = 3  # findings of one code
 
 
@@ -37,7 +42,9 @@ def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
         share = share_of_run(evidence, times)
         if share < _CONVERSION_PCT:
             continue
-        message = f"{subject} {share:.0f}% of the run, in {count(len(rows), 'kernel')}."
+        message = (
+            f"{subject} {share:.0f}% of {run_name(evidence)}, in {count(len(rows), 'kernel')}."
+        )
         if near := times.groupby(rows["near"]).sum().idxmax():
             message += f" The costliest are at {near}."
         fix = advise(evidence, rows["near"])
@@ -65,7 +72,8 @@ def _fewer_conversions(evidence: Evidence, near: pd.Series) -> str:
 
 def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
     """A layer loses beyond noise if its quick runs are slower than PyTorch's slow ones."""
-    if not (evidence.traced and evidence.untraced) or fallback.delegates_nothing(evidence):
+    is_comparable = evidence.traced and clocks.beside_pytorch(evidence.measurement)
+    if not is_comparable or fallback.delegates_nothing(evidence):
         return []
     layers = evidence.layers
     quick = layers["layer"].map(evidence.kernels.groupby("layer")["p10_ms"].sum())
@@ -90,14 +98,48 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
     return costliest(found, _MOST)
 
 
+def _whole_runs(evidence: Evidence) -> Samples:
+    """In the order that they ran. An estimate has none, and an emulator's say nothing."""
+    trace, summary = evidence.measurement.trace, evidence.summary
+    if summary["estimated"] or summary["emulated"]:
+        return ()
+    return evidence.measurement.timings.get("et") or (trace.totals if trace else ())
+
+
+def heating(evidence: Evidence) -> Iterator[Finding]:
+    """The runs slowed for good if even the quick ones at the end are slower than the first."""
+    runs, environment = _whole_runs(evidence), evidence.environment
+    third = len(runs) // 3
+    if evidence.origin not in (HOST, REMOTE) or third < _FEWEST_IN_A_THIRD:
+        return
+    first, last = np.median(runs[:third]), np.median(runs[-third:])
+    if not np.percentile(runs[-third:], 10) > _SLOWED * first > 0:
+        return
+    pct = 100 * float(last / first - 1)
+    message = f"The last third of the runs took {pct:.0f}% longer than the first"
+    start, end = environment.get("start_celsius"), environment.get("end_celsius")
+    if isinstance(start, float) and isinstance(end, float):
+        if end - start < _WARMER_CELSIUS and end < _HOT_CELSIUS:
+            return
+        message += f", while the processor went from {start:.0f} °C to {end:.0f} °C."
+    elif evidence.origin == REMOTE:
+        message += ". Heat can do that, but the device's temperature could not be read."
+    else:
+        return
+    fix = (
+        "The median mixes the two speeds. For a short burst's, let the device cool and lower "
+        "runs=. For the speed that it sustains, raise runs=."
+    )
+    yield Finding("heating", "warning", message, fix, pct)
+
+
 def noisy_timing(evidence: Evidence) -> Iterator[Finding]:
-    trace, timings = evidence.measurement.trace, evidence.measurement.timings
-    runs = timings.get("et", ())
-    if not runs and trace and not evidence.summary["estimated"]:
-        runs = trace.totals
-    spreads = {"ExecuTorch": _spread_pct(runs), "PyTorch": _spread_pct(timings.get("torch", ()))}
+    runs = _whole_runs(evidence)
+    spreads = {"ExecuTorch": _spread_pct(runs)}
+    if evidence.origin != REMOTE:  # PyTorch's runs are from another machine
+        spreads["PyTorch"] = _spread_pct(evidence.measurement.timings.get("torch", ()))
     side, spread = max(spreads.items(), key=lambda each: each[1])
-    more_runs = "raise runs=" if evidence.untraced else "record more runs in the dump"
+    more_runs = "record more runs in the dump" if evidence.origin == DEVICE else "raise runs="
     if spread > _NOISY_PCT:
         message = f"The middle 80% of {side}'s runs spread over {spread:.0f}% of their median."
         steps = ["Close other programs", "raise runs=" if side == "PyTorch" else more_runs]

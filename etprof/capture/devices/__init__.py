@@ -5,16 +5,20 @@ from importlib import import_module
 
 from etprof.capture.devices.session import Connection
 from etprof.errors import EtprofError
-from etprof.records.device import Device
+from etprof.records.device import Device, as_device
 
 # The scheme of an address, and the module whose `connect(device)` reaches it.
-DEVICES = {"": "etprof.capture.devices.local"}
+DEVICES = {
+    "": "etprof.capture.devices.local",
+    "ssh": "etprof.capture.devices.ssh",
+    "adb": "etprof.capture.devices.adb",
+}
 
 
-def connect(device: Device | str | None) -> AbstractContextManager[Connection]:
-    if not isinstance(device, Device):
-        device = Device(device or "")
-    if device.scheme not in DEVICES:
+def connect(given: Device | str | None) -> AbstractContextManager[Connection]:
+    device = as_device(given)
+    if device.scheme not in DEVICES or device.address.startswith("://"):
         cause = f"{device.address!r} is not the address of a device"
-        raise EtprofError("Choosing the device", cause, "leave device= out to run on this machine")
+        advice = '"ssh://user@host", "ssh://host:port", "adb" or "adb://SERIAL"'
+        raise EtprofError("Choosing the device", cause, advice)
     return import_module(DEVICES[device.scheme]).connect(device)

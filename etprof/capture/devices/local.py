@@ -5,11 +5,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 from etprof.capture import toolchain
-from etprof.capture.devices import worker
-from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.runtime import Runtime, RuntimeSession, operators_of
+from etprof.capture.devices import hardware, worker
+from etprof.capture.devices.process import Child, WorkerProcess
+from etprof.capture.devices.runtime import Runtime, RuntimeSession, operators_of, uses_bfloat16
 from etprof.capture.devices.session import Connection, Runnable, Session
 from etprof.errors import EtprofError
 from etprof.records.device import Device
@@ -34,7 +35,7 @@ def connect(device: Device) -> AbstractContextManager[Connection]:
     return nullcontext(ThisMachine())
 
 
-class ThisMachine:
+class ThisMachine(Connection):
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
         method = runnable.program.methods[0]
@@ -48,16 +49,18 @@ class ThisMachine:
         with start_runtime(threads, _needs_torch(method)) as runtime:
             yield RuntimeSession(runtime, runnable)
 
+    def read_conditions(self) -> hardware.Conditions:
+        return hardware.read_conditions(hardware.run_here(hardware.CONDITIONS))
+
 
 def describe(threads: int) -> Machine:
-    return Machine(toolchain.cpu(), threads)
+    return replace(hardware.this_machine(), threads=threads)
 
 
 def _needs_torch(method: Method) -> bool:
-    """numpy has no bfloat16, and it is torch that loads the libraries of custom operators."""
-    if any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs)):
-        return True
-    return not all(name.startswith(_BUILT_IN) for name in operators_of(method))
+    """It is torch that loads the libraries of custom operators."""
+    is_built_in = all(name.startswith(_BUILT_IN) for name in operators_of(method))
+    return uses_bfloat16(method) or not is_built_in
 
 
 @contextmanager
@@ -70,8 +73,8 @@ def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
     try:
         advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
         request = "start", threads, with_torch, libraries
-        operators, backends = process.call("Starting the runtime", advice, *request)
-        yield Runtime(process, describe(threads), operators, backends)
+        found = process.call("Starting the runtime", advice, *request)
+        yield Runtime(process, describe(threads), found["operators"], found["backends"])
         _keep_as_spare(process)
     finally:
         if process not in _spares[os.getpid()]:
@@ -80,14 +83,16 @@ def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
 
 def launch_worker(threads: int) -> WorkerProcess:
     command = [sys.executable, "-P", "-W", "ignore", worker.__file__]
-    return WorkerProcess(command, {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)})
+    return WorkerProcess(
+        Child(command, {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)})
+    )
 
 
 def _take_spare() -> WorkerProcess | None:
     spares = _spares[os.getpid()]
     while spares:
         spare = spares.pop()
-        if spare.process.poll() is None:  # interrupting a notebook's kernel ends idle workers too
+        if spare.child.process.poll() is None:  # interrupting a kernel ends idle workers too
             return spare
     return None
 

@@ -1,4 +1,4 @@
-"""The parent's end of a worker process. A worker that fails or dies becomes an `EtprofError`."""
+"""The parent's end of a child process. One that fails or dies becomes an `EtprofError`."""
 
 import contextlib
 import os
@@ -7,17 +7,22 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from etprof.capture.devices import worker
 from etprof.errors import EtprofError
 
 RUN_TIMEOUT_S = 600
+_EXIT_TIMEOUT_S = 5
 _LAST_WORDS = 6
 
 
-class WorkerProcess:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+class Child:
+    """A process that is spoken to through pipes. What it writes to stderr is kept."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], **options: Any
+    ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command,
@@ -25,42 +30,74 @@ class WorkerProcess:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | dict(environment),
+            **options,
         )
+        assert self.process.stdin and self.process.stdout
+        self.requests: IO[bytes] = self.process.stdin
+        self.replies: IO[bytes] = self.process.stdout
+
+    def kill(self) -> None:
+        self.process.kill()
 
     def close(self) -> None:
-        self.process.kill()
+        self.kill()
         with contextlib.suppress(BrokenPipeError), self.process, self._log:
             pass  # leaving the block closes the pipes and waits
 
+    def wait(self) -> int:
+        """Its exit code. It is killed if it does not end by itself."""
+        try:
+            return self.process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return self.process.wait()
+
+    def describe_end(self) -> str:
+        """How it ended, as in "SIGSEGV" or "exit code 1"."""
+        code = self.wait()
+        return signal.Signals(-code).name if code < 0 else f"exit code {code}"
+
+    def log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def read_log(self, start: int = 0) -> str:
+        return os.pread(self._log.fileno(), self.log_size(), start).decode(errors="replace")
+
+
+class WorkerProcess:
+    """A child that runs worker.py, here or on a device."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+
+    def close(self) -> None:
+        self.child.close()
+
     def call(self, stage: str, advice: str, name: str, *arguments: Any, runs: int = 1) -> Any:
         """Call the method `name` of the worker. `stage` and `advice` are for the error."""
-        log_start = os.fstat(self._log.fileno()).st_size
+        # What it printed as it started may be why it cannot.
+        log_start = 0 if name == "start" else self.child.log_size()
         succeeded, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs)
         if succeeded:
             return reply
-        cause = reply[:1000]
         # 1.5 puts only a hex code in its exceptions, and the reason in its log.
-        if words := last_words(os.pread(self._log.fileno(), 1 << 20, log_start)):
-            cause += f". Its last words:\n{words}"
-        raise EtprofError(stage, cause, advice)
+        raise EtprofError(stage, with_last_words(reply, self.child.read_log(log_start)), advice)
 
     def _exchange(self, request: Any, timeout_s: float) -> tuple[bool, Any]:
-        assert self.process.stdout
         try:
-            worker.send(self.process.stdin, request)
-            answered, _, _ = select.select([self.process.stdout], [], [], timeout_s)
+            worker.send(self.child.requests, request)
+            answered, _, _ = select.select([self.child.replies], [], [], timeout_s)
             if answered:
-                return worker.receive(self.process.stdout)
+                return worker.receive(self.child.replies)
         except (BrokenPipeError, ValueError):
-            code = self.process.wait()
-            how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            return False, f"the runtime's worker process died ({how})"
-        self.process.kill()
+            return False, f"the runtime's worker process died ({self.child.describe_end()})"
+        self.child.kill()
         return False, f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit"
 
 
-def last_words(log: bytes) -> str:
-    lines = log.decode(errors="replace").strip().splitlines()
+def with_last_words(cause: str, log: str) -> str:
     # After the reason, the runtime logs a line for each argument of the failed kernel.
-    lines = [line for line in lines if "with type id" not in line]
-    return "\n".join(line[:300] for line in lines[-_LAST_WORDS:])
+    lines = [line[:300] for line in log.strip().splitlines() if "with type id" not in line]
+    if not lines:
+        return cause[:1000]
+    return "\n".join([f"{cause[:1000]}. Its last words:", *lines[-_LAST_WORDS:]])

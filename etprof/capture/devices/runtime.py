@@ -1,18 +1,19 @@
 """A session on the real runtime, through a worker process."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from etprof.capture import toolchain
 from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.session import Recording, Runnable, Scenario
-from etprof.capture.devices.signature import check_inputs
+from etprof.capture.devices.session import Recording, Runnable, Scenario, Session
+from etprof.capture.devices.signature import check_inputs, keeps_state
 from etprof.capture.devices.worker import Step
-from etprof.errors import EtprofError, space_advice
+from etprof.errors import EtprofError, space_advice, stage
 from etprof.formats import etdump
-from etprof.records.measurement import HOST, Machine
+from etprof.records.measurement import HOST, REMOTE, Machine
 from etprof.records.program import Method
 
 _RUNNING = "Running the program"
@@ -32,13 +33,20 @@ class Runtime:
     backends: list[str]
 
 
-class RuntimeSession:
-    def __init__(self, runtime: Runtime, runnable: Runnable) -> None:
-        self._worker, self._machine, self._runnable = runtime.worker, runtime.machine, runnable
-        self._methods = {method.name: method for method in runnable.program.methods}
+class RuntimeSession(Session):
+    """`place` makes a file of this machine available to the worker, and gives its path there."""
+
+    def __init__(
+        self, runtime: Runtime, runnable: Runnable, place: Callable[[Path], str] = str
+    ) -> None:
+        check_weights(runnable)
+        method = runnable.program.methods[0]
+        _check_kernels(method, runtime)
+        self._worker, self.machine = runtime.worker, runtime.machine
+        self._methods = {each.name: each for each in runnable.program.methods}
+        self._source = place(runnable.pte), runnable.ptd and place(runnable.ptd), method.name
         # For each block of the dump, its step; None for a warm-up or a run that failed.
         self._traced_steps: list[int | None] = []
-        _check_runnable(runnable, runtime)
         self._load(traced=False)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
@@ -70,13 +78,14 @@ class RuntimeSession:
             cause = "this build of executorch has no event tracer, so its trace is empty"
             raise EtprofError("Tracing", cause, f"use a Linux wheel: {toolchain.INSTALL}")
         steps, self._traced_steps = self._traced_steps, []
-        return split_dump(content, steps, self._machine)
+        return split_dump(content, steps, self.machine)
+
+    def peak_rss_bytes(self, scenario: Scenario) -> int | None:
+        return self._worker.call("Measuring memory", "", "added_memory")
 
     def _load(self, traced: bool) -> None:
-        runnable = self._runnable
-        source = runnable.pte, runnable.ptd, runnable.program.methods[0].name
         advice = "export the program again with this ExecuTorch, and check that any .ptd is its own"
-        self._worker.call("Loading the program", advice, "load", traced, *source)
+        self._worker.call("Loading the program", advice, "load", traced, *self._source)
 
     def _repeat(self, scenario: Scenario, runs: int, traced: bool) -> list[list[float]]:
         runs += 1  # the first warms the caches
@@ -87,44 +96,60 @@ class RuntimeSession:
         return [(name, check_inputs(inputs, self._methods[name])) for name, inputs in scenario]
 
     def _keeps_state(self, scenario: Scenario) -> bool:
-        methods = [self._methods[name] for name, _ in scenario]
-        return any(tensor.role == "state" for method in methods for tensor in method.tensors)
+        return any(keeps_state(self._methods[name]) for name, _ in scenario)
 
 
 def split_dump(content: bytes, steps: list[int | None], machine: Machine) -> list[Recording]:
     """A dump for each step, with its timed runs alone. `steps` gives the step of each block."""
     recordings = []
-    with tempfile.NamedTemporaryFile(prefix="etprof-") as scratch:
+    with (
+        stage("Reading the ETDump", "check the free space, here and on any device"),
+        tempfile.NamedTemporaryFile(prefix="etprof-") as scratch,
+    ):
         path = Path(scratch.name)
         for step in sorted({each for each in steps if each is not None}):
             path.write_bytes(content)
             etdump.finish(path, [each == step for each in steps], stamp_of(machine))
-            trace = replace(etdump.read(path, origin=HOST), machine=machine)
+            origin = REMOTE if machine.address else HOST
+            trace = replace(etdump.read(path, origin=origin), machine=machine)
             recordings.append(Recording(trace, path.read_bytes()))
     return recordings
 
 
 def stamp_of(machine: Machine) -> str:
     """What etprof writes at the end of its own dumps, to know them again."""
-    return f"{machine.processor}, threads={machine.threads}"
+    place = f" at {machine.address}" if machine.address else ""
+    return f"{machine.processor}{place}, threads={machine.threads}"
 
 
 def operators_of(method: Method) -> set[str]:
     return {each.name for each in method.instructions if not (each.delegated or each.control)}
 
 
-def _check_runnable(runnable: Runnable, runtime: Runtime) -> None:
+def uses_bfloat16(method: Method) -> bool:
+    """Then the worker needs torch, since numpy has no such type."""
+    return any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs))
+
+
+def check_weights(runnable: Runnable) -> None:
     if runnable.program.needs_ptd and not runnable.ptd:
         cause = f"the weights of {runnable.pte.name} are in a .ptd file"
         raise EtprofError("Loading the program", cause, "pass it as ptd=")
-    method = runnable.program.methods[0]
+
+
+def _check_kernels(method: Method, runtime: Runtime) -> None:
     delegates = {each.name for each in method.instructions if each.delegated}
     missing = sorted(operators_of(method).difference(runtime.operators))
     missing += sorted(delegates.difference(runtime.backends))
-    if missing:
+    if not missing:
+        return
+    if runtime.machine.address:
+        cause = f"the runtime on {runtime.machine.address} lacks {', '.join(missing)}"
+        advice = "build an executor_runner that has it, and name that in etprof.Device"
+    else:
+        cause = f"this machine's runtime lacks {', '.join(missing)}"
         advice = (
             "etprof.inspect(pte=...) describes it, and adds times from a device's etdump=. "
             "For a custom operator, import its kernel library first"
         )
-        cause = f"this machine's runtime lacks {', '.join(missing)}"
-        raise EtprofError("Loading the program", cause, advice)
+    raise EtprofError("Loading the program", cause, advice)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from etprof.records.measurement import Trace
+from etprof.capture.devices.hardware import Conditions
+from etprof.records.measurement import Machine, Trace
 from etprof.records.program import Program
 
 Step = tuple[str, Sequence[Any]]  # a method's name, and its inputs as numpy arrays and scalars
@@ -32,27 +33,57 @@ class Recording:
 
     trace: Trace
     etdump: bytes | None = None
+    note: str = ""
 
 
-class Runner(Protocol):
+class Runner:
     """Computes a program's outputs. That is all that a backend's simulator can do."""
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
         """Each step's outputs, starting from the program's initial state."""
+        raise NotImplementedError
 
 
-class Session(Runner, Protocol):
-    """One program, loaded on a device."""
+class Session(Runner):
+    """One program, loaded on a device. After a first `time`, the two flags are right."""
+
+    machine: Machine
+    times_untraced = True  # whether what `time` gives is free of a tracer's cost
+    traces = True
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
         """Warm up, then run the scenario `runs` times. Gives each step's milliseconds."""
+        raise NotImplementedError
 
     def trace(self, scenario: Scenario, runs: int) -> None:
         """Warm up, then record `runs` more runs with tracing on."""
+        raise NotImplementedError
 
     def collect_traces(self) -> list[Recording]:
         """All that `trace` has recorded, step by step."""
+        raise NotImplementedError
+
+    def peak_rss_bytes(self, scenario: Scenario) -> int | None:
+        """The most that loading and running added to the process. Asked before any `trace`."""
+        return None
 
 
-class Connection(Protocol):
-    def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Session]: ...
+class Connection:
+    """A device, for the length of one call."""
+
+    address = ""  # empty for this machine
+    machine: Machine
+
+    def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Session]:
+        raise NotImplementedError
+
+    def find_runtime(self) -> str:
+        """Name the runtime there, or raise. It is asked first, so that no build is wasted."""
+        return ""
+
+    def check_version(self, runtime: str) -> str:
+        """Whether what `find_runtime` named suits this machine's executorch, in words; or raise."""
+        return "it does not state one, so only running a program can tell"
+
+    def read_conditions(self) -> Conditions:
+        return Conditions()

@@ -33,6 +33,10 @@ def check_inputs(inputs: Sequence[Any], method: Method) -> list[Input]:
     return checked
 
 
+def keeps_state(method: Method) -> bool:
+    return any(tensor.role == "state" for tensor in method.tensors)
+
+
 def _add_frozen_scalars(inputs: Sequence[Any], method: Method) -> Sequence[Any]:
     """Scalars are fixed at export, yet must be passed. So a user may give the tensors alone."""
     tensors = [value for value in method.inputs if value.shape is not None]

@@ -4,11 +4,17 @@ It imports nothing of etprof's, and needs only numpy and executorch. It answers 
 method of `Worker` until its input closes. A message is a line of JSON, then its arrays' bytes.
 """
 
+from __future__ import annotations
+
+import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
+import platform
+import re
+import resource
 import sys
 import tempfile
 import time
@@ -44,11 +50,30 @@ def receive(stream: Any) -> Any:
     def fill(entry: dict[str, Any]) -> Any:
         if "array" in entry:
             dtype, shape = np.dtype(entry["array"]), entry["shape"]
-            payload = bytearray(stream.read(dtype.itemsize * int(np.prod(shape))))
+            payload = bytearray(dtype.itemsize * int(np.prod(shape)))
+            if stream.readinto(payload) < len(payload):
+                raise ValueError("the message is cut short")
             return np.frombuffer(payload, dtype).reshape(shape)  # which refuses Python objects
         return stream.read(entry["bytes"]) if "bytes" in entry else entry
 
     return json.loads(stream.readline(), object_hook=fill)
+
+
+def peak_memory() -> int:
+    """On Linux, getrusage would start from the peak of the process that started this one."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kib)
+
+
+def reset_peak_memory() -> None:
+    """Hand back the heap that is free, which a program could fill without seeming to grow."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+    with contextlib.suppress(OSError):  # only Linux can forget a peak
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 class Loaded:
@@ -65,8 +90,8 @@ class Loaded:
 
 
 class Worker:
-    def start(self, threads: int, with_torch: bool, libraries: list[str]) -> list[list[str]]:
-        """The runtime's operators and backends. Without torch it starts in well under a second."""
+    def start(self, threads: int, with_torch: bool, libraries: list[str]) -> dict[str, Any]:
+        """Say what the runtime has, and where it is. Without torch it starts at once."""
         os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "torch" if with_torch else "executorch"
         from executorch.extension.pybindings import portable_lib
 
@@ -82,7 +107,21 @@ class Worker:
         portable_lib._unsafe_reset_threadpool(threads)  # the pool ignores torch.set_num_threads
         self.loaded: dict[bool, Loaded] = {}  # by whether it is traced
         gc.disable()
-        return [portable_lib._get_operator_names(), portable_lib._get_registered_backend_names()]
+        cpuinfo = Path("/proc/cpuinfo")
+        found = {
+            "operators": portable_lib._get_operator_names(),
+            "backends": portable_lib._get_registered_backend_names(),
+            "version": f"executorch {importlib.metadata.version('executorch')}",
+            "architecture": platform.machine(),
+            "cpuinfo": cpuinfo.read_text() if cpuinfo.exists() else "",
+        }
+        reset_peak_memory()
+        self.idle_bytes = peak_memory()
+        return found
+
+    def added_memory(self) -> int:
+        """The most that has been resident since the start, beyond what was then."""
+        return peak_memory() - self.idle_bytes
 
     def load(self, traced: bool, pte: str, ptd: str | None, method: str) -> None:
         """Only a new load resets mutable buffers. A debug buffer makes the runtime abort easily."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from etprof.analysis.memory import LEFT_OUT, live_bytes
 from etprof.analysis.tables import Tables
@@ -72,6 +73,46 @@ def memory(tables: Tables) -> Chart:
         margin=margin,
         inches=1.4 if len(live) == 1 else 3.0,
     )
+
+
+def resident(tables: Tables) -> Bars:
+    """What the process really took, beside the parts of it that the .pte states."""
+    title, summary = "Peak memory", tables.summary
+    peak = summary["peak_rss_bytes"]
+    if not peak > 0:
+        return Bars(title, "The memory that the program really takes was not measured.")
+    sizes = {
+        "Added to the process": ("peak", peak),
+        "Weights in the .pte": ("memory", summary["weight_bytes"]),
+        "Planned arena": ("memory", summary["arena_bytes"]),
+    }
+    unit, scale = _unit(max(size for _, size in sizes.values()))
+    drawn = [
+        (name, [Bar({colour: size / scale}, show("bytes", size))])
+        for name, (colour, size) in sizes.items()
+    ]
+    caption = (
+        f"{_describe_peak(tables)} That includes the arena, the weights as the backend packs them, "
+        "its workspace, and the code that was paged in."
+    )
+    return Bars(title, caption=caption, label=f"Memory ({unit})", rows=drawn)
+
+
+def peak_and_plan(tables: Tables) -> Chart:
+    """The plan's chart, led by the real peak, of which the arena is often a small part."""
+    chart, peak = memory(tables), tables.summary["peak_rss_bytes"]
+    if not peak > 0:
+        return chart
+    title = f"Peak memory {show('bytes', peak)}, and the planned arena in it"
+    return replace(chart, title=title, caption=f"{_describe_peak(tables)} {chart.caption}")
+
+
+def _describe_peak(tables: Tables) -> str:
+    peak, device = tables.summary["peak_rss_bytes"], tables.measurement.device
+    where = device.address if device else "this machine"
+    if device and device.emulated:
+        where += ", with the emulator's own memory"
+    return f"Loading and running added at most {show('bytes', peak)} to the process, on {where}."
 
 
 def _sram(tables: Tables) -> Chart:

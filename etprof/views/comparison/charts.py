@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
@@ -77,6 +78,8 @@ def _clock_label(tables: Tables) -> str:
         source = f"estimate for {tables.measurement.recipe.backend}"
     elif tables.origin == DEVICE:
         source = "a device's dump"
+    elif machine := clocks.device(tables.measurement):
+        source = shortened(clocks.describe_device(machine), 60)
     elif isinstance(threads := tables.environment.get("threads"), int):
         source = f"host, {count(threads, 'thread')}"
     else:
@@ -103,7 +106,10 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
         text = f"{duration(time, first.unit)} · {shortened(name, 18)}"
         return Bar({colours[name]: time} if known(time) else {}, text)
 
-    caption = _PER_LAYER_SOURCES[first.origin or HOST]
+    if machine := clocks.device(first.measurement):
+        caption = f"From traced runs on {clocks.describe_device(machine)}."
+    else:
+        caption = _PER_LAYER_SOURCES[first.origin or HOST]
     if len(slowest) < len(times):
         caption = f"The {len(slowest)} costliest of {len(times)} rows. {caption}"
     if left_out := [name for name in variants if name not in names]:

@@ -11,6 +11,7 @@ NAMES = {
     "sqnr_db": "SQNR",
     "pte_bytes": "Program size",
     "arena_bytes": "Arena",
+    "peak_rss_bytes": "Peak memory",
     "et_cycles": "Cycles",
     "sram_peak_bytes": "SRAM",
 }

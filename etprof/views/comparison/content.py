@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
@@ -23,6 +24,7 @@ _MAIN = {
     "top1_accuracy": "Top-1 accuracy",
     "pte_bytes": "Size",
     "size_vs_fp32": "of fp32",
+    "peak_rss_bytes": "Peak memory",
     "arena_bytes": "Arena",
     "sram_peak_bytes": "SRAM (estimate)",
 }
@@ -42,8 +44,15 @@ def time_of(tables: Tables) -> float:
     return float(tables.summary[f"et_{tables.unit}"])
 
 
+def _remark(tables: Tables) -> str:
+    """Where its times are from, unless from this machine."""
+    if machine := clocks.device(tables.measurement):
+        return " (emulated)" if machine.emulated else f" ({shortened(machine.address, 24)})"
+    return _REMARKS.get(tables.origin, "")
+
+
 def time_text(tables: Tables) -> str:
-    text = duration(time_of(tables), tables.unit) + _REMARKS.get(tables.origin, "")
+    text = duration(time_of(tables), tables.unit) + _remark(tables)
     return f"≥ {text}" if is_lower_bound(tables) else text
 
 
@@ -93,7 +102,16 @@ def _cell(key: str, value: float) -> str:
 
 
 def sources(comparison: ComparisonTables) -> str:
-    """Where the host's times come from. The notes speak for estimates and dumps."""
+    """Where measured times come from. The notes speak for estimates and dumps."""
+    sentences = [_host_source(comparison)]
+    for each in comparison.succeeded.values():
+        if machine := clocks.device(each.measurement):
+            verb = "emulated" if machine.emulated else "measured"
+            sentences.append(f"Times were {verb} on {clocks.describe_device(machine)}.")
+    return " ".join(filter(None, dict.fromkeys(sentences)))
+
+
+def _host_source(comparison: ComparisonTables) -> str:
     hosted = [each for each in comparison.succeeded.values() if each.origin == HOST]
     if not hosted:
         return ""
@@ -130,7 +148,7 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
 
     first, second = shortened(comparison.baseline, 24), shortened(variant, 24)
     for name, tables, own in ((first, before, old), (second, after, new)):
-        add(f"Time, {name}{_REMARKS.get(tables.origin, '')}", own[f"et_{tables.unit}"], tables.unit)
+        add(f"Time, {name}{_remark(tables)}", own[f"et_{tables.unit}"], tables.unit)
     add("Change", change[layers], after.unit, plus="+")
     add(f"SQNR, {first}", old["sqnr_db"])
     add(f"SQNR, {second}", new["sqnr_db"])

@@ -14,12 +14,21 @@ from etprof.views.terminal import aligned, joined, wrapped
 from etprof.views.wording import known, shortened, show
 
 _HEADINGS = NAMES | {"p10_ms": "10th percentile"}
-_FIGURES = ("et_ms", "p10_ms", "et_cycles", "sqnr_db", "pte_bytes", "sram_peak_bytes")
+_FIGURES = (
+    "et_ms",
+    "p10_ms",
+    "et_cycles",
+    "sqnr_db",
+    "pte_bytes",
+    "peak_rss_bytes",
+    "sram_peak_bytes",
+)
 _PANELS = {
     "et_ms": "Time (ms)",
     "et_cycles": "Cycles",
     "sqnr_db": "SQNR (dB)",
     "pte_bytes": "Size (KiB)",
+    "peak_rss_bytes": "Peak memory (KiB)",
     "sram_peak_bytes": "SRAM (KiB)",
 }
 _RINGS = {"worse": "local", "better": "drift"}
@@ -63,6 +72,7 @@ def chart(table: pd.DataFrame) -> Panels:
         place=[places[point] for point in points],
         colour=table["series"].map(colours),
         pte_bytes=table["pte_bytes"] / 1024,
+        peak_rss_bytes=table["peak_rss_bytes"] / 1024,
         sram_peak_bytes=table["sram_peak_bytes"] / 1024,
         # The line follows what was judged. An estimate has no such level, and shows its cycles.
         et_ms=table["p10_ms"],

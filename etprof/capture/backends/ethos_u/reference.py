@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from etprof.capture import graph
 from etprof.capture.backends.ethos_u.compiler import Compiled
 from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.session import Scenario
+from etprof.capture.devices.session import Runner, Scenario
 from etprof.capture.inputs import to_numpy
 from etprof.errors import EtprofError, stage
 
@@ -55,7 +55,7 @@ class PartitionedGraph:
             )
 
 
-class ReferenceRunner(Interpreter):
+class ReferenceRunner(Interpreter, Runner):
     """The reference model aborts on graphs that it cannot run, so it lives in a worker process."""
 
     def __init__(self, partitioned: PartitionedGraph, worker: WorkerProcess) -> None:
