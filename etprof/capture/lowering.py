@@ -29,8 +29,8 @@ _ADVICE = (
     "that the error names"
 )
 _TORCHAO_ADVICE = (
-    "few of torchao's configs lower: Int8DynamicActivationIntxWeightConfig does for a Linear, and "
-    "IntxWeightOnlyConfig for an Embedding. Or pass the float model, with recipe="
+    "a config that lowers: Int8DynamicActivationIntxWeightConfig(torch.int4) for a Linear, and "
+    "IntxWeightOnlyConfig() for an Embedding. Or pass the float model, with recipe="
 )
 
 

@@ -54,5 +54,4 @@ def name_of(recipe: object) -> str:
         parts.append(f"{recipe.keep_float[0] or 'all'} in float")
     parts += recipe.named().passes
     parts += [f"{key}={value}" for key, value in recipe.options.items()]
-    parts += recipe.named().passes
     return ", ".join(parts)

@@ -66,4 +66,6 @@ def recipe_code(evidence: Evidence, *modules: str, base: str = "", **options: ob
         arguments.append(f"keep_float={kept}")
     if options := {**recipe.options, **options}:
         arguments.append(f"options={options}")
+    if recipe.passes:
+        arguments.append("passes=your_passes")
     return f"etprof.Recipe({', '.join(arguments)})"
