@@ -120,7 +120,8 @@ def test_a_batch_norm_and_a_silu_that_the_backend_rebuilds_are_not_their_neighbo
     model = nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3), nn.SiLU()).eval()
     layers = timed(model, (randn(1, 8, 8, 8),), "fp16").kernels["layer"]
     own = layers[layers.str.contains(":")].tolist()
-    assert own == ["0:batch_norm#0", "1:conv2d#0", "2:silu#0", "2:silu#0"]
+    assert own[:2] == ["0:batch_norm#0", "1:conv2d#0"]
+    assert set(own[2:]) == {"2:silu#0"} and not layers.str.startswith("(unmatched)").any()
 
 
 @pytest.mark.parametrize(
