@@ -36,9 +36,10 @@ def load_ipython_extension(shell: Any) -> None:
 
             %etprof [--recipe int8] [--threads 2] model(x, mask=m)
 
-        --recipe, --backend and --out take a word, or a Python expression in braces. --calibration,
-        --samples, --threads, --runs, --dynamic-shapes, --clock-hz and --sram-budget take a Python
-        expression, in braces if it has spaces. `result = %etprof model(x)` keeps the profile.
+        --recipe, --backend, --device and --out take a word, or a Python expression in braces.
+        --calibration, --samples, --threads, --runs, --dynamic-shapes, --clock-hz, --sram-budget and
+        --errors take a Python expression, in braces if it has spaces.
+        `result = %etprof model(x)` keeps the profile.
         """
         model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
         # Imported late, so that a typo does not wait for it.

@@ -1,0 +1,71 @@
+"""What each shortcut saves, as a share of one profile's CPU time, for docs/performance.md.
+
+Usage: shortcuts.py [--rounds N]
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+from contextlib import nullcontext
+
+import torch
+import torchvision
+import transformers
+
+import etprof
+from etprof.capture.backends.xnnpack import shortcuts
+
+SHORTCUTS = ["skip_second_decomposition", "skip_idle_passes", "drop_training_patterns"]
+
+
+def resnet():
+    return torchvision.models.resnet18().eval(), torch.randn(1, 3, 96, 96), "fp32"
+
+
+def bert():
+    config = transformers.BertConfig(
+        hidden_size=128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=256
+    )
+    return transformers.BertModel(config).eval(), torch.randint(1000, (1, 24)), "int8"
+
+
+def cpu_seconds():
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
+def profile_without(shortcut, make):
+    if shortcut:
+        setattr(shortcuts, shortcut, lambda *arguments: nullcontext())
+    model, x, recipe = make()
+    start = cpu_seconds()
+    etprof.profile(model, x, recipe=recipe)
+    return cpu_seconds() - start
+
+
+def in_new_process(shortcut, make):
+    """The toolchain caches some of its work, so each profile is a process's first."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(profile_without, (shortcut, make))
+
+
+def savings(make, rounds):
+    choices = [None, *SHORTCUTS]
+    seconds = [[in_new_process(each, make) for each in choices] for _ in range(rounds)]
+    with_all, *without = map(statistics.median, zip(*seconds))
+    return [(each - with_all) / with_all for each in without]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    os.environ["TQDM_DISABLE"] = "1"
+    print("| Without | ResNet-18, fp32 | BERT, int8 |\n|---|--:|--:|")
+    for name, *shares in zip(SHORTCUTS, savings(resnet, rounds), savings(bert, rounds)):
+        print(f"| `{name}` | " + " | ".join(f"{share:+.0%}" for share in shares) + " |")
+
+
+if __name__ == "__main__":
+    main()
