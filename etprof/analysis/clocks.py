@@ -1,7 +1,4 @@
-"""Where the runtime's times come from, and whose times may be set against whose.
-
-A new kind of device needs a case here, and nowhere else in the analysis.
-"""
+"""Where the runtime's times come from, and whose times may be set against whose."""
 
 import re
 from collections.abc import Hashable

@@ -128,7 +128,7 @@ class Evidence:
 
     @property
     def origin(self) -> str:
-        """Where the runtime's times come from: "host", "device", "estimate", or "" for none."""
+        """The times' source: "host", "remote" (`device=`), "device" (a dump), "estimate" or ""."""
         return clocks.origin(self.measurement)
 
     @property

@@ -14,7 +14,7 @@ from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering
-from etprof.records.measurement import Measurement
+from etprof.records.measurement import Fact, Measurement
 
 
 def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
@@ -67,17 +67,21 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         )
     else:
         notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
+    facts: dict[str, Fact] = {}
     if precision := _own_precision(blueprint, graphs.lowering):
         if precision in recipes.RECIPES:
             recipe = replace(recipe, base=precision)
         if not blueprint.reference:
+            facts["reference_precision"] = precision
             notes.append(
                 f"The model is already {precision}, and is its own reference, in PyTorch's "
                 "times too. Pass reference= to etprof.profile to compare it with float32."
             )
 
     title, program = blueprint.title, programs.read(pte)
-    measurement = Measurement(title, recipe.named(), program, found, links, notes=tuple(notes))
+    measurement = Measurement(
+        title, recipe.named(), program, found, links, facts=facts, notes=tuple(notes)
+    )
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
     measurement = with_checksums(measurement, blueprint.subject.program.state_dict)

@@ -4,6 +4,7 @@ An ETRecord's weights are pickled, so they are not read. Its quantization scales
 and are copied. The result is a guess, trusted only once its outputs prove to be the program's.
 """
 
+import filecmp
 from collections import defaultdict
 from dataclasses import replace
 
@@ -11,11 +12,18 @@ from torch.export import ExportedProgram
 
 from etprof.analysis import operators
 from etprof.analysis.recipes import likely_recipe
-from etprof.capture import graph, lowering, recipes
+from etprof.capture import build, graph, lowering, recipes
 from etprof.capture.built import Built
 from etprof.capture.export import Subject
-from etprof.errors import EtprofError
+from etprof.capture.workload import Workload
+from etprof.delegates import reader_for
+from etprof.errors import EtprofError, stage
 from etprof.records.graph import Lowering
+
+_SAME_BUILD = (
+    "pass the backend=, recipe= and calibration= that made it; or pass the quantized model in its "
+    "place, with backend= and reference="
+)
 
 
 def lower_again(subject: Subject, built: Built) -> lowering.Graphs:
@@ -35,6 +43,31 @@ def lower_again(subject: Subject, built: Built) -> lowering.Graphs:
     graphs = lowering.lower(blueprint, quantized)[1]
     lowering.free_memory()
     return graphs
+
+
+def needs_simulator(built: Built) -> bool:
+    """Whether nothing can run the program as it is, and no dump has its times."""
+    method = built.measurement.method
+    if method is None or built.measurement.trace:
+        return False
+    return any(reader_for(each.backend).needs_simulator for each in method.instructions)
+
+
+def build_again(workload: Workload, built: Built) -> Built:
+    """A simulator comes only with a build. So this builds the same program, byte for byte."""
+    assert workload.subject and built.artifacts.pte
+    stated = built.artifacts.recipe or built.measurement.recipe
+    with stage("Building the program again", _SAME_BUILD):
+        try:
+            recipe, backend = recipes.resolve(stated, None)
+        except EtprofError as error:
+            raise ValueError(f"it does not say how it was built ({error.cause})") from error
+        blueprint = recipes.Blueprint(workload.subject, recipe, backend, workload.calibration)
+        again = build.build(blueprint, built.folder)
+        assert again.artifacts.pte
+        if not filecmp.cmp(again.artifacts.pte, built.artifacts.pte, shallow=False):
+            raise ValueError("it cannot be run here, and the reference gives another program")
+    return again
 
 
 def _copy_scales(record: Lowering, quantized: ExportedProgram) -> None:

@@ -22,7 +22,9 @@ class Series(NamedTuple):
     """Names a timer."""
 
     variant: str
-    side: str  # its key in `Measurement.timings`
+    # Its key in `Measurement.timings`, such as "et" or "torch". The timers "traced" and "profiled"
+    # run those two under their profilers, and give no times of their own.
+    side: str
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ _EXTERNAL = 1  # the block holds only the key of its data
 class EthosUReader(DelegateReader):
     backend = "ethos-u"
     title = "Ethos-U"
+    needs_simulator = True
     npu_event = "EthosUBackend::execute()NPU"
 
     def read_blob(self, blob: memoryview) -> Blob:

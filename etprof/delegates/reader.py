@@ -43,6 +43,7 @@ class DelegateReader:
     title = ""  # its name in a sentence
     tick_ms = 0.0  # the step of the clock that times its kernels; 0 if too fine to matter
     makes_up_starts = False  # it reports only durations, and lays its kernels end to end
+    needs_simulator = False  # no runtime on a host or a phone has it
     npu_event = ""  # how the name ends of the event that waits for its NPU, if it has one
     edge_ops: Mapping[str, set[str]] = {}  # by kind of node, the operators that it can come from
     lowering_advice = ""  # how users lower to it in an export of their own

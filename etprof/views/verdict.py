@@ -68,7 +68,7 @@ def headline(tables: Tables) -> list[Figure]:
         "et_ms": ("ExecuTorch", how),
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
         "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
-        "speedup": ("Speed-up", "over PyTorch eager"),
+        "speedup": ("Speed-up", f"over {_eager_name(tables)}"),
         "sqnr_db": ("Output SQNR", output),
         "part_sqnr_db": ("Worst part", "of a joined output"),
         "delegated_pct": ("Delegated", "of kernel time"),
@@ -124,12 +124,19 @@ def _speed(tables: Tables) -> str:
     return text
 
 
+def _eager_name(tables: Tables) -> str:
+    """PyTorch only imitates most quantized operators, slowly, so it matters what it ran."""
+    if precision := tables.summary.get("reference_precision"):
+        return f"the same {precision} model in PyTorch eager"
+    return "PyTorch eager"
+
+
 def _against_eager(tables: Tables) -> str:
     """The end of the sentence on speed. It names a winner only if the runs tell the two apart."""
     speedup, timings = tables.summary["speedup"], tables.measurement.timings
     if not known(speedup) or speedup <= 0:
         return " a run"
-    eager = f"PyTorch eager ({show('ms', tables.summary['torch_ms'])})"
+    eager = f"{_eager_name(tables)} ({show('ms', tables.summary['torch_ms'])})"
     factor = max(speedup, 1 / speedup)
     if factor < _SAME_SPEED:
         return f", about the same as {eager}"
@@ -180,6 +187,8 @@ def closeness(tables: Tables) -> str:
     if is_ruined(tables) and len(tables.outputs) == 1:
         output = "It"
     reference = "the float model" if measurement.errors or measurement.eager else "the reference"
+    if "reference_precision" in tables.summary:
+        reference = _eager_name(tables)
     if weakest.sqnr_db == math.inf:
         return f"Every output equals that of {reference} exactly."
     if weakest.sqnr_db >= quality.ROUNDING_DB:

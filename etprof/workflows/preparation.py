@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from etprof.capture import adopt, build, inputs, recipes
+from etprof.capture import adopt, build, inputs, rebuild, recipes
 from etprof.capture.backends.backend import Backend
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
@@ -87,4 +87,7 @@ def _prepare_program(
     if method is None or built.artifacts.debug_buffer:  # the program will not be run
         return Workload(subject.example, subject), built
     dynamic = any(value.dynamic for value in method.inputs)
-    return choose_workload(subject, request.calibration, request.samples, dynamic=dynamic), built
+    workload = choose_workload(subject, request.calibration, request.samples, dynamic=dynamic)
+    if rebuild.needs_simulator(built):
+        built = rebuild.build_again(workload, built)
+    return workload, built

@@ -10,6 +10,7 @@ from torch import nn
 
 import etprof
 from etprof.capture import export, inputs
+from etprof.views import verdict
 
 IMAGE, ROWS = randn(1, 3, 8, 8), randn(4, 64)
 
@@ -79,6 +80,8 @@ def test_a_converted_model_is_not_quantized_again_and_is_its_own_reference(conve
     assert profile.recipe.base == "int8"
     assert has_note(profile, "int8-per-tensor changed nothing")
     assert has_note(profile, "own reference")
+    assert "the same int8 model in PyTorch eager" in str(profile)
+    assert "float model" not in verdict.closeness(profile)
     assert layers_of(profile)["backend_sqnr_db"].min() > 55  # rounding alone would give 45
     with pytest.raises(etprof.EtprofError, match="already quantized"):
         etprof.sensitivity(converted, IMAGE, runs=1)

@@ -118,7 +118,8 @@ def _host_source(comparison: ComparisonTables) -> str:
     machines = "; ".join(dict.fromkeys(map(_machine, hosted)))
     text = f"Times without a remark were measured on the host ({machines}), not on a device."
     eager = set(filter(known, (each.summary["torch_ms"] for each in hosted)))
-    if len(eager) == 1:
+    is_float = not any("reference_precision" in each.summary for each in hosted)
+    if len(eager) == 1 and is_float:
         text += f" Eager PyTorch took {show('ms', eager.pop())} in float."
     return text
 

@@ -37,10 +37,15 @@ _SPACE_ADVICE = "free some space there, or set TMPDIR on the device to a folder 
 
 @dataclass(frozen=True)
 class Transport:
-    """How a kind of device is reached."""
+    """How a kind of device is reached.
 
-    command: Sequence[str]  # runs the shell command that is added to it on the device
-    advice: Mapping[str, str]  # for the first of these phrases that a failure's message holds
+    One shell command is appended to `command`, as a single argument. It must run on the device with
+    no terminal, and its input, output and exit code must pass unchanged.
+    """
+
+    command: Sequence[str]
+    # For the first of these phrases that a failure's message holds. The last is "", for any other.
+    advice: Mapping[str, str]
 
 
 class Client(Child):
@@ -87,7 +92,7 @@ class Job(Client):
         """Raises if it is the connection that ended."""
         code = self.wait()
         self._shell.ask("true")
-        if code == 255 or code < 0:
+        if code == 255 or code < 0:  # ssh and adb exit with 255 for a failure of their own
             raise self._shell.connection_error(self)
         if code - _SIGNALLED in signal.valid_signals():
             return signal.Signals(code - _SIGNALLED).name
