@@ -47,7 +47,7 @@ def is_path(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
-def adopt(model: Any, folder: Folder, method: str | None, **extra: files.FilePath | None) -> Built:
+def adopt(model: Any, folder: Folder, method: str | None, **extra: Any) -> Built:
     """`model` is anything that `is_lowered`. `extra` may give its `etrecord` and `ptd`."""
     given = model if isinstance(model, ProgramFiles) else _read(model, folder, method, extra)
     measurement = replace(given.measurement, title=title_of(model))

@@ -1,5 +1,6 @@
 """`etprof.profile`: one call on any model or program."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,7 +28,7 @@ def profile(
     out: FilePath | None = None,
     reference: arguments.Reference = None,
     etrecord: FilePath | None = None,
-    ptd: FilePath | None = None,
+    ptd: FilePath | Sequence[FilePath] | None = None,
     method: str | None = None,
     metrics: arguments.Metrics = None,
     clock_hz: float | None = None,
@@ -57,7 +58,7 @@ def profile(
         reference: The float model, where `model` is already lowered or quantized. It adds
             PyTorch's times and the errors.
         etrecord: The ETRecord of a lowered program, which names its layers.
-        ptd: The weights of a lowered program that keeps them apart.
+        ptd: The weights of a lowered program that keeps them apart: one file, or a list.
         method: Which method of a lowered program to run. The default is "forward".
         metrics: Functions of (reference, actual) numpy arrays, by name. Each becomes a column of
             `outputs`.

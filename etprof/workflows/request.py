@@ -1,6 +1,6 @@
 """The arguments of one call, and how every workflow that runs a model starts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class Request:
     out: FilePath | None = None
     reference: arguments.Reference = None
     etrecord: FilePath | None = None
-    ptd: FilePath | None = None
+    ptd: FilePath | Sequence[FilePath] | None = None
     method: str | None = None
     metrics: arguments.Metrics = None
     clock_hz: float | None = None

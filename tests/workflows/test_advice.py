@@ -74,6 +74,33 @@ def test_a_linear_too_narrow_for_8da4w_is_quantized_by_the_recipe_that_is_named(
     assert etprof.profile(model, x, recipe="int8-dynamic").summary["quantized_macs_pct"] == 100
 
 
+def test_a_product_with_a_fixed_weight_is_quantized_once_it_is_a_linear():
+    linear, x = nn.Linear(64, 64, bias=False), randn(8, 64)
+    product = Lambda(lambda m, x: x @ m.weight, weight=linear.weight.detach().T.contiguous())
+    before = etprof.profile(product, x, recipe="int8", runs=1)
+    assert "write it as an nn.Linear" in finding(before, "left-in-float").fix
+    after = etprof.profile(linear, x, recipe="int8", runs=1)
+    assert after.summary["quantized_macs_pct"] == 100
+
+
+def test_random_numbers_that_are_passed_in_are_the_same_on_both_sides():
+    x = randn(8, 64)
+    drawn = etprof.profile(Lambda(lambda m, x: x * torch.rand(8, 64)), x, runs=1)
+    assert "Pass them in as an input" in finding(drawn, "low-accuracy").fix
+    given = etprof.profile(Lambda(lambda m, x, noise: x * noise), (x, torch.rand(8, 64)), runs=1)
+    assert given.summary["sqnr_db"] > 100
+
+
+def test_convolutions_with_no_reshape_between_them_need_fewer_transposes():
+    def transposes(between):
+        convs = {name: nn.Conv2d(16, 16, 1) for name in "ab"}
+        model = Lambda(lambda m, x: m.b(between(m.a(x))), **convs)
+        profile = etprof.profile(model, randn(1, 16, 64, 64), runs=1, errors=False)
+        return profile.kernels["name"].str.startswith("Transpose").sum()
+
+    assert transposes(torch.relu) == 2 < transposes(lambda x: x.flatten(2).relu().view(x.shape))
+
+
 def test_eight_bit_weights_mend_what_four_bits_lose():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8))).eval()
