@@ -179,7 +179,9 @@ def row(name, recipe):
     mismatches = profile.findings.loc[profile.findings["code"] == "backend-mismatch", "layer"]
     remarks = [f"`backend-mismatch` at `{layer}`" for layer in mismatches[:2]]
     remarks += [note for note in profile.notes if note.startswith("There ")]
-    swapped = swaps(layers)
+    # A busy machine only adds time, so the quick runs are the ones to hold against MACs.
+    quick_ms = profile.kernels.groupby("layer")["p10_ms"].sum()
+    swapped = swaps(layers.assign(et_ms=layers["layer"].map(quick_ms)))
     remarks += [f"`{heavy}` is far quicker than `{light}`" for heavy, light in swapped[:2]]
     cells = [
         len(layers),
