@@ -13,6 +13,8 @@ _FILES = {"etdump": "the dump", "etrecord": "the ETRecord", "pte": "the .pte", "
 _PHRASES = {
     ", as in profile(model, (x,))": ", or return (model, args) from the model's function",
     "; a PT2E Quantizer; or an etprof.Recipe": "",
+    ", in etprof.Device": "",
+    ", or an etprof.Device": "",
     " in the recipe.": ".",
     " in its recipe.": ".",
     " in `findings`.": " in the report, which -o report.html writes.",

@@ -15,5 +15,5 @@ def run(arguments: argparse.Namespace) -> int:
     for check in checks:
         output.say(f"{check.status:8}{check.name}: {check.detail}")
         if check.fix:
-            output.say(f"{'':8}Try: {check.fix}")
+            output.say(f"{'':8}Try: {output.rewording.get()(check.fix)}")
     return 1 if any(check.status == "FAILED" for check in checks) else 0

@@ -91,3 +91,8 @@ def test_a_closed_pipe_costs_neither_the_files_nor_the_exit_code(tmp_path):
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, "")
     assert (tmp_path / "r.html").exists()
+
+
+def test_doctor_names_the_flag_that_a_phone_needs(capsys):
+    assert main(["doctor", "--device", "adb"]) == 1
+    assert capsys.readouterr().out.endswith("Try: pass --runner with its path\n")

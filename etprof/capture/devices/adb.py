@@ -20,7 +20,7 @@ def connect(device: Device) -> AbstractContextManager[Connection]:
         raise EtprofError(
             "Choosing the device",
             "Android has no Python, so it needs ExecuTorch's executor_runner",
-            f"device=etprof.Device({device.address!r}, runner='build/executor_runner')",
+            "pass runner= with its path, in etprof.Device",
         )
     serial = ["-s", device.place] if device.place else []
     # With a command, `adb shell` has no terminal: it passes bytes and the exit code unchanged.

@@ -145,7 +145,7 @@ def _check_kernels(method: Method, runtime: Runtime) -> None:
         return
     if runtime.machine.address:
         cause = f"the runtime on {runtime.machine.address} lacks {', '.join(missing)}"
-        advice = "build an executor_runner that has it, and name that in etprof.Device"
+        advice = "build an executor_runner that has it, and pass that as runner=, in etprof.Device"
     else:
         cause = f"this machine's runtime lacks {', '.join(missing)}"
         advice = (
