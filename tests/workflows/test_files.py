@@ -327,7 +327,9 @@ def test_nothing_in_an_etrecord_is_unpickled_or_evaluated(stock, tmp_path):
                 name, f"cbuiltins\nopen\n(V{marker}\nVw\ntR.".encode() if pickled else content
             )
     profile = etprof.inspect(stock / "dump", tmp_path / "record", stock / "model.pte")
-    assert computed(profile)["shape"].iloc[0] == (1, 16, 32, 32) and not marker.exists()
+    assert not marker.exists()
+    first = computed(profile).iloc[0]
+    assert first["op"] == "conv2d" and first["shape"] is None  # the formula gives no size
 
 
 def test_out_overwrites_nothing_and_temporary_files_last_as_long_as_their_owner(tmp_path):

@@ -34,7 +34,11 @@ class GivenPartitioners(Backend):
             cause = f"{type(quantizer).__name__} has no set_filter_function, which keep_float needs"
             raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
         own = quantizer.filter_fn or (lambda node: True)
-        return copy.copy(quantizer).set_filter_function(lambda node: own(node) and not kept(node))
+        changed = copy.copy(quantizer)
+        changed.set_filter_function(lambda node: own(node) and not kept(node))
+        annotate = changed.annotate
+        changed.annotate = lambda module: annotate(_mark_joins_done(module, kept))
+        return changed
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
@@ -63,6 +67,16 @@ class Xnnpack(GivenPartitioners):
 
     def take_shortcuts(self) -> AbstractContextManager[None]:
         return shortcuts.take()
+
+
+def _mark_joins_done(module: Any, kept: Callable[[Any], bool]) -> Any:
+    """executorch 1.5 quantizes a `cat` whatever the filter says, unless it is annotated already."""
+    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+
+    for node in module.graph.nodes:
+        if graph.op(node) == "cat" and kept(node):
+            node.meta["quantization_annotation"] = QuantizationAnnotation(_annotated=True)
+    return module
 
 
 def backend(recipe: Recipe) -> Backend:
