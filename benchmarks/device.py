@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,37 +21,47 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from loopback import Loopback
 
 
-def profile_on(device, model, x):
-    """The program's milliseconds, and the whole call's seconds."""
+def call_seconds(device, model, x):
     start = time.perf_counter()
-    profile = etprof.profile(model, x, device=device)
-    return profile.summary["et_ms"], time.perf_counter() - start
+    etprof.profile(model, x, device=device)
+    return time.perf_counter() - start
 
 
-def print_rows(rounds):
-    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 160, 160)
+def program_ms(device, program, model, x):
+    """The program is built already, so both sides of a round are timed within seconds."""
+    profile = etprof.profile(program, x, reference=model, errors=False, device=device)
+    return profile.summary["et_ms"]
+
+
+def print_row(name, measure, rounds):
     board = etprof.Device("ssh://board", python=sys.executable)
-    profile_on(None, model, x)  # the first call also imports the toolchain
-    here, there = [], []
-    for _ in range(rounds):
-        here.append(profile_on(None, model, x))
-        there.append(profile_on(board, model, x))
+    pairs = [(measure(None), measure(board)) for _ in range(rounds)]
+    here, there = map(statistics.median, zip(*pairs))
+    ratios = [far / near for near, far in pairs]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(
+        f"| {name} | {rounds} | {here:.1f} | {there:.1f} | {statistics.median(ratios):.2f} "
+        f"| {spread} |",
+        flush=True,
+    )
 
-    print("| | Here | Over ssh | Ratio | Each round |\n|---|--:|--:|--:|--:|")
-    for name, local, remote in zip(["`et_ms`", "The whole call, s"], zip(*here), zip(*there)):
-        ours, theirs = statistics.median(local), statistics.median(remote)
-        each = ", ".join(f"{far / near:.2f}" for near, far in zip(local, remote))
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {each} |")
+
+def print_table(rounds):
+    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 160, 160)
+    program = etprof.profile(model, x).artifacts  # the first call also imports the toolchain
+    print("| | Rounds | Here | Over ssh | Ratio | Its range |\n|---|--:|--:|--:|--:|--:|")
+    print_row("`et_ms`", partial(program_ms, program=program, model=model, x=x), 3 * rounds)
+    print_row("The whole call, s", partial(call_seconds, model=model, x=x), rounds)
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     os.environ["TQDM_DISABLE"] = "1"
     with tempfile.TemporaryDirectory() as folder, Loopback(Path(folder)).serving() as server:
         os.environ["PATH"] = f"{server.bin}{os.pathsep}{os.environ['PATH']}"
-        print_rows(rounds)
+        print_table(rounds)
 
 
 if __name__ == "__main__":
