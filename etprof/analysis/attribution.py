@@ -1,16 +1,16 @@
 """Ties each timed kernel to a call of the float model, and finds the calls that were fused."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from etprof.analysis import operators
-from etprof.delegates import READERS, reader_for
+from etprof.delegates import READERS, backend_of_operator, reader_for
 from etprof.delegates.reader import Kernel, Partition
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
-from etprof.records.graph import Call
+from etprof.records.graph import Call, Links
 from etprof.records.measurement import Event, Measurement
 from etprof.records.program import PORTABLE, Instruction
 
@@ -27,6 +27,8 @@ class Attribution:
     # The calls that may lie in an unmatched kernel, each with its backend.
     untimed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # By instruction, the id of a partition's own row. It has one if some time is no layer's.
+    partitions: dict[int, str] = field(default_factory=dict)
 
     @cached_property
     def leads(self) -> dict[str, str]:
@@ -46,19 +48,22 @@ def attribute(measurement: Measurement) -> Attribution:
     kernels: list[Kernel] = []
     untimed: dict[str, str] = {}
     for index, events in _events(measurement).items():
-        instruction = instructions.get(index) or _guess(events, links.delegates.get(index))
+        instruction = instructions.get(index) or _guess(index, events, links)
         covered = _covered(measurement, index, instruction)
         if any(event.call or event.overhead for event in events):
             found = [_stated(event, instruction) for event in events]
         elif instruction.delegated:
             layer = covered if _is_one_layer([calls[call] for call in covered]) else ()
-            found = _delegate(Partition(index, instruction, links, calls, events, layer))
+            partition = Partition(index, instruction, links, calls, events, layer)
+            found = _delegate(replace(partition, trace=measurement.trace))
+            computed = reader_for(instruction.backend).untimed_calls(partition)
+            untimed |= dict.fromkeys(computed, instruction.backend)
         else:
             found = [_operator(events, instruction, covered)]
         if index in branches:
-            found = [k if k.overhead else replace(k, calls=(branches[index],)) for k in found]
+            found = [_in_branch(kernel, branches[index]) for kernel in found]
         if not all(kernel.calls or kernel.overhead for kernel in found):
-            if instruction.nodes and len(found) > 1:
+            if instruction.nodes and len(found) > 1 and not found[0].phase:
                 covered = _in_nodes(Partition(index, instruction, links, calls))
             untimed |= dict.fromkeys(covered, instruction.backend)
         kernels += found
@@ -67,13 +72,40 @@ def attribute(measurement: Measurement) -> Attribution:
         untimed = dict.fromkeys(calls, "")
     elif not method and not measurement.trace:  # an ETRecord alone
         for index in links.instructions:
-            untimed |= dict.fromkeys(links.calls_at(index), links.delegates.get(index, PORTABLE))
+            untimed |= dict.fromkeys(links.calls_at(index), _recorded_backend(index, links))
     if not branches:
         untimed |= {call.id: "" for call in calls.values() if call.op in _CONTROL_FLOW}
     notes = list(dict.fromkeys(kernel.note for kernel in kernels if kernel.note))
     if measurement.trace:
         notes += measurement.trace.notes
-    return Attribution(kernels, _groups(calls, kernels, untimed), untimed, notes)
+    return Attribution(
+        kernels, _groups(calls, kernels, untimed), untimed, notes, _name_rows(kernels)
+    )
+
+
+def _in_branch(kernel: Kernel, call: str) -> Kernel:
+    return kernel if kernel.overhead else replace(kernel, calls=(call,), phase=False)
+
+
+def _recorded_backend(index: int, links: Links) -> str:
+    """What runs the layers of an instruction, from the ETRecord alone."""
+    if index in links.delegates:
+        return links.delegates[index]
+    library = links.library_operators.get(index, ())
+    computing = [name for name in library if not operators.conversion(name)]
+    return backend_of_operator(computing[0]) if computing else PORTABLE
+
+
+def _name_rows(kernels: Sequence[Kernel]) -> dict[int, str]:
+    """Ids with no colon, which no call can have."""
+    names: dict[int, str] = {}
+    numbers: Counter[str] = Counter()
+    for kernel in kernels:
+        if kernel.phase and kernel.event.instruction not in names:
+            label = f"{kernel.backend.replace(':', '')} partition"
+            names[kernel.event.instruction] = f"({label})#{numbers[label]}"
+            numbers[label] += 1
+    return names
 
 
 def _events(measurement: Measurement) -> dict[int, list[Event]]:
@@ -134,16 +166,20 @@ def _branches(measurement: Measurement) -> dict[int, str]:
     return {index: owner for body, owner in zip(bodies, owners) for index in body}
 
 
-def _guess(events: list[Event], backend: str | None) -> Instruction:
-    """An instruction, from the dump alone."""
+def _guess(index: int, events: list[Event], links: Links) -> Instruction:
+    """An instruction, without the .pte."""
     names = [event.name for event in events]
-    if backend:
+    if backend := links.delegates.get(index):
         return Instruction(DELEGATE, backend)
     if DELEGATE in names:
         known = (each.backend for each in READERS.values() if any(map(each.recognizes, names)))
         return Instruction(DELEGATE, next(known, _OPAQUE))
     native = next((name for name in names if name.startswith(NATIVE)), None)
-    return Instruction(native.replace(NATIVE, "aten::") if native else names[0])
+    if native is None:
+        return Instruction(names[0])
+    name = native.replace(NATIVE, "aten::")  # an event leaves out the namespace
+    library = {operators.short_name(each): each for each in links.library_operators.get(index, ())}
+    return Instruction(library.get(operators.short_name(name), name))
 
 
 def _stated(event: Event, instruction: Instruction) -> Kernel:
@@ -158,7 +194,8 @@ def _operator(events: list[Event], instruction: Instruction, covered: tuple[str,
     """`OPERATOR_CALL` wraps the kernel's own event, which primitive operators do not have."""
     event = next((event for event in events if event.name.startswith(NATIVE)), events[-1])
     name = instruction.name if event.name == OPERATOR else event.name
-    kernel = Kernel(event, name, operators.short_name(instruction.name), PORTABLE)
+    backend = backend_of_operator(instruction.name)
+    kernel = Kernel(event, name, operators.short_name(instruction.name), backend)
     if overhead := operators.conversion(instruction.name):
         return replace(kernel, overhead=overhead, near=covered[0] if covered else "")
     return replace(kernel, calls=covered)
@@ -166,25 +203,11 @@ def _operator(events: list[Event], instruction: Instruction, covered: tuple[str,
 
 def _delegate(partition: Partition) -> list[Kernel]:
     """The kernels that the delegate's reader finds in a call, or else the call as one kernel."""
-    instruction, events = partition.instruction, partition.events
-    reader = reader_for(instruction.backend)
-    inner = reader.kernel_events([e for e in events if e.name not in (OPERATOR, DELEGATE)])
-    outer = next((event for event in events if event.name == DELEGATE), None)
-    if outer is None or (inner and not _outlast(inner, outer)):
-        return reader.kernels(replace(partition, events=inner))
-    note = ""
-    if inner:
-        note = (
-            f"The {reader.backend} delegate's own events outlast its call, "
-            "so they use another unit and are left out."
-        )
-    name = DELEGATE if outer.durations else instruction.name
-    return [Kernel(outer, name, "delegate", reader.backend, partition.only_layer, note=note)]
-
-
-def _outlast(inner: list[Event], outer: Event) -> bool:
-    rounding = 0.001 * len(inner)
-    return sum(event.durations[0] for event in inner) > 1.5 * outer.durations[0] + rounding
+    reader = reader_for(partition.instruction.backend)
+    inner = [event for event in partition.events if event.name not in (OPERATOR, DELEGATE)]
+    whole = next((event for event in partition.events if event.name == DELEGATE), None)
+    partition = replace(partition, events=inner, whole=whole)
+    return reader.kernels(partition) if inner else reader.as_whole(partition)
 
 
 def _groups(

@@ -60,7 +60,11 @@ def check_record(lowering: Lowering, method: Method) -> None:
         if not instruction.delegated:
             _check_operator(operators.short_name(instruction.name), index, lowering, nodes, ".pte")
         elif index in delegates and instruction.nodes:
-            _check_blob(instruction, set(lowering.instructions.get(index, ())), nodes, static)
+            reader = reader_for(instruction.backend)
+            if not reader.fits_map(lowering.delegate_events.get(index, {}), instruction):
+                _refuse(".pte", "ETRecord", f"their {reader.title} graphs differ")
+            if any(node.handle is not None for node in instruction.nodes) or reader.edge_ops:
+                _check_blob(instruction, set(lowering.instructions.get(index, ())), nodes, static)
 
 
 def _refuse(first: str, second: str, evidence: str) -> NoReturn:

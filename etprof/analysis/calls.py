@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
 
-from etprof.analysis import operators
+from etprof.analysis import operators, partitions
 from etprof.delegates import reader_for
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering, Shape
@@ -52,8 +52,18 @@ def link(
     }
     _adopt(lowering.edge, calls, handles)
     backends = {index: reader_for(name).backend for index, name in lowering.delegates.items()}
-    links = Links(handles, lowering.instructions, backends, lowering.delegate_events)
+    links = Links(
+        handles,
+        lowering.instructions,
+        backends,
+        lowering.delegate_events,
+        edge_nodes=partitions.edge_nodes(lowering, handles),
+        library_operators=partitions.library_operators(lowering),
+    )
     precision = _precisions(lowering.edge, ids)
+    for index in partitions.halved(lowering):
+        in_float = [call for call in links.calls_at(index) if precision.get(call) == "float32"]
+        precision |= dict.fromkeys(in_float, "float16")
     return tuple(replace(call, precision=precision.get(call.id, "")) for call in calls), links, same
 
 

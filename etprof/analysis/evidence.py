@@ -149,7 +149,8 @@ class Evidence:
     @property
     def timing_source(self) -> str:
         """A sentence that says where the runtime's times come from. Every view shows it."""
-        return summary.timing_source(self.measurement)
+        estimates = dict.fromkeys(kernel.estimate for kernel in self.attribution.kernels)
+        return " ".join([summary.timing_source(self.measurement), *filter(None, estimates)])
 
     @property
     def unit(self) -> str:

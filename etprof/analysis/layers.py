@@ -11,7 +11,7 @@ import pandas as pd
 
 from etprof.analysis import operators, quality
 from etprof.analysis.attribution import Attribution, Kernel
-from etprof.delegates import board
+from etprof.delegates import READERS, board, reader_for
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement, Trace
 from etprof.records.program import PORTABLE
@@ -28,6 +28,7 @@ _LAYER = {
     "shape": None,
     **dict.fromkeys(["source", "precision", "near"], ""),
 }
+_OPTIONAL = {"holds": (), "refusal": "", "estimated": False}  # only where some row has them
 _KERNEL = {
     **dict.fromkeys(["name", "layer", "module", "backend"], ""),
     **dict.fromkeys(["et_ms", "et_cycles", "p10_ms", "p90_ms", "start_ms", "start_cycles"], NAN),
@@ -90,11 +91,15 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
     ms, cycles = scales(measurement.trace)
     on_board = board.by_instruction(measurement)
     spreads = percentiles([kernel.event.durations for kernel in attribution.kernels])
+    counted = _own_cycles(attribution.kernels)
+    has_estimates = any(kernel.estimate for kernel in attribution.kernels)
     numbers: Counter[str] = Counter()
     rows = []
-    for kernel, (low, middle, high) in zip(attribution.kernels, spreads):
+    for kernel, (low, middle, high), own_cycles in zip(attribution.kernels, spreads, counted):
         if kernel.calls:
             layer = attribution.row(kernel.calls[0])
+        elif kernel.phase:
+            layer = attribution.partitions[kernel.event.instruction]
         else:  # an id with no colon, which no call can have
             label = kernel.overhead or "unmatched"
             layer = f"({label})#{numbers[label]}"
@@ -106,15 +111,25 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
             "module": modules.get(layer, ""),
             "backend": kernel.backend,
             "et_ms": middle * ms,
-            "et_cycles": middle * cycles,
+            "et_cycles": middle * cycles if math.isnan(own_cycles) else own_cycles,
             "p10_ms": low * ms,
             "p90_ms": high * ms,
             "start_ms": event.start * ms,
             "start_cycles": event.start * cycles,
             "instruction": event.instruction,
         }
+        if has_estimates:
+            row["estimated"] = bool(kernel.estimate)
         rows.append(row | event.details | on_board.get(event.instruction, {}))
     return frame(rows, _KERNEL)
+
+
+def _own_cycles(kernels: Sequence[Kernel]) -> np.ndarray:
+    """The median of each kernel's, or NaN where its delegate counts none."""
+    cycles = np.full(len(kernels), NAN)
+    counted = [place for place, kernel in enumerate(kernels) if kernel.cycles]
+    cycles[counted] = percentiles([kernels[place].cycles for place in counted])[:, 1]
+    return cycles
 
 
 def torch_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:
@@ -144,13 +159,15 @@ def layer_table(
     timed: dict[str, list[Any]] = {}  # each layer's rows of `kernels`
     for kernel in kernels.itertuples():
         # Popped and put back, since a layer's place in the run is where it ends.
-        timed[kernel.layer] = [*timed.pop(kernel.layer, ()), kernel]
+        timed[kernel.layer] = timed.pop(kernel.layer, [])
+        timed[kernel.layer].append(kernel)
+    held = _held_layers(measurement, attribution, timed)
     eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
     errors, details = _errors(measurement, attribution), _details(kernels)
 
     rows = []
-    for layer in _run_order(measurement, attribution, timed):
-        row = {"layer": layer, "backend": attribution.untimed.get(layer, "")}
+    for layer in _run_order(measurement, attribution, timed, held):
+        row: Cells = {"layer": layer, "backend": attribution.untimed.get(layer, "")}
         if layer in timed:
             row |= _times(timed[layer])
         if layer in calls:
@@ -158,16 +175,50 @@ def layer_table(
             row |= _described(calls[layer], group) | errors.get(layer, {})
             row["torch_ms"] = eager.get(layer, NAN)
             row["kind"] = "layer" if layer in attribution.groups else "removed"
+            if reason := _refusal(measurement, group, row["backend"]):
+                row["refusal"] = reason
+        elif layer in held:
+            row |= {"op": "partition", "category": "partition", "kind": "partition"}
+            row["holds"] = held[layer]
         else:
             row |= _without_call(attribution.kernels[timed[layer][0].Index], attribution)
         rows.append(row | details.get(layer, {}))
     if measurement.trace:
         rows.append(_unaccounted(measurement.trace, kernels))
-    return frame(rows, _LAYER)
+    blank = _LAYER | {key: empty for key, empty in _OPTIONAL.items() if any(key in r for r in rows)}
+    return frame(rows, blank)
 
 
-def _run_order(measurement: Measurement, attribution: Attribution, timed: Cells) -> list[str]:
-    """A call with no kernel has no place in the run, so it follows the call before it."""
+def _held_layers(
+    measurement: Measurement, attribution: Attribution, timed: Cells
+) -> dict[str, tuple[str, ...]]:
+    """By a partition's row, its layers that have no time of their own."""
+    held = {}
+    for index, name in attribution.partitions.items():
+        layers = dict.fromkeys(map(attribution.row, measurement.links.calls_at(index)))
+        held[name] = tuple(layer for layer in layers if layer not in timed)
+    return held
+
+
+def _refusal(measurement: Measurement, group: list[Call], backend: str) -> str:
+    """Why a layer is not in the first delegate. Where there are several, each reason names one."""
+    refusals = measurement.links.refusals
+    reason = next((refusals[call.id] for call in group if call.id in refusals), "")
+    if backend in (PORTABLE, "mixed") or not reason:
+        return reason
+    own = f"{reader_for(backend).title}: "
+    titles = tuple(f"{reader.title}: " for reader in READERS.values())
+    return "" if not backend or not reason.startswith(titles) else reason.partition(own)[0].strip()
+
+
+def _run_order(
+    measurement: Measurement,
+    attribution: Attribution,
+    timed: Cells,
+    held: dict[str, tuple[str, ...]],
+) -> list[str]:
+    """A call with no kernel has no place in the run: it follows its partition, or the last call."""
+    holders = {layer: partition for partition, layers in held.items() for layer in layers}
     followers = defaultdict(list)
     anchor = ""
     for call in measurement.calls:
@@ -175,6 +226,7 @@ def _run_order(measurement: Measurement, attribution: Attribution, timed: Cells)
         if lead in timed:
             anchor = lead
         elif lead == call.id:
+            anchor = holders.get(lead, anchor)
             followers[anchor].append(lead)
     order = followers[""]
     for layer in timed:
@@ -198,14 +250,16 @@ def _details(kernels: pd.DataFrame) -> dict[str, Cells]:
     """By layer, the columns that a backend adds to its kernels.
 
     A size is the largest, a percentage the mean over time, a word that of the longest kernel,
-    and the rest add up.
+    a flag is set if any kernel's is, and the rest add up.
     """
     time = kernels["et_ms"].fillna(kernels["et_cycles"])
     columns = {}
     for name in kernels.columns.drop(list(_KERNEL)):
         values = kernels[name].dropna()
         layer, weight = kernels["layer"][values.index], time[values.index]
-        if not pd.api.types.is_numeric_dtype(values):
+        if pd.api.types.is_bool_dtype(values):
+            columns[name] = values.groupby(layer).any()
+        elif not pd.api.types.is_numeric_dtype(values):
             longest_first = weight.sort_values(ascending=False, kind="stable").index
             columns[name] = values[longest_first].groupby(layer).first()
         elif name.endswith("_pct"):

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from etprof.analysis import operators
-from etprof.delegates import reader_for
+from etprof.analysis import operators, partitions
+from etprof.delegates import backend_of_operator, reader_for
 from etprof.records.graph import Call, Lowering
 from etprof.records.program import PORTABLE
-from etprof.records.recipe import CUSTOM, Recipe
+from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND, Recipe
 
 _LITTLE_PCT = 50
 # The first of these operators that a graph holds gives its recipe away.
@@ -25,15 +25,24 @@ def likely_recipe(record: Lowering) -> Recipe:
     stated = Recipe(**json.loads(record.recipe)) if record.recipe else Recipe()
     ops = {operators.short_name(node.target) for node in record.edge}
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
+    halved = halved or bool(partitions.halved(record))
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
-    backends = [reader_for(name).backend for name in record.delegates.values()]
     return Recipe(
         base if stated.base in (None, CUSTOM, "fp32") else stated.base,
-        min(backends, default=PORTABLE) if stated.backend in (None, CUSTOM) else stated.backend,
+        _likely_backend(record) if stated.backend in (None, CUSTOM) else stated.backend,
         stated.keep_float,
         stated.options,
         stated.passes,
     )
+
+
+def _likely_backend(record: Lowering) -> str:
+    """Of several delegates, the default one is taken to be what the others fall back to."""
+    names = {reader_for(name).backend for name in record.delegates.values()}
+    if not names:
+        names = {backend_of_operator(node.target) for node in record.edge} - {PORTABLE}
+    in_order = sorted(names, key=lambda name: (name == DEFAULT_BACKEND, name))
+    return "+".join(in_order) or PORTABLE
 
 
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:

@@ -17,7 +17,7 @@ from etprof.analysis.layers import total
 from etprof.errors import EtprofError
 
 # By kind of row, the name that stands for its module.
-NO_MODULE = {"overhead": "(overhead)", "unmatched": "(unmatched)"}
+NO_MODULE = {"overhead": "(overhead)", "unmatched": "(unmatched)", "partition": "(partitions)"}
 
 _SUMS = ["et_ms", "et_cycles", "fallback_ms", "torch_ms", "macs", "weight_bytes"]
 _WORST: dict[str, Callable[[list[float]], float]] = {
@@ -58,7 +58,7 @@ def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, Any]:
 
 
 def by_module(layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None) -> pd.DataFrame:
-    """In run order. Work that belongs to no module has the rows "(overhead)" and "(unmatched)"."""
+    """In run order. Work that belongs to no one module has rows such as "(overhead)"."""
     check_depth(depth)
     return _table(with_loose_operators(layers, torch_ops), "module", depth)
 

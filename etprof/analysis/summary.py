@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import clocks, memory, operators, quality
+from etprof.analysis import clocks, memory, operators, partitions, quality
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.words import count
 from etprof.delegates import board
@@ -38,6 +38,7 @@ def figures(
         **_sizes(measurement),
         "peak_rss_bytes": NAN,  # one of the facts, where it was measured
         **_shares(layers, kernels),
+        **partitions.figures(measurement.method),
         "estimated": origin == ESTIMATE,
         "emulated": clocks.emulated(measurement),
         "device": measurement.device.address if measurement.device else None,
@@ -73,14 +74,18 @@ def _shares(layers: pd.DataFrame, kernels: pd.DataFrame) -> dict[str, float]:
     if not time.sum():  # a delegate may count whole microseconds, so all its kernels can read 0
         time = time + 1
     delegated = time[kernels["backend"] != PORTABLE]
-    unmatched = kernels["layer"].isin(layers.loc[layers["kind"] == "unmatched", "layer"])
+    nameless = layers.loc[layers["kind"].isin(["unmatched", "partition"]), "layer"]
+    unmatched = kernels["layer"].isin(nameless)
     macs, precision = layers["macs"], layers["precision"]
     quantized = ratio(macs[precision == "quantized"].sum(), macs[precision != ""].sum())
-    return {
+    shares = {
         "delegated_pct": 100 * ratio(delegated.sum(), time.sum(skipna=False)),
         "attributed_pct": 100 * ratio(time[~unmatched].sum(), time.sum()),
         "quantized_macs_pct": 100 * quantized,
     }
+    if "estimated" in kernels:
+        shares["estimated_pct"] = 100 * ratio(time[kernels["estimated"]].sum(), time.sum())
+    return shares
 
 
 def timing_source(measurement: Measurement) -> str:
@@ -182,6 +187,11 @@ def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[s
     lost = layers["kind"].eq("unmatched").sum()
     if measurement.links.instructions and trace and lost:
         yield f"{lost} of the runtime's kernels could not be tied to a layer with certainty."
+    if trace and "holds" in layers and (held := len(set().union(*layers["holds"]))):
+        yield (
+            f"The delegate gives no time of their own to {count(held, 'layer')}. Theirs is in the "
+            "row of their partition, whose `holds` lists them."
+        )
 
 
 def _fuses_a_module(name: str) -> bool:

@@ -1,13 +1,22 @@
 """What each delegate's blob and events mean. A new reader is one file, and one entry here."""
 
+from etprof.delegates.coreml import CoreMlReader
+from etprof.delegates.cortex_m import CortexMReader
 from etprof.delegates.ethos_u import EthosUReader
+from etprof.delegates.qnn import QnnReader
 from etprof.delegates.reader import DelegateReader
+from etprof.delegates.vulkan import VulkanReader
 from etprof.delegates.xnnpack import XnnpackReader
+from etprof.records.program import PORTABLE
 
 # By the delegate's id, as a .pte and an ETRecord spell it.
 READERS: dict[str, DelegateReader] = {
     "XnnpackBackend": XnnpackReader(),
     "EthosUBackend": EthosUReader(),
+    "VulkanBackend": VulkanReader(),
+    "CoreMLBackend": CoreMlReader(),
+    "QnnBackend": QnnReader(),
+    "cortex_m": CortexMReader(),  # a namespace of operators
 }
 
 
@@ -19,3 +28,10 @@ def reader_for(name: str) -> DelegateReader:
     generic = DelegateReader()
     generic.backend = generic.title = name
     return generic
+
+
+def backend_of_operator(name: str) -> str:
+    """The backend whose kernel runs an operator, as in "aten::add.out" or "aten.add.Tensor"."""
+    namespace = name.replace("::", ".").partition(".")[0]
+    libraries = (each.backend for each in READERS.values() if each.namespace == namespace)
+    return next(libraries, PORTABLE) if namespace else PORTABLE

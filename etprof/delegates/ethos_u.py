@@ -13,6 +13,7 @@ class EthosUReader(DelegateReader):
     backend = "ethos-u"
     title = "Ethos-U"
     needs_simulator = True
+    time_unit = "cycles"
     npu_event = "EthosUBackend::execute()NPU"
 
     def read_blob(self, blob: memoryview) -> Blob:

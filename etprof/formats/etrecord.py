@@ -7,6 +7,7 @@ the process has not imported. None of that is needed to name layers.
 import json
 import re
 import zipfile
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,9 @@ from etprof.records.graph import GraphNode, Lowering, Provenance
 # The stock reader refuses an entry that it does not know, but not a comment on the archive.
 COMMENT_PREFIX = b"etprof recipe: "
 _EDGE = "edge_dialect_exported_program"
+# After the transform passes; and, in etprof's own records, after a backend's own.
+AFTER_BACKEND = "edge_after_backend"
+_LATER_GRAPHS = ("edge_after_transform", AFTER_BACKEND)
 _DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",
     8: "float64", 9: "complex32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16",
@@ -57,12 +61,33 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
             raise EtprofError("Choosing the method", cause, f"method= one of {list(maps)}")
 
         edge = _Graph(0).read(entry(place))
-        edge += _Graph(0, "transformed/").read(entry(f"edge_after_transform/{method}"))
+        for name in _LATER_GRAPHS:
+            edge = with_later_graph(edge, _Graph(0, f"{name}:").read(entry(f"{name}/{method}")))
         exported = entry("exported_program") if method == "forward" else {}
         source = _Graph(entry("export_graph_id") or 0).read(exported)
         delegates = entry("delegate_map").get(method, {})
         _, _, recipe = archive.comment.partition(COMMENT_PREFIX)
         return lowering(source, edge, maps[method], delegates, recipe.decode())
+
+
+def with_later_graph(
+    edge: tuple[GraphNode, ...], later: tuple[GraphNode, ...]
+) -> tuple[GraphNode, ...]:
+    """The nodes of both graphs. If a pass numbered the handles anew, only the later ones hold."""
+    before, after = _origins(edge), _origins(later)
+    if any(before[handle].isdisjoint(after[handle]) for handle in before.keys() & after.keys()):
+        edge = tuple(replace(node, handle=None) for node in edge)
+    return edge + later
+
+
+def _origins(graph: tuple[GraphNode, ...]) -> dict[int, set[str]]:
+    """By handle, the nodes of the first export that its ATen operators descend from."""
+    origins = defaultdict(set)
+    for node in graph:
+        has_history = not node.provenance.name.startswith("handle_")
+        if node.handle is not None and node.target.startswith("aten.") and has_history:
+            origins[node.handle].add(node.provenance.name)
+    return origins
 
 
 def methods(path: files.FilePath) -> list[str]:

@@ -66,6 +66,17 @@ class Call:
 
 
 @dataclass(frozen=True)
+class EdgeNode:
+    """An operator of the graph that a delegate was given."""
+
+    name: str
+    target: str
+    call: str
+    shape: Shape | None = None
+    producers: tuple[int, ...] = ()  # places, among the partition's nodes, of those that it reads
+
+
+@dataclass(frozen=True)
 class Links:
     """Which calls stand behind the instructions of a method."""
 
@@ -74,6 +85,10 @@ class Links:
     delegates: dict[int, str] = field(default_factory=dict)  # instruction index to backend
     delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # call id to the partitioner's reason
+    # By instruction: a partition's graph, in order, where the delegate's reader needs it.
+    edge_nodes: dict[int, tuple[EdgeNode, ...]] = field(default_factory=dict)
+    # By instruction: the operators under its handles that a backend's library of kernels runs.
+    library_operators: dict[int, tuple[str, ...]] = field(default_factory=dict)
 
     def call_of(self, handle: int | None) -> str:
         """The call behind a debug handle, or ""."""

@@ -84,8 +84,9 @@ def _parts(kind: str, time: float, portable: float) -> dict[str, float]:
 
 
 def has_layers(tables: Tables) -> bool:
-    """Whether any kernel has a layer. If none has, the views speak of kernels."""
-    return any(kernel.calls for kernel in tables.attribution.kernels)
+    """Whether any kernel has a layer, or a partition's. If none has, the views speak of kernels."""
+    kernels, is_linked = tables.attribution.kernels, bool(tables.measurement.links.calls)
+    return any(kernel.calls or (kernel.phase and is_linked) for kernel in kernels)
 
 
 def merged(name: str, members: Sequence[Row], module: str = "") -> Row:

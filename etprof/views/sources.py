@@ -16,7 +16,14 @@ def trace_kind(tables: Tables) -> str:
 
 def runtime_label(tables: Tables) -> str:
     """What to call the runtime's per-layer times."""
+    if splits_by_estimate(tables):
+        return f"ExecuTorch ({trace_kind(tables)}, split by estimate)"
     return f"ExecuTorch ({trace_kind(tables)})"
+
+
+def splits_by_estimate(tables: Tables) -> bool:
+    """Whether a delegate's total was measured, and its layers' shares of that were not."""
+    return "estimated" in tables.kernels
 
 
 def torch_label(tables: Tables) -> str:
@@ -63,6 +70,14 @@ def without_starts(tables: Tables) -> list[str]:
         return []
     readers = map(delegates.reader_for, tables.kernels["backend"].unique())
     return [reader.title for reader in readers if reader.makes_up_starts]
+
+
+def has_other_clock(tables: Tables) -> bool:
+    """Whether a delegate that does report start times has them on a clock of its own."""
+    kernels, unit = tables.kernels, tables.unit
+    placeless = kernels[kernels[f"start_{unit}"].isna() & kernels[f"et_{unit}"].notna()]
+    readers = map(delegates.reader_for, placeless["backend"].unique())
+    return not all(reader.makes_up_starts for reader in readers)
 
 
 def untimed_kernels(tables: Tables) -> int:

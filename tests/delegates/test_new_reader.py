@@ -33,7 +33,9 @@ def test_one_entry_ties_a_new_delegates_events_to_layers(files, monkeypatch):
     assert set(layers["backend"]) == {"toy"}
 
 
-def test_without_a_reader_its_events_stay_unmatched(files):
-    layers = etprof.inspect(**files, time_unit="ms").layers.query("kind == 'unmatched'")
-    assert layers["et_ms"].tolist() == [7, 20, 3]
-    assert set(layers["backend"]) == {DELEGATE_ID}
+def test_without_a_reader_its_events_are_phases_of_the_partition(files):
+    profile = etprof.inspect(**files, time_unit="ms")
+    (row,) = profile.layers.query("kind == 'partition'").itertuples()
+    assert (row.et_ms, row.backend) == (30, DELEGATE_ID)
+    assert row.holds == (":sin#0", ":cos#0", ":tanh#0")
+    assert profile.kernels["et_ms"].tolist() == [7, 20, 3]

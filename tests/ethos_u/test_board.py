@@ -62,4 +62,7 @@ def test_a_dump_alone_counts_nested_events_once(split_profile, dump):
     path, total = dump
     profile = etprof.inspect(etdump=path, pte=split_profile.artifacts.pte, time_unit="cycles")
     assert profile.summary["et_cycles"] == total and not profile.summary["estimated"]
-    assert profile.kernels.query("backend == 'ethos-u'")["et_cycles"].sum() == 2 * (NPU + COPY)
+    partitions = profile.layers.query("kind == 'partition'")
+    assert partitions["et_cycles"].tolist() == [NPU + COPY + DRIVER] * 2
+    phases = profile.kernels.query("layer == '(ethos-u partition)#0'")
+    assert phases["et_cycles"].tolist() == [DRIVER, COPY, NPU]

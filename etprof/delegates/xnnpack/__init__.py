@@ -7,7 +7,6 @@ from etprof.delegates.reader import DelegateReader, Kernel, Partition
 from etprof.delegates.xnnpack import advice, names, order, owners
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
-from etprof.records.measurement import Event
 from etprof.records.program import Instruction
 
 _MISFIT = "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
@@ -33,9 +32,6 @@ class XnnpackReader(DelegateReader):
 
     def recognizes(self, event: str) -> bool:
         return " (N" in event  # a layout follows the name, as in "Add (ND)"
-
-    def kernel_events(self, events: list[Event]) -> list[Event]:
-        return events  # none holds another, whatever their made-up starts suggest
 
     def kernels(self, partition: Partition) -> list[Kernel]:
         """Tie a kernel to a call only if every node that it may be means the same."""

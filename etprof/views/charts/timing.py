@@ -55,7 +55,7 @@ def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
     if sources.side_by_side(tables):
         if known(row.torch_ms):
             found.append(Bar({"torch": row.torch_ms}, show("ms", row.torch_ms)))
-        elif row.kind not in ("overhead", "unmatched"):
+        elif row.kind not in ("overhead", "unmatched", "partition"):
             found.append(Bar({}, MISSING))
     return found
 
@@ -154,6 +154,8 @@ def placement(tables: Tables) -> str:
     text = "Each span is a median over runs."
     for name in sources.without_starts(tables):
         text += f" {name} reports only durations, so its kernels' start times are laid end to end."
+    if sources.has_other_clock(tables):
+        text += " A kernel that was timed on another clock follows the one before it."
     return text
 
 

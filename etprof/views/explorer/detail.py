@@ -19,6 +19,7 @@ _KINDS = {
     "removed": "It ran in PyTorch, and the lowering removed it.",
     "overhead": "The lowering added this work; the model has no such layer.",
     "unmatched": "This kernel could not be tied to a layer with certainty.",
+    "partition": "One call of a delegate, which gives no times for the layers that it holds.",
     "eager": "PyTorch runs this as one operator, which is no layer of the exported model. "
     "Compare its module instead.",
 }
