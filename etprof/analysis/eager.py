@@ -12,6 +12,8 @@ _SPELLINGS = {
     "convolution": "conv", "conv1d": "conv", "conv2d": "conv", "conv3d": "conv", "iand": "and",
     "ior": "or", "bitwise_and": "and", "bitwise_or": "or", "lift_fresh_copy": "lift_fresh",
     "clip": "clamp", "true_divide": "div", "concat": "cat",
+    # A language model is built with these in place of those that PyTorch runs.
+    "addmm": "linear", "custom_sdpa": "scaled_dot_product_attention",
 }  # fmt: skip
 
 

@@ -101,6 +101,11 @@ class PartNoise:
         }
 
 
+def _are_token_logits(output: np.ndarray) -> bool:
+    """Whether it could be (batch, position, vocabulary). Nothing tells logits from features."""
+    return output.ndim == 3 and output.shape[-1] > 1 and output.dtype.kind == "f"
+
+
 class OutputMetrics:
     """Every metric of one model output. docs/reference.md defines each."""
 
@@ -130,6 +135,9 @@ class OutputMetrics:
             self._custom_sums[name] += float(metric(reference, actual))
         if reference.ndim == 2 and reference.shape[1] > 1 and reference.dtype.kind == "f":
             self._classify(reference, actual, label)
+        elif _are_token_logits(reference):
+            rows = -1, reference.shape[-1]
+            self._classify(reference.reshape(rows), actual.reshape(rows), None)
 
     def _add_errors(self, expected: np.ndarray, got: np.ndarray) -> None:
         error = expected - got

@@ -14,6 +14,7 @@ _CATEGORIES = {
     """,
     "attention": """
         scaled_dot_product_attention native_multi_head_attention transformer_encoder_layer_fwd
+        custom_sdpa custom_quantized_sdpa sdpa_with_kv_cache
     """,
     "normalization": """
         batch_norm layer_norm group_norm instance_norm rms_norm native_layer_norm native_group_norm
@@ -35,6 +36,7 @@ _CATEGORIES = {
         embedding pad constant_pad_nd repeat repeat_interleave tile roll flip et_view pixel_shuffle
         pixel_unshuffle upsample_nearest2d upsample_bilinear2d upsample_bicubic2d unfold im2col
         movedim swapaxes dropout feature_dropout lift_fresh as_strided numpy_T mT meshgrid
+        update_cache
     """,
     "creation": """
         arange zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,15 +59,44 @@ def timer(
     return timed
 
 
-class Profiler:
-    """Collects profiled runs of the user's own model, a few at a time."""
+def profiler(subject: Subject) -> "Profiler":
+    """Of the subject on its example, each run from its initial state."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def prepare() -> Callable[[], Any]:
+        return partial(_forward, subject, subject.example.copy())
+
+    return Profiler(subject.model, prepare, subject.reset)
+
+
+def _forward(subject: Subject, batch: Any) -> None:
+    if not subject.is_graph:
+        subject.model(*batch.args, **batch.kwargs)
+        return
+
+    # An exported graph has no modules to hook, so each node runs in a range of its module.
+    def around(node: torch.fx.Node) -> Any:
+        return torch.profiler.record_function(_MODULE + graph.module_of(node))
+
+    graph.run(subject.program, batch.flat(), lambda _, value: value, subject.stateful, around)
+
+
+class Profiler:
+    """Collects profiled runs of the user's own model, a few at a time.
+
+    `prepare` gives a function that makes one run, and `reset` follows each. Neither is recorded.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        prepare: Callable[[], Callable[[], Any]],
+        reset: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._prepare, self._reset = prepare, reset
         self._runs: list[list[_Operator]] = []
         self._names: dict[int, str] = {}  # each module's first name, by its id
         self._aliases: dict[str, str] = {}  # the same, by each of its names
-        for name, module in subject.model.named_modules(remove_duplicate=False):
+        for name, module in model.named_modules(remove_duplicate=False):
             self._aliases[name] = self._names.setdefault(id(module), name)
 
     def record(self, count: int) -> list[float]:
@@ -74,28 +104,15 @@ class Profiler:
 
         It is called in turns with the timers, but returns no times, since profiling slows a run.
         """
-        subject = self._subject
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
             for _ in range(math.ceil(count * _PROFILED_SHARE) + 1):
-                batch = subject.example.copy()
+                run = self._prepare()
                 with torch.profiler.record_function(_RUN):
-                    self._forward(batch)
-                subject.reset()
+                    run()
+                self._reset()
         self._runs += _outermost_operators(profile.profiler.kineto_results.events())[1:]
         return []
-
-    def _forward(self, batch: Any) -> None:
-        subject = self._subject
-        if not subject.is_graph:
-            subject.model(*batch.args, **batch.kwargs)
-            return
-
-        # An exported graph has no modules to hook, so each node runs in a range of its module.
-        def around(node: torch.fx.Node) -> Any:
-            return torch.profiler.record_function(_MODULE + graph.module_of(node))
-
-        graph.run(subject.program, batch.flat(), lambda _, value: value, subject.stateful, around)
 
     @contextmanager
     def _module_ranges(self) -> Iterator[None]:

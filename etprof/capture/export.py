@@ -35,6 +35,8 @@ class Subject:
     given: ExportedProgram | None = None  # where the user did the export
     channels_last: bool = False  # whether the program is to take channels_last inputs as they are
     notes: list[str] = field(default_factory=list)
+    # What the program is to state about itself, each as a method that takes nothing.
+    constant_methods: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,21 @@ from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch, to_numpy
 from etprof.capture.probe import Tap
 from etprof.capture.ranges import Ranges
-from etprof.formats.tensors import Pair
+from etprof.formats import tensors
 from etprof.records.measurement import LayerError
+
+
+class CarriedState:
+    """Each reference's own copy of the buffers in `names`, which lasts from step to step."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.names = names
+        self._copies: dict[tuple[str, str], torch.Tensor] = {}
+
+    def copy_for(self, against: str, name: str, initial: torch.Tensor) -> torch.Tensor:
+        if (against, name) not in self._copies:
+            self._copies[against, name] = initial.clone()
+        return self._copies[against, name]
 
 
 class LayerErrors:
@@ -29,7 +42,7 @@ class LayerErrors:
     backend:  the layer as quantized, fed the runtime's inputs, so the error is the backend's.
 
     `built` is the graph as quantized. Without it the taps are too sparse to feed layers the
-    runtime's inputs, and there is only drift.
+    runtime's inputs, and there is only drift. Without `state`, each sample starts afresh.
     """
 
     def __init__(
@@ -38,13 +51,15 @@ class LayerErrors:
         taps: Sequence[Tap],
         built: ExportedProgram | None,
         ranges: Ranges | None,
+        state: CarriedState | None = None,
     ) -> None:
+        self._state = state
         self._subject = subject
         self._taps = taps
         self._built = built
         self._ranges = ranges
         self._noise: dict[tuple[Tap, str], Noise] = defaultdict(Noise)
-        self.first: dict[str, Pair] = {}  # the first sample's tensors, by call
+        self.first = tensors.Writer()  # the first sample's tensors, by call
 
     def add(self, batch: Batch, outputs: Sequence[Any]) -> None:
         """Add one sample, for which the probe gave `outputs`."""
@@ -61,26 +76,29 @@ class LayerErrors:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
         built_inputs = (self._built or program).graph_signature.user_inputs
         as_built = dict(zip(program.graph_signature.user_inputs, built_inputs))
+        state, buffers = self._state, program.graph_signature.inputs_to_buffers
 
         def visit(node: Node, value: Any) -> Any:
+            if state and buffers.get(node.name) in state.names:
+                return state.copy_for(against, buffers[node.name], value)
             tap = taps.get(node.name)
             if against == "drift" and self._ranges:
                 self._ranges.see(tap.built if tap else as_built.get(node.name), value)
-            if tap is None or value.shape != np.shape(outputs[tap.output]):
+            if tap is None:
                 return value
             actual = outputs[tap.output]
+            if value.shape != np.shape(actual):
+                return value
             expected = value
             if tap.quantization and program is self._built:  # there it is rounded too
                 expected = tap.quantization.round(value)
             self._noise[tap, against].add(to_numpy(expected), actual, _feeds_softmax(node))
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
-            if tap.call not in self.first:
-                # A copy, since a later in-place call may change `value`.
-                self.first[tap.call] = to_numpy(value).copy(), actual
+            self.first.add(tap.call, (to_numpy(value), actual))
             return value
 
-        graph.run(program, batch.flat(), visit, self._subject.stateful)
+        graph.run(program, batch.flat(), visit, self._subject.stateful and not state)
 
     def result(self) -> tuple[LayerError, ...]:
         """Each call's errors. A call with several results has those of the worst."""

@@ -54,7 +54,7 @@ def add_times(
             try:
                 session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
                 first_ms += time_one_step(session, scenario, 1)
-                results[name] = _describe_run(built, session, scenario)
+                results[name] = describe_run(built, session, scenario)
             except EtprofError as error:
                 if not built.measurement.trace:  # a dump's times stand without a run
                     results[name] = error
@@ -70,7 +70,7 @@ def add_times(
 
         profiler = None
         if workload.subject and remaining:
-            time_pytorch, profiler = eager.timer(workload.subject), eager.Profiler(workload.subject)
+            time_pytorch, profiler = eager.timer(workload.subject), eager.profiler(workload.subject)
             first_ms += time_pytorch(1)
             timers[Series(EVERY_VARIANT, "torch")] = time_pytorch
             timers |= {baseline.series: baseline.timer for baseline in baselines}
@@ -81,13 +81,14 @@ def add_times(
         runs = plan.runs or _recorded_runs(builds) or timing.default_runs(max(first_ms))
         before = plan.connection.read_conditions()
         times, failures = timing.take_turns(timers, runs, plan.threads, at_once)
-        conditions = _describe_conditions(before, plan.connection.read_conditions())
+        conditions = describe_conditions(before, plan.connection.read_conditions())
 
         for name, built in remaining.items():
             try:
                 built = _add_timings(built, name, times, failures, baselines)
                 if name in sessions:
-                    built = _add_trace(built, *sessions[name].collect_traces())
+                    (recording,) = sessions[name].collect_traces()
+                    built = add_trace(built, recording)
                 if _is_timed(builds[name]):
                     built = built.with_fields(
                         environment=built.measurement.environment | conditions
@@ -100,7 +101,7 @@ def add_times(
     return results
 
 
-def _describe_run(built: Built, session: Session, scenario: Scenario) -> Built:
+def describe_run(built: Built, session: Session, scenario: Scenario) -> Built:
     """Add what a first run tells: its memory, its device, and what that cannot measure."""
     peak = session.peak_rss_bytes(scenario)
     if peak is not None:
@@ -118,7 +119,7 @@ def _describe_run(built: Built, session: Session, scenario: Scenario) -> Built:
     return built.with_fields(device=machine, environment=environment)
 
 
-def _describe_conditions(before: Conditions, after: Conditions) -> dict[str, Fact]:
+def describe_conditions(before: Conditions, after: Conditions) -> dict[str, Fact]:
     found = {
         "governor": before.governor,
         "start_celsius": before.celsius,
@@ -167,12 +168,12 @@ def _add_timings(
     return built.with_fields(timings=timings)
 
 
-def _add_trace(built: Built, recording: Recording) -> Built:
+def add_trace(built: Built, recording: Recording, suffix: str = ".etdp") -> Built:
     if recording.note:
         built = built.with_notes(recording.note)
     if recording.etdump is None:
         return built.with_fields(trace=recording.trace)
-    with built.folder.create(".etdp") as path:
+    with built.folder.create(suffix) as path:
         path.write_bytes(recording.etdump)
-    dump = built.folder.file(".etdp")
+    dump = built.folder.file(suffix)
     return built.with_files(etdump=dump).with_fields(trace=replace(recording.trace, name=dump.name))

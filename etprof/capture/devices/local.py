@@ -10,7 +10,14 @@ from dataclasses import replace
 from etprof.capture import toolchain
 from etprof.capture.devices import hardware, worker
 from etprof.capture.devices.process import Child, WorkerProcess
-from etprof.capture.devices.runtime import Runtime, RuntimeSession, operators_of, uses_bfloat16
+from etprof.capture.devices.runtime import (
+    LLM_PREFIX,
+    Runtime,
+    RuntimeSession,
+    operators_of,
+    uses_bfloat16,
+    uses_llm_operators,
+)
 from etprof.capture.devices.session import Connection, Runnable, Session
 from etprof.errors import EtprofError
 from etprof.records.device import Device
@@ -23,6 +30,7 @@ _BUILT_IN = (
     "executorch_prim::",
     "quantized_decomposed::",
     "et_copy::",
+    LLM_PREFIX,
 )
 _MOST_SPARES = 2
 
@@ -36,6 +44,11 @@ def connect(device: Device) -> AbstractContextManager[Connection]:
 
 
 class ThisMachine(Connection):
+    can_step = True
+
+    def has_llm_operators(self) -> bool:
+        return True
+
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
         method = runnable.program.methods[0]
@@ -46,7 +59,7 @@ class ThisMachine(Connection):
                 f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}",
                 "etprof.inspect(pte=...) describes it without running it",
             )
-        with start_runtime(threads, _needs_torch(method)) as runtime:
+        with start_runtime(threads, _needs_torch(method), uses_llm_operators(method)) as runtime:
             yield RuntimeSession(runtime, runnable)
 
     def read_conditions(self) -> hardware.Conditions:
@@ -64,7 +77,9 @@ def _needs_torch(method: Method) -> bool:
 
 
 @contextmanager
-def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
+def start_runtime(
+    threads: int, with_torch: bool = False, with_llm: bool = False
+) -> Iterator[Runtime]:
     """Its worker is never left running anything when the block ends."""
     libraries = []
     if with_torch and "torch" in sys.modules:
@@ -72,7 +87,7 @@ def start_runtime(threads: int, with_torch: bool = False) -> Iterator[Runtime]:
     process = _take_spare() or launch_worker(threads)
     try:
         advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
-        request = "start", threads, with_torch, libraries
+        request = "start", threads, with_torch, libraries, with_llm
         found = process.call("Starting the runtime", advice, *request)
         yield Runtime(process, describe(threads), found["operators"], found["backends"])
         _keep_as_spare(process)

@@ -73,22 +73,27 @@ class WorkerProcess:
     def close(self) -> None:
         self.child.close()
 
-    def call(self, stage: str, advice: str, name: str, *arguments: Any, runs: int = 1) -> Any:
-        """Call the method `name` of the worker. `stage` and `advice` are for the error."""
+    def call(
+        self, stage: str, advice: str, name: str, *arguments: Any, runs: int = 1, keep: Any = None
+    ) -> Any:
+        """Call the method `name` of the worker. `stage` and `advice` are for the error.
+
+        `keep` is as for `worker.receive`.
+        """
         # What it printed as it started may be why it cannot.
         log_start = 0 if name == "start" else self.child.log_size()
-        succeeded, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs)
+        succeeded, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs, keep)
         if succeeded:
             return reply
         # 1.5 puts only a hex code in its exceptions, and the reason in its log.
         raise EtprofError(stage, with_last_words(reply, self.child.read_log(log_start)), advice)
 
-    def _exchange(self, request: Any, timeout_s: float) -> tuple[bool, Any]:
+    def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[bool, Any]:
         try:
             worker.send(self.child.requests, request)
             answered, _, _ = select.select([self.child.replies], [], [], timeout_s)
             if answered:
-                return worker.receive(self.child.replies)
+                return worker.receive(self.child.replies, keep)
         except (BrokenPipeError, ValueError):
             return False, f"the runtime's worker process died ({self.child.describe_end()})"
         self.child.kill()

@@ -1,21 +1,23 @@
 """A session on the real runtime, through a worker process."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from etprof.capture import toolchain
+from etprof.capture.devices import worker
 from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.session import Recording, Runnable, Scenario, Session
+from etprof.capture.devices.session import Recording, Runnable, Scenario, Session, Step
 from etprof.capture.devices.signature import check_inputs, keeps_state
-from etprof.capture.devices.worker import Step
+from etprof.capture.devices.spool import Spool
 from etprof.errors import EtprofError, space_advice, stage
 from etprof.formats import etdump
 from etprof.records.measurement import HOST, REMOTE, Machine
 from etprof.records.program import Method
 
+LLM_PREFIX = "llama::"  # of ExecuTorch's operators for language models
 _RUNNING = "Running the program"
 _RUN_ADVICE = (
     "check the inputs; if they are right, backend='portable' tells the backend's faults from the "
@@ -53,6 +55,20 @@ class RuntimeSession(Session):
         if self._keeps_state(scenario):
             self._load(traced=False)
         return self._worker.call(_RUNNING, _RUN_ADVICE, "run", self._check(scenario))
+
+    def spooled_outputs(self, step: Step) -> Sequence[Any]:
+        if self._keeps_state([step]):
+            self._load(traced=False)
+        return self.advance(step, spooled=True)
+
+    def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
+        request = _RUNNING, _RUN_ADVICE, "run", self._check([step])
+        if not spooled:
+            return self._worker.call(*request)[0]
+        spool = Spool()
+        with stage("Keeping the layers' tensors", space_advice()):
+            (spool.values,) = self._worker.call(*request, keep=spool.keep)
+        return spool
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
         attempts = self._repeat(scenario, runs, traced=False)
@@ -92,7 +108,7 @@ class RuntimeSession(Session):
         request = "time", traced, self._check(scenario), runs, self._keeps_state(scenario)
         return self._worker.call(_RUNNING, _RUN_ADVICE, *request, runs=runs)
 
-    def _check(self, scenario: Scenario) -> list[Step]:
+    def _check(self, scenario: Scenario) -> list[worker.Step]:
         return [(name, check_inputs(inputs, self._methods[name])) for name, inputs in scenario]
 
     def _keeps_state(self, scenario: Scenario) -> bool:
@@ -124,6 +140,10 @@ def stamp_of(machine: Machine) -> str:
 
 def operators_of(method: Method) -> set[str]:
     return {each.name for each in method.instructions if not (each.delegated or each.control)}
+
+
+def uses_llm_operators(method: Method) -> bool:
+    return any(name.startswith(LLM_PREFIX) for name in operators_of(method))
 
 
 def uses_bfloat16(method: Method) -> bool:

@@ -28,11 +28,11 @@ Step = tuple[str, list[Input]]
 
 
 def send(stream: Any, message: Any) -> None:
-    payloads = []
+    payloads: list[Any] = []
 
     def describe(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            payloads.append(value.tobytes())
+            payloads.append(value.ravel().view(np.uint8).data)  # no copy, if it is contiguous
             return {"array": value.dtype.str, "shape": value.shape}
         if isinstance(value, bytes):
             payloads.append(value)
@@ -44,8 +44,11 @@ def send(stream: Any, message: Any) -> None:
     stream.flush()
 
 
-def receive(stream: Any) -> Any:
-    """Raises `ValueError` if the message is cut short, or is none."""
+def receive(stream: Any, keep: Any = None) -> Any:
+    """Raises `ValueError` if the message is cut short, or is none.
+
+    `keep` is given each array as it arrives, and its result takes the array's place.
+    """
 
     def fill(entry: dict[str, Any]) -> Any:
         if "array" in entry:
@@ -53,7 +56,8 @@ def receive(stream: Any) -> Any:
             payload = bytearray(dtype.itemsize * int(np.prod(shape)))
             if stream.readinto(payload) < len(payload):
                 raise ValueError("the message is cut short")
-            return np.frombuffer(payload, dtype).reshape(shape)  # which refuses Python objects
+            array = np.frombuffer(payload, dtype).reshape(shape)  # which refuses Python objects
+            return keep(array) if keep else array
         return stream.read(entry["bytes"]) if "bytes" in entry else entry
 
     return json.loads(stream.readline(), object_hook=fill)
@@ -90,7 +94,9 @@ class Loaded:
 
 
 class Worker:
-    def start(self, threads: int, with_torch: bool, libraries: list[str]) -> dict[str, Any]:
+    def start(
+        self, threads: int, with_torch: bool, libraries: list[str], with_llm: bool = False
+    ) -> dict[str, Any]:
         """Say what the runtime has, and where it is. Without torch it starts at once."""
         os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "torch" if with_torch else "executorch"
         from executorch.extension.pybindings import portable_lib
@@ -103,6 +109,11 @@ class Worker:
                 self.torch.ops.load_library(library)
         else:
             for kernels in Path(portable_lib.__file__).parents[2].glob("lib/*kernels_quantized.*"):
+                ctypes.CDLL(str(kernels))
+        if with_llm:
+            # These link to torch's C++ libraries, so torch must be installed, but not imported.
+            folder = Path(portable_lib.__file__).parents[1] / "llm" / "custom_ops"
+            for kernels in folder.glob("*custom_ops_aot_lib.*"):
                 ctypes.CDLL(str(kernels))
         portable_lib._unsafe_reset_threadpool(threads)  # the pool ignores torch.set_num_threads
         self.loaded: dict[bool, Loaded] = {}  # by whether it is traced
@@ -219,6 +230,7 @@ def main() -> None:
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
         send(replies, reply)
+        del reply  # or a probe's outputs would stay until the next ones are there too
     os._exit(0)
 
 

@@ -14,7 +14,13 @@ from etprof.capture.devices import hardware, worker
 from etprof.capture.devices.process import WorkerProcess
 from etprof.capture.devices.remote.connection import ShellConnection
 from etprof.capture.devices.remote.shell import Shell, quote_program
-from etprof.capture.devices.runtime import Runtime, RuntimeSession, uses_bfloat16
+from etprof.capture.devices.runtime import (
+    LLM_PREFIX,
+    Runtime,
+    RuntimeSession,
+    uses_bfloat16,
+    uses_llm_operators,
+)
 from etprof.capture.devices.session import Runnable, Session
 from etprof.errors import EtprofError
 
@@ -22,6 +28,8 @@ _WHEEL = "executorch==1.6.*"  # the first whose runtime starts without torch
 
 
 class PythonConnection(ShellConnection):
+    can_step = True
+
     def __init__(self, shell: Shell, python: str | os.PathLike[str]) -> None:
         super().__init__(shell)
         self._python = quote_program(python)
@@ -37,6 +45,13 @@ class PythonConnection(ShellConnection):
             )
         with self.start_runtime(threads=1) as runtime:
             return runtime.machine.runtime
+
+    def has_llm_operators(self) -> bool:
+        try:
+            with self.start_runtime(threads=1, with_llm=True) as runtime:
+                return any(name.startswith(LLM_PREFIX) for name in runtime.operators)
+        except EtprofError:
+            return False
 
     def check_version(self, runtime: str) -> str:
         """A runtime loads the programs of older releases, and need not load those of newer ones."""
@@ -54,11 +69,16 @@ class PythonConnection(ShellConnection):
 
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
-        with self.start_runtime(threads, uses_bfloat16(runnable.program.methods[0])) as runtime:
+        method = runnable.program.methods[0]
+        with self.start_runtime(
+            threads, uses_bfloat16(method), uses_llm_operators(method)
+        ) as runtime:
             yield RuntimeSession(runtime, runnable, self.shell.upload)
 
     @contextmanager
-    def start_runtime(self, threads: int, with_torch: bool = False) -> Iterator[Runtime]:
+    def start_runtime(
+        self, threads: int, with_torch: bool = False, with_llm: bool = False
+    ) -> Iterator[Runtime]:
         """Python is told to write no bytecode, which would be files outside etprof's folder."""
         script = (
             f"export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS={threads}\n"
@@ -67,10 +87,12 @@ class PythonConnection(ShellConnection):
         advice = self._install_advice()
         if with_torch:
             advice = "install torch on the device too, which bfloat16 inputs and outputs need"
+        elif with_llm:
+            advice = "install torch on the device too, which ExecuTorch's LLM operators link to"
         with self.shell.running(script) as job:
             process = WorkerProcess(job)
             stage = f"Starting the runtime on {self.address}"
-            found = process.call(stage, advice, "start", threads, with_torch, [])
+            found = process.call(stage, advice, "start", threads, with_torch, [], with_llm)
             machine = replace(self.machine, threads=threads, runtime=found["version"])
             if self.is_foreign(found["architecture"]):
                 # An emulator may pass on the real processor's name, which is the shell's.

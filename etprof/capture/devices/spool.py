@@ -1,0 +1,42 @@
+"""A program's outputs, kept on disk. A probe has one for each layer of the model."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _Place(NamedTuple):
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class Spool(Sequence[Any]):
+    """`keep` takes each array as it arrives. Indexing `values` through this reads one back."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.values: list[Any] = []
+
+    def keep(self, array: np.ndarray) -> _Place:
+        """Write the array away, and give what stands for it."""
+        place = _Place(self._file.seek(0, os.SEEK_END), array.dtype, array.shape)
+        self._file.write(array.reshape(-1).view(np.uint8).data)
+        return place
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Any) -> Any:
+        value = self.values[index]
+        if not isinstance(value, _Place):
+            return value
+        array = np.empty(value.shape, value.dtype)
+        self._file.seek(value.offset)
+        self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        return array
