@@ -70,6 +70,13 @@ class Evidence:
         return layers.layer_table(self.measurement, self.attribution, self.kernels, self.torch_ops)
 
     @cached_property
+    def constant_layers(self) -> pd.DataFrame:
+        """The rows of `layers` that take time on every run, though no input reaches them."""
+        constants = [call.id for call in self.measurement.calls if call.constant]
+        is_timed = self.layers[f"et_{self.unit}"] > 0
+        return self.layers[self.layers["layer"].isin(constants) & is_timed]
+
+    @cached_property
     def outputs(self) -> pd.DataFrame:
         """One row for each output of the model, with every error metric."""
         rows: list[layers.Cells] = []

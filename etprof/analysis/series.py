@@ -7,12 +7,13 @@ changes between commits. So a profile joins the series whose latest model is mos
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from etprof.analysis import clocks
 from etprof.analysis.comparison import matching, variants
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE
-from etprof.records.recipe import Recipe
+from etprof.records.recipe import LISTS, Recipe
 
 _NOT_BUILT_IN = ("sram_budget", "clock_hz")  # options that leave the program as it is
 _SOURCES = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}
@@ -48,8 +49,8 @@ def series_names(profiles: Iterable[Tables]) -> list[str]:
 def _recipe(profile: Tables) -> Recipe:
     recipe = profile.measurement.recipe
     options = {key: value for key, value in recipe.options.items() if key not in _NOT_BUILT_IN}
-    kept = tuple(sorted(set(recipe.keep_float)))
-    return replace(recipe, keep_float=kept, options=dict(sorted(options.items())))
+    lists: dict[str, Any] = {name: sorted(set(getattr(recipe, name))) for name in LISTS}
+    return replace(recipe, options=dict(sorted(options.items())), **lists)
 
 
 def _build(profile: Tables) -> Hashable:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etprof.analysis import calls
 from etprof.analysis.recipes import likely_recipe, shortfalls
-from etprof.capture import counterparts, lowering, recipes
+from etprof.capture import counterparts, lowering, recipes, rewrites
 from etprof.capture.built import Built
 from etprof.capture.inputs import Data
 from etprof.capture.recipes import Blueprint, pt2e
@@ -67,6 +67,10 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         )
     else:
         notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
+    float_graph = blueprint.subject.program.module(check_guards=False)
+    notes += rewrites.notes(float_graph, recipe.rewrites)
+    survey = rewrites.survey(float_graph)
+    rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
     facts: dict[str, Fact] = {}
     if precision := _own_precision(blueprint, graphs.lowering):
         if precision in recipes.RECIPES:
@@ -80,7 +84,14 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
 
     title, program = blueprint.title, programs.read(pte)
     measurement = Measurement(
-        title, recipe.named(), program, found, links, facts=facts, notes=tuple(notes)
+        title,
+        recipe.named(),
+        program,
+        found,
+        links,
+        facts=facts,
+        notes=tuple(notes),
+        rewritable=rewritable,
     )
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)

@@ -44,7 +44,8 @@ class Job:
         recipe = self.recipe if isinstance(self.recipe, Recipe) else Recipe(self.recipe)
         named = str | int | float | Device
         plain = [each for each in self.options.items() if isinstance(each[1], named)]
-        build = variants.name_of(recipe), recipe.keep_float, sorted(plain)
+        places = recipe.keep_float + recipe.dynamic + recipe.keep_portable
+        build = variants.name_of(recipe), places, sorted(plain)
         digest = hashlib.sha256(ascii((self.model, self.variant, *build)).encode()).hexdigest()
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.model[:60]}--{self.variant[:60]}")
         return f"{stem}-{digest[:10]}.json"

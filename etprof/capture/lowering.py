@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.nn import Module
 
 from etprof.capture import graph, recipes
-from etprof.capture.backends.backend import Backend, Simulator
+from etprof.capture.backends.backend import Simulator
 from etprof.capture.recipes import Blueprint
 from etprof.errors import EtprofError, stage
 from etprof.formats import etrecord
@@ -54,7 +54,7 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     if blueprint.subject.has_torchao_weights:
         advice = _TORCHAO_ADVICE
     with stage("Lowering", advice):
-        if any(map(graph.converts, quantized.graph.nodes)):
+        if any(map(_is_quantized, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
             manager, simulator = backend.compile(partial(_to_edge, quantized, blueprint), _finish)
@@ -67,25 +67,29 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
 
 
-def lower_probe(edge: ExportedProgram, backend: Backend) -> tuple[Any, Simulator | None]:
+def _is_quantized(node: Any) -> bool:
+    return graph.converts(node) or graph.target(node).startswith("quantized_decomposed.")
+
+
+def lower_probe(edge: ExportedProgram, blueprint: Blueprint) -> tuple[Any, Simulator | None]:
     """Lower a graph that is already in the edge dialect."""
     from executorch.exir import EdgeProgramManager
 
     def partition() -> Any:
-        return _partition(EdgeProgramManager(edge, compile_config=_unchecked()), backend)
+        return _partition(EdgeProgramManager(edge, compile_config=_unchecked()), blueprint)
 
-    with backend.take_shortcuts():
-        return backend.compile(partition, _finish, probe=True)
+    with blueprint.backend.take_shortcuts():
+        return blueprint.backend.compile(partition, _finish, probe=True)
 
 
 def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
     from executorch.exir import to_edge, to_edge_transform_and_lower
 
-    backend, passes = blueprint.backend, list(blueprint.recipe.passes) or None
+    partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
     options = {"compile_config": _unchecked(), "generate_etrecord": True}
     with _watch_passes():
         try:
-            return to_edge_transform_and_lower(program, passes, backend.partitioners(), **options)
+            return to_edge_transform_and_lower(program, passes, partitioners, **options)
         except RuntimeError:
             # It keeps a Linear whole for the delegate even in a `cond`, where no delegate takes it.
             if not any(map(graph.branches, program.graph.nodes)):
@@ -94,7 +98,7 @@ def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
             if passes:
                 manager = manager.transform(passes)
                 manager._etrecord.add_extra_export_modules({_TRANSFORMED: copy.deepcopy(manager)})
-            return _partition(manager, backend)
+            return _partition(manager, blueprint)
 
 
 def _watch_passes() -> AbstractContextManager[Any]:
@@ -121,8 +125,8 @@ def _edge_of(record: Any, method: str) -> ExportedProgram:
     return (record.graph_map or {}).get(f"{_TRANSFORMED}/{method}", edge)
 
 
-def _partition(manager: Any, backend: Backend) -> Any:
-    for partitioner in backend.partitioners():
+def _partition(manager: Any, blueprint: Blueprint) -> Any:
+    for partitioner in blueprint.partitioners():
         manager = manager.to_backend(partitioner)
     return manager
 

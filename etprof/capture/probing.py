@@ -42,7 +42,7 @@ def build_probe(subject: Subject, built: Built, graphs: lowering.Graphs, stack: 
     groups = [[calls[member] for member in group] for group in fused]
     taps = probe.add_taps(graphs.edge, subject.program, graphs.quantized, groups)
 
-    manager, simulator = lowering.lower_probe(graphs.edge, graphs.blueprint.backend)
+    manager, simulator = lowering.lower_probe(graphs.edge, graphs.blueprint)
     scratch = Folder()
     stack.callback(scratch.discard)
     pte = lowering.write_pte(manager, scratch)

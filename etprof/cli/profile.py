@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-from dataclasses import replace
 from typing import Any
 
 import etprof
@@ -21,6 +20,12 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "sram_budget": (int, "of an NPU, in bytes"),
     "out": (str, "a folder that keeps the .pte, ETRecord and ETDump"),
 }
+_LISTS = {  # of a recipe
+    "keep_float": "a module or a layer that stays in float32",
+    "dynamic": "a module or a layer that takes dynamic int8 in a static recipe",
+    "keep_portable": "a module or a layer that stays outside the delegate",
+    "rewrites": "a change to the graph that keeps its function, such as plain-attention",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     functions.add_flags(parser, "reference", "args", "calibration", "samples")
     for name, (kind, text) in _FLAGS.items():
         parser.add_argument(flag_of(name), type=kind, help=text)
-    text = "a module that stays in float32; may be repeated"
-    parser.add_argument("--keep-float", action="append", default=[], metavar="MODULE", help=text)
+    for name, text in _LISTS.items():
+        text += "; may be repeated"
+        parser.add_argument(flag_of(name), action="append", default=[], metavar="NAME", help=text)
     text = "of the recipe or the backend, as in channels_last=True; may be repeated"
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
@@ -65,12 +71,9 @@ def run(arguments: argparse.Namespace) -> int:
         call["device"] = chosen
     if arguments.no_errors:
         call["errors"] = False
-    if arguments.keep_float or arguments.option:
+    lists = {name: getattr(arguments, name) for name in _LISTS}
+    if any(lists.values()) or arguments.option:
         given = call.get("recipe")
         recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)
-        call["recipe"] = replace(
-            recipe,
-            keep_float=(*recipe.keep_float, *arguments.keep_float),
-            options={**recipe.options, **dict(arguments.option)},
-        )
+        call["recipe"] = recipe.adding(options=dict(arguments.option), **lists)
     return output.show(etprof.profile(**call), outputs)

@@ -38,7 +38,9 @@ class DelegateReader:
     npu_event = ""  # how the name ends of the event that waits for its NPU, if it has one
     edge_ops: Mapping[str, set[str]] = {}  # by kind of node, the operators that it can come from
     lowering_advice = ""  # how users lower to it in an export of their own
-    fallback_cures: Mapping[str, str] = {}  # by operator, a form of it that the delegate takes
+    rewrites: Mapping[str, str] = {}  # those that bring work into the delegate, each with why
+    fallback_cures: Mapping[str, str] = {}  # by operator, the one of those that most often does
+    leaves_layers_out = False  # a recipe's `keep_portable` works on its partitioner
 
     def read_blob(self, blob: memoryview) -> Blob:
         """What the delegate's part of a .pte holds. An unknown one is mostly weights."""
@@ -123,6 +125,10 @@ class DelegateReader:
     def is_integer(self, event: str) -> bool:
         """Whether an event is known to be a matrix kernel on quantized data."""
         return False
+
+    def failed_handle(self, message: str) -> int | None:
+        """The debug handle of the node that an error from loading the program names."""
+        return None
 
     def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
         """A sentence on where the delegate does less than the recipe's name promises, or ""."""

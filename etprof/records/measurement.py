@@ -143,14 +143,19 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of modules kept in float that `tune` tried. Without `et_ms` it was only simulated."""
+    """One recipe that `tune` or `optimize` tried. Without `sqnr_db` it did not run."""
 
     keep_float: tuple[str, ...]
     float_macs_pct: float
     simulated_sqnr_db: float
     sqnr_db: float = math.nan
     et_ms: float = math.nan
-    chosen: bool = False
+    chosen: bool = False  # it is the result
+    change: str = ""  # in words, against the last trial that was kept
+    pte_bytes: float = math.nan
+    kept: bool = False  # the search went on from it
+    speedup: float = math.nan  # over the last trial that was kept, timed in turns with it
+    reason: str = ""  # why it was kept or not
 
 
 @dataclass(frozen=True)
@@ -175,6 +180,8 @@ class Measurement:
     notes: tuple[str, ...] = ()
     environment: dict[str, Fact] = field(default_factory=dict)
     device: Machine | None = None  # where etprof timed the program, unless on this machine
+    # By call, a rewrite that can change it. None if the program was built elsewhere.
+    rewritable: dict[str, str] | None = None
 
     @property
     def method(self) -> Method | None:

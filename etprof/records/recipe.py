@@ -1,7 +1,8 @@
 """How a model is to be built."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,10 @@ from etprof.records.values import plain
 
 CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the user's own
 DEFAULT_BACKEND = "xnnpack"
+FOLD_CONSTANTS = "fold-constants"
+# The fields that list modules and layers, and what each makes of them.
+PLACES = {"keep_float": "in float", "dynamic": "dynamic", "keep_portable": "portable"}
+LISTS = ("rewrites", *PLACES)
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,16 @@ class Recipe:
             `Quantizer` of your own.
         backend: A backend's name, such as "xnnpack", "portable" or "ethos-u55-128"; or a list of
             partitioners of your own.
-        keep_float: The modules that stay in float32, each with all under it. "" is the whole model.
-        options: Settings of the recipe or the backend, such as `channels_last`.
-            docs/reference.md lists them.
+        keep_float: What stays in float32: modules, each with all under it, and ids of layers such
+            as ":cat#0". "" is the whole model.
+        options: Settings of the recipe or the backend, such as `channels_last` or
+            `embedding_bits`. docs/reference.md lists them.
         passes: Transform passes of your own, which run on the edge graph before it is partitioned,
             as `transform_passes` do in ExecuTorch. A profile keeps only their names.
+        rewrites: Named changes to the graph that keep its function, such as "plain-attention".
+            docs/cures.md lists them.
+        dynamic: The modules and layers that take dynamic int8, where `base` is static.
+        keep_portable: The modules and layers that stay outside the delegate.
 
     Example:
         etprof.profile(model, x, recipe=etprof.Recipe("int8", keep_float=["head"]))
@@ -38,19 +48,32 @@ class Recipe:
     keep_float: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     passes: tuple[Any, ...] = ()
+    rewrites: tuple[str, ...] = ()
+    dynamic: tuple[str, ...] = ()
+    keep_portable: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        kept = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
-        object.__setattr__(self, "keep_float", plain(tuple(kept)))
+        for name in LISTS:
+            given = getattr(self, name)
+            listed = [given] if isinstance(given, str) else given
+            object.__setattr__(self, name, plain(tuple(listed)))
         if isinstance(self.options, Mapping):
             options = {name: plain(value) for name, value in self.options.items()}
             object.__setattr__(self, "options", options)
         passes = self.passes if isinstance(self.passes, list | tuple) else [self.passes]
         object.__setattr__(self, "passes", tuple(each for each in passes if each is not None))
 
-    def keeps(self, module: str) -> bool:
-        """Whether the module of this name stays in float, as in `recipe.keeps("head.0")`."""
-        return any(inside(module, kept) for kept in self.keep_float)
+    def keeps(self, module: str, layer: str = "") -> bool:
+        """Whether a module, or one layer of it, stays in float, as in `recipe.keeps("head.0")`."""
+        return covers(self.keep_float, module, layer)
+
+    def adding(self, **more: Any) -> "Recipe":
+        """A copy with more in its lists and its options, as in `adding(keep_float=["head"])`."""
+        changed: dict[str, Any] = {"options": {**self.options, **more.pop("options", {})}}
+        for name, added in more.items():
+            listed = [added] if isinstance(added, str) else added
+            changed[name] = tuple(dict.fromkeys([*getattr(self, name), *listed]))
+        return replace(self, **changed)
 
     def named(self) -> "Recipe":
         """This recipe as a file can hold it.
@@ -67,12 +90,33 @@ class Recipe:
     @property
     def label(self) -> str:
         """A few words for a title, as in "int8, 2 modules in float"."""
-        base, kept = _name(self.base) or "unknown recipe", len(self.keep_float)
-        if not kept:
-            return base
-        if "" in self.keep_float:
-            return f"{base}, all in float"
-        return f"{base}, {kept} {'module' if kept == 1 else 'modules'} in float"
+        parts = [_name(self.base) or "unknown recipe"]
+        for name, fate in PLACES.items():
+            if places := getattr(self, name):
+                parts.append(f"{count_places(places)} {fate}")
+        if len(self.rewrites) > 1:
+            parts.append(f"{len(self.rewrites)} rewrites")
+        else:
+            parts += self.rewrites
+        return ", ".join(parts)
+
+    @property
+    def code(self) -> str:
+        """The Python that makes this recipe. Your own objects stand as names."""
+        named = self.named()
+        arguments = ["your_quantizer" if named.base == CUSTOM else repr(named.base)]
+        if named.backend == CUSTOM:
+            arguments.append("backend=your_partitioners")
+        elif named.backend not in (None, DEFAULT_BACKEND):
+            arguments.append(f"backend={named.backend!r}")
+        for name in LISTS:
+            if listed := getattr(self, name):
+                arguments.append(f"{name}={list(listed)}")
+        if self.options:
+            arguments.append(f"options={self.options}")
+        if self.passes:
+            arguments.append("passes=your_passes")
+        return f"etprof.Recipe({', '.join(arguments)})"
 
     def __repr__(self) -> str:
         arguments = [repr(self.base)]
@@ -80,6 +124,23 @@ class Recipe:
             if value and name != "base":
                 arguments.append(f"{name}={value!r}")
         return f"etprof.Recipe({', '.join(arguments)})"
+
+
+def count_places(places: tuple[str, ...]) -> str:
+    if "" in places:
+        return "all"
+    layers = sum(map(is_layer_id, places))
+    counts = {"module": len(places) - layers, "layer": layers}
+    return " and ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items() if n)
+
+
+def is_layer_id(name: str) -> bool:
+    return bool(re.search(r":\w+#\d+$", name))
+
+
+def covers(places: Iterable[str], module: str, layer: str = "") -> bool:
+    """Whether a list of modules and layer ids names this layer, or a module that holds it."""
+    return any(place == layer or inside(module, place) for place in places)
 
 
 def _name(part: object) -> str | None:

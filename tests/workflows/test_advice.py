@@ -70,8 +70,8 @@ def test_a_bfloat16_model_is_delegated_in_float32():
 def test_a_linear_too_narrow_for_8da4w_is_quantized_by_the_recipe_that_is_named():
     model, x = nn.Sequential(nn.Linear(20, 32), nn.Linear(32, 8)).eval(), randn(2, 20)
     found = finding(etprof.profile(model, x, recipe="8da4w", runs=1), "left-in-float")
-    assert "recipe='int8-dynamic'" in found["fix"]
-    assert etprof.profile(model, x, recipe="int8-dynamic").summary["quantized_macs_pct"] == 100
+    assert found["recipe"].base == "int8-dynamic"
+    assert etprof.profile(model, x, recipe=found["recipe"]).summary["quantized_macs_pct"] == 100
 
 
 def test_a_product_with_a_fixed_weight_is_quantized_once_it_is_a_linear():

@@ -152,7 +152,7 @@ def test_an_infinity_that_float_has_too_is_no_finding():
 def test_left_in_float_names_convolutions_under_a_dynamic_recipe():
     profile = convnet_profile("int8-dynamic")
     found = finding(profile, "left-in-float")
-    assert found["layer"] == "block.conv1:conv2d#0" and "recipe='int8'" in found["fix"]
+    assert found["layer"] == "block.conv1:conv2d#0" and found["recipe"].base == "int8"
     assert profile.summary["quantized_macs_pct"] < 50
     assert convnet_profile("int8").summary["quantized_macs_pct"] == 100
     assert any("changed little" in note for note in profile.notes)

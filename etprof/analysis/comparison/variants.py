@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from etprof.errors import EtprofError
-from etprof.records.recipe import Recipe
+from etprof.records.recipe import PLACES, Recipe, count_places
 
 DEFAULT = ("fp32", "int8")
 
@@ -48,10 +48,13 @@ def name_of(recipe: object) -> str:
         return type(recipe).__name__  # a quantizer
     base = "" if recipe.base is None else name_of(recipe.base)
     parts = [" on ".join(filter(None, [base, recipe.named().backend])) or "default"]
-    if len(recipe.keep_float) > 1:
-        parts.append(f"{len(recipe.keep_float)} modules in float")
-    elif recipe.keep_float:
-        parts.append(f"{recipe.keep_float[0] or 'all'} in float")
+    for field, fate in PLACES.items():
+        places = getattr(recipe, field)
+        if len(places) > 1:
+            parts.append(f"{count_places(places)} {fate}")
+        elif places:
+            parts.append(f"{places[0] or 'all'} {fate}")
+    parts += recipe.rewrites
     parts += recipe.named().passes
     parts += [f"{key}={value}" for key, value in recipe.options.items()]
     return ", ".join(parts)

@@ -1,12 +1,10 @@
 """What is wrong with a model, and what to change. A rule is a function of the evidence."""
 
-from dataclasses import asdict
-
 import pandas as pd
 
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import accuracy, fallback, npu, outputs, ranges, speed
-from etprof.analysis.findings.finding import SEVERITIES, Rule
+from etprof.analysis.findings import accuracy, fallback, npu, outputs, ranges, speed, weights
+from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
 from etprof.analysis.layers import frame
 
 # Rules whose errors explain a poor output.
@@ -20,10 +18,12 @@ CAUSES: list[Rule] = [
 ]
 RULES: list[Rule] = [
     accuracy.weak_reference,
-    ranges.left_in_float,
+    weights.left_in_float,
+    weights.float_weights,
     npu.sram_over_budget,
     npu.cpu_io_quantization,
     fallback.fallback,
+    speed.constant_work,
     speed.conversion_overhead,
     speed.slower_than_pytorch,
     speed.heating,
@@ -32,6 +32,18 @@ RULES: list[Rule] = [
 _BLANK = {
     **dict.fromkeys(["code", "severity", "layer", "module", "message", "fix"], ""),
     "cost": 0.0,
+    "recipe": None,
+}
+# Why a finding has no recipe, where it has none and its rule does not say so itself.
+_NO_RECIPE = {
+    "clipping": "the ranges come from the calibration data",
+    "conversion-overhead": "etprof knows no setting that saves these",
+    "heating": "the cause is in the device",
+    "low-accuracy": "no single change is known to mend it",
+    "noisy-timing": "the cause is in the measurement",
+    "non-finite": "etprof cannot tell which value is at fault",
+    "sram-over-budget": "the tensors' sizes come from the model",
+    "weak-reference": "the cause is in the model or its inputs",
 }
 
 
@@ -43,5 +55,14 @@ def finding_table(evidence: Evidence) -> pd.DataFrame:
     found += [finding for rule in RULES for finding in rule(evidence)]
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
     modules = dict(zip(evidence.layers["layer"], evidence.layers["module"]))
-    rows = [asdict(finding) | {"module": modules.get(finding.layer, "")} for finding in found]
+    rows = [
+        vars(finding) | {"module": modules.get(finding.layer, ""), "fix": _whole_fix(finding)}
+        for finding in found
+    ]
     return frame(rows, _BLANK)
+
+
+def _whole_fix(finding: Finding) -> str:
+    if finding.recipe or finding.code not in _NO_RECIPE:
+        return finding.fix
+    return f"{finding.fix} There is no recipe for this: {_NO_RECIPE[finding.code]}."

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from etprof import delegates
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding, recipe_code
+from etprof.analysis.findings.finding import Cure, Finding, cured, places_of
 from etprof.analysis.metrics import NEAR_ZERO
 from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
@@ -21,20 +22,35 @@ _UNSPECIFIED = {"topk", "sort", "argsort", "empty", "rand", "randn", "randint"}
 def backend_mismatch(evidence: Evidence) -> Iterator[Finding]:
     errors = {evidence.layer_of(error.call): error for error in evidence.measurement.errors}
     layers = evidence.layers
-    for row in layers[layers["backend_sqnr_db"] < _FLOAT32_DB].itertuples():
-        if not _is_miscomputed(evidence, row, errors[row.layer]):
-            continue
+    suspects = layers[layers["backend_sqnr_db"] < _FLOAT32_DB].itertuples()
+    wrong = [row for row in suspects if _is_miscomputed(evidence, row, errors[row.layer])]
+    for row in wrong:
         culprit = "The runtime" if row.backend in ("", "mixed") else row.backend
         message = (
             f"{culprit} computes {row.layer} wrongly: on the same inputs it reads "
             f"{row.backend_sqnr_db:.1f} dB against the layer's own definition. That is more than "
             "rounding or quantization explains."
         )
-        fix = f"Write this {row.op} another way, and report the bug to ExecuTorch."
-        if row.backend != PORTABLE:
-            fix += f" backend={PORTABLE!r} avoids the delegate, at a cost in speed."
+        fix, recipe = _way_round(evidence, row, wrong)
         cost = min(100 - row.backend_sqnr_db, 200)
-        yield Finding("backend-mismatch", "error", message, fix, cost, row.layer)
+        yield Finding("backend-mismatch", "error", message, fix, cost, row.layer, recipe)
+
+
+def _way_round(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
+    """One recipe takes out all the `wrong` layers, since any one that stays spoils the output."""
+    report = f"To report the bug to ExecuTorch, profile.reproducer({row.layer!r}, folder) shows it."
+    backends = set(evidence.kernels.loc[evidence.kernels["layer"] == row.layer, "backend"])
+    if any(delegates.reader_for(backend).leaves_layers_out for backend in backends - {PORTABLE}):
+        layers = [each.layer for each in wrong if each.backend != PORTABLE]
+        cure = cured(evidence, "Leave it to the portable kernels, with {}.", keep_portable=layers)
+        return cure._replace(fix=f"{cure.fix} {report}")
+    fix = f"Write this {row.op} another way, and report the bug to ExecuTorch."
+    if row.backend == PORTABLE:
+        return Cure(f"{fix} There is no recipe for this: the runtime has no other kernel for it.")
+    return Cure(
+        f"{fix} There is no recipe for this, since this delegate cannot be told to leave one "
+        f"layer out. backend={PORTABLE!r} avoids it wholly, at a cost in speed."
+    )
 
 
 def _is_miscomputed(evidence: Evidence, row: Any, error: LayerError) -> bool:
@@ -61,21 +77,24 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     first = next((row for row in evidence.layers.itertuples() if row.layer in counts), None)
     outputs = [output for output in measurement.outputs if output.metrics.get("non_finite")]
     fix = "Look there for a division by zero, an overflow, or the root or log of a rounded value."
+    recipe = None
     if first:
         layer, count = first.layer, counts[first.layer]
         where = f"{layer} is the first layer with"
         if evidence.recipe.base == "fp16":
             own = {layer, *first.fused}
-            readers = [call.module for call in measurement.calls if own.intersection(call.inputs)]
-            recipe = recipe_code(evidence, first.module, *readers)
-            fix = f"float16 ends at 65504. Rescale this layer, or use recipe={recipe}."
+            readers = [call.id for call in measurement.calls if own.intersection(call.inputs)]
+            advice = "float16 ends at 65504. Rescale this layer, or use {}."
+            kept = places_of(evidence, [first.layer, *first.fused, *readers])
+            fix, recipe = cured(evidence, advice, keep_float=kept)
     elif outputs:
         layer, count = "", int(outputs[0].metrics["non_finite"])
         where = f"The output {outputs[0].name!r} has"
     else:
         return
     message = f"{where} NaN or infinity where the float model differs: {count:,} values."
-    yield Finding("non-finite", "error" if outputs else "warning", message, fix, 300, layer)
+    severity = "error" if outputs else "warning"
+    yield Finding("non-finite", severity, message, fix, 300, layer, recipe)
 
 
 def weak_reference(evidence: Evidence) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ A profile shows where a kernel ran. It shows why only where the partitioner logg
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -12,15 +13,17 @@ from etprof.analysis import operators
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import (
     WORTH_PCT,
+    Cure,
     Finding,
     costliest,
+    cured,
     name_layers,
     run_name,
     share_of_run,
     time_severity,
 )
 from etprof.records.program import PORTABLE
-from etprof.records.recipe import DEFAULT_BACKEND
+from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS, covers
 
 _MOST = 3
 _KERNELS = 4  # named in one finding
@@ -56,23 +59,29 @@ def _nothing_delegated(evidence: Evidence) -> Finding:
     backend = evidence.measurement.recipe.backend
     message = "Nothing is delegated: every operator runs on the runtime's own kernels."
     if backend in (None, PORTABLE):
-        return Finding("fallback", "warning", message, _delegating(), 100)
+        fix, recipe = _delegating(evidence)
+        return Finding("fallback", "warning", message, fix, 100, recipe=recipe)
 
     message += f" It was lowered with backend={backend!r}."
     if reason := next(iter(evidence.measurement.links.refusals.values()), None):
         message += f" The partitioner's first reason: {reason.rstrip('.')}."
-    fix = "etprof knows no cure."
+    fix = "etprof knows no cure: it cannot tell what the partitioner would take."
     if dtypes := {call.dtype for call in evidence.calls.values()} & {"bfloat16", "float64"}:
-        fix = f"The model computes in {min(dtypes)}. Profile model.float(), with float32 inputs."
+        fix = (
+            f"The model computes in {min(dtypes)}. Profile model.float(), with float32 inputs. "
+            "There is no recipe for this: the cause is in the model."
+        )
     return Finding("fallback", "warning", message, fix, 100)
 
 
-def _delegating() -> str:
+def _delegating(evidence: Evidence) -> Cure:
     reader = delegates.reader_for(DEFAULT_BACKEND)
-    return (
+    fix = (
         f"Lower it with {reader.title}: etprof.profile(model, args, backend={DEFAULT_BACKEND!r}) "
         f"does. {reader.lowering_advice}"
     )
+    recipe = evidence.recipe
+    return Cure(fix, replace(recipe, base=recipe.base or "fp32", backend=DEFAULT_BACKEND))
 
 
 def _outside_kernels(evidence: Evidence) -> pd.DataFrame:
@@ -82,6 +91,7 @@ def _outside_kernels(evidence: Evidence) -> pd.DataFrame:
     kernels["time"] = kernels[f"et_{evidence.unit}"]
     kernels["runs"] = kernels["name"].map(_kernel_op).astype(str)
     outside = (kernels["backend"] == PORTABLE) & (kernels["kind"] != "overhead")
+    outside &= ~kernels["layer"].isin(evidence.constant_layers["layer"])  # they have a finding
     return kernels[outside & ~kernels["runs"].str.startswith(_FAST)]
 
 
@@ -103,7 +113,8 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
     message += "." if names == op else f", in {names}."
     if reason := _stated_reason(evidence, worst["layer"]):
         message += f" The partitioner's reason: {reason}."
-    return Finding("fallback", severity, message, cure(evidence, worst["layer"]), share, layer)
+    fix, recipe = cure(evidence, worst["layer"])
+    return Finding("fallback", severity, message, fix, share, layer, recipe)
 
 
 def _stated_reason(evidence: Evidence, layer: str) -> str:
@@ -112,27 +123,45 @@ def _stated_reason(evidence: Evidence, layer: str) -> str:
     return next((refusals[call].rstrip(".") for call in calls if call in refusals), "")
 
 
-def cure(evidence: Evidence, layer: str) -> str:
+def cure(evidence: Evidence, layer: str) -> Cure:
     """What to do about a layer's time outside the delegate, or that etprof knows of nothing."""
-    row = evidence.layers.set_index("layer").loc[layer]
+    row, recipe = evidence.layers.set_index("layer").loc[layer], evidence.measurement.recipe
+    rewritable = evidence.measurement.rewritable
+    rewrite = (rewritable or {}).get(layer, "")
+    if rewrite in recipe.rewrites:
+        rewrite = ""
+    if rewrite == FOLD_CONSTANTS:
+        advice = "Compute it once, when the program is built: {}."
+        return cured(evidence, advice, rewrites=[rewrite])
     if layer in evidence.calls and evidence.calls[layer].constant:
-        return "No input reaches this layer. Compute its result once, and keep it in a buffer."
+        return Cure(
+            "No input reaches this layer. Compute its result once, and keep it in a buffer. There "
+            f"is no recipe for this: the rewrite {FOLD_CONSTANTS} is not known to reach it."
+        )
     if row["op"].startswith(_FAST):
-        return "Leave it: this is ExecuTorch's own fast kernel."
-    if evidence.summary["estimated"] and evidence.recipe.keeps(row["module"]):
-        return "The NPU takes only integers. To move it there, take it out of keep_float."
+        return Cure("Leave it: this is ExecuTorch's own fast kernel.")
+    if evidence.summary["estimated"] and recipe.keeps(row["module"], layer):
+        return Cure("The NPU takes only integers. To move it there, take it out of keep_float.")
+    if covers(recipe.keep_portable, row["module"], layer):
+        return Cure("The recipe's keep_portable leaves it there on purpose.")
     backends = set(evidence.kernels["backend"]) - {PORTABLE}
-    built_for = evidence.measurement.recipe.backend
-    if not backends and built_for in (None, PORTABLE):
-        return f"Nothing is delegated, so it may have had no partitioner. {_delegating()}"
-    for backend in sorted(backends) or [built_for]:
-        if known := delegates.reader_for(backend).fallback_cures.get(row["op"]):
-            return known
+    if not backends and recipe.backend in (None, PORTABLE):
+        fix, delegated = _delegating(evidence)
+        return Cure(f"Nothing is delegated, so it may have had no partitioner. {fix}", delegated)
+
+    for reader in map(delegates.reader_for, sorted(backends) or [recipe.backend]):
+        if rewrite in reader.rewrites:
+            return cured(evidence, reader.rewrites[rewrite] + " Use {}.", rewrites=[rewrite])
+        # Of a program that etprof built, it would know if a rewrite reached the layer.
+        if row["op"] in reader.fallback_cures and rewritable is None:
+            known = reader.fallback_cures[row["op"]]
+            advice = f"{reader.rewrites[known]} Profile the model itself, with {{}}."
+            return cured(evidence, advice, rewrites=[known])
     if row["backend"] == "mixed":
-        return f"etprof knows no cure. The rest of this {row['op']} is delegated already."
+        return Cure(f"etprof knows no cure. The rest of this {row['op']} is delegated already.")
     if _stated_reason(evidence, layer):
-        return "etprof knows no cure, but to change what the partitioner's reason names."
-    return f"etprof knows no cure for this {row['op']}."
+        return Cure("etprof knows no cure, but to change what the partitioner's reason names.")
+    return Cure(f"etprof knows no cure: none of its rewrites changes this {row['op']}.")
 
 
 def _kernel_op(name: str) -> str:

@@ -1,12 +1,13 @@
 """What a rule finds, and the parts that rules build their findings from."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from etprof.analysis.evidence import Evidence
-from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND
+from etprof.records.recipe import Recipe
 
 SEVERITIES = ("error", "warning", "info")
 WORTH_PCT, _LARGE_PCT = 5, 15  # of the traced run
@@ -20,6 +21,12 @@ class Finding:
     fix: str
     cost: float = 0.0  # the percentage of run time, or the decibels, that it costs
     layer: str = ""  # "" for a finding about the whole model
+    recipe: Recipe | None = None  # the profile's own, with the fix applied
+
+
+class Cure(NamedTuple):
+    fix: str
+    recipe: Recipe | None = None
 
 
 Rule = Callable[[Evidence], Iterable[Finding]]
@@ -49,23 +56,27 @@ def name_layers(layers: pd.Series, op: str) -> str:
 
 def tune_code(evidence: Evidence) -> str:
     """The call that tunes the profile's recipe."""
-    recipe = recipe_code(evidence)
+    recipe = evidence.recipe.code
     if recipe == "etprof.Recipe('int8')":  # the default
         return "etprof.tune(model, args, calibration=data)"
     return f"etprof.tune(model, args, calibration=data, recipe={recipe})"
 
 
-def recipe_code(evidence: Evidence, *modules: str, base: str = "", **options: object) -> str:
-    """The code for the profile's recipe, with `modules` kept in float and the rest set too."""
-    recipe = evidence.measurement.recipe
-    chosen = base or recipe.base
-    arguments = ["your_quantizer" if chosen == CUSTOM else repr(chosen)]
-    if recipe.backend not in (None, DEFAULT_BACKEND, CUSTOM):
-        arguments.append(f"backend={recipe.backend!r}")
-    if kept := list(dict.fromkeys([*recipe.keep_float, *modules])):
-        arguments.append(f"keep_float={kept}")
-    if options := {**recipe.options, **options}:
-        arguments.append(f"options={options}")
-    if recipe.passes:
-        arguments.append("passes=your_passes")
-    return f"etprof.Recipe({', '.join(arguments)})"
+def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
+    """The profile's recipe with another base, or with `more` added, in the `{}` of `advice`."""
+    recipe = evidence.recipe.adding(**more)
+    if base or recipe.base is None:
+        recipe = replace(recipe, base=base or "fp32", dynamic=())
+    before, _, after = advice.rpartition("{}")
+    return Cure(f"{before}recipe={recipe.code}{after}", recipe)
+
+
+def places_of(evidence: Evidence, calls: Iterable[str]) -> list[str]:
+    """How a recipe names these calls: by module, unless that would take in other modules too."""
+    modules = {call.module for call in evidence.calls.values()}
+    places = []
+    for call in calls:
+        module = evidence.calls[call].module
+        is_leaf = module and not any(other.startswith(f"{module}.") for other in modules)
+        places.append(module if is_leaf else call)
+    return places

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from etprof.analysis import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding, recipe_code, tune_code
+from etprof.analysis.findings.finding import Cure, Finding, cured, places_of, tune_code
 from etprof.records.program import PORTABLE
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
@@ -32,23 +32,26 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
     culprit = quality.steepest(layers) or quality.noisiest(layers)
     cost = min(quality.POOR_DB - weakest.sqnr_db, 200)
     layer = culprit.layer if culprit else ""
-    yield Finding("low-accuracy", severity, message, _next_step(evidence), cost, layer)
+    fix, recipe = _next_step(evidence)
+    yield Finding("low-accuracy", severity, message, fix, cost, layer, recipe)
 
 
-def _next_step(evidence: Evidence) -> str:
+def _next_step(evidence: Evidence) -> Cure:
     """What to build next, to find the cause or to go round it."""
     recipe = evidence.measurement.recipe
     if draws := [call.id for call in evidence.calls.values() if call.op.startswith(_RANDOM)]:
-        return f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
+        return Cure(
+            f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
+        )
     if recipe.base == "8da4w":
-        return f"Try 8-bit weights: recipe={recipe_code(evidence, base='int8-dynamic')}."
+        return cured(evidence, "Try 8-bit weights: {}.", base="int8-dynamic")
     if recipe.base == "fp16":
         named = quality.noisiest(evidence.layers), quality.steepest(evidence.layers)
-        if modules := [row.module for row in named if row]:
-            return f"Keep those layers in float32: recipe={recipe_code(evidence, *modules)}."
-        return "Use recipe='fp32'."
+        if kept := places_of(evidence, [row.layer for row in named if row]):
+            return cured(evidence, "Keep those layers in float32: {}.", keep_float=kept)
+        return cured(evidence, "Use {}.", base="fp32")
     if recipe.base is None:
-        return (
+        return Cure(
             "Check that the program was made from this very model, with the same weights. If it "
             "was, pass etrecord=, its ETRecord, to find the layer."
         )
@@ -61,18 +64,18 @@ def _next_step(evidence: Evidence) -> str:
             f"Try etprof.profile(model, args, backend={PORTABLE!r}). If that is right, lowering to "
             "the delegate is at fault: report it to ExecuTorch."
         )
-    return (
+    return Cure(
         f"{step} If the model was quantized beforehand, try its float original with "
         "recipe='int8-dynamic'."
     )
 
 
-def _after_quantizing(evidence: Evidence) -> str:
+def _after_quantizing(evidence: Evidence) -> Cure:
     search = f"{tune_code(evidence)} finds the modules to keep in float."
     macs = evidence.layers.groupby("op")["macs"].sum()
     mostly_linear = macs.get("linear", 0) > macs.sum() / 2
     is_static = evidence.recipe.base != "int8-dynamic"
     if is_static and mostly_linear and not evidence.summary["estimated"]:
-        recipe = recipe_code(evidence, base="int8-dynamic")
-        return f"Try scales that follow each input: recipe={recipe}. Or {search}"
-    return search
+        cure = cured(evidence, "Try scales that follow each input: {}.", base="int8-dynamic")
+        return cure._replace(fix=f"{cure.fix} Or {search}")
+    return Cure(search)

@@ -1,4 +1,4 @@
-"""Findings about what quantization did, and did not do."""
+"""Findings about the ranges that static quantization chose."""
 
 import math
 from collections.abc import Iterator
@@ -8,14 +8,13 @@ import numpy as np
 
 from etprof.analysis import operators, quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding, costliest, recipe_code, tune_code
+from etprof.analysis.findings.finding import Cure, Finding, costliest, cured, places_of, tune_code
 from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits
 _STARVED_DB = 30
 _OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
-_HEAVY_PCT = 10
 _MOST = 4  # findings of one code
 
 TensorRow = Any  # of `Evidence.quantization`, as `itertuples` gives it
@@ -77,26 +76,40 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
         )
         if others:
             message += f" That starves {count(len(others), 'more tensor')}."
-        fix = _unsharing(evidence, join, wide, sharing)
+        fix, recipe = _unsharing(evidence, join, wide, sharing)
         severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
         cost = 20 * math.log10(ratio)
-        found.append(Finding("shared-observer", severity, message, fix, cost, row.layer))
+        found.append(Finding("shared-observer", severity, message, fix, cost, row.layer, recipe))
     return costliest(found, _MOST)
 
 
-def _unsharing(evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]) -> str:
-    """The quantizers have a cat's inputs share their scale, and offer no way to part them."""
+def _unsharing(evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]) -> Cure:
+    """The quantizers have a cat's inputs share their scale, unless the cat stays in float."""
     rescale = f"scale the values of {wide.tensor} down so that the ranges match"
     if _op(join) not in operators.JOINS:
-        return f"In the quantizer, give each input of {join} an observer of its own; or {rescale}."
+        return Cure(
+            f"In the quantizer, give each input of {join} an observer of its own; or {rescale}. "
+            "There is no recipe for this: it is the quantizer that makes them share."
+        )
     readings = quality.readings(evidence.measurement.outputs)
     parts = {evidence.attribution.row(reading.part) for reading in readings if reading.part}
     if parts.intersection(row.layer for row in sharing):
-        return f"Return the inputs of {join} as separate outputs, and join them outside the model."
-    return (
-        f"In the model, {rescale}, and scale up the weights that read them. Or "
-        f"{tune_code(evidence)} finds the modules to keep in float."
-    )
+        other = f"return the inputs of {join} as separate outputs, and join them outside the model"
+    else:
+        other = f"{rescale} in the model, and scale up the weights that read them"
+    kept = places_of(evidence, _joined_readers(sharing))
+    advice = "Keep the join, and any layer that reads it, in float: {}."
+    cure = cured(evidence, advice, keep_float=kept)
+    return cure._replace(fix=f"{cure.fix} Or {other}.")
+
+
+def _joined_readers(sharing: list[TensorRow]) -> list[str]:
+    """The joins, and the layers that would round a joined tensor to one scale again."""
+    found = [join for row in sharing for join in row.joins if _op(join) in operators.JOINS]
+    for row in sharing:  # in graph order
+        if row.layer in found:
+            found += row.readers
+    return list(dict.fromkeys(found))
 
 
 def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
@@ -112,12 +125,15 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
     )
     if len(lost) > 1:
         message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
-    fix = f"{tune_code(evidence)} finds the modules to keep in float."
-    if not evidence.summary["estimated"]:  # an NPU has no dynamic scales
-        recipe = recipe_code(evidence, base="int8-dynamic")
-        fix = f"Use recipe={recipe}, which leaves masks in float. Or {fix}"
+    search = f"{tune_code(evidence)} finds the modules to keep in float."
+    if evidence.summary["estimated"]:
+        fix, recipe = f"{search} There is no recipe for this: an NPU has no dynamic scales.", None
+    else:
+        fix, recipe = cured(evidence, "Use {}, which leaves masks in float.", base="int8-dynamic")
+        fix += f" Or {search}"
     cost = quality.ROUNDING_DB - max(row.sqnr_db, 0)
-    yield Finding("quantized-mask", _severity(evidence, True), message, fix, cost, row.layer)
+    severity = _severity(evidence, True)
+    yield Finding("quantized-mask", severity, message, fix, cost, row.layer, recipe)
 
 
 def outlier_range(evidence: Evidence) -> list[Finding]:
@@ -138,16 +154,12 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
             f"about {row.bulk:.3g}. They set the range for all: a typical channel reads "
             f"{row.bulk_sqnr_db:.1f} dB{after}."
         )
-        fix = f"{tune_code(evidence)} finds the modules to keep in float."
-        modules = [evidence.calls[each].module for each in (row.layer, *row.readers) if each]
-        if modules and all(modules):  # to keep the root in float is to keep everything
-            fix = (
-                "Keep both sides of this tensor in float, with "
-                f"recipe={recipe_code(evidence, *modules)}; or let etprof.tune choose."
-            )
+        advice = "Keep both sides of this tensor in float, with {}; or let etprof.tune choose."
+        kept = places_of(evidence, filter(None, (row.layer, *row.readers)))
+        fix, recipe = cured(evidence, advice, keep_float=kept)
         severity = _severity(evidence, drop > _LARGE_DROP_DB)
         cost = max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0)
-        found.append(Finding("outlier-range", severity, message, fix, cost, row.layer))
+        found.append(Finding("outlier-range", severity, message, fix, cost, row.layer, recipe))
     return costliest(found, _MOST)
 
 
@@ -173,36 +185,3 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
     )
     severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
     yield Finding("clipping", severity, message, fix, row.loss, row.layer)
-
-
-def left_in_float(evidence: Evidence) -> Iterator[Finding]:
-    recipe = evidence.measurement.recipe
-    heavy = evidence.layers[evidence.layers["precision"] != ""]
-    if recipe.base in (None, "fp32", "fp16") or not heavy["macs"].sum():
-        return
-    on_purpose = heavy["module"].map(recipe.keeps).astype(bool)
-    for op, rows in heavy[(heavy["precision"] != "quantized") & ~on_purpose].groupby("op"):
-        share = 100 * rows["macs"].sum() / heavy["macs"].sum()
-        if share < _HEAVY_PCT:
-            continue
-        layers = count(len(rows), f"{op} layer")
-        message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
-        heaviest = rows.sort_values("macs")["layer"].iloc[-1]
-        yield Finding(
-            "left-in-float", "warning", message, _covering(recipe.base, op), share, heaviest
-        )
-
-
-def _covering(base: str, op: str) -> str:
-    """How to have an operator quantized that the recipe `base` left in float."""
-    if op in ("conv1d", "conv2d") and base in ("int8-dynamic", "8da4w"):
-        return f"{base} is meant for Linears. Use recipe='int8', which quantizes convolutions too."
-    if op == "linear" and base == "8da4w":
-        return (
-            "8da4w takes only a Linear whose input width is a multiple of the option group_size. "
-            "Use recipe='int8-dynamic', which takes any."
-        )
-    return (
-        "The quantizer gave no reason. If the layer multiplies by a fixed weight, write it as an "
-        "nn.Linear or an nn.Conv2d with a plain parameter."
-    )

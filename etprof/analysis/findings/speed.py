@@ -10,10 +10,11 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import (
     WORTH_PCT,
+    Cure,
     Finding,
     costliest,
+    cured,
     name_layers,
-    recipe_code,
     run_name,
     share_of_run,
     time_severity,
@@ -47,11 +48,12 @@ def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
         )
         if near := times.groupby(rows["near"]).sum().idxmax():
             message += f" The costliest are at {near}."
-        fix = advise(evidence, rows["near"])
-        yield Finding("conversion-overhead", time_severity(share), message, fix, share, near)
+        fix, recipe = advise(evidence, rows["near"])
+        severity = time_severity(share)
+        yield Finding("conversion-overhead", severity, message, fix, share, near, recipe)
 
 
-def _fewer_transposes(evidence: Evidence, near: pd.Series) -> str:
+def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
     fix = (
         "Convolutions and pooling run channels-last, so each change to the usual layout and back "
         "costs a transpose. Avoid reshapes, and operators outside the delegate, between them."
@@ -59,15 +61,33 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> str:
     calls, recipe = evidence.calls, evidence.measurement.recipe
     at_input = any(layer in calls and not calls[layer].inputs for layer in near)
     if at_input and recipe.base and not recipe.options.get("channels_last"):
-        fix += f" To save the input's, use recipe={recipe_code(evidence, channels_last=True)}."
-    return fix
+        advice = fix + " To save the input's, use {}."
+        return cured(evidence, advice, options={"channels_last": True})
+    return Cure(fix)
 
 
-def _fewer_conversions(evidence: Evidence, near: pd.Series) -> str:
-    return (
+def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
+    return Cure(
         "Each change of number format between layers costs one. See whether the recipe pays: "
-        f"etprof.compare(model, args, recipes=['fp32', {recipe_code(evidence)}])."
+        f"etprof.compare(model, args, recipes=['fp32', {evidence.recipe.code}])."
     )
+
+
+def constant_work(evidence: Evidence) -> Iterator[Finding]:
+    rows = evidence.constant_layers
+    times = rows[f"et_{evidence.unit}"]
+    share = share_of_run(evidence, times)
+    if share < WORTH_PCT:
+        return
+    worst = rows["layer"][times.idxmax()]
+    message = f"No input reaches {worst}, yet it is computed on every run."
+    if len(rows) > 1:
+        message += f" With {count(len(rows) - 1, 'more such layer')}, it"
+    else:
+        message += " It"
+    message += f" takes {share:.0f}% of {run_name(evidence)}."
+    fix, recipe = fallback.cure(evidence, worst)
+    yield Finding("constant-work", time_severity(share), message, fix, share, worst, recipe)
 
 
 def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
@@ -89,12 +109,17 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
             f"{name_layers(rows['layer'], op)} took {rows['et_ms'].sum():.3g} ms on ExecuTorch "
             f"and {rows['torch_ms'].sum():.3g} ms in PyTorch, a loss of {share:.0f}% of the run."
         )
-        fix = "Time it on the device before you change it: each CPU gets other kernels."
+        cure = Cure(
+            "Time it on the device before you change it: each CPU gets other kernels. There is no "
+            "recipe for this: the time is in the delegate's own kernels."
+        )
         if worst["fallback_ms"] > worst["et_ms"] / 2:
             message += " Most of that time is outside the delegate."
-            fix = fallback.cure(evidence, worst["layer"])
-        severity = time_severity(share)
-        found.append(Finding("slower-than-pytorch", severity, message, fix, share, worst["layer"]))
+            cure = fallback.cure(evidence, worst["layer"])
+        severity, layer = time_severity(share), worst["layer"]
+        found.append(
+            Finding("slower-than-pytorch", severity, message, cure.fix, share, layer, cure.recipe)
+        )
     return costliest(found, _MOST)
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from etprof.capture.devices.session import Runnable, Runner
+from etprof.errors import EtprofError
 from etprof.records.measurement import Measurement
 
 
@@ -30,6 +31,11 @@ class Backend:
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
         raise NotImplementedError
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        """`partitioner`, or a copy, that does not take the nodes for which `kept` is true."""
+        cause = f"keep_portable cannot make a {type(partitioner).__name__} leave a layer out"
+        raise EtprofError("Lowering", cause, "exclude the layer in a partitioner of your own")
 
     def take_shortcuts(self) -> AbstractContextManager[None]:
         """Around a lowering: skip work that cannot change the result."""

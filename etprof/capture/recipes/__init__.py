@@ -12,23 +12,23 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from etprof.capture import backends
+from etprof.capture import backends, rewrites
 from etprof.capture.backends.backend import Backend
-from etprof.capture.recipes import fp16, int4, pt2e
+from etprof.capture.recipes import embeddings, fp16, int4, pt2e
 from etprof.capture.recipes.blueprint import Blueprint
 from etprof.capture.recipes.pt2e import calibrated, calibrates, quantizer_of
 from etprof.errors import EtprofError, stage
-from etprof.records.recipe import DEFAULT_BACKEND, Recipe, inside
+from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
 
 __all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
 
 RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
-    "fp32": lambda blueprint: blueprint.subject.program,
+    "fp32": Blueprint.unquantized,
     "fp16": fp16.apply,
     **dict.fromkeys(pt2e.SCHEMES, pt2e.apply),
     "8da4w": int4.apply,
 }
-_OPTIONS = ("channels_last", "group_size")  # a backend adds its own
+_OPTIONS = ("channels_last", "group_size", embeddings.OPTION)  # a backend adds its own
 _STAGE = "Choosing the recipe"
 
 
@@ -51,8 +51,23 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
             raise EtprofError(
                 _STAGE, f"there is no option {name!r}", f"one of {', '.join(options)}"
             )
+    recipe = replace(recipe, base=base)
     _check_passes(recipe)
-    return replace(recipe, base=base), builder
+    _check_refinements(recipe)
+    return recipe, builder
+
+
+def _check_refinements(recipe: Recipe) -> None:
+    for name in recipe.rewrites:
+        if not isinstance(name, str) or name not in rewrites.REWRITES:
+            advice = f"one of {', '.join(rewrites.REWRITES)}; a pass of your own goes in passes="
+            raise EtprofError(_STAGE, f"there is no rewrite {name!r}", advice)
+    bits = recipe.options.get(embeddings.OPTION)
+    if bits is not None and bits not in embeddings.BITS:
+        raise EtprofError(_STAGE, f"{embeddings.OPTION} is {bits!r}", "8 or 4")
+    if recipe.dynamic and not calibrates(recipe):
+        cause = f"dynamic= refines a static recipe, and {recipe.base} is not one"
+        raise EtprofError(_STAGE, cause, "'int8' as the base, or leave dynamic= out")
 
 
 def _check_passes(recipe: Recipe) -> None:
@@ -74,18 +89,16 @@ def _flatten(recipe: Any) -> Recipe:
     inner = recipe.base
     if not isinstance(inner, Recipe):
         return recipe
-    return Recipe(
-        inner.base,
-        inner.backend if recipe.backend is None else recipe.backend,
-        inner.keep_float + recipe.keep_float,
-        {**inner.options, **recipe.options},
-        inner.passes + recipe.passes,
-    )
+    backend = inner.backend if recipe.backend is None else recipe.backend
+    lists = {name: getattr(recipe, name) for name in LISTS}
+    joined = inner.adding(options=recipe.options, **lists)
+    return replace(joined, backend=backend, passes=inner.passes + recipe.passes)
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
     """The graph that the blueprint's recipe describes, ready to lower."""
-    _check_kept_modules(blueprint)
+    for field in PLACES:
+        _check_places(blueprint, field)
     base = blueprint.recipe.base
     transform = RECIPES[base] if isinstance(base, str) else pt2e.apply
     advice = (
@@ -96,13 +109,24 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
         return transform(blueprint)
 
 
-def _check_kept_modules(blueprint: Blueprint) -> None:
+def _check_places(blueprint: Blueprint, field: str) -> None:
     subject = blueprint.subject
     modules = {node.module for node in subject.nodes}
     modules.update(dict(subject.model.named_modules(remove_duplicate=False)))
-    for kept in blueprint.recipe.keep_float:
-        if not any(inside(module, kept) for module in modules):
-            close = difflib.get_close_matches(kept, modules)
-            advice = f"one of {', '.join(close)}" if close else "a name from model.named_modules()"
-            cause = f"keep_float names {kept!r}, and the model has no such module"
-            raise EtprofError(_STAGE, cause, advice)
+    for place in getattr(blueprint.recipe, field):
+        if not isinstance(place, str):
+            cause = f"{field} has a {type(place).__name__}, and not a name"
+            raise EtprofError(_STAGE, cause, "a name from model.named_modules(), or a layer's id")
+        if any(inside(module, place) for module in modules):
+            continue
+        kind, known, advice = "module", modules, "a name from model.named_modules()"
+        if is_layer_id(place):
+            kind, known = "layer", set(blueprint.layer_ids.values())
+            advice = "an id from the `layer` column of a profile's `layers`"
+        if place in known:
+            continue
+        if close := difflib.get_close_matches(place, known):
+            advice = f"one of {', '.join(close)}"
+        raise EtprofError(
+            _STAGE, f"{field} names {place!r}, and the model has no such {kind}", advice
+        )

@@ -1,16 +1,20 @@
 """Everything that one build is made from."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etprof.capture import graph
+from etprof.analysis import calls
+from etprof.capture import graph, rewrites
 from etprof.capture.backends.backend import Backend
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
-from etprof.records.recipe import Recipe
+from etprof.capture.recipes import embeddings
+from etprof.records.recipe import Recipe, covers
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,46 @@ class Blueprint:
         return self.reference if self.reference and self.is_tied else self.subject
 
     def module(self) -> GraphModule:
-        """A copy of the float graph for a recipe to change. It shares the model's weights."""
-        return self.subject.program.module(check_guards=False)
+        """A copy of the float graph for a recipe to change, with its rewrites and embeddings done.
+
+        It shares the model's weights.
+        """
+        module = self.subject.program.module(check_guards=False)
+        if bits := self.recipe.options.get(embeddings.OPTION):
+            embeddings.quantize([node for node in module.graph.nodes if not self.kept(node)], bits)
+        if self.changes_graph:
+            rewrites.apply(module, self.recipe.rewrites)
+        return module
+
+    @property
+    def changes_graph(self) -> bool:
+        """Whether `module` gives another graph than the model's."""
+        return bool(self.recipe.rewrites or self.recipe.options.get(embeddings.OPTION))
+
+    def unquantized(self) -> ExportedProgram:
+        """The graph with no recipe's number format applied."""
+        return self.export(self.module()) if self.changes_graph else self.subject.program
+
+    @cached_property
+    def layer_ids(self) -> dict[str, str]:
+        """The id of each call, by the name of its provenance."""
+        return {call.node: call.id for call in calls.calls_of(self.source.nodes)}
+
+    def names(self, places: Collection[str], node: Node) -> bool:
+        """Whether one of a recipe's lists of modules and layers names this node."""
+        layer = self.layer_ids.get(graph.provenance(node).name, "") if places else ""
+        return covers(places, graph.module_of(node), layer)
 
     def kept(self, node: Node) -> bool:
         """Whether the recipe keeps this node in float."""
-        return self.recipe.keeps(graph.module_of(node))
+        return self.names(self.recipe.keep_float, node)
+
+    def partitioners(self) -> list[Any]:
+        partitioners = self.backend.partitioners()
+        if not self.recipe.keep_portable:
+            return partitioners
+        is_kept = partial(self.names, self.recipe.keep_portable)
+        return [self.backend.keep_portable(each, is_kept) for each in partitioners]
 
     def export(self, module: GraphModule) -> ExportedProgram:
         """Export the changed graph, for the same inputs as the float one."""

@@ -1,6 +1,7 @@
 """PT2E quantization: the backend's quantizer or the user's, calibrated and then converted."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,9 +53,26 @@ def quantizer_of(blueprint: Blueprint) -> Any | None:
         quantizer = blueprint.backend.quantizer(scheme.per_channel, scheme.dynamic)
     else:
         return None
+    if blueprint.recipe.dynamic:
+        return _mix(blueprint, quantizer)
     if blueprint.recipe.keep_float:
         return blueprint.backend.keep_float(quantizer, blueprint.kept)
     return quantizer
+
+
+def _mix(blueprint: Blueprint, static: Any) -> Any:
+    """`static`, but for what the recipe lists as dynamic. `keep_float` outranks both."""
+    from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+    backend, kept = blueprint.backend, blueprint.kept
+    is_dynamic = partial(blueprint.names, blueprint.recipe.dynamic)
+    dynamic = backend.quantizer(per_channel=True, dynamic=True)
+    return ComposableQuantizer(
+        [
+            backend.keep_float(static, lambda node: kept(node) or is_dynamic(node)),
+            backend.keep_float(dynamic, lambda node: kept(node) or not is_dynamic(node)),
+        ]
+    )
 
 
 def calibrated(blueprint: Blueprint) -> GraphModule:
@@ -79,5 +97,5 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
     if is_done(blueprint):
-        return blueprint.subject.program
+        return blueprint.unquantized()
     return blueprint.export(convert_pt2e(calibrated(blueprint)))

@@ -1,5 +1,6 @@
 """XNNPACK, whose blob is a graph, and whose events are that graph's kernels."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,7 +24,9 @@ class XnnpackReader(DelegateReader):
     makes_up_starts = True
     edge_ops = names.EDGE_OPS
     lowering_advice = advice.LOWERING
+    rewrites = advice.REWRITES
     fallback_cures = advice.FALLBACK_CURES
+    leaves_layers_out = True
 
     read_blob = staticmethod(read_blob)
     node_calls = staticmethod(owners.node_calls)
@@ -60,6 +63,11 @@ class XnnpackReader(DelegateReader):
 
     def fits(self, events: Sequence[str], instruction: Instruction) -> bool:
         return order.fits(events, instruction.nodes)
+
+    def failed_handle(self, message: str) -> int | None:
+        """XNNCompiler.cpp numbers the node that it could not define by its debug handle."""
+        found = re.search(r"Failed to create .*?[Nn]ode (\d+)", message)
+        return int(found[1]) if found else None
 
     def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
         convolves = any(call.op.startswith("conv") and call.precision for call in calls)

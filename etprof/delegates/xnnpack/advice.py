@@ -3,14 +3,20 @@
 LOWERING = (
     "In your own export, pass partitioner=[XnnpackPartitioner()] to to_edge_transform_and_lower."
 )
+REWRITES = {
+    "plain-attention": (
+        "ExecuTorch guards attention's softmax against a wholly masked row, on slow kernels. As "
+        "matmul and softmax alone it is delegated, and differs only on such a row."
+    ),
+    "pooled-mean": "XNNPACK takes a mean only over the last two of four axes, with keepdim=True.",
+    "last-axis-softmax": "XNNPACK takes a softmax over the last axis only.",
+    "batched-matmul": "A matmul first expands its operands outside the delegate; bmm does not.",
+    "broadcast-upsample": "XNNPACK has no nearest upsampling, but takes a product with ones.",
+    "multiplied-power": "XNNPACK takes no power but the square, and takes repeated products.",
+    "plain-views": "XNNPACK takes this as a slice or a view, though not as it is written.",
+}
 FALLBACK_CURES = {
-    "scaled_dot_product_attention": (
-        "Write the attention out as matmul and softmax. Load a transformers model with "
-        "attn_implementation='eager'; call an nn.MultiheadAttention with need_weights=True."
-    ),
-    "softmax": "XNNPACK takes a softmax over the last axis only. Transpose before and after it.",
-    "mean": (
-        "XNNPACK takes a mean over the last two of four axes, with keepdim=True. Reshape to that "
-        "and back."
-    ),
+    "scaled_dot_product_attention": "plain-attention",
+    "softmax": "last-axis-softmax",
+    "mean": "pooled-mean",
 }

@@ -40,6 +40,15 @@ class GivenPartitioners(Backend):
         changed.annotate = lambda module: annotate(_mark_joins_done(module, kept))
         return changed
 
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        """XNNPACK's partitioner has one config for each operator, which says what it takes."""
+        if not hasattr(partitioner, "target_partitioner_configs"):
+            return super().keep_portable(partitioner, kept)
+        configs = partitioner.target_partitioner_configs
+        changed = copy.copy(partitioner)
+        changed.target_partitioner_configs = {op: _refusing(configs[op], kept) for op in configs}
+        return changed
+
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
         """The reasons are only logged, at a level that also writes graphs to the working folder."""
@@ -69,13 +78,23 @@ class Xnnpack(GivenPartitioners):
         return shortcuts.take()
 
 
+def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:
+    def check_constraints(node: Any, program: Any) -> bool:
+        is_kept = kept(node) and not graph.converts(node)
+        return not is_kept and config.check_constraints(node, program)
+
+    changed = copy.copy(config)
+    changed.check_constraints = check_constraints
+    return changed
+
+
 def _mark_joins_done(module: Any, kept: Callable[[Any], bool]) -> Any:
     """executorch 1.5 quantizes a `cat` whatever the filter says, unless it is annotated already."""
     from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
     for node in module.graph.nodes:
         if graph.op(node) == "cat" and kept(node):
-            node.meta["quantization_annotation"] = QuantizationAnnotation(_annotated=True)
+            node.meta.setdefault("quantization_annotation", QuantizationAnnotation(_annotated=True))
     return module
 
 

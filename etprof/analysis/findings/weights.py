@@ -1,0 +1,81 @@
+"""Findings about weights that a quantizing recipe left in float."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.finding import Cure, Finding, cured
+from etprof.analysis.words import count
+
+_HEAVY_PCT = 10  # of the MACs
+_BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
+
+
+def _unasked(evidence: Evidence) -> pd.DataFrame:
+    """The layers with float weights that the recipe does not keep on purpose."""
+    recipe, layers = evidence.measurement.recipe, evidence.layers
+    if recipe.base in (None, "fp32", "fp16"):
+        return layers.iloc[:0]
+    kernels = evidence.kernels
+    lookups = kernels.loc[kernels["name"].str.contains(r"embedding(?:\.out)?$"), "layer"]
+    is_float = ~layers["precision"].isin(["", "quantized"]) | layers["layer"].isin(lookups)
+    is_kept = pd.Series(map(recipe.keeps, layers["module"], layers["layer"]), dtype=bool)
+    return layers[is_float & ~is_kept]
+
+
+def _share_of_macs(evidence: Evidence, rows: pd.DataFrame) -> float:
+    whole = evidence.layers.loc[evidence.layers["precision"] != "", "macs"].sum()
+    return 100 * rows["macs"].sum() / whole if whole else 0.0
+
+
+def left_in_float(evidence: Evidence) -> Iterator[Finding]:
+    for op, rows in _unasked(evidence).groupby("op"):
+        share = _share_of_macs(evidence, rows)
+        if share < _HEAVY_PCT:
+            continue
+        layers = count(len(rows), f"{op} layer")
+        message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
+        heaviest = rows.sort_values("macs")["layer"].iloc[-1]
+        fix, recipe = _covering(evidence, op)
+        yield Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
+
+
+def float_weights(evidence: Evidence) -> Iterator[Finding]:
+    """Where the layers are heavy in work too, `left_in_float` speaks for them."""
+    if not evidence.program or evidence.program.needs_ptd:
+        return
+    for op, rows in _unasked(evidence).groupby("op"):
+        size = rows["weight_bytes"].sum()
+        share = 100 * size / evidence.program.bytes
+        # Weights that are larger than the file are not in it as they are in the model.
+        is_bulky = _BULKY_PCT <= share <= 100 and size >= _BULKY_BYTES
+        if not is_bulky or _share_of_macs(evidence, rows) >= _HEAVY_PCT:
+            continue
+        message = (
+            f"The weights of {count(len(rows), f'{op} layer')} stayed in float. At "
+            f"{size / 2**20:,.1f} MiB they are {share:.0f}% of the .pte."
+        )
+        largest = rows.sort_values("weight_bytes")["layer"].iloc[-1]
+        fix, recipe = _covering(evidence, op)
+        yield Finding("float-weights", "warning", message, fix, share, largest, recipe)
+
+
+def _covering(evidence: Evidence, op: str) -> Cure:
+    """How to have an operator quantized that the recipe left in float."""
+    base = evidence.measurement.recipe.base
+    if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
+        return cured(evidence, "Store them in int8, with {}.", options={"embedding_bits": 8})
+    if op in ("conv1d", "conv2d") and base in ("int8-dynamic", "8da4w"):
+        advice = f"{base} is meant for Linears. Use {{}}, which quantizes convolutions too."
+        return cured(evidence, advice, base="int8")
+    if op == "linear" and base == "8da4w":
+        advice = (
+            "8da4w takes only a Linear whose input width is a multiple of the option group_size. "
+            "Use {}, which takes any."
+        )
+        return cured(evidence, advice, base="int8-dynamic")
+    return Cure(
+        "If the layer multiplies by a fixed weight, write it as an nn.Linear or an nn.Conv2d with "
+        "a plain parameter. There is no recipe for this: the quantizer gave no reason."
+    )

@@ -1,0 +1,65 @@
+"""Changes to the graph that keep the model's function and its layer ids, and make it faster.
+
+A new rewrite is two functions, an entry in `REWRITES`, and a row in docs/cures.md.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from torch.fx import Graph, GraphModule, Node
+
+from etprof.capture import graph
+from etprof.capture.rewrites import attention, constants, forms, views
+from etprof.records.recipe import FOLD_CONSTANTS
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    find: Callable[[Graph], list[Node]]  # the calls that it can change
+    change: Callable[[list[Node]], None]
+    caveat: Callable[[list[Node]], str] = lambda nodes: ""  # where it is not exact on those
+
+
+# In the order that they are applied. Folding comes early, so that it claims all that is constant;
+# but after attention, whose mask may be.
+REWRITES = {
+    "plain-attention": Rewrite(attention.find, attention.change, attention.caveat),
+    FOLD_CONSTANTS: Rewrite(constants.find, constants.change),
+    "pooled-mean": Rewrite(forms.find_means, forms.change_means),
+    "last-axis-softmax": Rewrite(forms.find_softmaxes, forms.change_softmaxes),
+    "batched-matmul": Rewrite(forms.find_matmuls, forms.change_matmuls),
+    "broadcast-upsample": Rewrite(forms.find_upsamplings, forms.change_upsamplings),
+    "multiplied-power": Rewrite(forms.find_powers, forms.change_powers),
+    "plain-views": Rewrite(views.find, views.change),
+}
+
+
+def apply(module: GraphModule, names: Collection[str]) -> None:
+    for name, rewrite in REWRITES.items():
+        if name in names and (nodes := rewrite.find(module.graph)):
+            rewrite.change(nodes)
+    for weight in module.graph.find_nodes(op="get_attr"):
+        if not weight.users:
+            module.graph.erase_node(weight)
+    module.recompile()
+
+
+def survey(module: GraphModule) -> dict[str, str]:
+    """For each call that a rewrite can change, by its provenance's name, the first such rewrite."""
+    found: dict[str, str] = {}
+    for name, rewrite in REWRITES.items():
+        for node in rewrite.find(module.graph):
+            found.setdefault(graph.provenance(node).name, name)
+    return found
+
+
+def notes(module: GraphModule, names: Collection[str]) -> list[str]:
+    """On the rewrites that change nothing in this graph, or are not exact on it."""
+    found = []
+    for name in names:
+        nodes = REWRITES[name].find(module.graph)
+        if not nodes:
+            found.append(f"The rewrite {name} found nothing to change in this model.")
+        elif caveat := REWRITES[name].caveat(nodes):
+            found.append(caveat)
+    return found

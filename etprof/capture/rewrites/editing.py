@@ -1,0 +1,98 @@
+"""How a rewrite reads and changes the graph.
+
+A rewrite points a node at a plain function. The next export traces that function, and all that it
+traces descends from the node, so the layer keeps its id. Until then a quantizer sees one unknown
+call, and leaves it in float.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_CONSTANT = "constant_of_"
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Of an ATen call, by name and with the defaults."""
+    schema = node.target._schema.arguments
+    defaults = {each.name: each.default_value for each in schema}
+    given = {each.name: value for each, value in zip(schema, node.args)}
+    return defaults | given | dict(node.kwargs)
+
+
+def value_of(node: Node) -> Any:
+    """A tensor with the node's shape and dtype, and no data."""
+    return node.meta.get("val")
+
+
+def is_float(node: Node) -> bool:
+    value = value_of(node)
+    return torch.is_tensor(value) and value.dtype in (torch.float32, torch.float16)
+
+
+def has_fixed_shape(node: Node) -> bool:
+    """Whether no size is dynamic, and none is zero."""
+    return all(isinstance(size, int) and size > 0 for size in value_of(node).shape)
+
+
+def redirect(node: Node, function: Callable[..., Any], *args: Any) -> None:
+    node.target, node.args, node.kwargs = function, args, {}
+
+
+def add_call(owner: Node, value: torch.Tensor, function: Callable[..., Any], *args: Any) -> Node:
+    """A new call before `owner`, which is part of its layer. `value` is as for `value_of`."""
+    with owner.graph.inserting_before(owner):
+        node = owner.graph.call_function(function, args)
+    node.meta = owner.meta | {"val": value}
+    return node
+
+
+def add_constant(owner: Node, tensor: torch.Tensor) -> Node:
+    """A new buffer of the program, for `owner` to read."""
+    module = owner.graph.owning_module
+    name = _CONSTANT + owner.name
+    while hasattr(module, name):
+        name += "_"
+    module.register_buffer(name, tensor.detach().clone(memory_format=torch.contiguous_format))
+    with owner.graph.inserting_before(owner):
+        node = owner.graph.get_attr(name)
+    mode = value_of(owner).fake_mode
+    node.meta["val"] = mode.from_tensor(getattr(module, name), static_shapes=True)
+    return node
+
+
+def added_constants(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in module.named_buffers() if name.startswith(_CONSTANT)}
+
+
+def writes(node: Node) -> bool:
+    """Whether the call changes one of its arguments in place."""
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def written(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes whose memory some call writes to, directly or through a view."""
+    bases = {node: node for node in graph.nodes}
+    changed = set()
+    for node in graph.nodes:
+        if _may_share_memory(node) and node.all_input_nodes:
+            bases[node] = bases[node.all_input_nodes[0]]
+        if writes(node):
+            given = arguments(node)
+            for argument in node.target._schema.arguments:
+                if argument.alias_info and argument.alias_info.is_write:
+                    torch.fx.map_arg(given[argument.name], lambda each: changed.add(bases[each]))
+    return {node for node, base in bases.items() if base in changed}
+
+
+def _may_share_memory(node: Node) -> bool:
+    """With its first input. In eval mode a dropout does, though its schema does not say so."""
+    if node.op != "call_function":
+        return False
+    if not hasattr(node.target, "_schema"):
+        return True
+    schema = node.target._schema
+    is_unmarked = "dropout" in schema.name or schema.name == "aten::type_as"
+    return is_unmarked or any(each.alias_info for each in schema.returns)
