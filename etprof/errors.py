@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _CAUSE_LINES = 6
 _CAUSE_CHARACTERS = 900
@@ -12,12 +13,14 @@ _NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 
 class EtprofError(Exception):
-    """A failure that a user can cause. Its message joins its three attributes.
+    """A failure that a user can cause. Its message joins its first three attributes.
 
     Args:
         stage: What etprof was doing, such as "Export".
         cause: What went wrong.
         advice: The next thing to try, or "" if there is none.
+        layer: The id of the layer at which lowering, loading or running failed; "" if not found.
+        recipe: A `Recipe` that etprof built and ran in place of the one that failed, or None.
 
     Example:
         try:
@@ -26,9 +29,12 @@ class EtprofError(Exception):
             print(error.stage, error.advice)
     """
 
-    def __init__(self, stage: str, cause: str, advice: str = "") -> None:
+    def __init__(
+        self, stage: str, cause: str, advice: str = "", layer: str = "", recipe: Any = None
+    ) -> None:
         super().__init__(stage, cause, advice)
         self.stage, self.cause, self.advice = stage, cause, advice
+        self.layer, self.recipe = layer, recipe
 
     def __str__(self) -> str:
         message = f"{self.stage} failed: {self.cause}"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from etprof.analysis import operators, partitions
 from etprof.delegates import backend_of_operator, reader_for
@@ -27,12 +28,10 @@ def likely_recipe(record: Lowering) -> Recipe:
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
     halved = halved or bool(partitions.halved(record))
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
-    return Recipe(
-        base if stated.base in (None, CUSTOM, "fp32") else stated.base,
-        _likely_backend(record) if stated.backend in (None, CUSTOM) else stated.backend,
-        stated.keep_float,
-        stated.options,
-        stated.passes,
+    return replace(
+        stated,
+        base=base if stated.base in (None, CUSTOM, "fp32") else stated.base,
+        backend=_likely_backend(record) if stated.backend in (None, CUSTOM) else stated.backend,
     )
 
 

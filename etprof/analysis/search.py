@@ -1,29 +1,50 @@
-"""Which modules to keep in float.
+"""What to keep in float.
 
-The search works on any function from a set of quantized modules to the output's SQNR.
+The search works on any function from a set of quantized places to the output's SQNR. A place is
+what a recipe can name: a module, or a layer.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
+from etprof.records.recipe import is_layer_id
 
 _BOUND_DB = 300  # stands in for infinity when decibels become noise
 
 
-def _lineage(module: str) -> list[str]:
-    """From the root, which is "", down to `module` itself."""
-    path = module.split(".") if module else []
+def _lineage(place: str) -> list[str]:
+    """From the root, which is "", down to `place` itself."""
+    if is_layer_id(place):
+        return [*_lineage(place.rpartition(":")[0]), place]
+    path = place.split(".") if place else []
     return [".".join(path[:depth]) for depth in range(len(path) + 1)]
 
 
-class Search:
-    """`modules` are those with quantized operators of their own.
+def places(calls: Sequence[Call]) -> dict[str, str]:
+    """How a recipe names each call: by its module, unless that would take in other modules too."""
+    parents = {""}
+    for call in calls:
+        parents.update(_lineage(call.module)[:-1])
+    return {call.id: call.id if call.module in parents else call.module for call in calls}
 
-    Keeping one in float keeps all under it too.
-    """
+
+def _split(group: list[str]) -> list[list[str]]:
+    """Into the places that do the same job in different blocks, or else into halves."""
+    roles = defaultdict(list)
+    for place in group:
+        roles[re.sub(r"(^|\.)\d+(?=[.:]|$)", "*", place)].append(place)
+    if 1 < len(roles) <= len(group) / 2:
+        return list(roles.values())
+    middle = len(group) // 2
+    return [group[:middle], group[middle:]] if middle else []
+
+
+class Search:
+    """`modules` are the places with quantized operators of their own."""
 
     def __init__(
         self,
@@ -41,7 +62,8 @@ class Search:
         self._macs: Counter[str] = Counter()
         for call in calls:
             if call.macs > 0:
-                self._macs[call.module] += int(call.macs)
+                place = call.id if call.id in self._modules else call.module
+                self._macs[place] += int(call.macs)
 
     def sensitivity(self) -> tuple[Sensitivity, ...]:
         """For every module that holds something quantized, the most gain first."""
@@ -81,6 +103,25 @@ class Search:
                 quantized = wider
                 steps.append(self.trial(quantized))
         return steps
+
+    def quickly(self, target_db: float, may_go_on: Callable[[], bool]) -> Trial:
+        """The most that can be quantized within the target, in far fewer tries than `cheapest`.
+
+        It adds whole groups, those with the most MACs first, and splits one that adds too much
+        noise. It has an answer whenever `may_go_on` stops it.
+        """
+        quantized: frozenset[str] = frozenset()
+        groups = [self._order]
+        while groups:
+            group = max(groups, key=lambda each: sum(self._macs[place] for place in each))
+            groups.remove(group)
+            if self._sqnr(quantized.union(group)) >= target_db:
+                quantized = quantized.union(group)
+            else:
+                groups += _split(group)
+            if not may_go_on():
+                break
+        return self.trial(quantized)
 
     def trial(self, quantized: frozenset[str]) -> Trial:
         kept = self._modules - quantized

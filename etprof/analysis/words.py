@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from etprof.records.recipe import count_places
+
 T = TypeVar("T")
 
 
@@ -27,3 +29,10 @@ def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
             unique = f"{name} ({number})"
         found[unique] = value
     return found
+
+
+def places(names: Sequence[str]) -> str:
+    """Modules and layers by name if they are few, and else by number."""
+    if 0 < len(names) <= 2 and all(names):
+        return listed(names)
+    return count_places(tuple(names)) or "nothing"

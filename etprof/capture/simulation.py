@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
+from etprof.analysis import calls, search
 from etprof.analysis.metrics import Noise, PartNoise
 from etprof.capture import graph, inputs, recipes
 from etprof.capture.inputs import Batch
@@ -27,7 +28,9 @@ class Simulation(Interpreter):
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
         self._weights: dict[Node, torch.Tensor] = {}  # already rounded
         self._observers: dict[Node, Any] = {}
-        # For each annotated node, the module whose keep_float would undo it.
+        self._layer_ids = blueprint.layer_ids
+        self._places = search.places(calls.calls_of(blueprint.subject.nodes))
+        # For each annotated node, the module or the layer whose keep_float would undo it.
         self._owners: dict[Node, str] = {}
         for node in self.graph.nodes:
             if node.op == "call_module":
@@ -47,7 +50,7 @@ class Simulation(Interpreter):
         return list(dict.fromkeys(self._owners.values()))
 
     def _owner(self, node: Node) -> str:
-        """The node's module, unless it follows the layer before it.
+        """The node's place, unless it follows the layer before it.
 
         A ReLU that ends a pattern does, and so does a reshape that inherits its input's observer.
         """
@@ -56,7 +59,10 @@ class Simulation(Interpreter):
         while source in self._observers:
             source = source.args[0]
         follows = not specs or (len(specs) == 1 and hasattr(specs[0], "edge_or_node"))
-        return self._owners[source] if follows and source in self._owners else graph.module_of(node)
+        if follows and source in self._owners:
+            return self._owners[source]
+        layer = self._layer_ids.get(graph.provenance(node).name, "")
+        return self._places.get(layer, graph.module_of(node))
 
     def sqnr_db(self, quantized: Collection[str]) -> float:
         """The SQNR of the worst output or part of one, with only these modules quantized."""

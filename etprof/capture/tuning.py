@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from etprof.analysis import calls, quality
+from etprof.analysis import calls, quality, words
 from etprof.analysis.search import Search
 from etprof.analysis.tables import Tables
 from etprof.capture import accuracy, build, measure, recipes
@@ -19,7 +19,7 @@ from etprof.capture.simulation import Simulation
 from etprof.capture.workload import Workload
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
-from etprof.records.measurement import Measurement, Trial
+from etprof.records.measurement import STARTING_POINT, Trial
 
 _SEARCH_SAMPLES = 8
 _ATTEMPTS = 4  # builds, the last of which keeps everything in float
@@ -92,7 +92,7 @@ def tune(
 
         def confirm(kept: Kept) -> float:
             build_with(kept)
-            return _worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
+            return worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
 
         chosen, trials = ((), []) if target_db is None else _choose(search, target_db, confirm)
         if out is not None or chosen not in builds:
@@ -110,7 +110,7 @@ def tune(
     if target_db is None:
         return best
     trials = [_add_results(trial, results.get(repr(trial.keep_float)), chosen) for trial in trials]
-    return _judge(best.with_fields(trials=tuple(trials)), target_db)
+    return judge(best.with_fields(trials=_describe(trials)), target_db)
 
 
 def _choose(
@@ -135,22 +135,37 @@ def _choose(
     return max(reached, key=reached.__getitem__), list(dict.fromkeys(trials))
 
 
-def _worst_sqnr_db(built: Built) -> float:
+def worst_sqnr_db(built: Built) -> float:
     """Of the outputs, and of the parts of those that are joined."""
     readings = quality.readings(built.measurement.outputs)
     return min((each.sqnr_db for each in readings), default=math.inf)
 
 
+def with_figures(trial: Trial, measured: Built) -> Trial:
+    summary = Tables(measured.measurement).summary
+    figures = {name: summary[name] for name in ("et_ms", "pte_bytes")}
+    return replace(trial, sqnr_db=worst_sqnr_db(measured), **figures)
+
+
 def _add_results(trial: Trial, result: Built | EtprofError | None, chosen: Kept) -> Trial:
     if not isinstance(result, Built):
         return trial
-    et_ms = Tables(result.measurement).summary["et_ms"]
-    is_chosen = trial.keep_float == chosen
-    return replace(trial, sqnr_db=_worst_sqnr_db(result), et_ms=et_ms, chosen=is_chosen)
+    return replace(with_figures(trial, result), chosen=trial.keep_float == chosen)
 
 
-def _judge(best: Built, target_db: float) -> Built:
-    sqnr_db, notes = _worst_sqnr_db(best), []
+def _describe(trials: list[Trial]) -> tuple[Trial, ...]:
+    """Each trial is a change of the first, which all the others were timed in turns with."""
+    first, *others = trials
+    described = [replace(first, change=STARTING_POINT, kept=True)]
+    for trial in others:
+        change = f"keep {words.places(trial.keep_float)} in float"
+        speedup = first.et_ms / trial.et_ms if trial.et_ms else math.nan
+        described.append(replace(trial, change=change, kept=trial.chosen, speedup=speedup))
+    return tuple(described)
+
+
+def judge(best: Built, target_db: float) -> Built:
+    sqnr_db, notes = worst_sqnr_db(best), []
     is_met = bool(sqnr_db >= target_db)
     if not is_met:
         notes.append(
@@ -158,19 +173,9 @@ def _judge(best: Built, target_db: float) -> Built:
             f"This is the best found, at {sqnr_db:.1f} dB."
         )
     if best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement):
-        notes.append(_all_in_float(best.measurement))
+        notes.append(
+            "Nothing is quantized: the search found no module that could be, within the target. "
+            "`sensitivity` shows what each costs."
+        )
     best = best.with_fields(notes=(*notes, *best.measurement.notes))
     return best.with_facts(target_met=is_met, min_sqnr_db=float(target_db))
-
-
-def _all_in_float(measurement: Measurement) -> str:
-    note = (
-        "Nothing is quantized: the search found no module that could be, within the target. "
-        "`sensitivity` shows what each costs."
-    )
-    if any(not row.module for row in measurement.sensitivity):
-        note += (
-            " An operator in the model's own forward can stay in float only with the whole model. "
-            "If one of those is at fault, move it into a submodule and tune again."
-        )
-    return note

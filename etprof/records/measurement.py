@@ -13,6 +13,7 @@ Fact = bool | int | float | str | None
 # Where times come from: this machine; a device that etprof ran the program on; a dump that was
 # made elsewhere; or a backend's compiler.
 HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
+STARTING_POINT = "starting point"  # the change of a search's first trial
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from etprof.analysis import search
 from etprof.analysis.evidence import Evidence
 from etprof.records.recipe import Recipe
 
@@ -72,11 +73,5 @@ def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
 
 
 def places_of(evidence: Evidence, calls: Iterable[str]) -> list[str]:
-    """How a recipe names these calls: by module, unless that would take in other modules too."""
-    modules = {call.module for call in evidence.calls.values()}
-    places = []
-    for call in calls:
-        module = evidence.calls[call].module
-        is_leaf = module and not any(other.startswith(f"{module}.") for other in modules)
-        places.append(module if is_leaf else call)
-    return places
+    places = search.places(evidence.measurement.calls)
+    return [places.get(call, call) for call in calls]
