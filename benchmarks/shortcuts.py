@@ -16,7 +16,12 @@ import transformers
 import etprof
 from etprof.capture.backends.xnnpack import shortcuts
 
-SHORTCUTS = ["skip_second_decomposition", "skip_idle_passes", "drop_training_patterns"]
+SHORTCUTS = [
+    "skip_second_decomposition",
+    "skip_idle_passes",
+    "skip_idle_retraces",
+    "drop_training_patterns",
+]
 
 
 def resnet():

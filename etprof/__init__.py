@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from etprof.records.device import Device as Device
     from etprof.records.recipe import Recipe as Recipe
     from etprof.results.comparison import Comparison as Comparison
+    from etprof.results.generation import Generation as Generation
     from etprof.results.history import history as history
     from etprof.results.profile import Profile as Profile
     from etprof.workflows.check import check as check
     from etprof.workflows.compare import compare as compare
     from etprof.workflows.doctor import doctor as doctor
+    from etprof.workflows.generation import profile_generation as profile_generation
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.profile import profile as profile
@@ -35,6 +37,7 @@ _HOMES = {
     "Artifacts": "formats.folder",
     "Comparison": "results.comparison",
     "Device": "records.device",
+    "Generation": "results.generation",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
     "check": "workflows.check",
@@ -47,6 +50,7 @@ _HOMES = {
     "load": "workflows.load",
     "load_ipython_extension": "magic",
     "profile": "workflows.profile",
+    "profile_generation": "workflows.generation",
     "sensitivity": "workflows.tune",
     "sweep": "workflows.sweep",
     "tolerances": "analysis.tolerances",

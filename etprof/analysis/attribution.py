@@ -128,6 +128,12 @@ def _covered(measurement: Measurement, index: int, instruction: Instruction) -> 
         # Writing a buffer back has no handle. It ends the in-place call that made the value.
         maker = writer(measurement, *instruction.reads[-1])
         return (maker,) if maker else ()
+    if not covered and instruction.name.startswith("llama::update_cache") and instruction.reads:
+        # Nor has a write to a KV cache. It is the one such call that reads the new values.
+        maker = writer(measurement, *instruction.reads[0])
+        writes = [call for call in measurement.calls if call.op == "update_cache"]
+        found = tuple(call.id for call in writes if maker in call.inputs)
+        return found if len(found) == 1 else ()
     return covered
 
 

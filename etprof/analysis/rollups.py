@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from etprof.analysis import operators
+from etprof.analysis.blocks import Blocks
 from etprof.analysis.layers import total
 from etprof.errors import EtprofError
 
@@ -57,10 +58,20 @@ def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, Any]:
     }
 
 
-def by_module(layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+def folded_depth(depth: int | None) -> int | None:
+    """At the default depth of 1 no block's number is left to fold, so it stands for all levels."""
+    return None if depth == 1 else depth
+
+
+def by_module(
+    layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None, blocks: Blocks | None = None
+) -> pd.DataFrame:
     """In run order. Work that belongs to no one module has rows such as "(overhead)"."""
     check_depth(depth)
-    return _table(with_loose_operators(layers, torch_ops), "module", depth)
+    rows = with_loose_operators(layers, torch_ops)
+    if blocks:
+        rows, depth = rows.assign(module=rows["module"].map(blocks.fold)), folded_depth(depth)
+    return _table(rows, "module", depth)
 
 
 def by_column(layers: pd.DataFrame, torch_ops: pd.DataFrame, column: str) -> pd.DataFrame:

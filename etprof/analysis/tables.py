@@ -5,6 +5,7 @@ from functools import cached_property
 import pandas as pd
 
 from etprof.analysis import rollups
+from etprof.analysis.blocks import Blocks
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import finding_table
 
@@ -15,13 +16,22 @@ class Tables(Evidence):
         """What is wrong with the model and what to change, the gravest first."""
         return finding_table(self)
 
-    def by_module(self, depth: int | None = 1) -> pd.DataFrame:
+    @cached_property
+    def blocks(self) -> Blocks:
+        """The model's repeated blocks. `blocks.fold(name)` puts `*` for their numbers in a name."""
+        return Blocks(self.measurement.calls)
+
+    def by_module(self, depth: int | None = 1, fold: bool = False) -> pd.DataFrame:
         """`layers`, summed by module and in run order, as in `profile.by_module(2)`.
 
         `depth` is how many levels of a module's name count: at 2, "block.0.conv" is part of
         "block.0". With None, every module has a row of its own.
+
+        `fold` sums repeated blocks, as "layers.*.self_attn.q_proj". Then names are whole, unless
+        `depth` is 2 or more.
         """
-        return rollups.by_module(self.layers, self.torch_ops, depth)
+        blocks = self.blocks if fold else None
+        return rollups.by_module(self.layers, self.torch_ops, depth, blocks)
 
     def by_op(self) -> pd.DataFrame:
         """`layers`, summed by operator, the slowest first."""

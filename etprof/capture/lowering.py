@@ -87,6 +87,7 @@ def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
 
     partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
     options = {"compile_config": _unchecked(), "generate_etrecord": True}
+    options["constant_methods"] = blueprint.subject.constant_methods or None
     with _watch_passes():
         try:
             return to_edge_transform_and_lower(program, passes, partitioners, **options)

@@ -85,6 +85,8 @@ class Advice:
         typed = shlex.join(words)
         if self._command in owners:
             return typed
+        if len(owners) > 1 and "generate" in owners:  # it shares most flags, and is the rarer
+            owners.remove("generate")
         if len(owners) > 1:  # a saved profile does not say which of them made it
             return f"{typed} (of etprof {' or '.join(owners)})"
         return f"`etprof {owners[0]} {typed}`" if owners else ""

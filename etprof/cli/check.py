@@ -6,14 +6,16 @@ import etprof
 from etprof.cli import output
 
 _LIMITS = {
-    "slowdown": "time, beyond the machine's noise",
+    "slowdown": "time, beyond the machine's noise; of a language model, in both phases",
     "sqnr_drop": "any output's SQNR",
     "size_growth": "the size of the .pte",
     "memory_growth": "the planned arena",
     "cycles_growth": "cycles, from an Ethos-U estimate or a dump",
     "sram_growth": "peak SRAM, from an Ethos-U estimate",
     "rss_growth": "the memory that the program really takes",
+    "kl_rise": "a language model's KL divergence from float",
 }
+_UNITS = {"sqnr_drop": "DB", "kl_rise": "NATS"}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
         "--baseline", metavar="OLD.json", required=True, help="the saved profile to hold it against"
     )
     for name, figure in _LIMITS.items():
-        unit = "DB" if name == "sqnr_drop" else "PERCENT"
+        unit = _UNITS.get(name, "PERCENT")
         flag = f"--max-{name.replace('_', '-')}"
         parser.add_argument(flag, type=float, metavar=unit, help=f"limit on {figure}")
 

@@ -37,6 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     functions.add_flags(parser, "reference", "args", "calibration", "samples")
     for name, (kind, text) in _FLAGS.items():
         parser.add_argument(flag_of(name), type=kind, help=text)
+    add_recipe_flags(parser)
+    text = "skip every error column, which is quicker"
+    parser.add_argument("--no-errors", action="store_true", help=text)
+    device.add_flags(parser)
+    output.add_flag(parser)
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     for name, text in _LISTS.items():
         text += "; may be repeated"
         parser.add_argument(flag_of(name), action="append", default=[], metavar="NAME", help=text)
@@ -44,10 +52,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
     )
-    text = "skip every error column, which is quicker"
-    parser.add_argument("--no-errors", action="store_true", help=text)
-    device.add_flags(parser)
-    output.add_flag(parser)
+
+
+def read_recipe(arguments: argparse.Namespace, given: Any) -> Any:
+    """`given`, with what the flags of `add_recipe_flags` add to it."""
+    lists = {name: getattr(arguments, name) for name in _LISTS}
+    if not (any(lists.values()) or arguments.option):
+        return given
+    recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)
+    return recipe.adding(options=dict(arguments.option), **lists)
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -71,9 +84,6 @@ def run(arguments: argparse.Namespace) -> int:
         call["device"] = chosen
     if arguments.no_errors:
         call["errors"] = False
-    lists = {name: getattr(arguments, name) for name in _LISTS}
-    if any(lists.values()) or arguments.option:
-        given = call.get("recipe")
-        recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)
-        call["recipe"] = recipe.adding(options=dict(arguments.option), **lists)
+    if recipe := read_recipe(arguments, call.get("recipe")):
+        call["recipe"] = recipe
     return output.show(etprof.profile(**call), outputs)

@@ -252,7 +252,9 @@ def _formulas(sizes: list[Json]) -> tuple[str, ...]:
 def _module(stack: str) -> str:
     """The innermost path in "key,path,type;key,path,type". A path may itself hold either mark."""
     between = r";(?=L__|L\[|\d+(?:@\d+)?,)" if re.match(r"L__|L\[|\d+,", stack) else ";"
-    *fields, _ = re.split(between, stack)[-1].split(",")
+    # A strict export lists a module that is a global, and no part of the model, as "G['name']".
+    entries = [each for each in re.split(between, stack) if ",G['" not in each] or [""]
+    *fields, _ = entries[-1].split(",")
     if fields and re.fullmatch(r"\d+(@\d+)?", fields[0]):  # a strict export's key is a number
         return ",".join(fields[1:])
     return ",".join(fields[len(fields) // 2 :])  # the key ends in the path: it has as many commas

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from etprof.formats import files
+from etprof.records.generation import Transcript
 from etprof.records.measurement import Measurement
 from etprof.records.values import plain
 
@@ -22,13 +23,16 @@ class SavedProfile:
     files: dict[str, str] = field(default_factory=dict)  # relative to the saved file
     checksums: dict[str, str] = field(default_factory=dict)  # of `files`, under the same names
     settings: dict[str, str] = field(default_factory=dict)  # what a sweep made it with
+    # A language model is saved as its decode phase, with these two.
+    prefill: "SavedProfile | None" = None
+    transcript: Transcript | None = None
 
 
 @dataclass(frozen=True)
 class Document:
     format: str
     version: int
-    kind: str  # "profile" or "comparison"
+    kind: str  # "profile", "generation" or "comparison"
     profiles: dict[str, SavedProfile]
     failures: dict[str, str] = field(default_factory=dict)  # a variant that failed, and the cause
     order: tuple[str, ...] = ()  # of all variants, failed ones too
@@ -64,6 +68,8 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
         document: Document = _adapter().validate_python([content])[0]
     for entry in document.profiles.values():
         _restore_numbers(entry.measurement)
+        if entry.prefill:
+            _restore_numbers(entry.prefill.measurement)
     return document
 
 
@@ -87,7 +93,7 @@ def read(path: files.FilePath) -> Document:
 
 def read_profile(path: files.FilePath) -> SavedProfile:
     document = read(path)
-    if document.kind != "profile" or "" not in document.profiles:
+    if document.kind == "comparison" or "" not in document.profiles:
         advice = 'save one variant: comparison["int8"].save(...)'
         raise files.refusal(path, "it does not hold one profile", advice)
     return document.profiles[""]

@@ -27,7 +27,7 @@ class CheckResult:
     def table(self) -> pd.DataFrame:
         """One row a limit, those that failed first.
 
-        `change` is positive for the worse, in dB for SQNR and else in percent.
+        `change` is positive for the worse, in dB for SQNR, in nats for KL, and else in percent.
         """
         rows = []
         for change, limit in self._judged:

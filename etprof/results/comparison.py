@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.comparison.variants import check_names
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
+from etprof.results.generation import Generation, restore
 from etprof.results.profile import Profile
 
 if TYPE_CHECKING:
@@ -16,14 +17,23 @@ if TYPE_CHECKING:
     from etprof.views.comparison.plots import Plots
 
 
-def profile_of(given: Profile | files.FilePath) -> Profile:
-    """A profile, or the one saved at a path."""
-    if isinstance(given, Profile):
+Result = Profile | Generation
+
+
+def result_of(given: Result | files.FilePath) -> Result:
+    """A result, or the one saved at a path."""
+    if isinstance(given, Result):
         return given
     if isinstance(given, Comparison):
         advice = 'one variant: comparison["int8"]'
         raise EtprofError("Reading the arguments", "a comparison is not one profile", advice)
-    return Profile.restored(saved.read_profile(given), given)
+    return restore(saved.read_profile(given), given)
+
+
+def profile_of(given: Result | files.FilePath) -> Profile:
+    """The same, where one profile is wanted. A language model's is that of decode."""
+    result = result_of(given)
+    return result.decode if isinstance(result, Generation) else result
 
 
 class Comparison(ComparisonTables):
@@ -31,28 +41,35 @@ class Comparison(ComparisonTables):
 
     Args:
         variants: By name, a profile or the path of a saved one. An `EtprofError` stands for a
-            variant that failed. The first that did not fail is the baseline.
+            variant that failed. The first that did not fail is the baseline. They may all be
+            results of `profile_generation`: then `table` has their speeds and their answers'
+            quality, and `layers` and the plots are of a decode step.
 
     Example:
         etprof.Comparison({"before": "main.json", "after": etprof.profile(model, x)}).table
     """
 
-    def __init__(self, variants: Mapping[str, Profile | files.FilePath | EtprofError]) -> None:
+    def __init__(self, variants: Mapping[str, Result | files.FilePath | EtprofError]) -> None:
         advice = 'a mapping from names to profiles, as in Comparison({"before": a, "after": b})'
         if not isinstance(variants, Mapping):
             cause = f"the variants are a {type(variants).__name__}"
             raise EtprofError("Reading the arguments", cause, advice)
         check_names(variants, "variants", advice)
         self._profiles = {
-            name: profile_of(each)
+            name: result_of(each)
             for name, each in variants.items()
             if not isinstance(each, EtprofError)
         }
+        runs = {name: each for name, each in self._profiles.items() if isinstance(each, Generation)}
+        if runs and len(runs) < len(self._profiles):
+            cause = "only some of the variants are of profile_generation"
+            raise EtprofError("Reading the arguments", cause, "pass run.decode or run.prefill")
+        tables: dict[str, Any] = self._profiles | {name: run.decode for name, run in runs.items()}
         super().__init__(
-            {name: self._profiles.get(name) or str(each) for name, each in variants.items()}
+            {name: tables.get(name) or str(each) for name, each in variants.items()}, runs
         )
 
-    def __getitem__(self, name: str) -> Profile:
+    def __getitem__(self, name: str) -> Any:
         if name in self.failures:
             raise EtprofError(f"The variant {name!r}", self.failures[name])
         if name not in self._profiles:
@@ -81,8 +98,8 @@ class Comparison(ComparisonTables):
     def restored(cls, document: saved.Document, path: files.FilePath) -> "Comparison":
         """The comparison in `document`, which was read from `path`. Use `etprof.load`."""
         with files.reading(path, "save the result again"):
-            found: dict[str, Profile | EtprofError] = {
-                name: Profile.restored(entry, path) for name, entry in document.profiles.items()
+            found: dict[str, Result | EtprofError] = {
+                name: restore(entry, path) for name, entry in document.profiles.items()
             }
             found |= {name: _SavedFailure("", cause) for name, cause in document.failures.items()}
             return cls({name: found[name] for name in document.order} | found)

@@ -3,9 +3,10 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from etprof.analysis import rollups
 from etprof.analysis.tables import Tables
 from etprof.views import rows, sources, verdict
-from etprof.views.charts import accuracy, footprint, timing
+from etprof.views.charts import accuracy, blocks, footprint, timing
 from etprof.views.charts.shapes import Titled
 from etprof.views.drawing import checked, draw
 
@@ -17,7 +18,12 @@ class Plots:
         self._tables = tables
 
     def latency(
-        self, by: str = "layer", depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
+        self,
+        by: str = "layer",
+        depth: int | None = 1,
+        top: int | None = 15,
+        ax: Axes | None = None,
+        fold: bool = False,
     ) -> Figure:
         """ExecuTorch's time next to PyTorch's, slowest first.
 
@@ -26,23 +32,27 @@ class Plots:
             depth: With `by="module"`, how many levels of a name to keep. None keeps all.
             top: How many rows to show. None shows all.
             ax: The axes to draw on, in place of a new figure.
+            fold: Whether to sum repeated blocks, as `by_module` does.
 
         Example:
             profile.plot.latency(by="module", depth=2).savefig("latency.png")
         """
-        chart = timing.latency(self._tables, rows.of(self._tables), by, depth, checked(top))
+        table, depth = self._rows(depth, fold)
+        chart = timing.latency(self._tables, table, by, depth, checked(top))
         return self._draw(chart, ax, sources.per_layer_source(self._tables))
 
-    def error(self, ax: Axes | None = None) -> Figure:
+    def error(self, ax: Axes | None = None, fold: bool | None = None) -> Figure:
         """Each layer's accumulated and local SQNR, in run order.
 
         Args:
             ax: The axes to draw on, in place of a new figure.
+            fold: True shows one point for each repeated block, and a line for each kind of layer
+                in it. None does so for a model of over 250 layers.
 
         Example:
             profile.plot.error()
         """
-        return self._draw(accuracy.error(self._tables, rows.of(self._tables)), ax)
+        return self._draw(blocks.error(self._tables, rows.of(self._tables), fold), ax)
 
     def timeline(self, ax: Axes | None = None) -> Figure:
         """A typical run: the runtime's kernels above PyTorch's operators.
@@ -67,7 +77,11 @@ class Plots:
         return self._draw(footprint.peak_and_plan(self._tables), ax)
 
     def weights(
-        self, depth: int | None = 1, top: int | None = 15, ax: Axes | None = None
+        self,
+        depth: int | None = 1,
+        top: int | None = 15,
+        ax: Axes | None = None,
+        fold: bool = False,
     ) -> Figure:
         """The float model's weights by module, largest first.
 
@@ -75,11 +89,13 @@ class Plots:
             depth: How many levels of a module's name to keep. None keeps all.
             top: How many modules to show. None shows all.
             ax: The axes to draw on, in place of a new figure.
+            fold: Whether to sum repeated blocks, as `by_module` does.
 
         Example:
             profile.plot.weights(depth=2, top=10)
         """
-        chart = footprint.weights(self._tables, rows.of(self._tables), depth, checked(top))
+        table, depth = self._rows(depth, fold)
+        chart = footprint.weights(self._tables, table, depth, checked(top))
         return self._draw(chart, ax)
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
@@ -119,9 +135,19 @@ class Plots:
         """
         return self._draw(accuracy.tradeoff(self._tables, simulated), ax)
 
+    def _rows(self, depth: int | None, fold: bool) -> tuple[list[rows.Row], int | None]:
+        table = rows.of(self._tables)
+        if fold:
+            return rows.folded(table, self._tables.blocks), rollups.folded_depth(depth)
+        return table, depth
+
     def _draw(self, chart: Titled, ax: Axes | None, source: str = "") -> Figure:
         return draw(chart, verdict.subject(self._tables), source or self._tables.timing_source, ax)
 
     def __repr__(self) -> str:
-        names = [f".{name}()" for name in vars(Plots) if not name.startswith("_")]
-        return f"Plots: {', '.join(names)}"
+        return list_methods(self)
+
+
+def list_methods(plots: object) -> str:
+    names = [f".{name}()" for name in vars(type(plots)) if not name.startswith("_")]
+    return f"Plots: {', '.join(names)}"

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import grids, markup, rows, sources, verdict
-from etprof.views.charts import accuracy, footprint, timing
+from etprof.views.charts import accuracy, blocks, footprint, timing
 from etprof.views.rows import Row
 from etprof.views.wording import known
 
@@ -57,14 +58,16 @@ def page(tables: Tables) -> str:
     depth, memory = rows.telling_depth(table), tables.memory
     at_peak = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
     trial_names = names if tables.summary["estimated"] else {}
+    folded = rows.folded(table, tables.blocks) if tables.blocks.most_repeats >= MANY_BLOCKS else []
     return markup.render(
         "report.html",
         **overview(tables, table, _BARS),
         rollups=[
             timing.latency(tables, table, by, depth, 8) for by in ("module", "op", "category")
         ],
+        kinds=timing.latency(tables, folded, "layer", None, _BARS) if folded else None,
         timeline=timing.timeline(tables),
-        error=accuracy.error(tables, table),
+        error=blocks.error(tables, table),
         outputs=grids.grid(tables.outputs),
         ranges=grids.grid(tables.quantization[_RANGES]),
         sensitivity=accuracy.sensitivity(tables, _BARS),
@@ -81,7 +84,7 @@ def page(tables: Tables) -> str:
         resident=footprint.resident(tables),
         memory=footprint.memory(tables),
         at_peak=grids.grid(at_peak[_AT_PEAK]),
-        weights=footprint.weights(tables, table, depth, 8),
+        weights=footprint.weights(tables, folded or table, None if folded else depth, 8),
         summary=grids.summary(tables),
         environment=grids.pairs(tables.environment),
     )

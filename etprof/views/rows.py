@@ -3,9 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from etprof.analysis import rollups
+from etprof.analysis.blocks import Blocks
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
@@ -38,6 +39,7 @@ class Row:
     local_sqnr_db: float = NAN
     weight_bytes: float = NAN
     members: tuple["Row", ...] = ()
+    alias: str = ""  # once blocks are folded, the name that it shares with its like in the others
 
     @property
     def has_error(self) -> bool:
@@ -113,10 +115,34 @@ def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
         raise EtprofError("Grouping the layers", f"by is {by!r}", advice)
     rollups.check_depth(depth)
     if by == "layer":
-        return list(rows)
+        return _merge_aliases(rows)
     return [
         merged(name or ROOT, members, name if by == "module" else "")
         for name, members in rollups.group(rows, by, depth).items()
+    ]
+
+
+def folded(rows: Iterable[Row], blocks: Blocks) -> list[Row]:
+    """The same rows, such that `grouped` takes the repeated blocks for one."""
+    found = []
+    for row in rows:
+        if blocks.holding(row.module):
+            row = replace(row, module=blocks.fold(row.module), alias=blocks.fold(row.name))
+        elif row.kind == "overhead":
+            row = replace(row, alias=row.name.partition("#")[0])
+        elif row.kind == "unmatched":
+            row = replace(row, alias=row.name)
+        found.append(row)
+    return found
+
+
+def _merge_aliases(rows: Sequence[Row]) -> list[Row]:
+    groups: dict[str | int, list[Row]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        groups[row.alias or place].append(row)
+    return [
+        merged(members[0].alias, members) if len(members) > 1 else members[0]
+        for members in groups.values()
     ]
 
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 
@@ -19,14 +20,17 @@ TABLES = (
     "trials",
 )
 ROLLUPS = ("by_module", "by_op", "by_category")
+GENERATION_TABLES = ("tokens", "text", "steps", "kinds", "findings")
 
 # A spreadsheet would run the first kind as a formula, and turn the module "1.10" into 1.1.
 _MISREAD = re.compile(r"\s*[=+\-@]|[\t\r\n]|(\.?\d[\d.,:/\-+e% ]*|true|false)\Z", re.IGNORECASE)
 
 
-def render(tables: Tables, table_name: str) -> str:
-    if table_name not in TABLES + ROLLUPS:
-        advice = f"one of {', '.join(TABLES + ROLLUPS)}"
+def render(
+    tables: Tables | GenerationTables, table_name: str, names: tuple[str, ...] = TABLES + ROLLUPS
+) -> str:
+    if table_name not in names:
+        advice = f"one of {', '.join(names)}"
         raise EtprofError("Writing a CSV", f"there is no table {table_name!r}", advice)
     table = getattr(tables, table_name)
     if table_name in ROLLUPS:

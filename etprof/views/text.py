@@ -1,6 +1,8 @@
 """The summary for a terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+import pandas as pd
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
@@ -14,43 +16,47 @@ _FINDINGS = 5
 
 def summary(tables: Tables) -> str:
     table = rows.of(tables)
-    figures = {}
-    for each in verdict.headline(tables):
-        figures[each.label] = f"{each.value} ({each.remark})" if each.remark else each.value
     blocks = [
         [verdict.subject(tables)],
-        _pairs(verdict.sentences(tables, table)),
-        _findings(tables),
-        _pairs(figures),
+        pairs(verdict.sentences(tables, table)),
+        findings(tables.findings),
+        figures(verdict.headline(tables)),
         _costliest(tables, table),
         _program(tables) if not rows.has_layers(tables) or not tables.traced else [],
-        _wrapped(sources.per_layer_source(tables)),
-        (line for note in tables.notes for line in _wrapped(note, "Note: ")),
+        wrapped(sources.per_layer_source(tables)),
+        (line for note in tables.notes for line in wrapped(note, "Note: ")),
     ]
     return terminal.joined(blocks)
 
 
-def _wrapped(text: str, lead: str = "") -> list[str]:
+def wrapped(text: str, lead: str = "") -> list[str]:
     return terminal.wrapped(printable(text.replace("\n", " ")), lead, " " * len(lead))
 
 
-def _pairs(pairs: Mapping[str, str], indent: str = "") -> Iterator[str]:
-    width = max(map(len, pairs), default=0) + 2
-    for name, value in pairs.items():
-        yield from _wrapped(value, indent + name.ljust(width))
+def pairs(texts: Mapping[str, str], indent: str = "") -> Iterator[str]:
+    width = max(map(len, texts), default=0) + 2
+    for name, value in texts.items():
+        yield from wrapped(value, indent + name.ljust(width))
 
 
-def _findings(tables: Tables) -> Iterator[str]:
-    for finding in tables.findings.head(_FINDINGS).itertuples():
+def figures(headline: Iterable[verdict.Figure]) -> Iterator[str]:
+    texts = {}
+    for each in headline:
+        texts[each.label] = f"{each.value} ({each.remark})" if each.remark else each.value
+    return pairs(texts)
+
+
+def findings(found: pd.DataFrame) -> Iterator[str]:
+    for finding in found.head(_FINDINGS).itertuples():
         heading, place = f"{finding.severity}: {finding.code}", finding.layer or finding.module
         yield f"{heading} at {place}" if place else heading
-        yield from _wrapped(finding.message, "  ")
+        yield from wrapped(finding.message, "  ")
         if finding.fix:  # not wrapped, since it may be pasted
             first, *rest = finding.fix.split("\n")
             yield f"  Fix: {first}"
             yield from (f"       {line}" for line in rest)
-    if len(tables.findings) > _FINDINGS:
-        yield f"{count(len(tables.findings) - _FINDINGS, 'more finding')} in `findings`."
+    if len(found) > _FINDINGS:
+        yield f"{count(len(found) - _FINDINGS, 'more finding')} in `findings`."
 
 
 def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
@@ -70,7 +76,7 @@ def _costliest(tables: Tables, table: list[rows.Row]) -> list[str]:
 
 
 def _program(tables: Tables) -> Iterator[str]:
-    yield from _wrapped(verdict.weights(tables))
+    yield from wrapped(verdict.weights(tables))
     for name, description in verdict.program(tables).items():
         yield f"Method {name}"
-        yield from _pairs(description, "  ")
+        yield from pairs(description, "  ")

@@ -51,6 +51,12 @@ LABELS = {
     "measured_cycles": "Cycles measured on the board",
     "op": "Operator",
     "near": "Next to",
+    "first_token_ms": "First token",
+    "prefill_tokens_per_s": "Prefill",
+    "decode_tokens_per_s": "Decode",
+    "torch_first_token_ms": "First token in PyTorch",
+    "torch_prefill_tokens_per_s": "Prefill in PyTorch",
+    "torch_decode_tokens_per_s": "Decode in PyTorch",
 }
 _CAPITALS = {
     "sqnr": "SQNR",
@@ -62,6 +68,8 @@ _CAPITALS = {
     "rms": "RMS",
     "executorch": "ExecuTorch",
     "os": "OS",
+    "kl": "KL",
+    "kv": "KV",
     "etprof": "etprof",
     "tosa": "TOSA",
     "numpy": "NumPy",
@@ -103,6 +111,7 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "gain_db": lambda value: _decibels(value, "∞ dB"),
     "hz": lambda value: _scaled(value, ("Hz", "kHz", "MHz", "GHz"), 1000),
     "macs": lambda value: _scaled(value, ("", "k", "M", "G", "T"), 1000),
+    "tokens_per_s": lambda value: f"{number(value)} tok/s",
     "speedup": lambda value: f"{value:.2f}×",
     "agreement": lambda value: f"{value:.1%}",
     "accuracy": lambda value: f"{value:.1%}",
@@ -137,8 +146,9 @@ def show(key: str, value: Any) -> str:
     if not isinstance(value, Real):
         return str(value)
     words, amount = key.split("_"), float(value)
-    if unit := _UNITS.get("_".join(words[-2:])) or _UNITS.get(words[-1]):
-        return unit(amount)
+    for length in (3, 2, 1):
+        if unit := _UNITS.get("_".join(words[-length:])):
+            return unit(amount)
     return f"{amount:,.0f}" if amount.is_integer() and abs(amount) < 1e12 else number(amount)
 
 

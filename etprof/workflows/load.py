@@ -2,11 +2,12 @@
 
 from etprof.formats import files, saved
 from etprof.results.comparison import Comparison
+from etprof.results.generation import Generation, restore
 from etprof.results.profile import Profile
 
 
-def load(path: files.FilePath) -> Profile | Comparison:
-    """Open a saved `Profile` or `Comparison`. That needs neither torch nor executorch.
+def load(path: files.FilePath) -> Profile | Generation | Comparison:
+    """Open a saved `Profile`, `Generation` or `Comparison`, without torch or executorch.
 
     Args:
         path: A file that `save` wrote.
@@ -18,4 +19,4 @@ def load(path: files.FilePath) -> Profile | Comparison:
     if document.kind == "comparison":
         return Comparison.restored(document, path)
     with files.reading(path, "save the result again"):
-        return Profile.restored(document.profiles[""], path)
+        return restore(document.profiles[""], path)

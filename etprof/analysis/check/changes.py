@@ -22,6 +22,7 @@ FIGURES = {
     "max_cycles_growth": "et_cycles",
     "max_sram_growth": "sram_peak_bytes",
     "max_rss_growth": "peak_rss_bytes",
+    "max_kl_rise": "kl",
 }
 _ADVICE = {
     "et_ms": "profile both so that they run, or give each a device's dump",
@@ -47,7 +48,7 @@ PASSED, UNDECIDED, FAILED = range(3)  # from best to worst
 
 @dataclass(frozen=True)
 class Change:
-    """`change` is positive for the worse: in dB for SQNR, and else in percent of the baseline."""
+    """`change` is positive for the worse: in dB for SQNR, in nats for KL, else in percent."""
 
     figure: str
     baseline: float
@@ -163,10 +164,13 @@ class Changes:
             if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
                 was, now = before.sqnr_db, after.sqnr_db
                 remark = f"{after.subject} fared worst, so the SQNR shown is its own."
+        return Change("sqnr_db", was, now, _drop(was, now), 0, self.local_drops(), remark)
+
+    def local_drops(self) -> dict[str, float]:
+        """The layers whose own SQNR moved, with how far it fell."""
         old, new = (each["local_sqnr_db"] for each in self._layers)
         drops = old.combine(new, _drop)
-        moved = drops[drops.abs() > _NAMED_DB]
-        return Change("sqnr_db", was, now, _drop(was, now), 0, _worst_first(moved), remark)
+        return _worst_first(drops[drops.abs() > _NAMED_DB])
 
     def _cycles(self, was: float, now: float) -> Change:
         """An estimate counts the NPU alone, so a layer that leaves it would read as a saving."""

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from etprof.analysis.comparison import generation
 from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.comparison.table import (
     Variants,
@@ -17,7 +18,8 @@ from etprof.analysis.comparison.table import (
 class ComparisonTables:
     """`succeeded` has the variants' profiles by name, and `failures` the causes of the rest."""
 
-    def __init__(self, variants: Variants) -> None:
+    def __init__(self, variants: Variants, generations: generation.Runs | None = None) -> None:
+        self.generations = dict(generations or {})  # whose decode steps the variants are
         self.variants = dict(variants)
         self.succeeded = succeeded(variants)
         self.failures = {name: cause for name, cause in variants.items() if isinstance(cause, str)}
@@ -36,7 +38,8 @@ class ComparisonTables:
     @cached_property
     def table(self) -> pd.DataFrame:
         """One row a variant: its summary, its ratios to the baselines, and why it failed."""
-        return variant_table(self.variants)
+        table = variant_table(self.variants)
+        return generation.with_summaries(table, self.generations) if self.generations else table
 
     @cached_property
     def layers(self) -> pd.DataFrame:
@@ -46,4 +49,5 @@ class ComparisonTables:
     @cached_property
     def notes(self) -> list[str]:
         """Why a ratio is missing or unsure, and then the variants' own notes."""
-        return [*ratio_notes(self.succeeded), *variant_notes(self.succeeded)]
+        of_runs = generation.notes(self.generations) if self.generations else []
+        return [*of_runs, *ratio_notes(self.succeeded), *variant_notes(self.succeeded)]

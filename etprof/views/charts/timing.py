@@ -67,6 +67,8 @@ def latency(
     nouns = {"op": "operator", "layer": "layer" if rows.has_layers(tables) else "kernel"}
     measure = "Estimated latency" if tables.summary["estimated"] else "Latency"
     title = f"{measure} by {nouns.get(by, by)}"
+    if by in ("layer", "module") and any(row.alias and row.kind == "layer" for row in table):
+        title += ", with all blocks summed"
     whole = total(row.time for row in table)
     if not known(whole):
         return Bars(title, _why_untimed(tables))

@@ -14,6 +14,9 @@ NAMES = {
     "peak_rss_bytes": "Peak memory",
     "et_cycles": "Cycles",
     "sram_peak_bytes": "SRAM",
+    "first_token_ms": "First token",
+    "decode_tokens_per_s": "Decode",
+    "kl": "KL divergence",
 }
 _LAYERS = 5
 _MARKS = {PASSED: "ok  ", UNDECIDED: "?   ", FAILED: "FAIL"}
@@ -38,7 +41,7 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
     values = f"{show(figure, change.baseline)} to {show(figure, change.new)}"
     if change.noise:
         values = f"median {values}"
-    remark = _decibels(change, limit) if figure == "sqnr_db" else _percent(change, limit)
+    remark = {"sqnr_db": _decibels, "kl": _nats}.get(figure, _percent)(change, limit)
     if change.change > limit and outcome != FAILED:
         remark += "; over it, but within the noise"
     yield f"  {_MARKS[outcome]}  {NAMES[figure]}: {values} ({remark})"
@@ -56,17 +59,23 @@ def _decibels(change: Change, limit: float) -> str:
     return f"{amount}, limit {limit:g} dB"
 
 
+def _nats(change: Change, limit: float) -> str:
+    return f"{change.change:+z.3g} nats a token, limit {limit:g}"
+
+
 def _percent(change: Change, limit: float) -> str:
     amount = f"{change.change:+z.1f}%" if math.isfinite(change.change) else "no finite ratio"
     if change.noise:
         amount += f" ± {change.noise:.1f}%"
+        if change.figure == "decode_tokens_per_s":
+            amount += " in the time a token"
         if not math.isnan(change.drift):
             amount += " after allowing for the machine"
     return f"{amount}, limit {limit:g}%"
 
 
 def _part(figure: str, part: float) -> str:
-    if figure == "sqnr_db":
+    if figure in ("sqnr_db", "kl"):
         return f"its own SQNR {'fell' if part > 0 else 'rose'} by {show('drop_db', abs(part))}"
     if figure == "pte_bytes":
         return f"{show('bytes', abs(part))} {'more' if part > 0 else 'less'} of float weights"

@@ -6,9 +6,11 @@ import pandas as pd
 
 from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
+from etprof.analysis.generation.findings import HURT_KL
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views import verdict
+from etprof.views.generation.verdict import answers
 from etprof.views.grids import Column, Grid, sort_key
 from etprof.views.sources import is_lower_bound
 from etprof.views.wording import duration, known, shortened, show
@@ -27,6 +29,16 @@ _MAIN = {
     "peak_rss_bytes": "Peak memory",
     "arena_bytes": "Arena",
     "sram_peak_bytes": "SRAM (estimate)",
+}
+_GENERATION = {
+    "first_token_ms": "First token",
+    "prefill_tokens_per_s": "Prefill",
+    "decode_tokens_per_s": "Decode",
+    "kl": "KL from float",
+    "top1_agreement": "Top-1 agreement",
+    "perplexity": "Perplexity",
+    "pte_bytes": "Size",
+    "peak_rss_bytes": "Peak memory",
 }
 _PYTORCH = {
     "torch_ms": "Float eager",
@@ -58,6 +70,8 @@ def time_text(tables: Tables) -> str:
 
 def ruined(comparison: ComparisonTables) -> dict[str, str]:
     """For each variant whose output is ruined, the sentence that goes before any speed-up."""
+    if runs := comparison.generations:
+        return {name: answers(run) for name, run in runs.items() if run.summary["kl"] >= HURT_KL}
     return {
         name: f"{verdict.RUINED} {verdict.closeness(tables)} See its findings."
         for name, tables in comparison.succeeded.items()
@@ -68,6 +82,12 @@ def ruined(comparison: ComparisonTables) -> dict[str, str]:
 def main(comparison: ComparisonTables) -> Grid:
     """Ratios that say nothing new are left out."""
     table, headings = comparison.table, dict(_MAIN)
+    if comparison.generations:
+        good = comparison.succeeded
+        names = [
+            name + (_remark(good[name]) if name in good else " (failed)") for name in table.index
+        ]
+        return Grid.of_texts({"Variant": names} | _columns(table, _GENERATION))
     if len(set(table["fp32_variant"]) - {""}) == 1:
         del headings["speedup_vs_first"]
     else:
@@ -119,7 +139,7 @@ def _host_source(comparison: ComparisonTables) -> str:
     text = f"Times without a remark were measured on the host ({machines}), not on a device."
     eager = set(filter(known, (each.summary["torch_ms"] for each in hosted)))
     is_float = not any("reference_precision" in each.summary for each in hosted)
-    if len(eager) == 1 and is_float:
+    if len(eager) == 1 and is_float and not comparison.generations:
         text += f" Eager PyTorch took {show('ms', eager.pop())} in float."
     return text
 

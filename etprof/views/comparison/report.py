@@ -3,7 +3,6 @@
 from typing import Any
 
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.analysis.tables import Tables
 from etprof.views import grids, markup
 from etprof.views.comparison import charts, content
 from etprof.views.report import SIGNATURE as SIGNATURE
@@ -39,13 +38,14 @@ def page(comparison: ComparisonTables) -> str:
         latency=charts.latency(comparison, BARS),
         baseline=comparison.baseline,
         differences={name: content.differences(comparison, name) for name in others},
-        details={name: _details(each) for name, each in comparison.succeeded.items()},
+        details={name: _details(comparison, name) for name in comparison.succeeded},
     )
 
 
-def _details(tables: Tables) -> dict[str, Any]:
+def _details(comparison: ComparisonTables, name: str) -> dict[str, Any]:
+    tables, run = comparison.succeeded[name], comparison.generations.get(name)
     return {
-        "findings": tables.findings.to_dict("records"),
-        "summary": grids.summary(tables),
+        "findings": (run or tables).findings.to_dict("records"),
+        "summary": grids.pairs(run.summary) if run else grids.summary(tables),
         "environment": grids.pairs(tables.environment),
     }

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, sources
-from etprof.views.charts import accuracy, timing
+from etprof.views.charts import blocks, timing
 from etprof.views.explorer import detail
 from etprof.views.explorer.browser import (
     Browser,
@@ -26,7 +26,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
     def pick(row: rows.Row) -> None:
         picked.value = detail.render(tables, row, tensors)
 
-    error = accuracy.error(tables, table)
+    error = blocks.error(tables, table)
     pages = {
         "Overview": [panel(markup.render("overview.html", **report.overview(tables, table)))],
         "Latency": [Browser(tables, table, latency_measure(tables, table), pick).box],

@@ -6,6 +6,7 @@ from functools import partial
 
 import ipywidgets as widgets
 
+from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import markup, rows
@@ -84,6 +85,7 @@ class Browser:
         self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]
     ) -> None:
         self._table = [row for row in table if measure.keeps(row)]
+        self._folded = rows.folded(self._table, tables.blocks)
         self._measure, self._pick = measure, pick
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
         self._trail: list[Row] = []  # the groups drilled into
@@ -97,7 +99,12 @@ class Browser:
         self._order = widgets.Dropdown(options=list(_ORDERS), description="Sort by")
         self._order.value = measure.order
         self._search = widgets.Text(placeholder="Search by name")
-        for control in (self._by, self._depth):
+        self._fold = widgets.Checkbox(
+            description="Fold blocks", indent=False, layout={"width": "auto"}
+        )
+        self._fold.value = tables.blocks.most_repeats >= MANY_BLOCKS
+        set_visible(self._fold, tables.blocks.most_repeats > 0)
+        for control in (self._by, self._depth, self._fold):
             control.observe(lambda _: self._go([]), "value")
         for control in (self._order, self._search):
             control.observe(lambda _: self._go(self._trail), "value")
@@ -109,19 +116,22 @@ class Browser:
             _strip("row", _button("", partial(self._clicked, place)), panel(""))
             for place in range(min(PAGE, len(self._table)))
         ]
-        controls = _strip("controls", self._by, self._depth, self._order, self._search)
+        controls = _strip("controls", self._by, self._depth, self._order, self._search, self._fold)
         footer = _strip("controls", self._back, self._status, self._previous, self._next)
         legend = panel(markup.macros().legend(measure.legend))
         self.box = widgets.VBox([controls, legend, *self._lines, footer])
         self.box.add_class(f"etprof-{measure.name}")
         self._go([])
 
+    def _all(self) -> list[Row]:
+        return self._folded if self._fold.value else self._table
+
     def _clicked(self, place: int) -> None:
         if place >= len(self._shown):  # the click crossed an update on its way here
             return
         row = self._shown[place]
         if row.members:
-            whole = rows.grouped(self._table, self._by.value, rows.depth_of(row.module))
+            whole = rows.grouped(self._all(), self._by.value, rows.depth_of(row.module))
             self._go([*self._trail, next(group for group in whole if group.name == row.name)])
         else:
             self._picked = row
@@ -129,12 +139,12 @@ class Browser:
             self._pick(row)
 
     def _matches(self, row: Row) -> bool:
-        text = f"{row.name} {row.op} {self._fused.get(row.layer, '')}".lower()
+        text = f"{row.name} {row.alias} {row.op} {self._fused.get(row.layer, '')}".lower()
         return all(word in text for word in self._search.value.lower().split())
 
     def _listed(self) -> list[Row]:
         inside = self._trail[-1] if self._trail else None
-        found = list(filter(self._matches, inside.members if inside else self._table))
+        found = list(filter(self._matches, inside.members if inside else self._all()))
         if not inside:
             found = rows.grouped(found, self._by.value, self._depth.value)
         elif self._by.value == "module":

@@ -19,7 +19,7 @@ from etprof.capture import graph
 
 @contextmanager
 def take() -> Iterator[None]:
-    with skip_second_decomposition(), skip_idle_passes():
+    with skip_second_decomposition(), skip_idle_passes(), skip_idle_retraces():
         yield
 
 
@@ -77,6 +77,44 @@ def _only_for(words: Sequence[str], call: Callable[..., PassResult]) -> Callable
         return PassResult(module, False)
 
     return call_if_needed
+
+
+@contextmanager
+def skip_idle_retraces() -> Iterator[None]:
+    """These passes end by tracing a delegate's graph again, even if nothing changed it since."""
+    from executorch.backends.xnnpack import _passes as passes
+    from executorch.exir.pass_base import ExportPass
+
+    only_retrace = (
+        passes.ChannelsLastTaggedReshapePass,
+        passes.Conv1dUnsqueezePass,
+        passes.ConvertToLinearPass,
+        passes.DecomposeBatchNorm,
+        passes.FuseActivationPass,
+        passes.FuseBatchNormPass,
+        passes.PropagateCustomMetaPass,
+        passes.RemoveGetItemPass,
+        passes.RemoveRedundantCopyPass,
+    )
+    trace, last_traced = ExportPass.call, list[Any]()
+
+    def trace_if_changed(rewrite: Any, module: GraphModule) -> PassResult:
+        if type(rewrite) in only_retrace and _outline(module) == last_traced:
+            return PassResult(module, True)
+        result = trace(rewrite, module)
+        last_traced[:] = _outline(result.graph_module)
+        return result
+
+    with mock.patch.object(ExportPass, "call", trace_if_changed):
+        yield
+
+
+def _outline(module: GraphModule) -> list[Any]:
+    """Equal only for the very same nodes, with the same arguments and the same traced values."""
+    return [
+        (node, node.target, repr((node.args, node.kwargs)), id(node.meta.get("val")))
+        for node in module.graph.nodes
+    ]
 
 
 def _operations(module: GraphModule) -> Iterator[Node]:

@@ -1,0 +1,180 @@
+"""Language models against the stock tools. Prints the tables of docs/language-models.md.
+
+python benchmarks/generation.py [--keep FOLDER] [PART ...]
+
+answers  SmolLM2 and distilgpt2 in fp32 against `generate`; SmolLM2's default recipe against an
+         independent calculation, and the recipe that its finding suggests
+stock    SmolLM2 cut to 4 layers: the default program against both stock routes, and each one's
+         tokens a second against a plain loop
+cost     all 30 layers: the CPU time and the memory of a profile against the stock export
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import etprof
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import language_models as lm
+
+NEW_TOKENS = 32
+MIB = 1 << 20
+ROUNDS = 7
+
+
+def table(headings, rows):
+    print(f"\n| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def default_run(folder, layers):
+    """The default profile of the whole model, which `cost` and `answers` share."""
+    saved = folder / "default.json"
+    if not saved.exists():
+        model = lm.pretrained(lm.SMOLLM2, layers)
+        etprof.profile_generation(model, lm.chats(), lm.SMOLLM2, out=folder).save(saved)
+    return etprof.load(saved)
+
+
+def answers(folder, layers):
+    import transformers
+
+    gpt2 = transformers.AutoTokenizer.from_pretrained(lm.DISTILGPT2)
+    model, rows = lm.pretrained(lm.SMOLLM2, layers), []
+    for each, prompt in (
+        (lm.pretrained(lm.DISTILGPT2), gpt2.encode("The history of the city begins")),
+        (model, lm.chats()[0]),
+    ):
+        run = etprof.profile_generation(each, prompt, recipe="fp32", errors=False)
+        written = run.text["et_ids"][0]
+        same = written == lm.greedy(each, prompt, NEW_TOKENS)
+        rows.append([run.title, len(written), "yes" if same else "NO", f"{run.summary['kl']:.1e}"])
+    table(["fp32", "Tokens", "The same as `generate`", "KL"], rows)
+
+    run = default_run(folder, layers)
+    independent = lm.PlainLoop(run.artifacts.pte).quality(model, lm.chats(), NEW_TOKENS)
+    results = {"8da4w": run.summary, "The same .pte, without etprof": independent}
+    for recipe in run.findings.query("code == 'hurt-answers'")["recipe"]:
+        cured = etprof.profile_generation(model, lm.chats(), recipe=recipe, errors=False)
+        results[f"Its finding's recipe, {recipe.base}"] = cured.summary
+    rows = [
+        [name, f"{of['kl']:.4f}", f"{of['top1_agreement']:.1%}", f"{of['perplexity']:.3f}"]
+        for name, of in results.items()
+    ]
+    table(["SmolLM2", "KL", "Top-1 agreement", "Perplexity"], rows)
+
+
+def stock(folder, _layers):
+    """Each round times the three programs in turns, with etprof and with a plain loop."""
+    model, prompt = lm.pretrained(lm.SMOLLM2, 4), lm.chats()[0]
+    built = etprof.profile_generation(model, prompt, out=folder, errors=False)
+    files = {
+        "etprof's default": (built.artifacts.pte, built.artifacts.etrecord),
+        "`export_llama`": lm.executorch_route(model, folder, quantized=True),
+        "transformers' exporter": lm.transformers_route(model, folder, quantized=True),
+    }
+    loops = {name: lm.PlainLoop(pte, "transformers" in name) for name, (pte, _) in files.items()}
+    profiled, plain = ({name: [] for name in files} for _ in range(2))
+    for _ in range(ROUNDS):
+        for name, (pte, record) in files.items():
+            profiled[name].append(etprof.profile_generation(pte, prompt, etrecord=record, runs=9))
+            speeds = [loops[name].tokens_per_s(prompt, NEW_TOKENS) for _ in range(9)]
+            plain[name].append(statistics.median(speeds))
+    rows = []
+    for name, runs in profiled.items():
+        speed = statistics.median(run.summary["decode_tokens_per_s"] for run in runs)
+        attributed = min(
+            phase.summary["attributed_pct"] for run in runs for phase in run.phases.values()
+        )
+        size, loop = runs[0].summary["pte_bytes"] / MIB, statistics.median(plain[name])
+        cells = f"{size:.1f} MiB", f"{speed:.0f}", f"{loop:.0f}", f"{attributed:.1f}%"
+        rows.append([name, *cells])
+    table(["4 layers, 8da4w", ".pte", "Tokens a second", "In a plain loop", "Attributed"], rows)
+
+
+def cost(folder, layers):
+    """Each side is a new process. Its memory is sampled from here, with that of its workers."""
+    (folder / "default.json").unlink(missing_ok=True)
+    rows = []
+    for side, title in (("profile", "`profile_generation`"), ("export", "Stock export")):
+        command = [sys.executable, __file__, "--keep", folder, "--side", side]
+        command += ["--layers", str(layers)] if layers else []
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+            start = json.loads(child.stdout.readline())
+            peak = peak_memory(child)
+            seconds = json.loads(child.stdout.read().splitlines()[-1])
+        added = peak - start["resident"]
+        memory = f"{added / MIB:.0f} MiB, {added / start['weights']:.1f} times the weights"
+        rows.append([title, f"{seconds:.0f} s", memory])
+    table(["SmolLM2", "CPU time", "Added memory"], rows)
+    report = default_run(folder, layers).to_html(folder / "report.html")
+    print(f"\nThe report is {report.stat().st_size / 1e6:.2f} MB.")
+
+
+def peak_memory(child):
+    process, peak = psutil.Process(child.pid), 0
+    while child.poll() is None:
+        try:
+            # A process that has forked and not yet started its own program shares this memory.
+            workers = [each for each in process.children() if each.cmdline() != process.cmdline()]
+            peak = max(peak, sum(each.memory_info().rss for each in [process, *workers]))
+        except psutil.Error:
+            continue  # a worker has just ended
+        time.sleep(0.05)
+    return peak
+
+
+def one_side(side, folder, layers):
+    """The imports and the loading are the same for both, and do not count."""
+    import executorch.backends.xnnpack.partition.xnnpack_partitioner  # noqa: F401
+    import torchao.quantization  # noqa: F401
+
+    model, prompts = lm.pretrained(lm.SMOLLM2, layers), lm.chats()
+    weights = sum(each.nbytes for each in model.parameters())
+    print(json.dumps({"resident": psutil.Process().memory_info().rss, "weights": weights}))
+    sys.stdout.flush()
+    start = sum(os.times()[:4])
+    if side == "profile":
+        run = etprof.profile_generation(model, prompts, lm.SMOLLM2, out=folder)
+        run.save(folder / "default.json")
+    else:
+        lm.transformers_route(model, folder, quantized=True, record=False)
+    print(sum(os.times()[:4]) - start)
+
+
+PARTS = {"cost": cost, "answers": answers, "stock": stock}
+
+
+def main():
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all")
+    parser.add_argument("--keep", type=Path, help="a folder for the programs and the report")
+    parser.add_argument("--layers", type=int, help="cut SmolLM2 for `cost` and `answers`")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    os.environ["TQDM_DISABLE"] = "1"
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.keep or Path(scratch)).resolve()
+        folder.mkdir(exist_ok=True)
+        if arguments.side:
+            return one_side(arguments.side, folder, arguments.layers)
+        for part in [PARTS[name] for name in arguments.parts or PARTS]:
+            part(folder, arguments.layers)
+    return None
+
+
+if __name__ == "__main__":
+    main()

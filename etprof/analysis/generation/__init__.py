@@ -1,0 +1,1 @@
+"""A language model: its speed, its answers and its findings, over both phases."""

@@ -1,0 +1,220 @@
+"""The tables of a language model that state what was measured, each computed when first read."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from etprof.analysis.generation import traits
+from etprof.analysis.layers import NAN, Cells, frame, median
+from etprof.analysis.quality import ROUNDING_DB
+from etprof.analysis.summary import ratio
+from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
+from etprof.records.generation import Answer, Transcript
+from etprof.records.measurement import Fact
+from etprof.records.recipe import Recipe
+
+_TOKEN = {
+    "prompt": 0,
+    "position": 0,
+    "phase": "",
+    **dict.fromkeys(["et_ms", "torch_ms"], NAN),
+    **dict.fromkeys(["float_token", "et_token"], ""),
+    **dict.fromkeys(["float_id", "et_id", "agrees"], None),
+    **dict.fromkeys(["kl", "nll", "float_nll"], NAN),
+}
+_TEXT = {
+    **dict.fromkeys(["prompt", "float_text", "et_text"], ""),
+    **dict.fromkeys(["first_difference", "kl", "top1_agreement"], NAN),
+    **dict.fromkeys(["prompt_ids", "float_ids", "et_ids"], ()),
+}
+_KIND = {"module": "", "layers": 0, "local_sqnr_db": NAN, "worst_sqnr_db": NAN, "worst_layer": ""}
+_OF_THE_PROGRAM = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
+_OF_THE_RUN = ("emulated", "device", "threads", "runs")
+_ENDS = 4  # a step's growth is from the first quarter of the steps to the last
+
+
+class GenerationEvidence:
+    def __init__(self, prefill: Tables, decode: Tables, transcript: Transcript) -> None:
+        self.prefill, self.decode, self.transcript = prefill, decode, transcript
+
+    @property
+    def title(self) -> str:
+        """The name of the model or the file."""
+        return self.decode.title
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the program was built, as far as that is known."""
+        return self.decode.recipe
+
+    @property
+    def environment(self) -> dict[str, Fact]:
+        """The machine, the versions, the date and the commit of the measurement."""
+        return self.decode.environment
+
+    @property
+    def timing_source(self) -> str:
+        """A sentence that says where the runtime's times come from."""
+        return self.decode.timing_source
+
+    @property
+    def phases(self) -> dict[str, Tables]:
+        """`prefill` and `decode`, by name."""
+        return {"prefill": self.prefill, "decode": self.decode}
+
+    @cached_property
+    def traits(self) -> traits.Traits:
+        """What the .pte shows of its attention, its embedding, its logits and its cache."""
+        assert self.decode.measurement.method
+        return traits.read(self.decode.measurement.method)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """One row for each timed decode step: the position that it reads, and its median time."""
+        start = len(self.transcript.answers[0].prompt)
+        times = {side: list(map(median, each[1:])) for side, each in self._token_times.items()}
+        table = pd.DataFrame({"et_ms": times["et"], "torch_ms": times.get("torch", NAN)})
+        table.insert(0, "position", range(start, start + len(table)))
+        return table
+
+    @property
+    def _token_times(self) -> dict[str, Any]:
+        return self.transcript.token_times
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        """One row for each new token, with both sides fed the float model's tokens before it."""
+        answers = enumerate(self.transcript.answers)
+        rows = [row for number, answer in answers for row in self._token_rows(number, answer)]
+        return frame(rows, _TOKEN)
+
+    def _token_rows(self, number: int, answer: Answer) -> list[Cells]:
+        pieces, rows = self.transcript.pieces, []
+        for place, token in enumerate(answer.et_top_tokens or answer.et_tokens):
+            row: Cells = {
+                "prompt": number,
+                "position": len(answer.prompt) + place,
+                "phase": "decode" if place else "prefill",
+                "et_token": pieces[token],
+                "et_id": token,
+            }
+            if number == 0:
+                row |= {f"{side}_ms": median(ms[place]) for side, ms in self._token_times.items()}
+            if answer.float_tokens:
+                expected = answer.float_tokens[place]
+                row |= {"float_token": pieces[expected], "float_id": expected}
+                row |= {name: getattr(answer, name)[place] for name in ("kl", "nll", "float_nll")}
+                row["agrees"] = token == expected
+            rows.append(row)
+        return rows
+
+    @cached_property
+    def text(self) -> pd.DataFrame:
+        """One row a prompt: what each side writes by itself, and the first token that differs."""
+        rows = []
+        for answer in self.transcript.answers:
+            differs = answer.float_tokens and answer.float_tokens != answer.et_tokens
+            quality = _quality([answer])
+            row = {
+                "prompt": answer.prompt_text,
+                "float_text": answer.float_text,
+                "et_text": answer.et_text,
+                "first_difference": answer.shared_tokens if differs else NAN,
+                "kl": quality["kl"],
+                "top1_agreement": quality["top1_agreement"],
+                "prompt_ids": answer.prompt,
+                "float_ids": answer.float_tokens,
+                "et_ids": answer.et_tokens,
+            }
+            rows.append(row)
+        return frame(rows, _TEXT)
+
+    @cached_property
+    def kinds(self) -> pd.DataFrame:
+        """The kinds of layer that add error in decode, the worst first, with blocks folded.
+
+        `local_sqnr_db` is the median over a kind's layers.
+        """
+        layers = self.decode.layers
+        lossy = layers[layers["local_sqnr_db"] < ROUNDING_DB]
+        rows = []
+        for module, members in lossy.groupby(lossy["module"].map(self.decode.blocks.fold)):
+            sqnrs = members.set_index("layer")["local_sqnr_db"]
+            row = {"module": module, "layers": len(members), "local_sqnr_db": sqnrs.median()}
+            rows.append(row | {"worst_sqnr_db": sqnrs.min(), "worst_layer": sqnrs.idxmin()})
+        return frame(rows, _KIND).sort_values("local_sqnr_db", kind="stable", ignore_index=True)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The headline figures, such as "decode_tokens_per_s" and "kl". NaN where not measured."""
+        answers, step_ms = self.transcript.answers, self.steps["et_ms"]
+        some = math.ceil(len(step_ms) / _ENDS)
+        return {
+            **self._speed("et_ms", ""),
+            **self._speed("torch_ms", "torch_"),
+            "early_step_ms": float(step_ms.head(some).median()),
+            "late_step_ms": float(step_ms.tail(some).median()),
+            **_quality(answers),
+            **{name: self.decode.summary[name] for name in _OF_THE_PROGRAM},
+            "kv_cache_bytes": self.traits.kv_cache_bytes,
+            "logits_bytes": self.traits.logits_bytes,
+            "embedding_bits": self.traits.embedding_bits,
+            "fast_attention": self.traits.fast_attention,
+            "last_logits": self.traits.last_logits,
+            "max_length": self.transcript.max_length or NAN,
+            "prompts": len(answers),
+            "prompt_tokens": len(answers[0].prompt),
+            "new_tokens": len(step_ms) + 1,
+            "compared_tokens": sum(len(answer.kl) for answer in answers),
+            **{name: self.decode.summary[name] for name in _OF_THE_RUN},
+        }
+
+    def _speed(self, time: str, prefix: str) -> dict[str, float]:
+        first_ms, prompt = self.prefill.summary[time], self.transcript.answers[0].prompt
+        return {
+            f"{prefix}first_token_ms": first_ms,
+            f"{prefix}prefill_tokens_per_s": ratio(1000 * len(prompt), first_ms),
+            f"{prefix}decode_tokens_per_s": ratio(1000, self.decode.summary[time]),
+        }
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What was skipped or assumed. A note that holds for one phase alone names it."""
+        prefill, decode = self.prefill.notes, self.decode.notes
+        notes = [note for note in decode if note in prefill]
+        notes += [f"Prefill: {note}" for note in prefill if note not in decode]
+        notes += [f"Decode: {note}" for note in decode if note not in prefill]
+        first, wanted = self.transcript.answers[0], self.summary["new_tokens"]
+        if len(self.transcript.answers) > 1:
+            notes.append("Only the first prompt was timed. All count towards the answers' quality.")
+        if (written := len(first.float_tokens or first.et_tokens)) < wanted:
+            notes.append(
+                f"The timed answer ends after {count(written, 'token')}. It was repeated, so that "
+                f"all {wanted} could be timed."
+            )
+        # A program that is given takes its reference without an example.
+        return [note.replace("the float model, and args=", "the float model,") for note in notes]
+
+
+def _quality(answers: Sequence[Answer]) -> dict[str, float]:
+    """Every token counts alike, whichever prompt it follows."""
+
+    def joined(name: str) -> np.ndarray:
+        return np.array([value for answer in answers for value in getattr(answer, name)])
+
+    if not joined("kl").size:
+        names = ["kl", "max_kl", "top1_agreement", "perplexity", "float_perplexity"]
+        return dict.fromkeys(names, NAN)
+    with np.errstate(over="ignore"):
+        return {
+            "kl": float(joined("kl").mean()),
+            "max_kl": float(joined("kl").max()),
+            "top1_agreement": float(np.mean(joined("float_tokens") == joined("et_top_tokens"))),
+            "perplexity": float(np.exp(joined("nll").mean())),
+            "float_perplexity": float(np.exp(joined("float_nll").mean())),
+        }

@@ -1,0 +1,197 @@
+"""What is wrong with a language model's program, and the recipe that mends it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from etprof.analysis import operators
+from etprof.analysis.findings.finding import (
+    SEVERITIES,
+    Cure,
+    Finding,
+    share_of_run,
+    time_severity,
+)
+from etprof.analysis.generation.evidence import GenerationEvidence
+from etprof.analysis.layers import frame
+from etprof.analysis.words import listed
+from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
+from etprof.records.recipe import Recipe
+
+HURT_KL, RUINED_KL = 0.05, 1.0  # in nats a token
+_LARGE_EMBEDDING_PCT = 20  # of the file
+_CACHE_WRITES = ("index_copy", "index_put")
+_MIB = 1 << 20
+_BLANK = {
+    **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),
+    "cost": 0.0,
+    "recipe": None,
+}
+_FROM_THE_MODEL = "Pass the model itself to etprof.profile_generation, whose default recipe"
+
+
+def hurt_answers(run: GenerationEvidence) -> Iterator[Finding]:
+    summary = run.summary
+    if not summary["kl"] >= HURT_KL:
+        return
+    changed = int((~run.tokens["agrees"].astype(bool)).sum())
+    message = (
+        f"The KL divergence from the float model is {summary['kl']:.3g} nats a token, and the top "
+        f"token differs at {changed} of {summary['compared_tokens']} positions."
+    )
+    layer = ""
+    if not run.kinds.empty:
+        worst = run.kinds.iloc[0]
+        layer, median = worst["worst_layer"], "median " if worst["layers"] > 1 else ""
+        message += (
+            f" {worst['module'] or layer} is the kind of layer that adds the most error of its own "
+            f"({median}local SQNR {worst['local_sqnr_db']:z.1f} dB)."
+        )
+    severity = "error" if summary["kl"] >= RUINED_KL else "warning"
+    fix, recipe = _gentler(run)
+    yield Finding("hurt-answers", severity, message, fix, summary["kl"], layer, recipe)
+
+
+def _gentler(run: GenerationEvidence) -> Cure:
+    """The next recipe up in precision."""
+    recipe = run.recipe
+    if run.transcript.is_given:
+        return Cure(
+            "Check that the program was made from this very model. If it was, pass the model "
+            "itself to etprof.profile_generation with recipe='int8-dynamic', for 8-bit weights."
+        )
+    if recipe.options.get("embedding_bits") == 4:
+        recipe = recipe.adding(options={"embedding_bits": 8})
+    if recipe.base in ("int8-dynamic", "fp16", "fp32"):
+        return (
+            _without_the_worst(run)
+            if recipe == run.recipe
+            else _trying("an 8-bit embedding", recipe)
+        )
+    what = "8-bit weights" if recipe.base == "8da4w" else "scales that follow each token"
+    return _trying(what, replace(recipe, base="int8-dynamic", dynamic=()))
+
+
+def _without_the_worst(run: GenerationEvidence) -> Cure:
+    if run.kinds.empty or run.recipe.base == "fp32":
+        options = {name: on for name, on in run.recipe.options.items() if name != "embedding_bits"}
+        exact = replace(run.recipe, base="fp32", keep_float=(), options=options)
+        if exact == run.recipe:
+            return Cure("Nothing is quantized, so lowering is at fault: report it to ExecuTorch.")
+        return _trying("float weights", exact)
+    kind, layers = run.kinds.iloc[0]["module"], run.decode.layers
+    own = layers[layers["module"].map(run.decode.blocks.fold) == kind]
+    modules = list(dict.fromkeys(own["module"]))
+    recipe = run.recipe.adding(keep_float=modules)
+    if len(modules) > 1:
+        return Cure(f"Keep {kind} in float: this finding's `recipe` lists them all.", recipe)
+    return _trying(f"{kind} in float", recipe)
+
+
+def _trying(what: str, recipe: Recipe) -> Cure:
+    return Cure(f"Try {what}: recipe={recipe.code}.", recipe)
+
+
+def _setting(run: GenerationEvidence, what: str, **options: object) -> Cure:
+    if run.transcript.is_given:
+        return Cure(f"{_FROM_THE_MODEL} has {what}.")
+    return _trying(what, run.recipe.adding(options=options))
+
+
+def float_embedding(run: GenerationEvidence) -> Iterator[Finding]:
+    size = run.traits.embedding_bytes
+    share = 100 * size / run.summary["pte_bytes"]
+    if share >= _LARGE_EMBEDDING_PCT and run.recipe.base not in ("fp32", "fp16"):
+        message = (
+            f"The tokens' embedding is in float: {_size(size)}, which is {share:.0f}% of the .pte."
+        )
+        layers = run.decode.layers
+        lookups = layers["op"].eq("embedding") & layers["kind"].eq("layer")
+        layer = next(iter(layers.loc[lookups, "layer"]), "")
+        fix, recipe = _setting(run, "an 8-bit embedding", embedding_bits=8)
+        yield Finding("float-embedding", "warning", message, fix, share, layer, recipe)
+
+
+def all_logits(run: GenerationEvidence) -> Iterator[Finding]:
+    if run.traits.last_logits:
+        return
+    arena = _size(run.summary["arena_bytes"])
+    message = (
+        "The program returns the logits of every position, and only the last choose a token. They "
+        f"take {_size(run.traits.logits_bytes)} of an arena of {arena}."
+    )
+    layers, layer, share = run.prefill.layers, "", 0.0
+    heads = layers[layers["category"].eq("matrix") & layers["kind"].eq("layer")].tail(1)
+    if not heads.empty:
+        layer, share = heads["layer"].iloc[0], share_of_run(run.prefill, heads["et_ms"])
+        message += f" {layer} is {share:.0f}% of prefill."
+    fix, recipe = _setting(run, "the last position's logits alone", **{LAST_LOGITS: True})
+    yield Finding("all-logits", time_severity(share), message, fix, share, layer, recipe)
+
+
+def slow_attention(run: GenerationEvidence) -> Iterator[Finding]:
+    """Not for a build that asked for the operators in vain: its note says why it has none."""
+    was_refused = not run.transcript.is_given and run.recipe.options.get(FAST_ATTENTION, True)
+    if run.traits.fast_attention or was_refused:
+        return
+    layers = run.decode.layers
+    slow = layers[layers["op"].map(_is_attention).astype(bool) & layers["et_ms"].notna()]
+    message = "The program lacks ExecuTorch's own operators for attention and for cache writes."
+    layer, share = "", 0.0
+    if slow["kind"].eq("layer").any():
+        layer, share = (
+            slow.loc[slow["et_ms"].idxmax(), "layer"],
+            share_of_run(run.decode, slow["et_ms"]),
+        )
+        message += (
+            f" Its {listed(sorted(set(slow['op'])))} layers are {share:.0f}% of a decode step."
+        )
+    fix, recipe = _setting(run, "the fast attention", **{FAST_ATTENTION: True})
+    if run.transcript.is_given:
+        fix += " In ExecuTorch's export_llm, set model.use_sdpa_with_kv_cache=True."
+    yield Finding("slow-attention", time_severity(share), message, fix, share, layer, recipe)
+
+
+def _is_attention(op: str) -> bool:
+    return op in _CACHE_WRITES or operators.category(op) == "attention"
+
+
+def _size(size: float) -> str:
+    return f"{size / _MIB:,.1f} MiB" if size >= _MIB else f"{size / 1024:,.1f} KiB"
+
+
+# With the phase whose layers each speaks of.
+RULES: dict[Callable[[GenerationEvidence], Iterable[Finding]], str] = {
+    hurt_answers: "",
+    float_embedding: "",
+    all_logits: "prefill",
+    slow_attention: "decode",
+}
+
+
+def finding_table(run: GenerationEvidence) -> pd.DataFrame:
+    """The rules above, then what the phases' own findings add to them."""
+    modules = {call.id: call.module for call in run.decode.measurement.calls}
+    rows = [
+        vars(finding) | {"phase": phase, "module": modules.get(finding.layer, "")}
+        for rule, phase in RULES.items()
+        for finding in rule(run)
+    ]
+    for phase in ("decode", "prefill"):
+        said = {row["code"] for row in rows}
+        for row in run.phases[phase].findings.to_dict("records"):
+            if row["code"] not in said and not _is_replaced(run, row, said):
+                rows.append(row | {"phase": phase})
+    rows.sort(key=lambda row: SEVERITIES.index(row["severity"]))
+    return frame(rows, _BLANK)
+
+
+def _is_replaced(run: GenerationEvidence, row: dict, said: set[str]) -> bool:
+    """Whether one of the rules above says it better. The SQNR of logits says little of answers."""
+    call = run.decode.calls.get(row["layer"])
+    if row["code"] == "float-weights":
+        return "float-embedding" in said and bool(call and call.op == "embedding")
+    if row["code"] == "fallback":
+        return "slow-attention" in said and bool(call and _is_attention(call.op))
+    return row["code"] == "low-accuracy"

@@ -1,0 +1,60 @@
+"""What a language model's .pte shows of how it was built, whoever built it."""
+
+import math
+from dataclasses import dataclass
+
+from etprof.formats.flatbuffer import ELEMENT_BYTES
+from etprof.records.program import Method, Value
+
+_FAST_ATTENTION = ("llama::custom_sdpa", "llama::custom_quantized_sdpa", "llama::sdpa_with_kv")
+_QUANTIZED_EMBEDDINGS = {
+    "quantized_decomposed::embedding_byte": 8,
+    "quantized_decomposed::embedding_4bit": 4,
+    "quantized_decomposed::embedding_2bit": 2,
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    fast_attention: bool
+    last_logits: bool  # it returns those of the last position alone
+    embedding_bits: float  # of the tokens' table; NaN if a delegate looks the tokens up
+    embedding_bytes: float  # NaN unless the table is in float
+    logits_bytes: int  # as planned, for the longest step
+    kv_cache_bytes: int
+
+
+def read(method: Method) -> Traits:
+    logits = next(each for each in method.outputs if "float" in each.dtype)
+    caches = [each.value for each in method.tensors if each.role == "state"]
+    bits, size = _embedding(method, vocabulary=_shape(logits)[-1])
+    return Traits(
+        fast_attention=any(each.name.startswith(_FAST_ATTENTION) for each in method.instructions),
+        last_logits=math.prod(_shape(logits)[:-1]) == 1,
+        embedding_bits=bits,
+        embedding_bytes=size,
+        logits_bytes=_bytes(logits),
+        kv_cache_bytes=sum(_bytes(each) for each in caches if len(_shape(each)) == 4),
+    )
+
+
+def _embedding(method: Method, vocabulary: int) -> tuple[float, float]:
+    """The first lookup is that of the tokens. Its result has the table's width and type."""
+    for index, instruction in enumerate(method.instructions):
+        name = instruction.name.partition(".")[0]
+        if name in _QUANTIZED_EMBEDDINGS:
+            return _QUANTIZED_EMBEDDINGS[name], math.nan
+        if name == "aten::embedding":
+            written = (each for each in method.tensors if each.argument is not None)
+            if rows := next((each.value for each in written if each.first == index), None):
+                element = ELEMENT_BYTES[rows.dtype]
+                return 8 * element, vocabulary * _shape(rows)[-1] * element
+    return math.nan, math.nan
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return value.shape or ()
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(_shape(value)) * ELEMENT_BYTES[value.dtype]

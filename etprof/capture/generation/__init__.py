@@ -1,0 +1,1 @@
+"""Language models: prefill, then decode on the cache that it filled."""

@@ -1,0 +1,96 @@
+"""The two ways in which an exported model keeps its cache and attends to it.
+
+Both write at the position that the caller passes, so position 0 starts a new prompt.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+FAST = "etprof_custom_sdpa"  # transformers makes no mask for a name that it does not know
+# Arguments of transformers' attention functions that ExecuTorch's operator has no counterpart of.
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
+
+
+class PlainLayer(CacheLayerMixin):
+    """One block's cache, as (batch, heads, positions, size), for the model's own attention."""
+
+    is_compileable = True  # or transformers may skip the mask that hides the empty positions
+    is_sliding = False
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, positions: Any) -> None:
+        super().__init__()
+        self.keys: torch.Tensor = keys
+        self.values: torch.Tensor = values
+        self.positions = positions
+        self.is_initialized = True
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> Any:
+        return (
+            self.keys.index_copy_(2, self.positions, key_states),
+            self.values.index_copy_(2, self.positions, value_states),
+        )
+
+    def get_seq_length(self) -> Any:
+        return self.positions[0]
+
+    def get_max_length(self) -> int:
+        return int(self.keys.shape[2])
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def lazy_initialization(self, *_: Any) -> None:
+        """The buffers are there from the start."""
+
+
+class FastLayer(PlainLayer):
+    """The same as (batch, positions, heads, size), which is how ExecuTorch's operators want it.
+
+    `positions` is only the first, as a number.
+    """
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> Any:
+        for states, cache in ((key_states, self.keys), (value_states, self.values)):
+            torch.ops.llama.update_cache(states.transpose(1, 2).contiguous(), cache, self.positions)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Any:
+        return self.positions
+
+    def get_max_length(self) -> int:
+        return int(self.keys.shape[1])
+
+
+@contextmanager
+def fast_attention(start: int) -> Iterator[None]:
+    """Let transformers find the attention `FAST`, for a step whose first token is at `start`."""
+
+    def attend(
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        attention_mask: Any = None,
+        scaling: float | None = None,
+        **more: Any,
+    ) -> tuple[torch.Tensor, None]:
+        for name, value in (more | {"attention_mask": attention_mask}).items():
+            if name in (*_UNSUPPORTED, "attention_mask") and value is not None:
+                raise NotImplementedError(f"its attention takes a {name}")
+        query = query.transpose(1, 2).contiguous()
+        no_mask, no_dropout, is_causal = None, 0.0, True
+        attended = torch.ops.llama.custom_sdpa(
+            query, keys, values, start, no_mask, no_dropout, is_causal, scaling
+        )
+        return attended, None
+
+    ALL_ATTENTION_FUNCTIONS[FAST] = attend
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[FAST]

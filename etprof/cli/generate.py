@@ -1,0 +1,72 @@
+"""Profile a language model as it writes: first token, tokens a second, and its answers."""
+
+import argparse
+from typing import Any
+
+import etprof
+from etprof.cli import device, output, profile
+from etprof.cli.advice import flag_of
+from etprof.errors import stage
+from etprof.formats import files
+
+_FLAGS: dict[str, tuple[type, str]] = {
+    "tokenizer": (str, "its name or folder (default: the model's)"),
+    "recipe": (str, "fp32, int8-dynamic or 8da4w (default: 8da4w with an 8-bit embedding)"),
+    "new_tokens": (int, "for each prompt, at most (default: 32)"),
+    "max_length": (int, "the positions that the cache holds"),
+    "reference": (str, "the name or folder of the float model of a .pte"),
+    "etrecord": (str, "names the layers of a .pte"),
+    "threads": (int, "for both PyTorch and the runtime (default: 1)"),
+    "runs": (int, "timed runs (default: 50, or fewer of a slow model)"),
+    "out": (str, "a folder that keeps the .pte, ETRecord and ETDumps"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    text = "a transformers model's name or folder, or a .pte"
+    parser.add_argument("model", metavar="MODEL", help=text)
+    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="the first is what is timed")
+    text = "put each prompt into the tokenizer's chat template, as a user's message"
+    parser.add_argument("--chat", action="store_true", help=text)
+    for name, (kind, text) in _FLAGS.items():
+        parser.add_argument(flag_of(name), type=kind, help=text)
+    profile.add_recipe_flags(parser)
+    text = "skip the per-layer errors, which is quicker"
+    parser.add_argument("--no-errors", action="store_true", help=text)
+    device.add_flags(parser)
+    output.add_flag(parser, json="a saved result")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    outputs = output.writers(arguments.output)
+    call = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    call |= {"device": device.read(arguments), "errors": not arguments.no_errors}
+    call["recipe"] = profile.read_recipe(arguments, arguments.recipe)
+    model, prompts = arguments.model, arguments.prompts
+    is_program = model.endswith(".pte") or files.expanded(model).is_file()
+    if arguments.chat:
+        call["tokenizer"] = arguments.tokenizer or (arguments.reference if is_program else model)
+        prompts = _as_chats(prompts, call["tokenizer"])
+    if arguments.reference:
+        call["reference"] = _load(arguments.reference)
+    result = etprof.profile_generation(model if is_program else _load(model), prompts, **call)
+    return output.show(result, outputs)
+
+
+def _load(name: str) -> Any:
+    advice = "the name or the folder of a causal model, after `pip install transformers`"
+    with stage(f"Loading {name}", advice):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+
+def _as_chats(prompts: list[str], name: str | None) -> list[list[int]]:
+    with stage("Applying the chat template", "--tokenizer with one that has a template"):
+        from transformers import AutoTokenizer
+
+        if name is None:
+            raise ValueError("a .pte has no tokenizer")
+        tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)

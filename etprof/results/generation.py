@@ -1,0 +1,122 @@
+"""A language model's result: both phases, and its answers. Views are imported when first used."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etprof.analysis.generation.tables import GenerationTables
+from etprof.formats import files, saved
+from etprof.formats.folder import Artifacts
+from etprof.records.generation import Transcript
+from etprof.results.profile import Profile
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
+    from etprof.views.generation.plots import Plots
+
+_TABLES_TO_CHECK = ("summary", "tokens", "text", "findings", "notes")
+
+
+class Generation(GenerationTables):
+    """How fast a language model writes on ExecuTorch, and whether its answers survive.
+
+    `etprof.profile_generation` and `load` return one. Start with `summary`, `findings` and `text`.
+    `prefill` and `decode` are a `Profile` each; docs/language-models.md defines the rest.
+
+    Example:
+        run = etprof.profile_generation(model, "The capital of France is")
+        run.decode.by_module(fold=True)
+    """
+
+    prefill: Profile
+    decode: Profile
+
+    def __init__(self, prefill: Profile, decode: Profile, transcript: Transcript) -> None:
+        super().__init__(prefill, decode, transcript)
+
+    @property
+    def artifacts(self) -> Artifacts:
+        """The paths of the .pte and the ETRecord, and of decode's dump and tensors."""
+        return self.decode.artifacts
+
+    def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
+        """This result as part of the file at `path`."""
+        prefill = self.prefill.entry_for(path)
+        return replace(self.decode.entry_for(path), prefill=prefill, transcript=self.transcript)
+
+    @classmethod
+    def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Generation":
+        """The result in `entry`, which was read from `path`. Use `etprof.load`."""
+        with files.reading(path, "save the result again"):
+            if not (entry.prefill and entry.transcript):
+                raise ValueError("it holds only a part of a language model's result")
+            phases = Profile.restored(entry.prefill, path), Profile.restored(entry, path)
+            run = cls(*phases, entry.transcript)
+            for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
+                getattr(run, table)
+        return run
+
+    def save(self, path: files.FilePath) -> Path:
+        """Write the raw samples as JSON to `path`, as in `save("main.json")`, and return that path.
+
+        The file holds the prompts and the answers too. `etprof.load` reads it without torch.
+        """
+        entries = {"": self.entry_for(path)}
+        return saved.write(path, saved.Document("etprof", saved.VERSION, "generation", entries))
+
+    @property
+    def plot(self) -> "Plots":
+        """The matplotlib plots. Each method returns a `Figure`."""
+        from etprof.views.generation.plots import Plots
+
+        return Plots(self)
+
+    def explore(self) -> "Widget":
+        """A widget for Jupyter: the overview, the answers, and each phase's layers."""
+        from etprof.views.generation import explorer
+
+        return explorer.explore(
+            self, {"Decode": self.decode.explore, "Prefill": self.prefill.explore}
+        )
+
+    def to_html(self, path: files.FilePath) -> Path:
+        """Write the report to `path`, as in `to_html("report.html")`, and return that path.
+
+        It is one file that needs neither a network nor Python.
+        """
+        from etprof.views.generation import report
+
+        return files.write_text(path, report.page(self), report.SIGNATURE)
+
+    def to_csv(self, path: files.FilePath, table: str = "tokens") -> Path:
+        """Write one table as CSV, with texts that stay text in a spreadsheet.
+
+        Args:
+            path: The file, which is also returned.
+            table: "tokens", "text", "steps", "kinds" or "findings".
+
+        Example:
+            run.to_csv("answers.csv", "text")
+        """
+        from etprof.views import spreadsheet
+
+        content = spreadsheet.render(self, table, spreadsheet.GENERATION_TABLES)
+        return files.write_text(path, content, spreadsheet.SIGNATURE)
+
+    def __repr__(self) -> str:
+        from etprof.views.generation import text
+
+        return text.summary(self)
+
+    def _repr_html_(self) -> str:
+        from etprof.views.generation import report
+
+        return report.cell(self)
+
+
+def restore(entry: saved.SavedProfile, path: files.FilePath) -> Profile | Generation:
+    """Whichever of the two `entry` holds."""
+    if entry.prefill or entry.transcript:
+        return Generation.restored(entry, path)
+    return Profile.restored(entry, path)

@@ -1,0 +1,1 @@
+"""The views of a language model: its speed, its answers, and both phases."""

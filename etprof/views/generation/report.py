@@ -1,0 +1,98 @@
+"""A language model's HTML report, and the summary that a notebook cell shows."""
+
+from typing import Any
+
+from markupsafe import Markup, escape
+
+from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.tables import Tables
+from etprof.views import grids, markup, rows, sources
+from etprof.views import verdict as of_profile
+from etprof.views.charts import blocks, footprint, timing
+from etprof.views.generation import charts, verdict
+from etprof.views.report import SIGNATURE as SIGNATURE
+from etprof.views.wording import printable
+
+_BARS = 12
+_CELL_ANSWERS = 2
+_MOST_TOKENS = 2000  # rows of the report's table
+_TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", "nll": "NLL"}
+
+
+def overview(run: GenerationTables) -> dict[str, Any]:
+    """What the cell, the explorer and the report all lead with."""
+    return {
+        "title": run.title,
+        "build": of_profile.build(run.decode),
+        "sentences": verdict.sentences(run),
+        "figures": verdict.headline(run),
+        "findings": run.findings.to_dict("records"),
+        "source": run.timing_source,
+        "notes": run.notes,
+    }
+
+
+def answers(run: GenerationTables) -> list[dict[str, Any]]:
+    """Each prompt's two texts, parted where they first differ."""
+    found = []
+    for answer in run.transcript.answers:
+        shared = len(answer.shared_text if answer.float_tokens else answer.et_text)
+        sides = {"Float": answer.float_text} if answer.float_tokens else {}
+        sides["ExecuTorch"] = answer.et_text
+        parted = {
+            side: (_verbatim(text[:shared]), _verbatim(text[shared:]))
+            for side, text in sides.items()
+        }
+        remark = verdict.difference(answer)
+        found.append({"prompt": _verbatim(answer.prompt_text), "sides": parted, "remark": remark})
+    return found
+
+
+def _verbatim(text: str) -> Markup:
+    """Escaped here, since a template would take the folders out of a path in it."""
+    return escape("\n".join(map(printable, text.split("\n"))))
+
+
+def cell(run: GenerationTables) -> str:
+    return markup.render(
+        "generation/cell.html", **overview(run), answers=answers(run)[:_CELL_ANSWERS]
+    )
+
+
+def page(run: GenerationTables) -> str:
+    tokens = run.tokens.head(_MOST_TOKENS)
+    if run.summary["compared_tokens"]:
+        tokens = tokens.assign(float_token=tokens["float_token"].map(repr))
+    tokens = tokens.assign(et_token=tokens["et_token"].map(repr))
+    token_names = _TOKEN_NAMES | {"float_nll": "Float's NLL"}
+    kind_names = {"local_sqnr_db": "Median local SQNR", "worst_sqnr_db": "Worst"}
+    decode = rows.folded(rows.of(run.decode), run.decode.blocks)
+    return markup.render(
+        "generation/report.html",
+        **overview(run),
+        answers=answers(run),
+        divergence=charts.divergence(run),
+        tokens=grids.grid(tokens, token_names, hide=["float_id", "et_id"]),
+        all_tokens=len(run.tokens),
+        kinds=grids.grid(run.kinds, kind_names),
+        steps=charts.steps(run),
+        phases={name: _phase(run.phases[name]) for name in ("decode", "prefill")},
+        memory=charts.memory(run),
+        weights=footprint.weights(run.decode, decode, None, 8),
+        summary=grids.pairs(run.summary),
+        environment=grids.pairs(run.environment),
+    )
+
+
+def _phase(tables: Tables) -> dict[str, Any]:
+    table = rows.of(tables)
+    folded = rows.folded(table, tables.blocks)
+    by_module = tables.by_module(fold=True).replace({"module": {"": rows.ROOT}})
+    return {
+        "costliest": timing.latency(tables, folded, "layer", None, _BARS),
+        "by_op": timing.latency(tables, table, "op", None, 8),
+        "by_category": timing.latency(tables, table, "category", None, 8),
+        "error": blocks.error(tables, table, fold=True),
+        "modules": grids.grid(by_module, grids.layer_headings(tables)),
+        "source": sources.per_layer_source(tables),
+    }

@@ -1,0 +1,46 @@
+"""A language model's summary for a terminal."""
+
+from collections.abc import Iterator
+
+from etprof.analysis.generation.tables import GenerationTables
+from etprof.records.generation import Answer
+from etprof.views import terminal, text
+from etprof.views import verdict as of_profile
+from etprof.views.generation import verdict
+from etprof.views.wording import count, printable
+
+_ANSWERS = 3
+_MARK = "▶"
+_PROMPT_CHARACTERS = 200
+
+
+def summary(run: GenerationTables) -> str:
+    answers = run.transcript.answers
+    blocks = [
+        [of_profile.subject(run.decode)],
+        text.pairs(verdict.sentences(run)),
+        text.findings(run.findings),
+        text.figures(verdict.headline(run)),
+        *map(_answer, answers[:_ANSWERS]),
+        [f"{count(len(answers) - _ANSWERS, 'more prompt')} in `text`."]
+        if answers[_ANSWERS:]
+        else [],
+        text.wrapped(run.timing_source),
+        (line for note in run.notes for line in text.wrapped(note, "Note: ")),
+    ]
+    return terminal.joined(blocks)
+
+
+def _answer(answer: Answer) -> Iterator[str]:
+    prompt = answer.prompt_text
+    if len(prompt) > _PROMPT_CHARACTERS:
+        prompt = f"…{prompt[-_PROMPT_CHARACTERS:]}"
+    texts = {"Float": answer.float_text} if answer.float_tokens else {}
+    texts["ExecuTorch"] = answer.et_text
+    remark = verdict.difference(answer)
+    if answer.float_tokens and answer.float_tokens != answer.et_tokens:
+        shared = len(answer.shared_text)
+        texts = {side: each[:shared] + _MARK + each[shared:] for side, each in texts.items()}
+        remark = f"{remark.removesuffix('.')}, at {_MARK}."
+    lines = {"Prompt": prompt, **texts, "": remark}
+    yield from text.pairs({name: printable(line) for name, line in lines.items()})

@@ -1,0 +1,151 @@
+"""What a reader should know first of a language model: its speed, its answers and its memory."""
+
+from etprof.analysis.generation.findings import HURT_KL, RUINED_KL
+from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.words import listed
+from etprof.records.generation import Answer
+from etprof.records.measurement import HOST
+from etprof.views import rows
+from etprof.views.verdict import Figure
+from etprof.views.wording import count, known, number, show
+
+_COSTLIEST = 3
+_FEW_STEPS = 8  # of fewer, the first and the last say little of growth
+
+
+def sentences(run: GenerationTables) -> dict[str, str]:
+    found = {
+        "Speed": _speed(run),
+        "Cost": _cost(run),
+        "Answers": answers(run),
+        "Memory": _memory(run),
+        "Program": applied(run),
+    }
+    return {topic: text for topic, text in found.items() if text}
+
+
+def _speed(run: GenerationTables) -> str:
+    summary = run.summary
+    who = "The emulator" if summary["emulated"] else "ExecuTorch"
+    text = (
+        f"{who} gives the first token after {show('ms', summary['first_token_ms'])}, for a prompt "
+        f"of {count(summary['prompt_tokens'], 'token')}, and then writes "
+        f"{number(summary['decode_tokens_per_s'])} tokens a second."
+    )
+    if known(summary["torch_first_token_ms"]):
+        where = "" if run.decode.origin == HOST else " on the host"
+        text += (
+            f" PyTorch eager{where}, in float, takes {show('ms', summary['torch_first_token_ms'])} "
+            f"and writes {number(summary['torch_decode_tokens_per_s'])}."
+        )
+    return text
+
+
+def growth(run: GenerationTables) -> str:
+    if len(run.steps) < _FEW_STEPS:
+        return ""
+    early, late = (show("ms", run.summary[f"{end}_step_ms"]) for end in ("early", "late"))
+    return f"A step takes {early} in the first quarter of these positions, and {late} in the last."
+
+
+def _cost(run: GenerationTables) -> str:
+    decode = run.decode
+    if not rows.has_layers(decode):
+        return ""
+    table = rows.folded(rows.of(decode), decode.blocks)
+    whole = sum(row.time for row in table if known(row.time))
+    kinds = [row for row in rows.grouped(table, "layer") if row.kind == "layer" and row.time > 0]
+    costliest = rows.ranked(kinds, "time")[:_COSTLIEST]
+    parts = [f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in costliest]
+    return f"The costliest in a traced decode step: {listed(parts)}." if parts else ""
+
+
+def answers(run: GenerationTables) -> str:
+    summary = run.summary
+    if not known(summary["kl"]):
+        return ""
+    lead = ""
+    if summary["kl"] >= HURT_KL:
+        lead = f"The answers are {'ruined' if summary['kl'] >= RUINED_KL else 'hurt'}. "
+    same = int(run.text["first_difference"].isna().sum())
+    texts = f"{same} of the {len(run.text)} texts {'is' if same == 1 else 'are'} the float model's"
+    if not same:
+        texts = "No text is the float model's"
+    if len(run.text) == 1:
+        texts = (
+            "The text is the float model's" if same else "The text differs from the float model's"
+        )
+    return (
+        f"{lead}Over {count(summary['compared_tokens'], 'token')}, the KL divergence from float is "
+        f"{number(summary['kl'])} nats a token, and {show('agreement', summary['top1_agreement'])} "
+        f"of the top tokens agree. {texts}."
+    )
+
+
+def _memory(run: GenerationTables) -> str:
+    summary = run.summary
+    positions = f" for {summary['max_length']:,} positions" if known(summary["max_length"]) else ""
+    text = (
+        f"The weights are {show('bytes', summary['weight_bytes'])}, the KV cache is "
+        f"{show('bytes', summary['kv_cache_bytes'])}{positions}, and the logits are "
+        f"{show('bytes', summary['logits_bytes'])}."
+    )
+    if summary["peak_rss_bytes"] > 0:
+        text += f" At its peak the program adds {show('bytes', summary['peak_rss_bytes'])}."
+    return text
+
+
+def applied(run: GenerationTables) -> str:
+    """As the .pte itself shows it."""
+    traits, parts = run.traits, []
+    if known(traits.embedding_bits):
+        kind = "a float" if known(traits.embedding_bytes) else f"an int{traits.embedding_bits}"
+        parts.append(f"{kind} embedding")
+    parts.append("the last position's logits" if traits.last_logits else "every position's logits")
+    parts.append("ExecuTorch's fast attention" if traits.fast_attention else "plain attention")
+    recipe = run.recipe.named()
+    return (
+        f"It is {recipe.label}, with {listed(parts)}."
+        if recipe.base
+        else f"It has {listed(parts)}."
+    )
+
+
+def headline(run: GenerationTables) -> list[Figure]:
+    summary = run.summary
+
+    def against(key: str, other: str, name: str) -> str:
+        return f"{name}: {show(key, summary[other])}" if known(summary[other]) else ""
+
+    speeds = {
+        "first_token_ms": "First token",
+        "prefill_tokens_per_s": "Prefill",
+        "decode_tokens_per_s": "Decode",
+    }
+    pytorch = "PyTorch" if run.decode.origin == HOST else "host's PyTorch"
+    remarks = {key: against(key, f"torch_{key}", pytorch) for key in speeds} | {
+        "kl": "nats a token; 0 is exact",
+        "perplexity": against("perplexity", "float_perplexity", "float"),
+    }
+    labels = speeds | {
+        "kl": "KL divergence",
+        "top1_agreement": "Top-1 agreement",
+        "perplexity": "Perplexity",
+        "pte_bytes": "Program size",
+        "peak_rss_bytes": "Peak memory",
+    }
+    return [
+        Figure(label, show(key, summary[key]), remarks.get(key, ""))
+        for key, label in labels.items()
+        if known(summary[key])
+    ]
+
+
+def difference(answer: Answer) -> str:
+    if not answer.float_tokens:
+        return ""
+    if answer.float_tokens == answer.et_tokens:
+        return f"Both write the same {count(len(answer.et_tokens), 'token')}."
+    if not answer.shared_tokens:
+        return "They differ from the first token."
+    return f"They differ after {count(answer.shared_tokens, 'token')}."

@@ -1,0 +1,108 @@
+"""`etprof.profile_generation`: a language model's speed and answers, in one call."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from etprof.errors import EtprofError
+from etprof.formats.files import FilePath
+from etprof.records.device import Device
+from etprof.records.values import takes_numpy_numbers
+from etprof.results.generation import Generation
+from etprof.results.profile import Profile
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, start
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from transformers import PreTrainedTokenizerBase
+
+Prompts: TypeAlias = "str | Tensor | Sequence[int] | Sequence[str | Tensor | Sequence[int]]"
+_READING = "Reading the arguments"
+
+
+@takes_numpy_numbers
+def profile_generation(
+    model: "nn.Module | FilePath",
+    prompts: Prompts,
+    tokenizer: "PreTrainedTokenizerBase | FilePath | None" = None,
+    recipe: arguments.RecipeChoice = None,
+    new_tokens: int = 32,
+    max_length: int | None = None,
+    reference: "nn.Module | None" = None,
+    etrecord: FilePath | None = None,
+    device: Device | str | None = None,
+    threads: int | None = None,
+    runs: int | None = None,
+    out: FilePath | None = None,
+    *,
+    errors: bool = True,
+) -> Generation:
+    """Profile a language model as it writes: prefill, then decode on the cache that it filled.
+
+    Args:
+        model: A causal language model from transformers; or the path of a .pte with a KV cache,
+            from transformers' exporter or from ExecuTorch's.
+        prompts: A string, a tensor of token ids, or a list of either. The first is what is timed,
+            and all count towards the answers' quality. No chat template is applied.
+        tokenizer: A transformers tokenizer, or its name. If a prompt is a string, the default is
+            the one that was saved with the model.
+        recipe: As for `etprof.profile`. The default is "8da4w" with an 8-bit embedding. Every
+            recipe gets the last position's logits and ExecuTorch's fast attention, unless its
+            options set `last_logits` or `fast_attention` to False.
+        new_tokens: How many tokens to write for each prompt, at most.
+        max_length: The positions that the cache holds. The default is the longest prompt and the
+            new tokens, rounded up to a multiple of 128.
+        reference: The float model of a .pte. It adds PyTorch's speed and the answers' quality.
+        etrecord: The ETRecord of a .pte, which names its layers.
+        device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
+            It needs Python there. The default is this machine.
+        threads: For both the runtime and PyTorch. The default is 1.
+        runs: How many times the first prompt's answer is timed. The default is 50, or as few as 5
+            of a slow model.
+        out: A folder that keeps the .pte, ETRecord and ETDumps. The default is a temporary one.
+        errors: False skips the per-layer errors, and with them the probe's lowering.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> run = etprof.profile_generation(model, ["The capital of France is", "Once upon a time"])
+        >>> run.summary["decode_tokens_per_s"], run.summary["kl"], run.text
+    """
+    _check_count("new_tokens", new_tokens, least=2)
+    if max_length is not None:
+        _check_count("max_length", max_length, least=3)
+    request = Request(threads=threads, runs=runs, device=device, errors=errors)
+    with start(request, steps=5) as plan, ExitStack() as stack:
+        from etprof.capture.generation import floating, measure, program
+        from etprof.capture.generation import prompts as texts
+
+        measure.check_device(plan)
+        is_given = program.is_program(model)
+        if is_given:
+            _refuse("this program is already lowered", recipe=recipe, max_length=max_length)
+            lowered = program.adopt_program(model, etrecord, out, stack)
+        else:
+            _refuse("this is no .pte", etrecord=etrecord, reference=reference)
+            reference = model
+        float_model = None if reference is None else floating.open_model(reference, stack)
+        tokenizer = texts.find_tokenizer(tokenizer, reference, prompts)
+        task = texts.Task(texts.read(prompts, tokenizer), tokenizer, new_tokens)
+        if float_model and not is_given:
+            lowered = program.build_program(float_model, recipe, task, max_length, out, plan, stack)
+        prefill, decode, transcript = measure.measure(lowered, float_model, task, plan)
+    return Generation(
+        Profile(prefill.measurement, prefill.artifacts),
+        Profile(decode.measurement, decode.artifacts),
+        transcript,
+    )
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise EtprofError(_READING, f"{name} is {value!r}", f"a whole number from {least}")
+
+
+def _refuse(reason: str, **given: Any) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise EtprofError(_READING, f"{reason}, so {name}= has no use", f"leave {name}= out")
