@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from etprof.workflows.generation import profile_generation as profile_generation
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
+    from etprof.workflows.optimize import optimize as optimize
     from etprof.workflows.profile import profile as profile
     from etprof.workflows.steps import generate_etdump as generate_etdump
     from etprof.workflows.steps import generate_etrecord as generate_etrecord
@@ -49,6 +50,7 @@ _HOMES = {
     "inspect": "workflows.inspect",
     "load": "workflows.load",
     "load_ipython_extension": "magic",
+    "optimize": "workflows.optimize",
     "profile": "workflows.profile",
     "profile_generation": "workflows.generation",
     "sensitivity": "workflows.tune",

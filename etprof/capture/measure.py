@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from etprof.capture import accuracy, speed, toolchain
+from etprof.capture import accuracy, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Data
 from etprof.capture.speed import Baseline
@@ -25,6 +25,9 @@ def measure(
                 results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
+    for name, result in results.items():
+        if isinstance(result, EtprofError):
+            results[name] = repair.explain_run(result, builds[name], plan)
     return results
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from etprof.analysis import calls, quality, words
 from etprof.analysis.search import Search
 from etprof.analysis.tables import Tables
-from etprof.capture import accuracy, build, measure, recipes
+from etprof.capture import accuracy, build, measure, recipes, repair
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
@@ -87,12 +87,17 @@ def tune(
             recipe = replace(blueprint.recipe, keep_float=blueprint.recipe.keep_float + kept)
             folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
             plan.progress("Lowering")
-            built = build.build(replace(blueprint, recipe=recipe), folder)
+            changed = replace(blueprint, recipe=recipe)
+            with repair.naming_layer(changed, plan):
+                built = build.build(changed, folder)
             builds[kept] = replace(built, probed=False)
 
         def confirm(kept: Kept) -> float:
             build_with(kept)
-            return worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
+            try:
+                return worst_sqnr_db(accuracy.add_errors(workload, builds[kept], plan))
+            except EtprofError as error:
+                raise repair.explain_run(error, builds[kept], plan) from error.__cause__
 
         chosen, trials = ((), []) if target_db is None else _choose(search, target_db, confirm)
         if out is not None or chosen not in builds:
@@ -172,7 +177,11 @@ def judge(best: Built, target_db: float) -> Built:
             f"The target of {target_db:g} dB was not met. "
             f"This is the best found, at {sqnr_db:.1f} dB."
         )
-    if best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement):
+    if (
+        best.measurement.sensitivity
+        and best.measurement.recipe.keep_float
+        and not quality.is_quantized(best.measurement)
+    ):
         notes.append(
             "Nothing is quantized: the search found no module that could be, within the target. "
             "`sensitivity` shows what each costs."

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from etprof.capture import adopt, baselines, build, measure, recipes
+from etprof.capture import adopt, baselines, build, measure, recipes, repair
 from etprof.capture.backends.backend import Backend
 from etprof.capture.built import Built, Plan
 from etprof.capture.workload import Workload, wants_channels_last
@@ -82,7 +82,10 @@ def build_and_measure(
             stack.enter_context(folders[name].discarded_on_failure())
             plan.progress("Lowering")
             try:
-                with stage("Building the variant", "profile this recipe alone"):
+                with (
+                    stage("Building the variant", "profile this recipe alone"),
+                    repair.naming_layer(blueprint, plan),
+                ):
                     results[name] = build.build(blueprint, folders[name])
             except EtprofError as error:
                 results[name] = error

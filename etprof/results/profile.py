@@ -99,6 +99,25 @@ class Profile(Tables):
             raise EtprofError(purpose, f"none were captured for {row!r}", advice)
         return pair
 
+    def reproducer(self, layer: str, folder: files.FilePath) -> Path:
+        """Write a script that shows a layer's fault with torch and executorch alone, and run it.
+
+        The script's path is returned. A .pt file beside it holds that layer's weights and inputs.
+        This loads the ETRecord as `inspector` does, so trust that file first.
+
+        Args:
+            layer: Whatever `layer_of` takes; most often that of a `backend-mismatch` finding.
+            folder: Where the two files go. They get a name that nothing in it has.
+
+        Example:
+            script = profile.reproducer("1:softmax#0", "bug")
+        """
+        from etprof.workflows import reproducer
+
+        row, purpose = self.layer_of(layer), "Writing the reproducer"
+        record = self.artifacts.need("etrecord", purpose, "profile the model itself")
+        return reproducer.write(self, row, record, folder)
+
     @takes_numpy_numbers
     def with_etdump(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import grids, markup, rows, sources, verdict
+from etprof.views import gains, grids, markup, rows, sources, verdict
 from etprof.views.charts import accuracy, blocks, footprint, timing
 from etprof.views.rows import Row
 from etprof.views.wording import known
@@ -37,6 +37,7 @@ def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dic
     return {
         "title": tables.title,
         "build": verdict.build(tables),
+        "gains": gains.of(tables),
         "sentences": verdict.sentences(tables, table),
         "figures": verdict.headline(tables),
         "findings": tables.findings.to_dict("records"),

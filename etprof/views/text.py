@@ -6,7 +6,7 @@ import pandas as pd
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import rows, sources, terminal, verdict
+from etprof.views import gains, rows, sources, terminal, verdict
 from etprof.views.grids import Grid
 from etprof.views.wording import count, known, printable, shortened, show
 
@@ -18,6 +18,7 @@ def summary(tables: Tables) -> str:
     table = rows.of(tables)
     blocks = [
         [verdict.subject(tables)],
+        *_gains(tables),
         pairs(verdict.sentences(tables, table)),
         findings(tables.findings),
         figures(verdict.headline(tables)),
@@ -44,6 +45,17 @@ def figures(headline: Iterable[verdict.Figure]) -> Iterator[str]:
     for each in headline:
         texts[each.label] = f"{each.value} ({each.remark})" if each.remark else each.value
     return pairs(texts)
+
+
+def _gains(tables: Tables) -> list[list[str]]:
+    gained = gains.of(tables)
+    if gained is None:
+        return []
+    return [
+        [*wrapped(gained.sentence), *terminal.aligned(gained.figures, 16)],
+        terminal.aligned(gained.changes),
+        [f"recipe = {gained.recipe}"],  # not wrapped, since it may be pasted
+    ]
 
 
 def findings(found: pd.DataFrame) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from etprof.capture import adopt, build, inputs, rebuild, recipes
+from etprof.capture import adopt, build, inputs, rebuild, recipes, repair, tuning, variants
 from etprof.capture.backends.backend import Backend
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
@@ -31,9 +31,21 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
     blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration, reference)
     folder = stack.enter_context(build.make_folder(blueprint, request.out).discarded_on_failure())
     plan.progress("Lowering")
-    if reference:
-        return workload, build.build_against(blueprint, folder)
-    return workload, build.build(blueprint, folder)
+    with repair.naming_layer(blueprint, plan):
+        if reference:
+            return workload, build.build_against(blueprint, folder)
+        return workload, build.build(blueprint, folder)
+
+
+def prepare_search(
+    model: Any, request: Request, calibration: Any, samples: Any, plan: Plan, stack: ExitStack
+) -> tuple[recipes.Blueprint, Workload, list[inputs.Batch]]:
+    """The starting point, the workload to confirm on, and the batches to search on."""
+    variants.refuse_lowered(model)
+    recipe, backend = resolve_recipe(request)
+    subject = open_model(model, request, recipe, plan, stack)
+    workload, searched = tuning.split_data(subject, calibration, samples)
+    return recipes.Blueprint(subject, recipe, backend, workload.calibration), workload, searched
 
 
 def resolve_recipe(request: Request) -> tuple[Recipe, Backend]:

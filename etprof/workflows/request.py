@@ -1,5 +1,6 @@
 """The arguments of one call, and how every workflow that runs a model starts."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from etprof.analysis import words
 from etprof.analysis.metrics import Metric
 from etprof.capture import devices, timing, toolchain
 from etprof.capture.built import Plan
-from etprof.errors import stage
+from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.workflows import arguments
@@ -58,6 +59,12 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
         connection.find_runtime()
         with toolchain.isolate(steps, threads) as progress:
             yield Plan(connection, threads, request.runs, metrics, progress, request.errors)
+
+
+def check_target(min_sqnr_db: object) -> None:
+    if not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db):
+        cause = f"min_sqnr_db is {min_sqnr_db!r}"
+        raise EtprofError("Reading the arguments", cause, "a number of decibels, such as 25")
 
 
 def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:

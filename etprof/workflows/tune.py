@@ -1,15 +1,13 @@
 """`etprof.tune` and `etprof.sensitivity`: which modules to keep in float, and what each costs."""
 
-import math
 from contextlib import ExitStack
 
-from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
 from etprof.workflows import arguments
-from etprof.workflows.request import Request, start
+from etprof.workflows.request import Request, check_target, start
 
 
 @takes_numpy_numbers
@@ -57,10 +55,8 @@ def tune(
         >>> best = etprof.tune(model, x, calibration=batches, min_sqnr_db=25)
         >>> best.summary["target_met"], best.recipe
     """
-    is_number = isinstance(min_sqnr_db, int | float) and not math.isnan(min_sqnr_db)
-    if min_sqnr_db is not None and not is_number:
-        cause = f"min_sqnr_db is {min_sqnr_db!r}"
-        raise EtprofError("Reading the arguments", cause, "a number of decibels, such as 25")
+    if min_sqnr_db is not None:
+        check_target(min_sqnr_db)
     request = Request(
         args,
         kwargs,
@@ -73,14 +69,11 @@ def tune(
         device=device,
     )
     with start(request, steps=8) as plan, ExitStack() as stack:
-        from etprof.capture import recipes, tuning
+        from etprof.capture import tuning
         from etprof.workflows import preparation
 
-        whole_recipe, builder = preparation.resolve_recipe(request)
-        subject = preparation.open_model(model, request, whole_recipe, plan, stack)
-        workload, searched = tuning.split_data(subject, calibration, samples)
-        blueprint = recipes.Blueprint(subject, whole_recipe, builder, workload.calibration)
-        best = tuning.tune(blueprint, workload, searched, min_sqnr_db, plan, out)
+        search = preparation.prepare_search(model, request, calibration, samples, plan, stack)
+        best = tuning.tune(*search, min_sqnr_db, plan, out)
     return Profile(best.measurement, best.artifacts)
 
 

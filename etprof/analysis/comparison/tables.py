@@ -5,6 +5,7 @@ from functools import cached_property
 import pandas as pd
 
 from etprof.analysis.comparison import generation
+from etprof.analysis.comparison.folding import folding_notes
 from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.comparison.table import (
     Variants,
@@ -50,4 +51,5 @@ class ComparisonTables:
     def notes(self) -> list[str]:
         """Why a ratio is missing or unsure, and then the variants' own notes."""
         of_runs = generation.notes(self.generations) if self.generations else []
-        return [*of_runs, *ratio_notes(self.succeeded), *variant_notes(self.succeeded)]
+        good = self.succeeded
+        return [*of_runs, *folding_notes(good), *ratio_notes(good), *variant_notes(good)]

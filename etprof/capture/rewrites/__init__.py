@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 from etprof.capture import graph
-from etprof.capture.rewrites import attention, constants, forms, views
+from etprof.capture.rewrites import attention, constants, forms, sharing, views
 from etprof.records.recipe import FOLD_CONSTANTS
+
+UNSHARE = "unshared-weights"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ REWRITES = {
     "broadcast-upsample": Rewrite(forms.find_upsamplings, forms.change_upsamplings),
     "multiplied-power": Rewrite(forms.find_powers, forms.change_powers),
     "plain-views": Rewrite(views.find, views.change),
+    UNSHARE: Rewrite(sharing.find, sharing.change),
 }
 
 

@@ -214,6 +214,8 @@ def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
         kept = f"{count(len(trial.keep_float), 'module')} in float"
         if "" in trial.keep_float:
             kept = "all in float"
+        if tables.summary.get("optimized"):
+            kept = shortened(trial.change, 48)
         sqnrs = {"overhead": trial.simulated_sqnr_db} if simulated else {}
         sqnrs["local" if trial.chosen else "delegate"] = trial.sqnr_db
         for colour, sqnr in sqnrs.items():
@@ -221,7 +223,7 @@ def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
                 tip = f"{kept}\n{show('db', sqnr)}, {show('ms', trial.et_ms)}"
                 dots.append(Dot(colour, across, sqnr, tip, kept if colour == "local" else ""))
     if not dots:
-        return Chart(title, "There are no trials to show. etprof.tune makes them.")
+        return Chart(title, "There are no trials to show. etprof.optimize and tune make them.")
 
     label, caption = "MACs kept in float (%)", ""
     if not simulated:

@@ -1,0 +1,62 @@
+"""Which layer an error from lowering, loading or running points at, without building again."""
+
+import re
+import traceback
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from etprof.analysis import operators
+from etprof.capture import graph
+from etprof.capture.recipes import Blueprint
+from etprof.delegates import reader_for
+from etprof.errors import EtprofError
+from etprof.records.measurement import Measurement
+
+_INSTRUCTION = re.compile(r"failed at instruction (?:\d+:)?(\d+)")
+_MISSING = re.compile(r"(?:Missing out variants: \{'|runtime.* lacks )(\w+::\w+)")
+
+
+@dataclass(frozen=True)
+class Culprit:
+    layer: str = ""
+    is_portable: bool = False  # then no delegate is at fault, and no recipe goes round it
+
+
+def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
+    """For an error from the runtime, which names a delegate's node, an instruction or a kernel."""
+    links = measurement.links
+    instructions = measurement.method.instructions if measurement.method else ()
+    for backend in {each.backend for each in instructions if each.delegated}:
+        if layer := links.call_of(reader_for(backend).failed_handle(error.cause)):
+            return Culprit(layer)
+
+    indices = [int(number) for number in _INSTRUCTION.findall(error.cause)]
+    if missing := _MISSING.search(error.cause):
+        indices += [i for i, each in enumerate(instructions) if each.name.startswith(missing[1])]
+    if not indices or indices[0] >= len(instructions):
+        return Culprit()
+    calls = links.calls_at(indices[0])
+    return Culprit(calls[0] if len(calls) == 1 else "", not instructions[indices[0]].delegated)
+
+
+def in_lowering(error: EtprofError, blueprint: Blueprint) -> Culprit:
+    """The toolchain names an operator that has no kernel. Otherwise it failed on some node."""
+    if missing := _MISSING.search(error.cause):
+        op = operators.short_name(missing[1])
+        layers = [layer for layer in blueprint.layer_ids.values() if f":{op}#" in layer]
+        return Culprit(layers[0] if layers else "", is_portable=True)
+    node = _node_at_work(error)
+    return Culprit(blueprint.layer_ids.get(graph.provenance(node).name, "") if node else "")
+
+
+def _node_at_work(error: BaseException) -> Node | None:
+    """The `node` that was passed to the innermost function that takes one."""
+    while error.__cause__:
+        error = error.__cause__
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code = frame.f_code
+        node = frame.f_locals.get("node")
+        if "node" in code.co_varnames[: code.co_argcount] and isinstance(node, Node):
+            return node
+    return None

@@ -1,0 +1,133 @@
+"""Finds the fastest program that meets an accuracy target: by rewrites, then by number formats."""
+
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+
+from etprof.analysis import quality, words
+from etprof.analysis.tables import Tables
+from etprof.capture import build, measure, speed, tuning
+from etprof.capture.built import Built, Plan
+from etprof.capture.inputs import Batch
+from etprof.capture.optimizing import formats
+from etprof.capture.optimizing.contest import Contest
+from etprof.capture.recipes import Blueprint
+from etprof.capture.workload import Workload
+from etprof.errors import EtprofError
+from etprof.formats.files import FilePath
+from etprof.records.measurement import STARTING_POINT
+from etprof.records.recipe import FOLD_CONSTANTS
+
+_SURVEY_RUNS = 3
+_OWN_TRIAL_SHARE, _LEAST_SHARE = 0.05, 0.02  # of the run, in the layers that a rewrite changes
+
+
+def optimize(
+    blueprint: Blueprint,
+    workload: Workload,
+    searched: list[Batch],
+    target_db: float,
+    plan: Plan,
+    out: FilePath | None,
+) -> Built:
+    contest = Contest(blueprint, workload, searched, target_db, plan)
+    began = time.monotonic()
+    contest.enter(STARTING_POINT, blueprint.recipe)
+    seconds_a_build = time.monotonic() - began
+    if contest.best and contest.best.graphs and contest.best.graphs.simulator:
+        cause = "this backend's times are estimates, and optimize judges by measured ones"
+        raise EtprofError("Optimizing", cause, "etprof.tune, or etprof.compare")
+    if blueprint.recipe.base != "fp32" and contest.best_db < target_db:
+        contest.enter("fp32", replace(blueprint.recipe, base="fp32", dynamic=(), keep_float=()))
+    if contest.first_error and not contest.best:
+        raise contest.first_error
+
+    _try_rewrites(contest)
+    if target_db < quality.ROUNDING_DB:
+        formats.try_formats(contest, patience_s=seconds_a_build)
+    return tuning.judge(_conclude(contest, out), target_db)
+
+
+def _try_rewrites(contest: Contest) -> None:
+    """Those with the most time to gain first, each by itself. The small ones go together."""
+    shares = _shares_of_rewrites(contest)
+    waiting = sorted(shares, key=shares.__getitem__, reverse=True)
+    remaining = 1.0  # of the surveyed run's time, after the gains so far
+    while sum(shares[name] for name in waiting) / remaining >= _LEAST_SHARE:
+        count = 1 if shares[waiting[0]] / remaining >= _OWN_TRIAL_SHARE else len(waiting)
+        names, waiting = waiting[:count], waiting[count:]
+        trial = contest.enter(words.listed(names), contest.recipe.adding(rewrites=names))
+        if trial.kept and trial.speedup > 0:
+            remaining /= trial.speedup
+
+
+def _shares_of_rewrites(contest: Contest) -> dict[str, float]:
+    """For each rewrite that is still open, the share of the run that it could save at most."""
+    assert contest.best
+    rewritable = contest.best.measurement.rewritable or {}
+    open_ones = {
+        call: name for call, name in rewritable.items() if name not in contest.recipe.rewrites
+    }
+    if not open_ones:
+        return {}
+    alone, briefly = Workload(contest.workload.example), replace(contest.plan, runs=_SURVEY_RUNS)
+    traced = speed.add_times(alone, {"best": contest.best}, briefly)["best"]
+    if isinstance(traced, EtprofError) or not traced.measurement.trace:
+        return dict.fromkeys(open_ones.values(), 1.0)  # with no trace, each gets its trial
+
+    layers = Tables(traced.measurement).layers.fillna({"et_ms": 0, "fallback_ms": 0})
+    shares: dict[str, float] = defaultdict(float)
+    for row in layers[layers["layer"].isin(open_ones)].itertuples():
+        name = open_ones[row.layer]
+        time_ms = row.et_ms if name == FOLD_CONSTANTS else row.fallback_ms
+        if time_ms:
+            shares[name] += time_ms / layers["et_ms"].sum()
+    return shares
+
+
+def _conclude(contest: Contest, out: FilePath | None) -> Built:
+    """Profile the best program in turns with the first, and fall back on that if it is faster."""
+    assert contest.best
+    trials = contest.trials
+    chosen = max(number for number, trial in enumerate(trials) if trial.kept)
+    with ExitStack() as stack:
+        builds = {"best": _for_keeping(contest.best, out, stack)}
+        if contest.start and chosen:
+            builds["start"] = replace(contest.start, probed=False)
+        results = measure.measure(contest.workload, builds, contest.plan)
+        best, start = results["best"], results.get("start")
+        if isinstance(best, EtprofError):
+            raise best
+        trials[chosen] = tuning.with_figures(trials[chosen], best)
+        if isinstance(start, Built):
+            was_accurate = trials[0].sqnr_db >= min(contest.target_db, contest.best_db)
+            trials[0] = tuning.with_figures(trials[0], start)
+            if was_accurate and trials[chosen].et_ms >= trials[0].et_ms:
+                best.folder.discard()
+                return _start_over(contest, out)
+    trials[chosen] = replace(trials[chosen], chosen=True)
+    best = best.with_fields(trials=tuple(trials)).with_facts(optimized=True)
+    if Tables(best.measurement).summary["emulated"]:
+        return best.with_notes("The changes were chosen by an emulator's times, not a device's.")
+    return best
+
+
+def _for_keeping(built: Built, out: FilePath | None, stack: ExitStack) -> Built:
+    """The program in the user's folder, and fit to be probed."""
+    assert built.graphs
+    if out is None and built.probed:
+        return built
+    blueprint = built.graphs.blueprint
+    folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
+    return build.build(blueprint, folder)
+
+
+def _start_over(contest: Contest, out: FilePath | None) -> Built:
+    assert contest.start
+    reason = "Its gain did not hold when it was timed again."
+    for number, trial in enumerate(contest.trials):
+        if number and trial.kept:
+            contest.trials[number] = replace(trial, kept=False, reason=reason)
+    contest.best = replace(contest.start, probed=False)  # so that it is built anew
+    return _conclude(contest, out)

@@ -1,0 +1,141 @@
+"""Holds the best program so far, and the record of every recipe that was tried against it."""
+
+import math
+from dataclasses import replace
+
+from etprof.analysis import quality, words
+from etprof.analysis.tables import Tables
+from etprof.capture import accuracy, repair
+from etprof.capture.built import Built, Plan
+from etprof.capture.inputs import Batch
+from etprof.capture.optimizing.race import race
+from etprof.capture.recipes import Blueprint
+from etprof.capture.tuning import worst_sqnr_db
+from etprof.capture.workload import Workload
+from etprof.errors import EtprofError
+from etprof.records.measurement import Trial
+from etprof.records.recipe import PLACES, Recipe
+
+_BETTER_DB = 3  # by which a program that misses the target must beat another that does
+_UNEXPLAINED_DB = 6  # a runtime that is this far below the simulation may be computing wrongly
+
+
+class Contest:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        workload: Workload,
+        searched: list[Batch],
+        target_db: float,
+        plan: Plan,
+    ) -> None:
+        self.blueprint, self.workload, self.searched = blueprint, workload, searched
+        self.target_db, self.plan = target_db, plan
+        self.trials: list[Trial] = []
+        self.start: Built | None = None  # None if the starting recipe does not build
+        self.best: Built | None = None
+        self.best_db = -math.inf
+        self.first_error: EtprofError | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        """Of the best program, or the starting one until there is any."""
+        return (self.best and self.best.artifacts.recipe) or self.blueprint.recipe
+
+    def enter(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Trial:
+        """Try a recipe, and any way round a fault of the backend's that it meets."""
+        self.plan.progress(f"Trying: {change}")
+        trial = Trial(recipe.keep_float, math.nan, simulated_db, change=change)
+        blueprint = replace(self.blueprint, recipe=recipe)
+        built = repair.attempt(blueprint, self.plan)
+        if isinstance(built, repair.Failure):
+            mended = repair.mend(blueprint, built, self.plan)
+            error = repair.explain(built, mended)
+            self.first_error = self.first_error or error
+            where = f" at {error.layer}" if error.layer else ""
+            self.trials.append(replace(trial, reason=f"{error.stage} failed{where}."))
+            if not mended.built:
+                return self.trials[-1]
+            built = mended.built
+            trial = self._following(trial, recipe, built.artifacts.recipe)
+        elif not self.trials:
+            self.start = built
+
+        trial = self._judge(trial, built)
+        if way_round := self._way_round(trial, built):
+            change = self._following(trial, built.artifacts.recipe, way_round).change
+            return self.enter(change, way_round, simulated_db)
+        return trial
+
+    def skip(self, trial: Trial) -> None:
+        """Record one that was only simulated."""
+        self.trials.append(trial)
+
+    def _following(self, trial: Trial, old: Recipe | None, new: Recipe | None) -> Trial:
+        """The trial of `new`, which is `old` with some layers taken out of harm's way."""
+        assert old and new
+        parts = [trial.change] if len(self.trials) > 1 else []
+        for name, fate in PLACES.items():
+            if added := [each for each in getattr(new, name) if each not in getattr(old, name)]:
+                parts.append(f"keep {words.places(added)} {fate}")
+        return replace(trial, keep_float=new.keep_float, change="; ".join(parts))
+
+    def _judge(self, trial: Trial, built: Built) -> Trial:
+        summary = Tables(built.measurement).summary
+        in_float = 100 - summary["quantized_macs_pct"]
+        trial = replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float)
+        try:
+            trial = self._weigh(replace(trial, sqnr_db=self._measure_sqnr_db(built)), built)
+        except EtprofError as error:
+            if not self.best:
+                raise
+            trial = replace(trial, reason=f"{error.stage} failed: {error.cause.splitlines()[0]}")
+        if trial.kept:
+            self.best, self.best_db = built, trial.sqnr_db
+        self.trials.append(trial)
+        return trial
+
+    def _measure_sqnr_db(self, built: Built) -> float:
+        """On the samples that were held back, and on those of the search too."""
+        found = []
+        for samples in (self.workload.samples, self.searched):
+            workload = replace(self.workload, samples=samples)
+            found.append(accuracy.add_errors(workload, replace(built, probed=False), self.plan))
+            if self.searched is self.workload.samples:
+                break
+        return min(map(worst_sqnr_db, found))
+
+    def _weigh(self, trial: Trial, built: Built) -> Trial:
+        """Accuracy decides until the target is met, and time from then on."""
+        if not self.best:
+            return replace(trial, kept=True, reason="It builds." if self.trials else "")
+        if trial.sqnr_db < min(self.target_db, self.best_db):
+            return replace(trial, reason="It misses the target.")
+        outcome = race(self.best, built, self.workload.example, self.plan)
+        trial = replace(trial, et_ms=outcome.et_ms, speedup=outcome.speedup)
+        if self.best_db < self.target_db <= trial.sqnr_db:
+            return replace(trial, kept=True, reason="It meets the target.")
+        if self.best_db < self.target_db and trial.sqnr_db > self.best_db + _BETTER_DB:
+            return replace(trial, kept=True, reason="It is nearer the target.")
+        if outcome.is_faster:
+            return replace(trial, kept=True, reason="It is faster.")
+        return replace(trial, reason="It gains nothing beyond noise.")
+
+    def _way_round(self, trial: Trial, built: Built) -> Recipe | None:
+        """The recipe that avoids a `backend-mismatch`, if the error is more than was foreseen."""
+        recipe = built.artifacts.recipe
+        assert recipe
+        foreseen = trial.simulated_sqnr_db - _UNEXPLAINED_DB
+        if math.isnan(foreseen):
+            foreseen = quality.ROUNDING_DB if recipe.base == "fp32" else self.target_db
+        is_rejected_rewrite = recipe.base == "fp32" and not trial.kept
+        if not trial.sqnr_db < foreseen or is_rejected_rewrite:
+            return None
+        probed = accuracy.add_errors(self.workload, built, self.plan)
+        spent = replace(built, probed=False)  # a build's graph makes only one probe
+        self.best = spent if self.best is built else self.best
+        findings = Tables(probed.measurement).findings
+        for cure in findings.loc[findings["code"] == "backend-mismatch", "recipe"]:
+            if cure and cure.keep_portable != recipe.keep_portable:
+                return recipe.adding(keep_portable=cure.keep_portable)
+        return None

@@ -1,0 +1,32 @@
+"""Gives each call of a shared convolution weights of its own.
+
+Quantization folds a batch norm into the weights once for each call, so a convolution that is called
+twice is folded twice, and XNNPACK may then refuse to load it.
+"""
+
+import operator
+
+from torch.fx import Graph, Node
+
+from etprof.capture import graph as graphs
+from etprof.capture.rewrites import editing
+
+
+def find(graph: Graph) -> list[Node]:
+    convolutions = [node for node in graph.nodes if _is_convolution(node)]
+    weights = [node.args[1].target for node in convolutions]
+    return [node for node in convolutions if weights.count(node.args[1].target) > 1]
+
+
+def _is_convolution(node: Node) -> bool:
+    is_call = node.op == "call_function" and graphs.target(node).startswith("aten.conv")
+    return is_call and node.args[1].op == "get_attr"
+
+
+def change(nodes: list[Node]) -> None:
+    module = nodes[0].graph.owning_module
+    for node in nodes:
+        for source in node.all_input_nodes[1:]:
+            if source.op == "get_attr":
+                weight = operator.attrgetter(source.target)(module)
+                node.replace_input_with(source, editing.add_constant(node, weight))

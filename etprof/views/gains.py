@@ -1,0 +1,78 @@
+"""What `optimize` or `tune` gained: before and after, each change, and the recipe to paste."""
+
+import math
+from dataclasses import dataclass
+
+from etprof.analysis.tables import Tables
+from etprof.records.measurement import Trial
+from etprof.views.grids import Grid
+from etprof.views.wording import known, show
+
+_LITTLE = 1.1
+
+
+@dataclass(frozen=True)
+class Gains:
+    sentence: str
+    figures: Grid  # before and after
+    changes: Grid
+    recipe: str
+
+
+def of(tables: Tables) -> Gains | None:
+    trials = tables.measurement.trials
+    chosen = next((trial for trial in trials if trial.chosen), None)
+    if chosen is None or not trials[0].change:
+        return None
+    time = "Time"
+    if tables.summary["estimated"] or tables.summary["emulated"]:
+        time = "Estimated time" if tables.summary["estimated"] else "Emulated time"
+    both = trials[0], chosen
+    figures = {
+        "": ["Before", "After"],
+        time: [show("ms", trial.et_ms) for trial in both],
+        "SQNR": [show("db", trial.sqnr_db) for trial in both],
+        "Size": [show("bytes", trial.pte_bytes) for trial in both],
+    }
+    sentence = _sentence(tables, *both)
+    return Gains(sentence, Grid.of_texts(figures), _changes(trials), tables.recipe.code)
+
+
+def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
+    is_optimized = tables.summary.get("optimized")
+    if before.chosen:
+        if not tables.summary.get("target_met"):
+            return "No change came nearer the target, so this is the starting program."
+        if is_optimized:
+            return "There was little to gain: etprof found no change that wins beyond noise."
+        return "The recipe meets the target as it is."
+    if not known(before.et_ms):
+        return f"The starting recipe does not run, and this one does. {before.reason}".strip()
+    speedup = before.et_ms / after.et_ms if after.et_ms else math.nan
+    text = f"It is {speedup:.2f}× as fast as the starting point"
+    if speedup < 1:
+        text = f"It takes {1 / speedup:.2f}× as long as the starting point"
+    if tables.summary["estimated"] or tables.summary["emulated"]:
+        text += ", by an estimate" if tables.summary["estimated"] else ", on an emulator"
+    if before.sqnr_db < tables.summary["min_sqnr_db"]:
+        return f"{text}, which missed the target."
+    if is_optimized and speedup < _LITTLE:
+        return f"There was little to gain. {text}."
+    return f"{text}."
+
+
+def _changes(trials: tuple[Trial, ...]) -> Grid:
+    """A search's merely simulated steps are left out."""
+    shown = [trial for trial in trials[1:] if known(trial.sqnr_db) or trial.reason]
+    columns = {
+        "Change": [trial.change for trial in shown],
+        "Speed-up": [show("speedup", trial.speedup) for trial in shown],
+        "SQNR": [show("db", trial.sqnr_db) for trial in shown],
+        "Size": [show("bytes", trial.pte_bytes) for trial in shown],
+        "Outcome": [_outcome(trial) for trial in shown],
+    }
+    return Grid.of_texts(columns, last_is_text=True)
+
+
+def _outcome(trial: Trial) -> str:
+    return f"{'Kept' if trial.kept else 'Left'}. {trial.reason}".strip()

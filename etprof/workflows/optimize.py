@@ -1,0 +1,78 @@
+"""`etprof.optimize`: the fastest program that meets an accuracy target, with the proof."""
+
+from contextlib import ExitStack
+
+from etprof.formats.files import FilePath
+from etprof.records.device import Device
+from etprof.records.values import takes_numpy_numbers
+from etprof.results.profile import Profile
+from etprof.workflows import arguments
+from etprof.workflows.request import Request, check_target, start
+
+
+@takes_numpy_numbers
+def optimize(
+    model: arguments.FloatModel,
+    args: arguments.Inputs = None,
+    kwargs: arguments.Keywords = None,
+    *,
+    min_sqnr_db: float = 80,
+    recipe: arguments.RecipeChoice = None,
+    backend: arguments.BackendChoice = None,
+    calibration: arguments.Batches = None,
+    samples: arguments.Batches = None,
+    dynamic_shapes: arguments.Shapes = None,
+    threads: int | None = None,
+    runs: int | None = None,
+    out: FilePath | None = None,
+    metrics: arguments.Metrics = None,
+    device: Device | str | None = None,
+) -> Profile:
+    """Find the fastest program that meets an accuracy target, and measure what each change gained.
+
+    It tries rewrites, and goes round layers that the backend cannot build or computes wrongly. A
+    change stays only if it wins beyond noise, timed in turns. In the result, `recipe` builds the
+    program again, `artifacts.pte` is the program, and `trials` holds what was tried.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
+        args: The example input, which is what is timed: one tensor, or a tuple.
+        kwargs: The example's keyword inputs.
+        min_sqnr_db: The least signal-to-noise ratio of any output. 80 allows no loss beyond
+            rounding. Under that it also tries fp16, dynamic and static int8, and mixes.
+        recipe: The starting point. The default is "fp32".
+        backend: "xnnpack" (the default), "portable", or a list of partitioners.
+        calibration: Batches that set the quantization ranges, and that the search uses.
+        samples: Batches to confirm on. The default is every second one of the first 16 of
+            `calibration`, which the search then leaves out.
+        dynamic_shapes: As for `torch.export.export`.
+        threads: For both the runtime and PyTorch. The default is 1.
+        runs: How many runs of the result to time. The default is 50, or fewer of a slow model.
+        out: A folder that keeps the chosen build's files. The default is a temporary one.
+        metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        device: Where the programs are timed: an address such as "ssh://pi@board", or an
+            `etprof.Device`. The default is this machine.
+
+    Example:
+        >>> best = etprof.optimize(model, x, calibration=batches, min_sqnr_db=25)
+        >>> best.recipe, best.artifacts.pte, best.trials
+    """
+    check_target(min_sqnr_db)
+    request = Request(
+        args,
+        kwargs,
+        recipe=recipe,
+        backend=backend,
+        dynamic_shapes=dynamic_shapes,
+        threads=threads,
+        runs=runs,
+        metrics=metrics,
+        device=device,
+    )
+    with start(request, steps=24) as plan, ExitStack() as stack:
+        from etprof.capture import optimizing
+        from etprof.workflows import preparation
+
+        search = preparation.prepare_search(model, request, calibration, samples, plan, stack)
+        best = optimizing.optimize(*search, min_sqnr_db, plan, out)
+    return Profile(best.measurement, best.artifacts)

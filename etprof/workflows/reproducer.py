@@ -1,0 +1,15 @@
+"""`Profile.reproducer`, which needs the toolchain that a result otherwise does without."""
+
+from pathlib import Path
+
+from etprof.analysis.tables import Tables
+from etprof.capture import toolchain
+from etprof.formats.files import FilePath
+
+
+def write(tables: Tables, layer: str, etrecord: Path, folder: FilePath) -> Path:
+    with toolchain.isolate(steps=1) as progress:
+        from etprof.capture import reproducing
+
+        progress("Writing and running the script")
+        return reproducing.write(tables, layer, etrecord, folder)
