@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from etprof.analysis import calls
-from etprof.capture import build, culprit, recipes
+from etprof.capture import build, culprit, graph, recipes
 from etprof.capture.built import Built, Plan
 from etprof.capture.culprit import Culprit
 from etprof.capture.recipes import Blueprint
+from etprof.capture.rewrites import UNSHARE, sharing
 from etprof.capture.workload import arrays_of
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
@@ -121,15 +123,31 @@ class _Mending:
         result: Built | Failure | None = failure
         while isinstance(result, Failure) and result.is_curable and self._fields():
             layer = result.culprit.layer or self._bisect(recipe)
-            # In float is the milder cure, so a layer is left out only once that has failed.
-            untried = [name for name in self._fields() if layer not in getattr(recipe, name)]
-            if not layer or not untried:
+            if not layer:
                 break
             if layer not in found:
                 found.append(layer)
-            recipe = recipe.adding(**{untried[0]: self._with_its_like(layer, found)})
+            milder, recipe = recipe, self._next_recipe(recipe, layer, found)
+            if recipe == milder:
+                break
             result = self._attempt(recipe)
         return Repair(tuple(found), result if isinstance(result, Built) else None)
+
+    def _next_recipe(self, recipe: Recipe, layer: str, found: list[str]) -> Recipe:
+        """With the mildest way round `layer` that it lacks; or as it is, if it has them all."""
+        fields = self._fields()
+        if "keep_float" in fields and layer in self._sharing and UNSHARE not in recipe.rewrites:
+            return recipe.adding(rewrites=UNSHARE)
+        for field in fields:
+            if layer not in getattr(recipe, field):
+                return recipe.adding(**{field: self._with_its_like(layer, found)})
+        return recipe
+
+    @cached_property
+    def _sharing(self) -> set[str]:
+        """The layers whose weights another call reads too."""
+        nodes = sharing.find(self._blueprint.subject.program.module(check_guards=False).graph)
+        return {self._blueprint.layer_ids.get(graph.provenance(node).name, "") for node in nodes}
 
     def _fields(self) -> list[str]:
         """The lists of a recipe that can take a layer out of harm's way on this backend."""

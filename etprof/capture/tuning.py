@@ -177,11 +177,8 @@ def judge(best: Built, target_db: float) -> Built:
             f"The target of {target_db:g} dB was not met. "
             f"This is the best found, at {sqnr_db:.1f} dB."
         )
-    if (
-        best.measurement.sensitivity
-        and best.measurement.recipe.keep_float
-        and not quality.is_quantized(best.measurement)
-    ):
+    is_all_kept = best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement)
+    if is_all_kept and best.measurement.sensitivity:
         notes.append(
             "Nothing is quantized: the search found no module that could be, within the target. "
             "`sensitivity` shows what each costs."

@@ -29,7 +29,7 @@ def of(tables: Tables) -> Gains | None:
         time = "Estimated time" if tables.summary["estimated"] else "Emulated time"
     both = trials[0], chosen
     figures = {
-        "": ["Before", "After"],
+        "Program": ["Before", "After"],
         time: [show("ms", trial.et_ms) for trial in both],
         "SQNR": [show("db", trial.sqnr_db) for trial in both],
         "Size": [show("bytes", trial.pte_bytes) for trial in both],

@@ -1,4 +1,4 @@
-"""Each piece of advice, followed on the real runtime. test_findings.py follows the rest."""
+"""Advice, followed on the real runtime. test_findings.py and cures/ have the rest."""
 
 import re
 
@@ -10,54 +10,6 @@ from torch import nn
 import etprof
 
 pytestmark = pytest.mark.slow
-
-
-def pasted(fix):
-    """The first recipe that a fix spells out."""
-    return eval(re.search(r"etprof\.Recipe\([^()]*\)", fix)[0])
-
-
-def after_linear(function, **members):
-    torch.manual_seed(0)
-    attention = nn.MultiheadAttention(64, 4, batch_first=True)
-    return Lambda(
-        lambda m, x: function(m, m.linear(x)), linear=nn.Linear(64, 64), att=attention, **members
-    )
-
-
-def resized(table):
-    return nn.functional.interpolate(table, size=(128, 64), mode="bicubic")[0]
-
-
-@pytest.mark.parametrize(
-    ("before", "advice", "after"),
-    [
-        (
-            lambda m, x: x.softmax(1),
-            "Transpose before and after",
-            lambda m, x: x.transpose(1, 2).softmax(-1).transpose(1, 2),
-        ),
-        (
-            lambda m, x: x.mean(1),
-            "keepdim=True",
-            lambda m, x: x.transpose(1, 2).unsqueeze(-1).mean((2, 3), keepdim=True).flatten(1),
-        ),
-        (
-            lambda m, x: m.att(x, x, x, need_weights=False)[0],
-            "need_weights=True",
-            lambda m, x: m.att(x, x, x, need_weights=True)[0],
-        ),
-        (lambda m, x: x + resized(m.table), "keep it in a buffer", lambda m, x: x + m.ready),
-    ],
-    ids=["softmax", "mean", "attention", "constant"],
-)
-def test_a_fallbacks_cure_keeps_the_function_and_brings_it_into_the_delegate(before, advice, after):
-    table, x = randn(1, 1, 9, 9), randn(4, 128, 64)
-    slow, cured = (after_linear(f, table=table, ready=resized(table)) for f in (before, after))
-    torch.testing.assert_close(cured(x), slow(x))
-    slow, cured = (etprof.profile(model, x, runs=5) for model in (slow, cured))
-    assert advice in finding(slow, "fallback")["fix"]
-    assert cured.summary["delegated_pct"] > 85 > slow.summary["delegated_pct"]
 
 
 def test_a_bfloat16_model_is_delegated_in_float32():
@@ -106,7 +58,7 @@ def test_eight_bit_weights_mend_what_four_bits_lose():
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8))).eval()
     x = randn(8, 64)
     found = finding(etprof.profile(model, x, recipe="8da4w", runs=1), "low-accuracy")
-    assert etprof.profile(model, x, recipe=pasted(found["fix"]), runs=1).summary["sqnr_db"] > 30
+    assert etprof.profile(model, x, recipe=found["recipe"], runs=1).summary["sqnr_db"] > 30
 
 
 @pytest.mark.parametrize(
@@ -122,19 +74,6 @@ def test_the_call_to_tune_runs_as_printed(case, recipe, code):
     assert tuned.summary["sqnr_db"] >= 25
 
 
-def test_tune_keeps_only_the_join_in_float_once_it_is_in_a_submodule():
-    torch.manual_seed(0)
-    model = Lambda(
-        lambda m, x: m.head(m.boxes(x), m.scores(x)),
-        boxes=nn.Linear(16, 4),
-        scores=nn.Linear(16, 8),
-        head=Lambda(lambda m, boxes, scores: torch.cat([boxes * 100 + 320, scores.sigmoid()], 1)),
-    )
-    x = randn(40, 16)
-    tuned = etprof.tune(model, x, calibration=batches(x), runs=1)
-    assert tuned.recipe.keep_float == ("head",) and tuned.summary["part_sqnr_db"] > 25
-
-
 def test_a_statically_quantized_mask_is_named_and_dynamic_scales_leave_it_alone():
     torch.manual_seed(0)
     mask, x = torch.full((8, 8), -1e9).triu(1), randn(1, 8, 64)
@@ -144,13 +83,13 @@ def test_a_statically_quantized_mask_is_named_and_dynamic_scales_leave_it_alone(
     ruined = etprof.profile(model, x, recipe="int8", calibration=batches(x), runs=1)
     (found,) = ruined.findings.query("severity == 'error'").itertuples()
     assert (found.code, found.layer) == ("quantized-mask", ":add#0")
-    assert etprof.profile(model, x, recipe=pasted(found.fix), runs=1).summary["sqnr_db"] > 40
+    assert etprof.profile(model, x, recipe=found.recipe, runs=1).summary["sqnr_db"] > 40
 
 
 def test_layers_that_cancel_in_float16_are_mended_in_float32():
     model = nn.Sequential(Lambda(lambda m, x: x + 3000), Lambda(lambda m, x: x - 3000)).eval()
     found = finding(etprof.profile(model, randn(64), recipe="fp16", runs=1), "low-accuracy")
-    cured = etprof.profile(model, randn(64), recipe=pasted(found["fix"]), runs=1)
+    cured = etprof.profile(model, randn(64), recipe=found["recipe"], runs=1)
     assert cured.recipe.base == "fp16" and cured.summary["sqnr_db"] > 50
 
 
@@ -172,5 +111,5 @@ def test_dinov2_is_ruined_by_static_int8_and_the_next_step_mends_it():
     ruined = etprof.profile(model, x, recipe="int8", calibration=data, samples=[x], runs=1)
     first = ruined.findings.iloc[0]
     assert (first["code"], first["severity"]) == ("low-accuracy", "error")
-    cured = etprof.profile(model, x, recipe=pasted(first["fix"]), runs=1)
+    cured = etprof.profile(model, x, recipe=first["recipe"], runs=1)
     assert cured.summary["sqnr_db"] > 20 and "error" not in set(cured.findings["severity"])

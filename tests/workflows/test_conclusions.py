@@ -91,12 +91,17 @@ def test_two_lambdas_are_two_metrics(joined):
     assert joined.outputs.filter(like="<lambda>").iloc[0].tolist() == [1, 2]
 
 
-def test_tune_does_not_meet_its_target_with_every_score_lost():
-    """The join is in the model's own forward, so nothing less than all of it can stay in float."""
+def test_tune_sees_the_lost_scores_and_keeps_single_layers_of_the_models_own_forward():
     model, x = detector(side_by_side)
     tuned = etprof.tune(model, x, calibration=batches(x, 4), runs=1)
-    assert tuned.recipe.keep_float == ("",)
-    assert tuned.trials["sqnr_db"].iloc[0] < 1 and tuned.summary["part_sqnr_db"] > 100
+    assert tuned.recipe.keep_float == (":cat#0",) and tuned.summary["quantized_macs_pct"] == 100
+    assert tuned.trials["sqnr_db"].iloc[0] < 1 and tuned.summary["part_sqnr_db"] > 25
+    assert text(tuned).index("Before") < text(tuned).index("keep :cat#0 in float")
+
+
+def test_tune_says_so_when_only_float_meets_its_target():
+    model, x = detector(side_by_side)
+    tuned = etprof.tune(model, x, min_sqnr_db=100, runs=1)
     assert "is met, but nothing is quantized" in text(tuned) and "no module in" not in text(tuned)
 
 

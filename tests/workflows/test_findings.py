@@ -1,5 +1,7 @@
 """Each finding on the real runtime: where it fires, a near miss, and its fix applied."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from models import (
@@ -23,10 +25,12 @@ def int8(model, x, **options):
     return etprof.profile(model, x, **defaults | options)
 
 
-def pasted(fix):
-    """The recipe that a fix spells out."""
-    start = fix.index("etprof.Recipe(")
-    return eval(fix[start : fix.index(")", start) + 1])
+def pasted(found):
+    """The recipe that a finding's fix spells out, which must be the one that it carries."""
+    start = found["fix"].index("etprof.Recipe(")
+    recipe = eval(found["fix"][start : found["fix"].index(")", start) + 1])
+    assert recipe == replace(found["recipe"], backend=None)
+    return recipe
 
 
 @pytest.mark.parametrize("recipe", ["fp32", "int8"])
@@ -60,7 +64,8 @@ def test_backend_mismatch_names_the_layer_that_xnnpack_gets_wrong_and_portable_k
     wrong = etprof.profile(model, x, runs=1)
     assert wrong.findings.query("code == 'backend-mismatch'")["layer"].tolist() == [layer]
     assert wrong.findings["severity"].iloc[0] == "error"
-    right = etprof.profile(model, x, backend="portable", runs=1)
+    right = etprof.profile(model, x, recipe=pasted(wrong.findings.iloc[0]), runs=1)
+    assert computed(right).query("backend == 'portable'").index.tolist() == [layer]
     assert "backend-mismatch" not in codes(right)
     assert right.summary["sqnr_db"] > 100 > 30 > wrong.summary["sqnr_db"]
 
@@ -75,6 +80,8 @@ def test_shared_observer_names_the_starved_module_the_wide_one_and_the_join():
     assert not {"outlier-range", "clipping"} & codes(starved)
     assert not {"shared-observer", "outlier-range", "clipping"} & codes(rescaled)
     assert rescaled.summary["sqnr_db"] > starved.summary["sqnr_db"] + 15
+    cured = int8(*concatenated(80), recipe=pasted(found))
+    assert cured.summary["sqnr_db"] > 30 and computed(cured)["precision"].eq("quantized").sum() == 2
 
 
 @pytest.mark.parametrize("join", [torch.add, torch.sub])
@@ -114,7 +121,7 @@ def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
     found = finding(ruined, "outlier-range")
     assert (found["module"], found["severity"]) == ("2.widen", "error")
     assert ruined.summary["sqnr_db"] < 15
-    cured = int8(model, x, recipe=pasted(found["fix"]))
+    cured = int8(model, x, recipe=pasted(found))
     assert cured.summary["sqnr_db"] > 25 and not {"outlier-range", "left-in-float"} & codes(cured)
     assert "outlier-range" not in codes(int8(*spiked(2, gain=3)))
 
@@ -124,6 +131,8 @@ def test_clipping_fires_when_samples_exceed_the_calibration_and_not_once_calibra
     louder = [4 * batch for batch in batches(x)]
     clipped = int8(model, x, samples=louder[:2])
     assert "clipping" in codes(clipped) and clipped.quantization["clipped_pct"].min() > 10
+    found = finding(clipped, "clipping")
+    assert found["recipe"] is None and "no recipe for this: the ranges" in found["fix"]
     cured = int8(model, x, calibration=louder[2:], samples=louder[:2])
     assert "clipping" not in codes(cured)
     assert cured.summary["sqnr_db"] > clipped.summary["sqnr_db"] + 15
@@ -139,7 +148,7 @@ def test_non_finite_names_the_first_layer_that_overflows_float16():
     found = finding(profile, "non-finite")
     assert (found["layer"], found["severity"]) == ("grow:mul#1", "error")
     assert profile.summary["sqnr_db"] == -float("inf")
-    cured = etprof.profile(model, randn(8), recipe=pasted(found["fix"]), runs=1)
+    cured = etprof.profile(model, randn(8), recipe=pasted(found), runs=1)
     assert "non-finite" not in codes(cured) and cured.summary["sqnr_db"] > 50
 
 
@@ -154,7 +163,7 @@ def test_left_in_float_names_convolutions_under_a_dynamic_recipe():
     found = finding(profile, "left-in-float")
     assert found["layer"] == "block.conv1:conv2d#0" and found["recipe"].base == "int8"
     assert profile.summary["quantized_macs_pct"] < 50
-    assert convnet_profile("int8").summary["quantized_macs_pct"] == 100
+    assert convnet_profile(pasted(found).base).summary["quantized_macs_pct"] == 100
     assert any("changed little" in note for note in profile.notes)
 
 
@@ -166,6 +175,7 @@ def test_fallback_gives_the_partitioners_reason_and_the_layer_loses_to_pytorch()
     refused, taken = pooled(ceil_mode=True), pooled(count_include_pad=False)
     found = finding(refused, "fallback")
     assert found["layer"] == "1:avg_pool2d#0" and "ceil" in found["message"]
+    assert found["recipe"] is None and "knows no cure" in found["fix"]
     assert finding(refused, "slower-than-pytorch")["layer"] == "1:avg_pool2d#0"
     assert "fallback" not in codes(taken) and computed(taken)["fallback_ms"].sum() == 0
 
@@ -175,7 +185,7 @@ def test_conversion_overhead_goes_once_the_input_is_channels_last():
     profile = etprof.profile(model, x, runs=9)
     found = finding(profile, "conversion-overhead")
     assert found["layer"] == "0:conv2d#0"
-    cured = etprof.profile(model, x, recipe=pasted(found["fix"]), runs=9)
+    cured = etprof.profile(model, x, recipe=pasted(found), runs=9)
     assert "conversion-overhead" not in codes(cured) and "transpose" not in set(cured.layers["op"])
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from etprof.analysis import quality, words
 from etprof.analysis.tables import Tables
-from etprof.capture import build, measure, speed, tuning
+from etprof.capture import build, measure, tuning
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Batch
 from etprof.capture.optimizing import formats
@@ -19,7 +19,6 @@ from etprof.formats.files import FilePath
 from etprof.records.measurement import STARTING_POINT
 from etprof.records.recipe import FOLD_CONSTANTS
 
-_SURVEY_RUNS = 3
 _OWN_TRIAL_SHARE, _LEAST_SHARE = 0.05, 0.02  # of the run, in the layers that a rewrite changes
 
 
@@ -71,9 +70,8 @@ def _shares_of_rewrites(contest: Contest) -> dict[str, float]:
     }
     if not open_ones:
         return {}
-    alone, briefly = Workload(contest.workload.example), replace(contest.plan, runs=_SURVEY_RUNS)
-    traced = speed.add_times(alone, {"best": contest.best}, briefly)["best"]
-    if isinstance(traced, EtprofError) or not traced.measurement.trace:
+    traced = contest.trace(contest.best)
+    if not traced.measurement.trace:
         return dict.fromkeys(open_ones.values(), 1.0)  # with no trace, each gets its trial
 
     layers = Tables(traced.measurement).layers.fillna({"et_ms": 0, "fallback_ms": 0})

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from etprof.analysis import quality, words
 from etprof.analysis.tables import Tables
-from etprof.capture import accuracy, repair
+from etprof.capture import accuracy, repair, speed
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Batch
-from etprof.capture.optimizing.race import race
+from etprof.capture.optimizing.race import LEAST_GAIN, race
 from etprof.capture.recipes import Blueprint
 from etprof.capture.tuning import worst_sqnr_db
 from etprof.capture.workload import Workload
@@ -16,6 +16,7 @@ from etprof.errors import EtprofError
 from etprof.records.measurement import Trial
 from etprof.records.recipe import PLACES, Recipe
 
+_TRACED_RUNS = 2
 _BETTER_DB = 3  # by which a program that misses the target must beat another that does
 _UNEXPLAINED_DB = 6  # a runtime that is this far below the simulation may be computing wrongly
 
@@ -67,6 +68,12 @@ class Contest:
             return self.enter(change, way_round, simulated_db)
         return trial
 
+    def trace(self, built: Built) -> Built:
+        """A copy with a few traced runs, which say what each kernel covers and takes."""
+        alone, briefly = Workload(self.workload.example), replace(self.plan, runs=_TRACED_RUNS)
+        traced = speed.add_times(alone, {"only": built}, briefly)["only"]
+        return built if isinstance(traced, EtprofError) else traced
+
     def skip(self, trial: Trial) -> None:
         """Record one that was only simulated."""
         self.trials.append(trial)
@@ -75,6 +82,7 @@ class Contest:
         """The trial of `new`, which is `old` with some layers taken out of harm's way."""
         assert old and new
         parts = [trial.change] if len(self.trials) > 1 else []
+        parts += [name for name in new.rewrites if name not in old.rewrites]
         for name, fate in PLACES.items():
             if added := [each for each in getattr(new, name) if each not in getattr(old, name)]:
                 parts.append(f"keep {words.places(added)} {fate}")
@@ -119,6 +127,8 @@ class Contest:
             return replace(trial, kept=True, reason="It is nearer the target.")
         if outcome.is_faster:
             return replace(trial, kept=True, reason="It is faster.")
+        if outcome.speedup < 1 / LEAST_GAIN:
+            return replace(trial, reason="It is not faster.")
         return replace(trial, reason="It gains nothing beyond noise.")
 
     def _way_round(self, trial: Trial, built: Built) -> Recipe | None:
@@ -131,7 +141,7 @@ class Contest:
         is_rejected_rewrite = recipe.base == "fp32" and not trial.kept
         if not trial.sqnr_db < foreseen or is_rejected_rewrite:
             return None
-        probed = accuracy.add_errors(self.workload, built, self.plan)
+        probed = accuracy.add_errors(self.workload, self.trace(built), self.plan)
         spent = replace(built, probed=False)  # a build's graph makes only one probe
         self.best = spent if self.best is built else self.best
         findings = Tables(probed.measurement).findings

@@ -57,7 +57,7 @@ def _try_quantized(contest: Contest, name: str, recipe: Recipe, patience_s: floa
         simulated = searching.quickly(aim, _allowance(patience_s))
         kept = simulated.keep_float
         change = f"{name}, with {words.places(kept)} in float" if kept else name
-        if kept == tried:
+        if kept == tried or recipe.adding(keep_float=kept) == contest.recipe:
             break
         if reason := _why_hopeless(simulated, contest):
             contest.skip(replace(simulated, change=change, reason=reason))

@@ -4,7 +4,6 @@ import torch
 from torch.export import ExportedProgram
 
 from etprof.capture.recipes.blueprint import Blueprint
-from etprof.capture.rewrites import editing
 
 _GROUP_SIZE = 32
 
@@ -19,7 +18,6 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
         weight_dtype=torch.int4, weight_granularity=PerGroup(group_size)
     )
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    parameters |= editing.added_constants(module)
     nodes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
     for number, node in enumerate(nodes):
         activation, *operands = filter(None, node.args)
@@ -41,5 +39,5 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
 def _linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.nn.Linear:
     linear = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
     linear.weight = torch.nn.Parameter(weight.detach())
-    linear.bias = None if bias is None else torch.nn.Parameter(bias.detach())
+    linear.bias = bias
     return linear

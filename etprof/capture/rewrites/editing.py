@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-_CONSTANT = "constant_of_"
-
 
 def arguments(node: Node) -> dict[str, Any]:
     """Of an ATen call, by name and with the defaults."""
@@ -50,21 +48,18 @@ def add_call(owner: Node, value: torch.Tensor, function: Callable[..., Any], *ar
 
 
 def add_constant(owner: Node, tensor: torch.Tensor) -> Node:
-    """A new buffer of the program, for `owner` to read."""
+    """A new weight for `owner` to read. It is a parameter, as folding a batch norm expects."""
     module = owner.graph.owning_module
-    name = _CONSTANT + owner.name
+    name = f"constant_of_{owner.name}"
     while hasattr(module, name):
         name += "_"
-    module.register_buffer(name, tensor.detach().clone(memory_format=torch.contiguous_format))
+    dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+    module.register_parameter(name, torch.nn.Parameter(dense, requires_grad=False))
     with owner.graph.inserting_before(owner):
         node = owner.graph.get_attr(name)
     mode = value_of(owner).fake_mode
     node.meta["val"] = mode.from_tensor(getattr(module, name), static_shapes=True)
     return node
-
-
-def added_constants(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: each for name, each in module.named_buffers() if name.startswith(_CONSTANT)}
 
 
 def writes(node: Node) -> bool:

@@ -1,7 +1,6 @@
 """Gives each call of a shared convolution weights of its own.
 
-Quantization folds a batch norm into the weights once for each call, so a convolution that is called
-twice is folded twice, and XNNPACK may then refuse to load it.
+In static int8, XNNPACK cannot load a convolution with a batch norm that the model calls twice.
 """
 
 import operator

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+from models import Lambda, batches, randn, spiked
+from torch import nn
+
+import etprof
+from etprof.analysis.search import Search
+from etprof.capture.optimizing import contest, race
+from etprof.records.graph import Call
+
+
+def attending():
+    def forward(m, x, mask):
+        x = m.linear(x)
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    torch.manual_seed(0)
+    return Lambda(forward, linear=nn.Linear(8, 8)), (randn(4, 256, 8), randn(256, 256) > -1)
+
+
+@pytest.fixture(scope="module")
+def best(tmp_path_factory):
+    return etprof.optimize(*attending(), runs=5, out=tmp_path_factory.mktemp("out"))
+
+
+def test_it_finds_the_rewrite_and_its_recipe_builds_the_same_program(best):
+    assert best.recipe.base == "fp32" and "plain-attention" in best.recipe.rewrites
+    assert best.summary["target_met"] and best.summary["sqnr_db"] > 100
+    assert best.trials["change"].tolist()[:2] == ["starting point", "plain-attention"]
+    (chosen,) = best.trials.query("chosen").itertuples()
+    assert chosen.kept and chosen.et_ms == best.summary["et_ms"]
+    assert chosen.pte_bytes == best.artifacts.pte.stat().st_size
+    assert list(best.artifacts.pte.parent.glob("*.pte")) == [best.artifacts.pte]
+    again = etprof.generate_etrecord(*attending(), recipe=eval(best.recipe.code))
+    assert again.pte.read_bytes() == best.artifacts.pte.read_bytes()
+
+
+def test_every_view_leads_with_before_and_after_and_the_recipe(best, tmp_path):
+    loaded = etprof.load(best.save(tmp_path / "best.json"))
+    page = loaded.to_html(tmp_path / "best.html").read_text()
+    for shown in (repr(loaded), loaded._repr_html_(), page):
+        places = [shown.index(words) for words in ("Before", "Kept.", "recipe = ", "The costliest")]
+        assert places == sorted(places)
+
+
+@pytest.mark.slow
+def test_a_rewrite_that_is_wrong_on_one_sample_is_left():
+    model, (x, mask) = attending()
+    blind = mask.index_fill(0, torch.arange(64), False)
+    best = etprof.optimize(model, (x, mask), samples=[(x, blind), (x, mask)], runs=3)
+    row = best.trials.set_index("change").loc["plain-attention"]
+    assert not row["kept"] and row["sqnr_db"] < 40 and not best.recipe.rewrites
+    assert "little to gain" in repr(best)
+
+
+def always_faster(monkeypatch):
+    monkeypatch.setattr(contest, "race", lambda *_: race.Outcome(1.0, 2.0, True))
+
+
+@pytest.mark.slow
+def test_a_lower_target_tries_each_format_and_keeps_only_the_faulty_block_in_float():
+    model, x = spiked(1)
+    best = etprof.optimize(model, x, calibration=batches(x), min_sqnr_db=22, runs=3)
+    tried = best.trials.set_index(best.trials["change"].str.split(",").str[0])
+    assert {"dynamic int8", "static int8", "fp16"} <= set(tried.index)
+    assert tried.loc["static int8", "keep_float"] == ("1",) and tried["sqnr_db"].min() >= 22
+    assert any("did not see" in note for note in best.notes)
+
+
+@pytest.mark.slow
+def test_a_gain_that_does_not_hold_leaves_the_starting_program(monkeypatch):
+    """The race is rigged for a program that is far slower: it has no delegate."""
+    from etprof.capture.optimizing import formats
+
+    def try_portable(holder, patience_s):
+        holder.enter("portable", holder.recipe.adding(keep_portable=""))
+
+    always_faster(monkeypatch)
+    monkeypatch.setattr(formats, "try_formats", try_portable)
+    best = etprof.optimize(nn.Linear(512, 512), randn(64, 512), min_sqnr_db=20, runs=5)
+    assert not best.recipe.keep_portable and best.trials["kept"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("gain", "fewest", "most"), [(1, 0, 10), (0.9, 0, 0), (1.15, 970, 1000)])
+def test_the_race_tells_a_gain_from_noise(gain, fewest, most):
+    """Of 1,000 races in which each turn's ratio has a spread of 7%."""
+    random, wins = np.random.default_rng(0), 0
+    for _ in range(1000):
+        ratios = []
+        while not race.is_decided(ratios):
+            ratios.append(gain * random.lognormal(0, 0.07))
+        wins += race.is_gain(ratios)
+    assert fewest <= wins <= most
+
+
+def test_the_quick_search_finds_a_few_culprits_among_many_in_few_tries():
+    modules = [f"blocks.{block}.{name}" for block in range(24) for name in ("up", "down", "query")]
+    calls = [Call(f"{module}:linear#0", module, "linear", "", macs=1) for module in modules]
+    culprits, tries = {"blocks.3.down", "blocks.17.down"}, []
+
+    def simulate(quantized):
+        tries.append(quantized)
+        return 5 if culprits & quantized else 40
+
+    found = Search(modules, calls, simulate).quickly(20, lambda: True)
+    assert set(found.keep_float) == culprits and len(tries) < 30
+
+
+@pytest.mark.parametrize("target", [None, "high", float("nan")])
+def test_a_target_that_is_no_number_is_refused(target):
+    with pytest.raises(etprof.EtprofError, match="min_sqnr_db"):
+        etprof.optimize(nn.Linear(2, 2), randn(2), min_sqnr_db=target)
