@@ -1,4 +1,4 @@
-"""A rewrite keeps the model's function. These run the rewritten graph in PyTorch, which is quick."""
+"""A rewrite keeps the model's function. These run the new graph in PyTorch, which is quick."""
 
 import pytest
 import torch
