@@ -130,11 +130,18 @@ def _covered(measurement: Measurement, index: int, instruction: Instruction) -> 
         return (maker,) if maker else ()
     if not covered and instruction.name.startswith("llama::update_cache") and instruction.reads:
         # Nor has a write to a KV cache. It is the one such call that reads the new values.
-        maker = writer(measurement, *instruction.reads[0])
-        writes = [call for call in measurement.calls if call.op == "update_cache"]
-        found = tuple(call.id for call in writes if maker in call.inputs)
-        return found if len(found) == 1 else ()
+        return _cache_write_of(writer(measurement, *instruction.reads[0]), measurement.calls)
     return covered
+
+
+def _cache_write_of(maker: str, calls: Sequence[Call]) -> tuple[str, ...]:
+    same_values, writes = {maker}, []
+    for call in calls:
+        if call.op in operators.IDENTITIES and same_values.intersection(call.inputs):
+            same_values.add(call.id)
+        elif call.op == "update_cache" and same_values.intersection(call.inputs):
+            writes.append(call.id)
+    return tuple(writes) if len(writes) == 1 else ()
 
 
 def _is_one_layer(calls: list[Call]) -> bool:

@@ -66,6 +66,11 @@ def test_a_nan_on_one_side_is_not_averaged_away_and_one_on_both_sides_agrees():
     ] == pytest.approx(20)
 
 
+def test_logits_of_every_position_have_top1_agreement():
+    logits = np.eye(4).reshape(1, 4, 4)
+    assert metrics((logits, logits[:, [0, 1, 2, 0]]))["top1_agreement"] == 0.75
+
+
 def test_classifier_agreement_and_accuracy():
     scores = np.array([[6, 5, 4, 3, 2, 1]] * 4)
     found = metrics((scores, [*scores[:3], scores[0][::-1]], [0, 4, 5, 5]))
