@@ -88,7 +88,7 @@ def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
     partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
     options = {"compile_config": _unchecked(), "generate_etrecord": True}
     options["constant_methods"] = blueprint.subject.constant_methods or None
-    with _watch_passes():
+    with _watch_passes(), _share_weights_with_record():
         try:
             return to_edge_transform_and_lower(program, passes, partitioners, **options)
         except RuntimeError:
@@ -116,6 +116,20 @@ def _watch_passes() -> AbstractContextManager[Any]:
             return transform(*args, **kwargs)
 
     return mock.patch.object(EdgeProgramManager, "transform", transform_and_inherit)
+
+
+def _share_weights_with_record() -> AbstractContextManager[Any]:
+    """An ETRecord keeps a deep copy of the edge program, which would be one of every weight too."""
+    from executorch.exir import EdgeProgramManager
+
+    def copy_but_for_weights(manager: Any, memo: dict[int, Any]) -> Any:
+        for method in manager.methods:
+            memo |= {id(each): each for each in manager.exported_program(method).parameters()}
+        twin = copy.copy(manager)
+        vars(twin).update(copy.deepcopy(vars(manager), memo))
+        return twin
+
+    return mock.patch.object(EdgeProgramManager, "__deepcopy__", copy_but_for_weights, create=True)
 
 
 def _edge_of(record: Any, method: str) -> ExportedProgram:
