@@ -41,7 +41,7 @@ def test_examples_run(page, tmp_path):
 
 
 def test_every_finding_code_has_a_doc_entry():
-    sources = "".join(path.read_text() for path in (ROOT / "etprof/analysis/findings").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "etprof/analysis").rglob("*.py"))
     codes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', sources))
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert len(codes) >= 11 and all(f"`{code}`" in docs for code in codes)
