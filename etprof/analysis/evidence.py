@@ -190,21 +190,24 @@ class Evidence:
             cause = f"module {module!r} has {len(rows)} layers: {rows[:8]}"
         raise EtprofError("Finding the layer", cause, "an id from the `layer` column of `layers`")
 
-    def run_times(self, layer: str, side: str = "et") -> np.ndarray:
+    def run_times(self, layer: str, side: str = "et", unit: str | None = None) -> np.ndarray:
         """A layer's time in each traced run, as in `profile.run_times("stem.0").std()`.
 
-        `layer` is whatever `layer_of` takes. `side` is "et" for the runtime's times, in `unit`,
-        or "torch" for PyTorch's, in milliseconds.
+        `layer` is whatever `layer_of` takes. `side` is "et" for the runtime's times, or "torch"
+        for PyTorch's, in milliseconds. The runtime's are in `unit`, "ms" or "cycles", which by
+        default is the profile's own.
         """
-        layer, scale = self.layer_of(layer), 1.0
+        layer, unit = self.layer_of(layer), unit or self.unit
+        if unit not in ("ms", "cycles"):
+            raise EtprofError("Reading the times", f"unit is {unit!r}", "'ms' or 'cycles'")
         if side == "torch":
-            parts, owners = [op.durations for op in self.measurement.eager], self.torch_ops["layer"]
+            ops = zip(self.measurement.eager, self.torch_ops["layer"])
+            series = [np.array(op.durations) for op, owner in ops if owner == layer]
         else:
-            parts = [kernel.event.durations for kernel in self.attribution.kernels]
-            owners = self.kernels["layer"]
-            scale = getattr(layers.scales(self.measurement.trace), self.unit)
-        series = [durations for durations, owner in zip(parts, owners) if owner == layer]
-        return np.sum(series, axis=0) * scale if series else np.zeros(0)
+            kernels = zip(self.attribution.kernels, self.kernels["layer"])
+            own = [kernel for kernel, owner in kernels if owner == layer]
+            series = [layers.samples_of(kernel, self.measurement.trace, unit) for kernel in own]
+        return np.sum(series, axis=0) if series else np.zeros(0)
 
 
 def _records(records: tuple[Any, ...], kind: type) -> pd.DataFrame:

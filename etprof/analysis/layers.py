@@ -19,6 +19,7 @@ from etprof.records.program import PORTABLE
 NAN = math.nan
 UNACCOUNTED = "(unaccounted)"
 ERRORS = ["sqnr_db", "sqnr_drop_db", "local_sqnr_db", "backend_sqnr_db", "max_abs_error"]
+_ROUNDING = 1e-12
 _TIMES = ["et_ms", "et_cycles", "fallback_ms", "torch_ms"]
 _LAYER = {
     **dict.fromkeys(["layer", "module", "op", "category", "kind"], ""),
@@ -80,6 +81,13 @@ def scales(trace: Trace | None) -> Time:
     return Time(1.0, cycles_per_ms)
 
 
+def samples_of(kernel: Kernel, trace: Trace | None, unit: str) -> np.ndarray:
+    """A kernel's time in each run."""
+    if unit == "cycles" and kernel.cycles:
+        return np.array(kernel.cycles)
+    return np.array(kernel.event.durations) * getattr(scales(trace), unit)
+
+
 def total(values: Iterable[float], combine: Callable[[list[float]], float] = math.fsum) -> float:
     """Of the values that are known; NaN where none is."""
     found = [value for value in values if not math.isnan(value)]
@@ -105,6 +113,8 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
             layer = f"({label})#{numbers[label]}"
             numbers[label] += 1
         event = kernel.event
+        if not math.isnan(kernel.typical):
+            middle = kernel.typical
         row = {
             "name": kernel.name,
             "layer": layer,
@@ -301,7 +311,9 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Cells:
         "kind": "overhead",
     }
     for column, scale in zip(("et_ms", "et_cycles"), scales(trace)):
-        row[column] = np.maximum(median(trace.totals) * scale - kernels[column].sum(), 0)
+        whole = median(trace.totals) * scale
+        left = whole - kernels[column].sum()
+        row[column] = 0.0 if left < _ROUNDING * whole else left
     return row
 
 

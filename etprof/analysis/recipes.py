@@ -8,7 +8,7 @@ from etprof.analysis import operators, partitions
 from etprof.delegates import backend_of_operator, reader_for
 from etprof.records.graph import Call, Lowering
 from etprof.records.program import PORTABLE
-from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND, Recipe
+from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND, THEN, Recipe
 
 _LITTLE_PCT = 50
 # The first of these operators that a graph holds gives its recipe away.
@@ -41,13 +41,14 @@ def _likely_backend(record: Lowering) -> str:
     if not names:
         names = {backend_of_operator(node.target) for node in record.edge} - {PORTABLE}
     in_order = sorted(names, key=lambda name: (name == DEFAULT_BACKEND, name))
-    return "+".join(in_order) or PORTABLE
+    return THEN.join(in_order) or PORTABLE
 
 
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
     """Notes on where the recipe did less than its name promises."""
     if recipe.base == "fp32":
-        return []
+        titles = {reader_for(record.delegates[index]).title for index in partitions.halved(record)}
+        return [f"{title} computes in float16, as its partitioner asks." for title in titles]
     if recipe.base == "fp16":
         if record.source and not any(node.dtype == "float32" for node in record.source):
             return ["The recipe fp16 changed nothing: the model has no float32 tensor."]

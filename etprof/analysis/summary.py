@@ -101,6 +101,8 @@ def timing_source(measurement: Measurement) -> str:
         return f"Runtime times come from the dump {trace.name}, with tracing on.{eager}"
     if measurement.device:
         return _device_source(measurement, measurement.device) + eager
+    if measurement.timings and not clocks.origin(measurement):
+        return f"The program was not timed.{eager}"
     if trace or measurement.timings:
         machine = f"{environment.get('cpu')}, {count(environment.get('threads'), 'thread')}"
         return f"Times were measured on this machine, the host ({machine}), not on a device."

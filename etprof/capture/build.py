@@ -103,7 +103,7 @@ def _own_precision(blueprint: Blueprint, record: Lowering) -> str:
     """What a model that the recipe left alone is in, such as "int8"; or "" if it is in float32."""
     if blueprint.recipe.base != "fp32" and not pt2e.is_done(blueprint):
         return ""
-    base = likely_recipe(record).base
+    base = likely_recipe(replace(record, delegate_events={})).base  # whatever a delegate made of it
     if base != "fp32":
         return base
     return "quantized" if blueprint.subject.has_torchao_weights else ""

@@ -40,6 +40,11 @@ class Built:
     lowering: Lowering | None = None  # of one built elsewhere, if its layers are the reference's
     cases: tuple[Case, ...] = ()  # the tests that were bundled with it
     probed: bool = True  # False where only the outputs' errors are wanted
+    can_run: bool = True  # False where this machine lacks its delegate, and no device was named
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self.graphs and self.graphs.simulator)
 
     @property
     def runnable(self) -> Runnable:

@@ -86,7 +86,8 @@ def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
     from executorch.exir import to_edge, to_edge_transform_and_lower
 
     partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
-    options = {"compile_config": _unchecked(), "generate_etrecord": True}
+    config = _unchecked(*blueprint.backend.preserved_ops)
+    options = {"compile_config": config, "generate_etrecord": True}
     options["constant_methods"] = blueprint.subject.constant_methods or None
     with _watch_passes(), _share_weights_with_record():
         try:
@@ -146,11 +147,11 @@ def _partition(manager: Any, blueprint: Blueprint) -> Any:
     return manager
 
 
-def _unchecked() -> Any:
+def _unchecked(*preserved_ops: Any) -> Any:
     """The verifier refuses quantized and half-precision operators that backends take."""
     from executorch.exir import EdgeCompileConfig
 
-    return EdgeCompileConfig(_check_ir_validity=False)
+    return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserved_ops))
 
 
 def _finish(manager: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from etprof.capture import accuracy, repair, speed, toolchain
+from etprof.capture import accuracy, hosting, speed, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Data
 from etprof.capture.speed import Baseline
@@ -15,12 +16,13 @@ def measure(
 ) -> dict[str, Built | EtprofError]:
     """Each build with its whole measurement, or why there is none."""
     _refuse_idle_device(builds, plan)
+    builds = {name: hosting.check_host(built, plan) for name, built in builds.items()}
     results = speed.add_times(workload, builds, plan, baselines)
     # The timed workers have gone by now, so they do not hold their weights beside a probe's.
     for name, built in results.items():
         if isinstance(built, Built):
             try:
-                if plan.errors:
+                if plan.errors and built.can_run:
                     built = accuracy.add_errors(workload, built, plan)
                 results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
@@ -39,11 +41,11 @@ def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
 
 
 def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:
-    are_simulated = all(built.graphs and built.graphs.simulator for built in builds.values())
+    are_simulated = all(built.is_simulated for built in builds.values())
     if plan.connection.address and are_simulated:
         raise EtprofError(
             "Choosing the device",
-            "this backend's programs are estimated here, and not run on a device",
+            "this backend's programs are simulated here, and not run on a device",
             "leave device= out, and pass a board's dump to with_etdump",
         )
 
@@ -60,14 +62,13 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
             "Pass the nn.Module to time the model itself."
         )
     notes += built.measurement.notes
-    if plan.errors:
-        notes += workload.notes
-    else:
+    if not plan.errors:
         notes.append("No error was measured, as asked.")
-    if plan.connection.address and built.measurement.outputs and not built.measurement.device:
-        simulated = built.graphs and built.graphs.simulator
-        if not simulated and not built.artifacts.debug_buffer:
-            notes.append(f"Errors were measured on {plan.connection.address}.")
+    elif built.can_run:
+        notes += workload.notes
+    ran_there = plan.connection.address and not (built.is_simulated or built.artifacts.debug_buffer)
+    if ran_there and built.measurement.outputs and not built.measurement.device:
+        notes.append(f"Errors were measured on {plan.connection.address}.")
     for data in (workload.calibration, workload.samples):
         if isinstance(data, Data):
             notes += data.notes

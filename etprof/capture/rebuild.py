@@ -16,7 +16,7 @@ from etprof.capture import build, graph, lowering, recipes
 from etprof.capture.built import Built
 from etprof.capture.export import Subject
 from etprof.capture.workload import Workload
-from etprof.delegates import reader_for
+from etprof.delegates import readers_of
 from etprof.errors import EtprofError, stage
 from etprof.records.graph import Lowering
 
@@ -50,7 +50,7 @@ def needs_simulator(built: Built) -> bool:
     method = built.measurement.method
     if method is None or built.measurement.trace:
         return False
-    return any(reader_for(each.backend).needs_simulator for each in method.instructions)
+    return any(reader.needs_simulator for reader in readers_of(method))
 
 
 def build_again(workload: Workload, built: Built) -> Built:

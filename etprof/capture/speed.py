@@ -136,6 +136,8 @@ def time_one_step(session: Session, scenario: Scenario, runs: int) -> list[float
 def _is_timed(built: Built) -> bool:
     """Times from this machine would mean nothing beside an estimate, or a device's dump."""
     trace = built.measurement.trace
+    if built.is_simulated or not built.can_run:
+        return False
     return built.artifacts.pte is not None and (trace is None or trace.origin == HOST)
 
 

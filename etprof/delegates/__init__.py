@@ -7,7 +7,7 @@ from etprof.delegates.qnn import QnnReader
 from etprof.delegates.reader import DelegateReader
 from etprof.delegates.vulkan import VulkanReader
 from etprof.delegates.xnnpack import XnnpackReader
-from etprof.records.program import PORTABLE
+from etprof.records.program import PORTABLE, Method
 
 # By the delegate's id, as a .pte and an ETRecord spell it.
 READERS: dict[str, DelegateReader] = {
@@ -28,6 +28,19 @@ def reader_for(name: str) -> DelegateReader:
     generic = DelegateReader()
     generic.backend = generic.title = name
     return generic
+
+
+def readers_of(method: Method) -> list[DelegateReader]:
+    """Of the method's delegates and libraries of kernels, in the order that they first run."""
+    steps = method.instructions
+    names = [each.backend if each.delegated else backend_of_operator(each.name) for each in steps]
+    return [reader_for(name) for name in dict.fromkeys(names) if name != PORTABLE]
+
+
+def usual_time_unit(method: Method | None) -> str:
+    """What a dump of the method most likely counts. A microcontroller's runner counts cycles."""
+    units = [reader.time_unit for reader in readers_of(method)] if method else []
+    return "cycles" if "cycles" in units else "ns"
 
 
 def backend_of_operator(name: str) -> str:

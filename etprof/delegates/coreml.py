@@ -29,6 +29,7 @@ _ESTIMATE = (
 class CoreMlReader(DelegateReader):
     backend = "coreml"
     title = "Core ML"
+    is_built = fixed_scales = leaves_layers_out = True
 
     def read_blob(self, blob: memoryview) -> Blob:
         """A folder's files, end to end, and then their index as JSON, written backwards."""

@@ -7,5 +7,5 @@ class CortexMReader(DelegateReader):
     backend = "cortex-m"
     title = "Cortex-M"
     namespace = "cortex_m"
-    needs_simulator = True
+    is_built = fixed_scales = needs_simulator = True
     time_unit = "cycles"

@@ -12,7 +12,7 @@ _EXTERNAL = 1  # the block holds only the key of its data
 class EthosUReader(DelegateReader):
     backend = "ethos-u"
     title = "Ethos-U"
-    needs_simulator = True
+    is_built = fixed_scales = needs_simulator = True
     time_unit = "cycles"
     npu_event = "EthosUBackend::execute()NPU"
 

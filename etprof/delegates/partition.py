@@ -12,7 +12,7 @@ from etprof.records.measurement import Event, Samples, Trace
 from etprof.records.program import Instruction
 
 REST = f"rest of {DELEGATE}"
-_SLACK = 1.01  # two clocks never agree exactly
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Kernel:
     note: str = ""  # what the user should know of how it was read
     phase: bool = False  # its time is the whole partition's, and no one layer's
     cycles: Samples = ()  # where the delegate counts cycles of its own
+    typical: float = math.nan  # its time in the tables, where that is not its runs' median
     estimate: str = ""  # where its time is not measured, a sentence on where it comes from
 
 
@@ -82,9 +83,12 @@ class Partition:
         if self.whole is None:
             return []
         event = remainder(self.whole, [kernel.event for kernel in kernels])
-        if not middle(event) > 1e-9 * middle(self.whole):
+        # Medians of parts do not add up to the median of the whole, so this makes up for it.
+        left = middle(self.whole) - np.nansum([middle(kernel.event) for kernel in kernels])
+        if not left > _ROUNDING * middle(self.whole):
             return []
-        return [Kernel(event, REST, "delegate", self.instruction.backend, overhead="delegate")]
+        backend = self.instruction.backend
+        return [Kernel(event, REST, "delegate", backend, overhead="delegate", typical=float(left))]
 
 
 def retimed(event: Event, durations: np.ndarray) -> Event:
@@ -104,7 +108,7 @@ def remainder(outer: Event, inner: Iterable[Event]) -> Event:
 
 def fit_in(outer: Event, inner: Iterable[Event]) -> bool:
     """Whether the events, laid end to end, fit in `outer` in most runs."""
-    excess = sum_of(inner) - _SLACK * np.array(outer.durations)
+    excess = sum_of(inner) - (1 + _ROUNDING) * np.array(outer.durations)
     return bool((excess > 0).sum() <= (excess <= 0).sum())
 
 

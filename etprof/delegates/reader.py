@@ -40,6 +40,8 @@ class DelegateReader:
     lowering_advice = ""  # how users lower to it in an export of their own
     rewrites: Mapping[str, str] = {}  # those that bring work into the delegate, each with why
     fallback_cures: Mapping[str, str] = {}  # by operator, the one of those that most often does
+    is_built = False  # etprof has a backend that builds for it
+    fixed_scales = False  # it has no dynamic quantization
     leaves_layers_out = False  # a recipe's `keep_portable` works on its partitioner
 
     def read_blob(self, blob: memoryview) -> Blob:

@@ -10,6 +10,7 @@ from etprof.records.values import plain
 
 CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the user's own
 DEFAULT_BACKEND = "xnnpack"
+THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS = "fold-constants"
 # The fields that list modules and layers, and what each makes of them.
 PLACES = {"keep_float": "in float", "dynamic": "dynamic", "keep_portable": "portable"}
@@ -25,8 +26,8 @@ class Recipe:
     Args:
         base: "fp32", "fp16", "int8", "int8-per-tensor", "int8-dynamic" or "8da4w"; or a PT2E
             `Quantizer` of your own.
-        backend: A backend's name, such as "xnnpack", "portable" or "ethos-u55-128"; or a list of
-            partitioners of your own.
+        backend: A backend's name, such as "xnnpack", "vulkan", "coreml", "cortex-m" or
+            "ethos-u55-128"; or a list of names and your own partitioners, which fall back in order.
         keep_float: What stays in float32: modules, each with all under it, and ids of layers such
             as ":cat#0". "" is the whole model.
         options: Settings of the recipe or the backend, such as `channels_last` or
@@ -144,6 +145,8 @@ def covers(places: Iterable[str], module: str, layer: str = "") -> bool:
 
 
 def _name(part: object) -> str | None:
+    if part and isinstance(part, list | tuple) and all(isinstance(each, str) for each in part):
+        return THEN.join(part)
     return part if isinstance(part, str | None) else CUSTOM
 
 

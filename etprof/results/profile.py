@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from etprof.analysis import belonging, runs
 from etprof.analysis.tables import Tables
+from etprof.delegates import usual_time_unit
 from etprof.errors import EtprofError, stage
 from etprof.formats import etdump, files, ownership, saved, tensors
 from etprof.formats.folder import Artifacts
@@ -133,8 +134,9 @@ class Profile(Tables):
             path: The ETDump that the device wrote for this profile's .pte, or a console log that
                 holds it. Runs of the program's other methods are left out.
             time_unit: What the dump counts: "ns", "us", "ms", "s" or "cycles". By default "ns",
-                and "cycles" beside an estimate, since that is what an NPU's board counts.
-            clock_hz: The device's clock, to turn cycles into milliseconds.
+                and "cycles" for Cortex-M and Ethos-U, since that is what their boards count.
+            clock_hz: The device's clock, to turn cycles into milliseconds. For Cortex-M the default
+                is the one that the profile was made with.
             dump_runs: Which of the dump's runs, counted from 0: a number, several, or a slice. It
                 parts runs that have the same events, such as a language model's prefill and decode.
 
@@ -142,7 +144,11 @@ class Profile(Tables):
             on_phone = profile.with_etdump("phone.etdp")
         """
         measurement, estimated = self.measurement, self.origin == ESTIMATE
-        dump = etdump.Dump(path, time_unit or ("cycles" if estimated else "ns"), clock_hz)
+        if estimated:
+            time_unit = time_unit or "cycles"
+        elif clock_hz is None:
+            clock_hz = self.summary.get("clock_hz")
+        dump = etdump.Dump(path, time_unit or usual_time_unit(measurement.method), clock_hz)
         check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
         others = runs.checks_for(measurement.program.methods[1:] if measurement.program else ())
         trace = runs.select(dump, dump_runs, check, others)

@@ -12,7 +12,7 @@ from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import listed
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
-from etprof.views import rows, sources
+from etprof.views import coverage, rows, sources
 from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, label, show
 
@@ -92,6 +92,7 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
     found = {
         "Speed": _speed(tables),
         "Cost": _cost(tables, table),
+        "Backends": coverage.sentence(tables),
         "Accuracy": _accuracy(tables),
         "Target": _target(tables),
     }
@@ -155,8 +156,9 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     kind = {ESTIMATE: "estimated", DEVICE: "dump's"}.get(tables.origin, "traced")
     if tables.summary["emulated"]:
         kind = "emulated"
+    lead = "By estimate, the" if sources.splits_by_estimate(tables) else "The"
     top = ", then ".join(f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in timed[:3])
-    text = f"The costliest in the {kind} run is {top}."
+    text = f"{lead} costliest in the {kind} run is {top}."
     portable = sum(row.parts.get("portable", 0) for row in table) / whole
     if portable >= 0.05:
         text += f" Portable kernels, outside any delegate, take {portable:.0%} of the run."

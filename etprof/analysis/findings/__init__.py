@@ -21,6 +21,7 @@ RULES: list[Rule] = [
     weights.left_in_float,
     weights.float_weights,
     npu.sram_over_budget,
+    npu.arena_over_budget,
     npu.cpu_io_quantization,
     fallback.fallback,
     speed.constant_work,
@@ -63,6 +64,6 @@ def finding_table(evidence: Evidence) -> pd.DataFrame:
 
 
 def _whole_fix(finding: Finding) -> str:
-    if finding.recipe or finding.code not in _NO_RECIPE:
+    if finding.recipe or finding.code not in _NO_RECIPE or "no recipe" in finding.fix:
         return finding.fix
     return f"{finding.fix} There is no recipe for this: {_NO_RECIPE[finding.code]}."

@@ -17,6 +17,7 @@ from etprof.analysis.findings.finding import (
     Finding,
     costliest,
     cured,
+    has_fixed_scales,
     name_layers,
     run_name,
     share_of_run,
@@ -34,14 +35,20 @@ _FAST = ("custom_sdpa", "custom_quantized_sdpa", "sdpa_with_kv_cache", "update_c
 def fallback(evidence: Evidence) -> Iterator[Finding]:
     if delegates_nothing(evidence):
         yield _nothing_delegated(evidence)
-    elif evidence.traced and evidence.measurement.recipe.backend != PORTABLE:
+    elif _can_judge(evidence) and evidence.measurement.recipe.backend != PORTABLE:
         found = [
             _fallback_of(evidence, op, group)
             for op, group in _outside_kernels(evidence).groupby("op")
             if group["time"].isna().all() or share_of_run(evidence, group["time"]) >= WORTH_PCT
         ]
-        # An estimate has no times to choose the worst by.
-        yield from costliest(found, None if evidence.summary["estimated"] else _MOST)
+        has_times = evidence.traced and not evidence.summary["estimated"]
+        yield from costliest(found, _MOST if has_times else None)
+
+
+def _can_judge(evidence: Evidence) -> bool:
+    """By its times; or, where etprof built a program that it could not time, by what it built."""
+    is_built_here = evidence.measurement.rewritable is not None
+    return evidence.traced or (is_built_here and not evidence.origin)
 
 
 def delegates_nothing(evidence: Evidence) -> bool:
@@ -51,6 +58,8 @@ def delegates_nothing(evidence: Evidence) -> bool:
     else:
         steps = list(zip(evidence.kernels["name"], evidence.kernels["backend"]))
     if any(backend != PORTABLE for _, backend in steps):
+        return False
+    if any(delegates.backend_of_operator(name) != PORTABLE for name, _ in steps):
         return False
     return any(operators.category(_kernel_op(name)) == "matrix" for name, _ in steps)
 
@@ -109,10 +118,17 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
         spent, severity = "an unknown time", "warning"
 
     names = ", ".join(times.groupby(kernels["runs"]).sum().nlargest(_KERNELS).index)
-    message = f"{subject} spent {spent} outside the delegate"
+    readers = map(delegates.reader_for, set(evidence.kernels["backend"]))
+    is_library = any(each.namespace for each in readers) and "partitions" not in evidence.summary
+    place = "on portable kernels" if is_library else "outside the delegate"
+    message = f"{subject} spent {spent} {place}"
+    if not evidence.traced:
+        message = f"{subject} will run {place}"
     message += "." if names == op else f", in {names}."
     if reason := _stated_reason(evidence, worst["layer"]):
-        message += f" The partitioner's reason: {reason}."
+        message += (
+            f" The reason: {reason}." if is_library else f" The partitioner's reason: {reason}."
+        )
     fix, recipe = cure(evidence, worst["layer"])
     return Finding("fallback", severity, message, fix, share, layer, recipe)
 
@@ -142,6 +158,8 @@ def cure(evidence: Evidence, layer: str) -> Cure:
         return Cure("Leave it: this is ExecuTorch's own fast kernel.")
     if evidence.summary["estimated"] and recipe.keeps(row["module"], layer):
         return Cure("The NPU takes only integers. To move it there, take it out of keep_float.")
+    if has_fixed_scales(evidence) and recipe.keeps(row["module"], layer):
+        return Cure("The recipe's keep_float leaves it there on purpose.")
     if covers(recipe.keep_portable, row["module"], layer):
         return Cure("The recipe's keep_portable leaves it there on purpose.")
     backends = set(evidence.kernels["backend"]) - {PORTABLE}
@@ -160,7 +178,7 @@ def cure(evidence: Evidence, layer: str) -> Cure:
     if row["backend"] == "mixed":
         return Cure(f"etprof knows no cure. The rest of this {row['op']} is delegated already.")
     if _stated_reason(evidence, layer):
-        return Cure("etprof knows no cure, but to change what the partitioner's reason names.")
+        return Cure("etprof knows no cure, but to change what the reason names.")
     return Cure(f"etprof knows no cure: none of its rewrites changes this {row['op']}.")
 
 

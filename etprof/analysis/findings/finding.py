@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from etprof import delegates
 from etprof.analysis import search
 from etprof.analysis.evidence import Evidence
-from etprof.records.recipe import Recipe
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import CUSTOM, Recipe
 
 SEVERITIES = ("error", "warning", "info")
 WORTH_PCT, _LARGE_PCT = 5, 15  # of the traced run
@@ -63,12 +65,29 @@ def tune_code(evidence: Evidence) -> str:
     return f"etprof.tune(model, args, calibration=data, recipe={recipe})"
 
 
+def _readers(evidence: Evidence) -> list[delegates.DelegateReader]:
+    names = sorted(set(evidence.kernels["backend"]) - {PORTABLE})
+    return [delegates.reader_for(name) for name in names]
+
+
+def has_fixed_scales(evidence: Evidence) -> bool:
+    """Whether the program's backend lacks dynamic quantization."""
+    return evidence.summary["estimated"] or any(each.fixed_scales for each in _readers(evidence))
+
+
 def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
     """The profile's recipe with another base, or with `more` added, in the `{}` of `advice`."""
     recipe = evidence.recipe.adding(**more)
     if base or recipe.base is None:
         recipe = replace(recipe, base=base or "fp32", dynamic=())
     before, _, after = advice.rpartition("{}")
+    foreign = [reader.title for reader in _readers(evidence) if not reader.is_built]
+    if foreign and recipe.named().backend not in (None, CUSTOM):
+        code = replace(recipe, backend=CUSTOM).code
+        return Cure(
+            f"{before}recipe={code}{after} There is no recipe for this: etprof cannot build for "
+            f"{foreign[0]} without your partitioner."
+        )
     return Cure(f"{before}recipe={recipe.code}{after}", recipe)
 
 

@@ -1,11 +1,11 @@
-"""Findings about a program for an NPU."""
+"""Findings about a program for a microcontroller or its NPU."""
 
 import math
 from collections.abc import Iterator
 
 from etprof import delegates
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding
+from etprof.analysis.findings.finding import Finding, cured
 from etprof.records.measurement import PeakTensor
 from etprof.records.program import Method, PlannedTensor
 
@@ -54,6 +54,40 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
     yield Finding("sram-over-budget", "error", message, fix, 100 * (peak / budget - 1), layer)
 
 
+def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
+    """With no NPU, all of a program's tensors are in the planned arena."""
+    summary, memory = evidence.summary, evidence.memory
+    needed, budget = summary["arena_bytes"], summary.get("sram_budget", math.nan)
+    if not needed > budget or "sram_peak_bytes" in summary:
+        return
+    live = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
+    latest = live[live["first_use"] == live["first_use"].max()]
+    layer = next(filter(None, [*latest["layer"], *live["layer"]]), "")
+    held = ", ".join(
+        f"{_name_planned(row.layer, row.role, row.first_use == row.last_use)} ({_kib(row.bytes)})"
+        for row in live.head(_LISTED).itertuples()
+    )
+    message = (
+        f"The arena takes {_kib(needed)} of SRAM, {_kib(needed - budget)} over the budget of "
+        f"{_kib(budget)}. At the peak it holds {held}."
+    )
+    fix = (
+        f"Shrink the arena by {math.ceil(100 * (1 - budget / needed))}%, with an earlier stride, "
+        "a smaller input or fewer channels."
+    )
+    yield Finding("sram-over-budget", "error", message, fix, 100 * (needed / budget - 1), layer)
+
+
+def _name_planned(layer: str, role: str, is_brief: bool) -> str:
+    if role == "input":
+        return "an input of the model"
+    if role == "state":
+        return "a buffer"
+    if is_brief and role != "output":
+        return f"a temporary tensor of {layer}" if layer else "a temporary tensor"
+    return f"the output of {layer}" if layer else "a converted tensor"
+
+
 def _describe(evidence: Evidence, tensor: PeakTensor) -> str:
     layer = evidence.layer_of(tensor.call) if tensor.call else "a layer"
     return f"{_ROLES[tensor.role].format(layer)} ({_kib(tensor.bytes)})"
@@ -82,12 +116,13 @@ def cpu_io_quantization(evidence: Evidence) -> Iterator[Finding]:
         message += f"On the board that took {cycles:,.0f} cycles, {share:.0f}% of the run."
     else:
         message += "The estimate leaves that out, and it can take longer than the NPU's whole work."
-    fix = (
-        "Take and return integers: options={'quantized_io': True} in the recipe. In your own "
-        "export, apply QuantizeInputs and QuantizeOutputs from "
-        "executorch.exir.passes.quantize_io_pass before to_executorch."
+    advice = (
+        "Take and return integers: {}. In your own export, apply QuantizeInputs and "
+        "QuantizeOutputs from executorch.exir.passes.quantize_io_pass before to_executorch."
     )
-    yield Finding("cpu-io-quantization", "warning", message, fix, share, rows["layer"].iloc[0])
+    fix, recipe = cured(evidence, advice, options={"quantized_io": True})
+    layer = rows["layer"].iloc[0]
+    yield Finding("cpu-io-quantization", "warning", message, fix, share, layer, recipe)
 
 
 def _is_converted_io(method: Method, tensor: PlannedTensor) -> bool:

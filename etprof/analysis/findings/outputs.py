@@ -5,7 +5,14 @@ from collections.abc import Iterator
 
 from etprof.analysis import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Cure, Finding, cured, places_of, tune_code
+from etprof.analysis.findings.finding import (
+    Cure,
+    Finding,
+    cured,
+    has_fixed_scales,
+    places_of,
+    tune_code,
+)
 from etprof.records.program import PORTABLE
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
@@ -75,7 +82,7 @@ def _after_quantizing(evidence: Evidence) -> Cure:
     macs = evidence.layers.groupby("op")["macs"].sum()
     mostly_linear = macs.get("linear", 0) > macs.sum() / 2
     is_static = evidence.recipe.base != "int8-dynamic"
-    if is_static and mostly_linear and not evidence.summary["estimated"]:
+    if is_static and mostly_linear and not has_fixed_scales(evidence):
         cure = cured(evidence, "Try scales that follow each input: {}.", base="int8-dynamic")
         return cure._replace(fix=f"{cure.fix} Or {search}")
     return Cure(search)

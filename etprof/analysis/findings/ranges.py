@@ -8,7 +8,15 @@ import numpy as np
 
 from etprof.analysis import operators, quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Cure, Finding, costliest, cured, places_of, tune_code
+from etprof.analysis.findings.finding import (
+    Cure,
+    Finding,
+    costliest,
+    cured,
+    has_fixed_scales,
+    places_of,
+    tune_code,
+)
 from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits
@@ -126,8 +134,11 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
     if len(lost) > 1:
         message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
     search = f"{tune_code(evidence)} finds the modules to keep in float."
-    if evidence.summary["estimated"]:
-        fix, recipe = f"{search} There is no recipe for this: an NPU has no dynamic scales.", None
+    if has_fixed_scales(evidence):
+        fix, recipe = (
+            f"{search} There is no recipe for this: the backend has no dynamic scales.",
+            None,
+        )
     else:
         fix, recipe = cured(evidence, "Use {}, which leaves masks in float.", base="int8-dynamic")
         fix += f" Or {search}"

@@ -21,6 +21,8 @@ from etprof.analysis.findings.finding import (
 )
 from etprof.analysis.words import count, listed
 from etprof.records.measurement import DEVICE, HOST, REMOTE, Samples
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import DEFAULT_BACKEND
 
 _CONVERSION_PCT = 10
 _SLOWER = 1.2
@@ -67,6 +69,11 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
 
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
+    if set(evidence.kernels["backend"]) - {PORTABLE, DEFAULT_BACKEND}:  # fp32 runs elsewhere
+        return Cure(
+            "Each change of number format costs one: at the model's inputs and outputs, and "
+            "around each layer that stays in float."
+        )
     return Cure(
         "Each change of number format between layers costs one. See whether the recipe pays: "
         f"etprof.compare(model, args, recipes=['fp32', {evidence.recipe.code}])."

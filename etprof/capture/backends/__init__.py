@@ -1,23 +1,68 @@
 """How a program is built. A new backend is a module with `backend`, and an entry in `BACKENDS`."""
 
 import re
+from dataclasses import replace
 from importlib import import_module
+from typing import Any
 
 from etprof.capture.backends.backend import Backend
+from etprof.capture.backends.chain import Chain, Foreign, Link
+from etprof.delegates import reader_for
 from etprof.errors import EtprofError
-from etprof.records.recipe import CUSTOM, Recipe
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import CUSTOM, THEN, Recipe
 
 # A pattern of names, and the module whose `backend(recipe)` makes the `Backend`.
 BACKENDS = {
-    f"xnnpack|portable|{CUSTOM}": "etprof.capture.backends.xnnpack",
+    "xnnpack|portable": "etprof.capture.backends.xnnpack",
+    "vulkan": "etprof.capture.backends.vulkan",
+    "coreml": "etprof.capture.backends.coreml",
+    "cortex-m.*": "etprof.capture.backends.cortex_m",
     "ethos-u.*": "etprof.capture.backends.ethos_u",
 }
-_EXAMPLES = "'xnnpack', 'portable', an NPU such as 'ethos-u55-128', or a list of partitioners"
+_STAGE = "Choosing the backend"
+_EXAMPLES = (
+    "'xnnpack', 'portable', 'vulkan', 'coreml', 'cortex-m', an NPU such as 'ethos-u55-128', or a "
+    "list of names and partitioners"
+)
 
 
 def resolve(recipe: Recipe) -> Backend:
-    name = recipe.backend if isinstance(recipe.backend, str) else CUSTOM
-    for pattern, module in BACKENDS.items():
-        if re.fullmatch(pattern, name):
-            return import_module(module).backend(recipe)
-    raise EtprofError("Choosing the backend", f"there is no backend {name!r}", _EXAMPLES)
+    given = recipe.backend
+    if isinstance(given, str):
+        given = given.split(THEN)
+    parts = list(given or [PORTABLE]) if isinstance(given, list | tuple) else [given]
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return _named(parts[0], recipe)
+    return Chain([_link(part, recipe) for part in parts])
+
+
+def _module_of(name: str) -> str | None:
+    return next((module for names, module in BACKENDS.items() if re.fullmatch(names, name)), None)
+
+
+def _named(name: str, recipe: Recipe) -> Backend:
+    if name == CUSTOM:
+        cause = "the recipe had partitioners of your own, and a profile keeps only that it did"
+        raise EtprofError(_STAGE, cause, "pass them again, as backend=")
+    module = _module_of(name)
+    if module is None:
+        raise EtprofError(_STAGE, f"there is no backend {name!r}", _EXAMPLES)
+    return import_module(module).backend(replace(recipe, backend=name))
+
+
+def _link(part: Any, recipe: Recipe) -> Link:
+    if isinstance(part, str):
+        if reader_for(part).needs_simulator:
+            cause = f"{part} is simulated here, so it cannot share a program with another backend"
+            raise EtprofError(_STAGE, cause, f"backend={part!r} alone")
+        return Link(part, _named(part, recipe))
+    if isinstance(part, type) or not hasattr(part, "partition"):
+        cause = f"{recipe.backend!r} is not a list of partitioners"
+        raise EtprofError(_STAGE, cause, "a backend's name, or a list of Partitioner objects")
+
+    spec = getattr(part, "delegation_spec", None)
+    reader = reader_for(spec.backend_id if spec else type(part).__name__)
+    if _module_of(reader.backend) and not reader.needs_simulator:
+        return Link(reader.backend, _named(reader.backend, Recipe()), part)
+    return Link(reader.backend, Foreign(part), part)

@@ -1,6 +1,7 @@
 """What shared code asks of a backend. The defaults suit one whose programs a device runs."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -15,12 +16,15 @@ class Simulator(Protocol):
     def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Runner]: ...
 
     def estimate(self, measurement: Measurement) -> Measurement:
-        """Add the trace, facts and notes of the backend's compiler."""
+        """Add the facts and notes of the backend's compiler, and its trace if it has one."""
 
 
 class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
+    default_options: Mapping[str, Any] = {}  # those that it needs, unless the recipe sets them
+    own_recipes: tuple[str, ...] = ()  # those that its compiler applies to the float graph itself
+    preserved_ops: tuple[Any, ...] = ()  # ATen operators to keep whole, with no partitioner to ask
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError
@@ -30,7 +34,13 @@ class Backend:
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
-        raise NotImplementedError
+        if not hasattr(quantizer, "set_filter_function"):
+            cause = f"{type(quantizer).__name__} has no set_filter_function, which keep_float needs"
+            raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
+        own = quantizer.filter_fn or (lambda node: True)
+        changed = copy.copy(quantizer)
+        changed.set_filter_function(lambda node: own(node) and not kept(node))
+        return changed
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         """`partitioner`, or a copy, that does not take the nodes for which `kept` is true."""

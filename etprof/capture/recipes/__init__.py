@@ -51,7 +51,10 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
             raise EtprofError(
                 _STAGE, f"there is no option {name!r}", f"one of {', '.join(options)}"
             )
-    recipe = replace(recipe, base=base)
+    recipe = replace(recipe, base=base, options={**builder.default_options, **recipe.options})
+    if base in builder.own_recipes and recipe.keep_float:
+        cause = f"this backend's compiler applies {base} to all that it takes"
+        raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
     _check_refinements(recipe)
     return recipe, builder
@@ -101,6 +104,8 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
         _check_places(blueprint, field)
     base = blueprint.recipe.base
     transform = RECIPES[base] if isinstance(base, str) else pt2e.apply
+    if base in blueprint.backend.own_recipes:
+        transform = Blueprint.unquantized
     advice = (
         "another recipe, or etprof.Recipe(..., keep_float=[...]) with the module that the error "
         "names"

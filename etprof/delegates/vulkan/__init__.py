@@ -31,7 +31,7 @@ _OVERLAP = (
 class VulkanReader(DelegateReader):
     backend = "vulkan"
     title = "Vulkan"
-    needs_edge_nodes = True
+    is_built = leaves_layers_out = needs_edge_nodes = True
 
     read_blob = staticmethod(blob.read_blob)
     node_calls = staticmethod(owners.node_calls)

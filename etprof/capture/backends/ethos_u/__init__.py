@@ -1,10 +1,9 @@
 """Arm's Ethos-U, with no board: Vela estimates cycles, and TOSA's reference model gives tensors."""
 
-import math
-from numbers import Real
 from typing import Any
 
 from etprof.capture import toolchain
+from etprof.capture.backends import cortex_m, options
 from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.formats import files
@@ -15,14 +14,6 @@ SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 10
 INSTALL = 'pip install "executorch[ethos-u]"'
 _RECIPES = ("int8", "int8-per-tensor")
 _FLOAT_RECIPES = ("fp32", "fp16", "int8-dynamic", "8da4w")
-
-
-def _is_positive(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
-
-
-def _is_size(value: Any) -> bool:
-    return _is_positive(value) and value >= 1
 
 
 def _is_word(value: Any) -> bool:
@@ -37,15 +28,14 @@ def _are_words(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(map(_is_word, value))
 
 
-# Each option's test, and what passes it.
-OPTIONS = {
-    "clock_hz": (_is_positive, "a positive number, such as 500e6"),
-    "sram_budget": (_is_size, "a number of bytes, such as 2 * 2**20"),
+OPTIONS: dict[str, options.Option] = {
+    **options.MICROCONTROLLER,
     "memory_mode": (_is_word, "a name from Vela's configuration, such as 'Shared_Sram'"),
     "system_config": (_is_word, "a name from Vela's configuration"),
     "vela_config": (_is_file, "the path of a Vela .ini file that exists"),
     "vela_flags": (_are_words, "a list of Vela's flags, such as ['--optimise=Size']"),
-    "quantized_io": (lambda value: isinstance(value, bool), "True or False"),
+    "quantized_io": options.FLAG,
+    "cpu": options.one_of(*cortex_m.CORES),
 }
 
 
@@ -67,9 +57,7 @@ def backend(recipe: Recipe) -> Backend:
         cause = f"an Ethos-U computes in integers with fixed scales, so it cannot run {recipe.base}"
         advice = f"{', '.join(_RECIPES)}, or an EthosUQuantizer of your own"
         raise EtprofError("Choosing the recipe", cause, advice)
-    for name, (is_valid, advice) in OPTIONS.items():
-        if name in recipe.options and not is_valid(recipe.options[name]):
-            raise EtprofError("Choosing the recipe", f"{name} is {recipe.options[name]!r}", advice)
+    options.check(recipe, OPTIONS)
 
     from etprof.capture.backends.ethos_u.npu import EthosU
 

@@ -57,6 +57,13 @@ class EthosU(Backend):
         quantizer.set_node_finder(None, finder)
         return quantizer
 
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        def is_node_supported(submodules: Any, node: Any) -> bool:
+            return graph.converts(node) or not kept(node)
+
+        check = SimpleNamespace(is_node_supported=is_node_supported)
+        return EthosUPartitioner(self._compile_spec(), additional_checks=[check])
+
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
         reasons: dict[str, str] = {}
@@ -73,11 +80,19 @@ class EthosU(Backend):
     ) -> tuple[Any, Simulator]:
         with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
             manager = partition()
-        # `finish` rewrites the graph in place, into a form that only the runtime can run.
-        partitioned = reference.PartitionedGraph(manager.exported_program(), compiled)
+        # The simulator takes and gives floats, whatever the program does.
+        shipped = self._use_cpu_kernels(manager)
+        partitioned = reference.PartitionedGraph(shipped.exported_program(), compiled)
         if self._given.get("quantized_io") and not probe:
-            manager = _use_integer_io(manager)
-        return finish(manager), _Simulator(partitioned, self._describe_npu())
+            shipped = self._use_cpu_kernels(_use_integer_io(manager))
+        return finish(shipped), _Simulator(partitioned, self._describe_npu())
+
+    def _use_cpu_kernels(self, manager: Any) -> Any:
+        if "cpu" not in self._given:
+            return manager
+        from etprof.capture.backends.cortex_m.kernels import use_kernels
+
+        return use_kernels(manager, self._given["cpu"])
 
     def _describe_npu(self) -> estimate.Npu:
         clock_hz, budget = self._given.get("clock_hz"), self._given.get("sram_budget")

@@ -3,7 +3,6 @@
 Calling the lowered graph itself would only give the fake-quantized result, in floats.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,39 +10,25 @@ import numpy as np
 import torch
 from executorch.backends.arm.constants import NHWC_ORDER, NNHWC_ORDER
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Node
 
 from etprof.capture import graph
 from etprof.capture.backends.ethos_u.compiler import Compiled
+from etprof.capture.backends.interpreting import ADVICE, GraphRunner, KeptGraph
 from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.session import Runner, Scenario
-from etprof.capture.inputs import to_numpy
-from etprof.errors import EtprofError, stage
+from etprof.errors import EtprofError
 
 _STAGE = "Running the TOSA reference model"
-_ADVICE = (
-    "check the inputs; if they are right, keep_float=[...] with the module that the error names"
-)
 
 
-class PartitionedGraph:
-    """A copy of a partitioned graph, with the partition behind each delegate call, in run order."""
+class PartitionedGraph(KeptGraph):
+    """With the partition behind each delegate call, in run order."""
 
     def __init__(self, program: ExportedProgram, compiled: Sequence[Compiled]) -> None:
-        self.graph, self.module = Graph(), torch.nn.Module()
-        self.graph.output(self.graph.graph_copy(program.graph, {}))
-        self.input_specs = list(program.graph_signature.input_specs)
-        self.output_kinds = [spec.kind for spec in program.graph_signature.output_specs]
-        self.held = program.constants | program.state_dict
+        super().__init__(program)
         self.partitions: dict[Node, Compiled] = {}
         for node in self.graph.nodes:
-            if node.op == "get_attr":
-                # The branch of a `cond`; or a delegate, of which only the partition is used.
-                member = getattr(program.graph_module, node.target)
-                kept = copy.deepcopy(member) if isinstance(member, GraphModule) else None
-                setattr(self.module, node.target, kept)
-            elif graph.target(node).endswith("executorch_call_delegate"):
+            if graph.target(node).endswith("executorch_call_delegate"):
                 blob = getattr(program.graph_module, node.args[0].target).processed_bytes
                 self.partitions[node] = next(each for each in compiled if each.blob is blob)
         if len(self.partitions) != len(compiled):
@@ -55,27 +40,12 @@ class PartitionedGraph:
             )
 
 
-class ReferenceRunner(Interpreter, Runner):
+class ReferenceRunner(GraphRunner):
     """The reference model aborts on graphs that it cannot run, so it lives in a worker process."""
 
     def __init__(self, partitioned: PartitionedGraph, worker: WorkerProcess) -> None:
-        super().__init__(partitioned.module, graph=partitioned.graph)
-        self.extra_traceback, self._partitioned, self._worker = False, partitioned, worker
-
-    def outputs(self, scenario: Scenario) -> list[list[Any]]:
-        """It keeps no state, so it takes one step."""
-        ((_, inputs),) = scenario
-        given = (torch.tensor(each) if isinstance(each, np.ndarray) else each for each in inputs)
-        arguments = [
-            next(given)
-            if spec.kind == InputKind.USER_INPUT
-            else self._partitioned.held[spec.target]
-            for spec in self._partitioned.input_specs
-        ]
-        with stage(_STAGE, _ADVICE):
-            values = self.run(*arguments, enable_io_processing=False)
-        pairs = zip(values, self._partitioned.output_kinds)
-        return [[to_numpy(value) for value, kind in pairs if kind != OutputKind.BUFFER_MUTATION]]
+        super().__init__(partitioned, _STAGE)
+        self._partitioned, self._worker = partitioned, worker
 
     def run_node(self, node: Node) -> Any:
         partition = self._partitioned.partitions.get(node)
@@ -85,9 +55,9 @@ class ReferenceRunner(Interpreter, Runner):
             self.env[each].permute(_order(each.meta["val"])).numpy() for each in node.args[1:]
         ]
         request = "function", "tosa_reference_model", "run", partition.graph, inputs
-        arrays, status = self._worker.call(_STAGE, _ADVICE, *request)
+        arrays, status = self._worker.call(_STAGE, ADVICE, *request)
         if not status.endswith(".TOSA_VALID"):
-            raise EtprofError(_STAGE, f"it ended with {status}", _ADVICE)
+            raise EtprofError(_STAGE, f"it ended with {status}", ADVICE)
         return [_tensor(array, like) for array, like in zip(arrays, node.meta["val"], strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""XNNPACK; and, with the same quantizer, portable kernels or the user's own partitioners."""
+"""XNNPACK; and, with the same quantizer, portable kernels."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,19 +9,13 @@ from unittest import mock
 from etprof.capture import graph
 from etprof.capture.backends.backend import Backend
 from etprof.capture.backends.xnnpack import shortcuts
-from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
 
-class GivenPartitioners(Backend):
-    """The user's own partitioners, or none. They get no shortcut."""
-
-    def __init__(self, *partitioners: Any) -> None:
-        self._partitioners = partitioners
-
+class Portable(Backend):
     def partitioners(self) -> list[Any]:
-        return list(self._partitioners)
+        return []
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -30,12 +24,7 @@ class GivenPartitioners(Backend):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        if not hasattr(quantizer, "set_filter_function"):
-            cause = f"{type(quantizer).__name__} has no set_filter_function, which keep_float needs"
-            raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
-        own = quantizer.filter_fn or (lambda node: True)
-        changed = copy.copy(quantizer)
-        changed.set_filter_function(lambda node: own(node) and not kept(node))
+        changed = super().keep_float(quantizer, kept)
         annotate = changed.annotate
         changed.annotate = lambda module: annotate(_mark_joins_done(module, kept))
         return changed
@@ -63,7 +52,7 @@ class GivenPartitioners(Backend):
             yield reasons
 
 
-class Xnnpack(GivenPartitioners):
+class Xnnpack(Portable):
     def partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
@@ -99,13 +88,4 @@ def _mark_joins_done(module: Any, kept: Callable[[Any], bool]) -> Any:
 
 
 def backend(recipe: Recipe) -> Backend:
-    if recipe.backend == "xnnpack":
-        return Xnnpack()
-    if recipe.backend == PORTABLE:
-        return GivenPartitioners()
-    given = list(recipe.backend) if isinstance(recipe.backend, list | tuple) else [recipe.backend]
-    if any(isinstance(each, str | type) or not hasattr(each, "partition") for each in given):
-        cause = f"{recipe.backend!r} is not a list of partitioners"
-        advice = "a backend's name, or a list of Partitioner objects"
-        raise EtprofError("Choosing the backend", cause, advice)
-    return GivenPartitioners(*given)
+    return Portable() if recipe.backend == PORTABLE else Xnnpack()

@@ -1,0 +1,26 @@
+"""Core ML, for Apple's devices. It lowers wherever coremltools installs."""
+
+from etprof.capture import toolchain
+from etprof.capture.backends import options
+from etprof.capture.backends.backend import Backend
+from etprof.errors import EtprofError
+from etprof.records.recipe import Recipe
+
+INSTALL = 'pip install "etprof[coreml]"'
+OPTIONS = {
+    "compute_unit": options.one_of("all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"),
+    "deployment_target": options.one_of("iOS15", "iOS16", "iOS17", "iOS18", "iOS26"),
+}
+
+
+def backend(recipe: Recipe) -> Backend:
+    if not toolchain.version("coremltools"):
+        raise EtprofError("Choosing the backend", "coreml needs coremltools", INSTALL)
+    options.check(recipe, OPTIONS)
+    if recipe.base in ("int8-dynamic", "8da4w"):
+        cause = f"Core ML has no dynamic scales, so it cannot run {recipe.base}"
+        raise EtprofError("Choosing the recipe", cause, "fp16, fp32, int8 or int8-per-tensor")
+
+    from etprof.capture.backends.coreml.lowering import CoreMl
+
+    return CoreMl(recipe, tuple(OPTIONS))
