@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from etprof.capture import accuracy, repair, speed, toolchain
-from etprof.capture import accuracy, hosting, speed, toolchain
+from etprof.capture import accuracy, hosting, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Data
 from etprof.capture.speed import Baseline
