@@ -98,7 +98,9 @@ def numbered(pattern, count):
 def model_fields(backend, key, count):
     """What the ETRecord and the .pte would give."""
     ids, before = numbered(":add#NUMBER", count), [(n - 1,) if n else () for n in range(count)]
-    calls = [Call(ids[n], "", "add", ids[n], tuple(ids[m] for m in before[n])) for n in range(count)]
+    calls = [
+        Call(ids[n], "", "add", ids[n], tuple(ids[m] for m in before[n])) for n in range(count)
+    ]
     edge = [EdgeNode(f"aten_add_tensor_{n}", ADD, ids[n], None, before[n]) for n in range(count)]
     kind = {"xnnpack": "Add", "vulkan": ADD}.get(backend)
     nodes = tuple(DelegateNode(kind, n, before[n]) for n in range(count)) if kind else ()
@@ -126,7 +128,9 @@ def main():
         for title, (backend, name, log, key) in DELEGATES.items():
             seconds = []
             for count in SIZES:
-                path = write_dump(Path(folder, "dump"), written.run_of([numbered(name, count)], log))
+                path = write_dump(
+                    Path(folder, "dump"), written.run_of([numbered(name, count)], log)
+                )
                 fields = model_fields(backend, key, count)
                 seconds.append(min(seconds_to_read(path, fields) for _ in range(REPEATS)))
             few, many = seconds

@@ -3,8 +3,10 @@
 import errno
 import os
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 _CAUSE_LINES = 6
@@ -40,6 +42,23 @@ class EtprofError(Exception):
         message = f"{self.stage} failed: {self.cause}"
         return f"{message}\nTry: {self.advice}" if self.advice else message
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback."""
+        return _brief_then_whole(self, f"EtprofError: {self}")
+
+
+def show_briefly(stop: KeyboardInterrupt, message: str) -> None:
+    """Have IPython show `message` in place of the traceback."""
+    vars(stop).setdefault("_render_traceback_", partial(_brief_then_whole, stop, message))
+
+
+def _brief_then_whole(error: BaseException, message: str) -> list[str]:
+    """`%tb` shows the last error a second time, and so gets the rest."""
+    if vars(error).get("_was_shown"):
+        return "".join(traceback.format_exception(error)).splitlines()
+    vars(error)["_was_shown"] = True
+    return [*message.splitlines(), "Run %tb for the whole traceback."]
+
 
 def cause_of(error: BaseException) -> str:
     """The start of an exception's message, which can run to pages, and then its root cause."""
@@ -59,9 +78,13 @@ def stage(name: str, advice: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         cause = cause_of(error)
-        if any(words in cause for words in _NO_SPACE):  # then the usual advice blames the model
+        if is_out_of_space(cause):  # then the usual advice blames the model
             advice = space_advice()
         raise EtprofError(name, cause, advice) from error
+
+
+def is_out_of_space(cause: str) -> bool:
+    return any(words in cause for words in _NO_SPACE)
 
 
 def space_advice() -> str:

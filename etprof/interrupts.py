@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from etprof.errors import show_briefly
+
 _RETRY_SECONDS = 0.02
 _IMPORTING = "_find_and_load"  # importlib runs every import under this function
 
@@ -24,6 +26,9 @@ def deferred() -> Iterator[None]:
     main = threading.main_thread()
     if threading.current_thread() is not main or not callable(previous):
         yield  # only the main thread is ever interrupted
+        return
+    if not hasattr(signal, "pthread_kill"):  # Windows cannot send Stop again later
+        yield
         return
     outside = _fragile_calls(sys._getframe())  # the block itself may run within an import
     retries: list[threading.Timer] = []
@@ -43,6 +48,9 @@ def deferred() -> Iterator[None]:
     signal.signal(signal.SIGINT, handle)
     try:
         yield
+    except KeyboardInterrupt as stop:
+        show_briefly(stop, "etprof was stopped.")
+        raise
     finally:
         is_pending = bool(retries)
         cancel_retries()

@@ -1,6 +1,7 @@
 """`%etprof model(x)`, after `%load_ext etprof`."""
 
 import ast
+import inspect
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ _FLAG = re.compile(r"""\s*--([\w-]+)(?:=|\s+)(\{.*?\}(?=\s)|"[^"]*"|'[^']*'|\S+)
 def load_ipython_extension(shell: Any) -> None:
     @no_var_expand
     @needs_local_scope
-    def etprof(line: str, local_ns: dict[str, Any] | None = None) -> "Profile":
+    def etprof(line: str, local_ns: dict[str, Any] | None = None) -> "Profile | None":
         """Profile one call of a model on ExecuTorch.
 
             %etprof [--recipe int8] [--threads 2] model(x, mask=m)
@@ -39,8 +40,11 @@ def load_ipython_extension(shell: Any) -> None:
         --recipe, --backend, --device and --out take a word, or a Python expression in braces.
         --calibration, --samples, --threads, --runs, --dynamic-shapes, --clock-hz, --sram-budget and
         --errors take a Python expression, in braces if it has spaces.
-        `result = %etprof model(x)` keeps the profile.
+        `result = %etprof model(x)` keeps the profile. `etprof.profile?` says what each flag means.
         """
+        if line.split()[:1] in (["--help"], ["-h"]):
+            print(inspect.getdoc(etprof))
+            return None
         model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
         # Imported late, so that a typo does not wait for it.
         from etprof.workflows.profile import profile

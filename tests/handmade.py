@@ -122,6 +122,30 @@ def quantized(call, index):
     )
 
 
+def outlier():
+    """Channel 3 of the stem's output is far too wide, which ruins the layer that reads it."""
+    measurement = chain()
+    reader = measurement.calls[1].id
+    wide = {"bulk": 0.1, "bulk_sqnr_db": 2.0, "widest_channel": 3, "readers": (reader,)}
+    sqnrs = [(40.0, 40.0), (10.0, 12.0), (10.0, math.inf), (9.5, 35.0), (8.0, 30.0)]
+    return replace(
+        measurement,
+        quantization=(replace(measurement.quantization[0], **wide),),
+        errors=tuple(
+            replace(error, sqnr_db=drift, local_sqnr_db=local)
+            for error, (drift, local) in zip(measurement.errors, sqnrs)
+        ),
+        outputs=(replace(measurement.outputs[0], metrics={"sqnr_db": 8.0}),),
+    )
+
+
+def transformer(blocks=30):
+    """Blocks of 33 layers, between a stem and a head."""
+    inner = [f"{half}.step{step}" for half in ("mix", "mlp") for step in "abcdefghijklmnop"]
+    names = [f"layers.{block}.{name}" for block in range(blocks) for name in (*inner, "norm")]
+    return chain(("stem", *names, "head"))
+
+
 def tuned(modules=MODULES):
     measurement = chain(modules)
     return replace(
@@ -202,6 +226,7 @@ CASES = {
     "one layer": lambda: chain(("",)),
     "hostile": lambda: tuned((HOSTILE, "=1+1", "head")),
     "tuned": tuned,
+    "outlier": outlier,
     "estimate": estimated,
     "estimate in cycles": lambda: estimated(None),
     "dump": dump,

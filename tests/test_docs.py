@@ -49,6 +49,8 @@ def test_every_finding_code_has_a_doc_entry():
 
 def test_links_between_pages_lead_somewhere():
     links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+        (page, link)
+        for page in [*PAGES, ROOT / "notebooks/README.md"]
+        for link in re.findall(r"\]\(([^)#]+)", page.read_text())
     ]
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []

@@ -66,3 +66,16 @@ def test_the_magic_returns_the_profile_of_the_call(monkeypatch, tmp_path):
     shell.run_line_magic("load_ext", "etprof")
     result = shell.run_line_magic("etprof", "--recipe int8 model('{x} $m', mask=m)")
     assert result == ((MODEL, ("{x} $m",), {"mask": 2}), {"recipe": "int8"})
+
+
+def test_help_is_printed_and_a_mistake_is_a_few_lines_until_more_is_asked_for(tmp_path, capsys):
+    shell = InteractiveShell(
+        ipython_dir=str(tmp_path), config=Config(HistoryManager={"enabled": False})
+    )
+    shell.run_cell("%load_ext etprof\n%etprof --help")
+    assert "--calibration" in capsys.readouterr().out
+    shell.run_cell("%etprof --recipie int8 model(x)")
+    brief = capsys.readouterr().out
+    assert "no flag --recipie" in brief and len(brief.splitlines()) <= 4
+    shell.run_cell("%tb")
+    assert "magic.py" in capsys.readouterr().out

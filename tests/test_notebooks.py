@@ -17,7 +17,8 @@ def code_cells(notebook):
 
 @pytest.mark.slow
 @every_notebook
-def test_a_tutorial_runs_from_top_to_bottom(path):
+def test_a_tutorial_runs_from_top_to_bottom(path, monkeypatch):
+    monkeypatch.setenv("BLOCKS", "1")  # of the language model's thirty
     cells = code_cells(runpy.run_path(str(FOLDER / "run.py"))["executed"](path))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
 

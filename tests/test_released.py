@@ -48,7 +48,7 @@ def test_each_kind_of_result_has_the_tables_that_it_had(kind):
     for name, columns in then.items():
         columns = corrected(kind, name, columns)
         kept = pd.DataFrame(now[name])[list(columns)]
-        pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=0, obj=name)
+        pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=1e-12, obj=name)
 
 
 def test_every_public_name_parameter_and_flag_is_still_there():

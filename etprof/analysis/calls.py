@@ -17,7 +17,13 @@ _NOT_A_CALL = re.compile(
     r"|\.access_subclass_inner_tensor"  # it only picks a part of a torchao weight
 )
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
+_LIBRARY = re.compile(
+    r"-packages[/\\](torch|torchao|executorch)[/\\]|torch[/\\]nn[/\\]|etprof[/\\]capture[/\\]"
+    r"|^<eval_with_key>"
+)
+_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
+_LINE_CHARACTERS = 120
 
 Key = tuple[int, str]  # a provenance's graph and name. All the nodes of one call share it
 
@@ -169,6 +175,7 @@ def _connect(
             macs=float(sum(known)) if known else math.nan,
             weight_bytes=sum(map(_bytes, weights)),
             constant=not any(node.name in live for node in nodes),
+            reads_input=any(node.target == "input" for node in read),
         )
 
 
@@ -202,10 +209,14 @@ def _moves_data(node: GraphNode) -> bool:
 
 
 def _source(node: GraphNode) -> str:
-    """The innermost line outside PyTorch. It has no folder, so a report names no one's disk."""
-    frames = [(PureWindowsPath(file), line) for file, line in _FRAME.findall(node.stack_trace)]
-    if not frames:
+    """The innermost line of the model's own code, as in "net.py:12: x = self.stem(x)".
+
+    It has no folder, so a report names no one's disk.
+    """
+    own = [frame for frame in _FRAME.findall(node.stack_trace) if not _LIBRARY.search(frame[0])]
+    if not own:
         return ""
-    own = [(file, line) for file, line in frames if "torch" not in file.parts]
-    file, line = (own or frames)[-1]
-    return f"{file.name}:{line}"
+    file, line, text = own[-1]
+    name = "a notebook cell" if _CELL.search(file) else PureWindowsPath(file).name
+    place = f"{name}:{line}"
+    return f"{place}: {text.strip()[:_LINE_CHARACTERS]}" if text.strip() else place

@@ -122,7 +122,11 @@ class Evidence:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The headline figures, such as "et_ms" and "sqnr_db". NaN where one was not measured."""
-        return summary.figures(self.measurement, self.layers, self.kernels)
+        return summary.figures(self.measurement, self.layers, self.kernels, self._interruptions)
+
+    @cached_property
+    def _interruptions(self) -> float:
+        return layers.interruptions(self.measurement.trace, self.attribution)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -130,6 +134,7 @@ class Evidence:
         return [
             *self.measurement.notes,
             *self.attribution.notes,
+            *summary.describe_interruptions(self.measurement.trace, self._interruptions),
             *summary.gaps(self.measurement, self.layers),
         ]
 

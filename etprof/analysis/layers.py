@@ -20,6 +20,8 @@ NAN = math.nan
 UNACCOUNTED = "(unaccounted)"
 ERRORS = ["sqnr_db", "sqnr_drop_db", "local_sqnr_db", "backend_sqnr_db", "max_abs_error"]
 _ROUNDING = 1e-12
+_INTERRUPTED = 0.1  # of the run
+_FEWEST_RUNS = 5
 _TIMES = ["et_ms", "et_cycles", "fallback_ms", "torch_ms"]
 _LAYER = {
     **dict.fromkeys(["layer", "module", "op", "category", "kind"], ""),
@@ -28,6 +30,7 @@ _LAYER = {
     **dict.fromkeys([*_TIMES, *ERRORS, "macs", "weight_bytes"], NAN),
     "shape": None,
     **dict.fromkeys(["source", "precision", "near"], ""),
+    "gmacs_per_s": NAN,
 }
 _OPTIONAL = {"holds": (), "refusal": "", "estimated": False}  # only where some row has them
 _KERNEL = {
@@ -194,9 +197,11 @@ def layer_table(
             row |= _without_call(attribution.kernels[timed[layer][0].Index], attribution)
         rows.append(row | details.get(layer, {}))
     if measurement.trace:
-        rows.append(_unaccounted(measurement.trace, kernels))
+        rows.append(_unaccounted(measurement.trace, kernels, attribution))
     blank = _LAYER | {key: empty for key, empty in _OPTIONAL.items() if any(key in r for r in rows)}
-    return frame(rows, blank)
+    table = frame(rows, blank)
+    multiplies = table["category"].eq("matrix") & (table["et_ms"] > 0) & (table["macs"] > 0)
+    return table.assign(gmacs_per_s=(table["macs"] / table["et_ms"] / 1e6).where(multiplies))
 
 
 def _held_layers(
@@ -302,7 +307,26 @@ def _without_call(kernel: Kernel, attribution: Attribution) -> Cells:
     return {"op": kernel.op, "category": category, "kind": "unmatched", "near": near}
 
 
-def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Cells:
+def interruptions(trace: Trace | None, attribution: Attribution) -> float:
+    """How much of the median run is in no kernel's median, though kernels spent it.
+
+    On a busy machine every run is held up, at another kernel each time. It is in the trace's unit,
+    and 0 if it is too little to matter, or the runs are too few to tell.
+    """
+    if trace is None or not attribution.kernels or len(trace.totals) < _FEWEST_RUNS:
+        return 0.0
+    durations = [kernel.event.durations for kernel in attribution.kernels]
+    usual = [
+        middle if math.isnan(kernel.typical) else kernel.typical
+        for kernel, middle in zip(attribution.kernels, percentiles(durations)[:, 1])
+    ]
+    whole = median(trace.totals)
+    between_kernels = max(median(np.subtract(trace.totals, np.nansum(durations, axis=0))), 0)
+    lost = whole - total(usual) - between_kernels
+    return lost if lost > _INTERRUPTED * whole else 0.0
+
+
+def _unaccounted(trace: Trace, kernels: pd.DataFrame, attribution: Attribution) -> Cells:
     """What is left of the run's median. Medians of parts can add up to more: then nothing is."""
     row: Cells = {
         "layer": UNACCOUNTED,
@@ -310,8 +334,9 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame) -> Cells:
         "category": "overhead",
         "kind": "overhead",
     }
+    undisturbed = median(trace.totals) - interruptions(trace, attribution)
     for column, scale in zip(("et_ms", "et_cycles"), scales(trace)):
-        whole = median(trace.totals) * scale
+        whole = undisturbed * scale
         left = whole - kernels[column].sum()
         row[column] = 0.0 if left < _ROUNDING * whole else left
     return row

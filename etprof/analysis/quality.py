@@ -14,6 +14,7 @@ import pandas as pd
 from etprof.records.measurement import Measurement, Output
 
 ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
+GOOD_DB = 30  # the error is 3% of the signal
 POOR_DB = 20  # the error is a tenth of the signal
 RUINED_DB = 15
 _NAMED_DROP_DB = 3  # the error's power doubles
@@ -111,9 +112,20 @@ def steepest(layers: pd.DataFrame) -> Any:
     return max(falling.itertuples(), key=lambda row: row.sqnr_drop_db, default=None)
 
 
+def _broken(layers: pd.DataFrame) -> list[str]:
+    return layers.loc[layers["sqnr_db"] == -math.inf, "layer"].tolist()
+
+
+def culprits(layers: pd.DataFrame) -> list[str]:
+    """The layers that `blame` names."""
+    if broken := _broken(layers):
+        return broken[:1]
+    return list(dict.fromkeys(row.layer for row in (noisiest(layers), steepest(layers)) if row))
+
+
 def blame(layers: pd.DataFrame) -> str:
     """Sentences on where the error comes from, each after a space."""
-    if broken := layers.loc[layers["sqnr_db"] == -math.inf, "layer"].tolist():
+    if broken := _broken(layers):
         return f" The first layer at −∞ dB is {broken[0]}."
     text, source, cliff = "", noisiest(layers), steepest(layers)
     if cliff and cliff.local_sqnr_db >= ROUNDING_DB:

@@ -25,6 +25,7 @@ _BLANK = {
     "readers": (),
     "histogram": (),
     "masked": False,
+    "widest_channel": NAN,
 }
 
 

@@ -10,7 +10,7 @@ from etprof.analysis import clocks, memory, operators, partitions, quality
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.words import count
 from etprof.delegates import board
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, Measurement
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, Measurement, Trace
 from etprof.records.program import PORTABLE
 
 
@@ -19,19 +19,22 @@ def ratio(part: float, whole: float) -> float:
 
 
 def figures(
-    measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFrame
+    measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFrame, interruptions: float
 ) -> dict[str, Any]:
+    """`interruptions` are left out of the layers, and are still part of a run's time."""
     trace, origin = measurement.trace, clocks.origin(measurement)
     untraced = measurement.timings["et"] if clocks.untraced(measurement) else ()
-    traced_ms = total(layers["et_ms"])
+    traced_ms, cycles = total(layers["et_ms"]), total(layers["et_cycles"])
+    if interruptions and trace and trace.unit == "cycles":
+        cycles += interruptions
     torch_ms = median(measurement.timings.get("torch", ()))
     return {
-        "et_ms": median(untraced) if untraced else traced_ms,
+        "et_ms": median(untraced) if untraced else traced_ms + interruptions * scales(trace).ms,
         "torch_ms": torch_ms,
         # Only two untraced timings on one machine make a speed-up.
         "speedup": ratio(torch_ms, median(untraced)) if origin == HOST else NAN,
         "traced_ms": traced_ms,
-        "et_cycles": total(layers["et_cycles"]),
+        "et_cycles": cycles,
         "load_ms": trace.load * scales(trace).ms if trace else NAN,
         "sqnr_db": total((output.metrics["sqnr_db"] for output in measurement.outputs), min),
         **_worst_part(measurement),
@@ -60,13 +63,17 @@ def _sizes(measurement: Measurement) -> dict[str, float]:
     if not (program and method):
         names = ["pte_bytes", "weight_bytes", "arena_bytes", "peak_bytes", "scratch_bytes"]
         return dict.fromkeys(names, NAN)
-    return {
+    scratch = max((each.scratch_bytes for each in method.instructions), default=0)
+    sizes = {
         "pte_bytes": program.bytes,
         "weight_bytes": program.weight_bytes,
         "arena_bytes": method.arena_bytes,
         "peak_bytes": memory.peak_bytes(measurement),
-        "scratch_bytes": max((each.scratch_bytes for each in method.instructions), default=0),
+        "scratch_bytes": scratch,
     }
+    if scratch:
+        sizes["ram_bytes"] = method.arena_bytes + scratch
+    return sizes
 
 
 def _shares(layers: pd.DataFrame, kernels: pd.DataFrame) -> dict[str, float]:
@@ -120,6 +127,15 @@ def _device_source(measurement: Measurement, machine: Machine) -> str:
             "hardware is."
         )
     return f"Runtime times were measured on {device}{how}."
+
+
+def describe_interruptions(trace: Trace | None, interruptions: float) -> Iterator[str]:
+    if trace and interruptions:
+        yield (
+            f"The traced runs were held up, each at other kernels, for "
+            f"{interruptions / median(trace.totals):.0%} of the median run. A busy machine does "
+            "that. The layer table and its shares leave that time out."
+        )
 
 
 def gaps(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:

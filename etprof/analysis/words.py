@@ -1,5 +1,6 @@
 """Numbers and names inside sentences."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -8,9 +9,30 @@ from etprof.records.recipe import count_places
 T = TypeVar("T")
 
 
-def count(number: object, noun: str) -> str:
+def number(value: float) -> str:
+    """Three significant digits, with no exponent in the everyday range."""
+    size = abs(value)
+    if not size or not 1e-4 <= size < 1e12:
+        return f"{value:.3g}"
+    magnitude = math.floor(math.log10(float(f"{size:.3g}")))  # after rounding: 9.996 is 10.0
+    return f"{value:,.{max(2 - magnitude, 0)}f}"
+
+
+def milliseconds(value: float) -> str:
+    """In a unit that fits, as in "2.81 s", "0.250 ms" and "969 ns"."""
+    size = float(f"{abs(value):.3g}")
+    if size >= 1000:
+        return f"{number(value / 1e3)} s"
+    if size >= 0.1 or not size:
+        return f"{number(value)} ms"
+    if size >= 0.001:
+        return f"{number(value * 1e3)} µs"
+    return f"{number(value * 1e6)} ns"
+
+
+def count(amount: object, noun: str) -> str:
     """As in "1 layer" and "2 layers"."""
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+    return f"1 {noun}" if amount == 1 else f"{amount} {noun}s"
 
 
 def listed(names: Sequence[str]) -> str:
@@ -23,10 +45,10 @@ def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
     """By name. One that comes again becomes "name (2)", so that none is lost."""
     found: dict[str, T] = {}
     for name, value in named:
-        unique, number = name, 1
+        unique, repeat = name, 1
         while unique in found:
-            number += 1
-            unique = f"{name} ({number})"
+            repeat += 1
+            unique = f"{name} ({repeat})"
         found[unique] = value
     return found
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from etprof.analysis.metrics import Metric
 from etprof.capture.devices.session import Connection, Runnable, Runner
-from etprof.capture.toolchain import Progress
+from etprof.capture.progress import Progress
 from etprof.formats.bundled import Case
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering

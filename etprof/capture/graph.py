@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from etprof.analysis import operators
+from etprof.capture import notebook
 from etprof.records.graph import GraphNode, Provenance, Shape
 
 Visit = Callable[[Node, Any], Any]
@@ -177,7 +178,7 @@ def _record(node: Node, name: str, kind: str, inputs: list[str]) -> GraphNode:
         provenance(node),
         tuple(inputs),
         module_of(node),
-        node.meta.get("stack_trace") or "",
+        notebook.name_cells(node.meta.get("stack_trace") or ""),
         shape_of(node),
         "" if value is None else str(value.dtype).removeprefix("torch."),
         node.meta.get("debug_handle"),

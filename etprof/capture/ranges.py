@@ -107,6 +107,7 @@ class _Seen:
             "sqnr_db": decibels(signal, noise),
             "unclipped_sqnr_db": decibels(signal, max(noise - self.clip_noise, 0)),
             "masked": self.masked,
+            "widest_channel": int(self.peaks.argmax()) if len(self.peaks) > 1 else None,
             "bulk": self._bulk(),
             "bulk_sqnr_db": float(typical_db),
             "histogram": tuple(int(part.sum()) for part in np.array_split(self.counts, _BINS)),

@@ -16,7 +16,7 @@ from etprof.capture.culprit import Culprit
 from etprof.capture.recipes import Blueprint
 from etprof.capture.rewrites import UNSHARE, sharing
 from etprof.capture.workload import arrays_of
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, is_out_of_space
 from etprof.records.recipe import Recipe
 
 _LOWERING = "Lowering"
@@ -36,7 +36,7 @@ class Failure:
     def is_curable(self) -> bool:
         is_refusal = any(sign in self.error.cause for sign in _REFUSALS)
         is_build = self.error.stage == _LOWERING or (self.error.stage in _RUNTIME and is_refusal)
-        return is_build and not self.culprit.is_portable
+        return is_build and not (self.culprit.is_portable or is_out_of_space(self.error.cause))
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
     try:
         yield
     except EtprofError as error:
-        if error.stage != _LOWERING:
+        if error.stage != _LOWERING or is_out_of_space(error.cause):
             raise
         failure = Failure(error, culprit.in_lowering(error, blueprint))
         raise explain(failure, mend(blueprint, failure, plan)) from error.__cause__

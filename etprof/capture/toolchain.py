@@ -8,18 +8,16 @@ import os
 import platform
 import random
 import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from etprof import __version__, interrupts
-from etprof.capture import quiet
+from etprof.capture import progress, quiet
 from etprof.capture.devices import hardware
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Fact
@@ -31,8 +29,6 @@ INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
 # The toolchain patches the whole process while it works, and so does `isolate`.
 _turn = threading.RLock()
 
-Progress = Callable[[str], None]
-
 
 def version(package: str) -> str | None:
     try:
@@ -41,8 +37,18 @@ def version(package: str) -> str | None:
         return None
 
 
+def check_system() -> None:
+    if platform.system() == "Windows":
+        raise EtprofError(
+            "Checking the system",
+            "etprof cannot build or run a program on Windows, where executorch has no event tracer",
+            "WSL, Linux or macOS. On Windows, load, inspect, check and every report work",
+        )
+
+
 def check_pair() -> str:
     """The installed pair, in words. Raises, with the command that mends it, if they do not fit."""
+    check_system()
     checking, executorch, torch = "Checking the install", version("executorch"), version("torch")
     if not executorch or not torch:
         missing = "torch" if executorch else "executorch"
@@ -91,16 +97,14 @@ def _commit() -> str | None:
 
 
 @contextmanager
-def isolate(steps: int, threads: int | None = None) -> Iterator[Progress]:
+def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progress]:
     """Show a progress bar in place of the toolchain's noise, and put global state back after.
 
     Calls from several threads take turns.
     """
     check_pair()
-    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
     with _turn, interrupts.deferred(), ExitStack() as stack:
-        bar = tqdm(desc="Starting", total=steps, leave=False, bar_format=layout, file=sys.stderr)
-        stack.enter_context(bar)
+        start_step = stack.enter_context(progress.show(steps))
         stack.enter_context(quiet.this_thread())
         # Lowering makes millions of objects that stay alive, so collecting often only costs time.
         stack.callback(gc.set_threshold, *gc.get_threshold())
@@ -118,9 +122,4 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[Progress]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())  # with gradients on, a KV cache fails to lower
         torch.set_num_threads(threads or torch.get_num_threads())
-
-        def progress(text: str) -> None:
-            bar.n = min(bar.n + 1, steps)
-            bar.set_description_str(text)
-
-        yield progress
+        yield start_step

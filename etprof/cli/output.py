@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -68,6 +69,9 @@ def write(result: Any, outputs: dict[str, str]) -> int:
         if not hasattr(result, method):
             cause = f"a {type(result).__name__} has no such format"
             raise EtprofError(f"Writing {path}", cause, "use .html")
-        getattr(result, method)(path)
+        with warnings.catch_warnings(record=True) as remarks:
+            getattr(result, method)(path)
         say(f"Wrote {path}")
+        for remark in remarks:
+            say(str(remark.message))
     return 0

@@ -63,6 +63,7 @@ class Call:
     constant: bool = False  # no input of the model reaches it
     precision: str = ""  # of its weights in the program: "float32", "float16" or "quantized"
     weights_checksum: int | None = None  # tells layers of one shape apart between two versions
+    reads_input: bool = False  # an input of the model is among its operands
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,7 @@ class QuantizedTensor:
     group: int = -1  # tensors that share one observer have one number
     joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
     masked: bool = False  # it holds a mask, which is in its range and in none of its SQNRs
+    widest_channel: int | None = None  # holds the largest magnitude; None without channels
 
 
 @dataclass(frozen=True)

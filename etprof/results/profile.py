@@ -209,7 +209,7 @@ class Profile(Tables):
         return Plots(self)
 
     def explore(self) -> "Widget":
-        """A widget for Jupyter, to search and sort the layers and to look into each."""
+        """A widget for Jupyter, to walk the graph, to search the layers and to look into each."""
         from etprof.views import explorer
 
         return explorer.explore(self, self.tensors)

@@ -1,6 +1,7 @@
 """A typical run in the Trace Event format, which Perfetto opens."""
 
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,13 +31,17 @@ def render(tables: Tables) -> str:
         kernels += "; 1 µs stands for 1 cycle"
     tracks = {  # by the names of its process and its thread
         (sources.runtime_label(tables), kernels): (timing.runtime_spans(tables), tables.unit),
-        (sources.torch_label(tables), "operators"): (timing.torch_spans(tables), "ms"),
     }
+    if sources.side_by_side(tables):
+        tracks[sources.torch_label(tables), "operators"] = timing.torch_spans(tables), "ms"
     events = []
     for number, (names, (spans, unit)) in enumerate(tracks.items(), 1):
         if spans:
             own = [*_headings(*names), *_slices(spans, unit, source)]
             events += [{"pid": number, "tid": number} | event for event in own]
+    if not events:
+        about["empty"] = f"The trace is empty. {timing.why_untimed(tables)}"
+        warnings.warn(about["empty"], stacklevel=3)
     return json.dumps({"otherData": about, "displayTimeUnit": "ms", "traceEvents": events})
 
 

@@ -161,8 +161,9 @@ def _draw_bars(ax: Axes, chart: Bars) -> None:
                 left += length
             _write(ax, bar.text, (left, y), (3, -0.5), va="center")
     names = [shortened(name, _NAME) for name, _ in chart.rows]
+    room = 1.3 + 0.02 * max(chart.longest_text - 20, 0)
     ax.set_yticks(range(len(names)), names, **_LITERAL)
-    ax.set(xlim=(0, 1.3 * chart.longest), ylim=(len(names) - 0.4, -0.6))
+    ax.set(xlim=(0, room * chart.longest), ylim=(len(names) - 0.4, -0.6))
     ax.set_xlabel(chart.label, fontsize=9, **_LITERAL)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", **_GRID)

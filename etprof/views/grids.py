@@ -8,22 +8,14 @@ from typing import Any
 import pandas as pd
 
 from etprof.analysis.tables import Tables
-from etprof.views import sources
+from etprof.views import rows, sources
 from etprof.views.wording import known, label, show
 
 KERNEL_PLACES = ("module", "start_ms", "start_cycles", "instruction")
+# The columns that matter come first, as far as a table has them.
 _LAYER_COLUMNS = (
-    "layer",
-    "et_ms",
-    "et_cycles",
-    "et_pct",
-    "torch_ms",
-    "sqnr_db",
-    "sqnr_drop_db",
-    "local_sqnr_db",
-    "op",
-    "kind",
-    "backend",
+    *("layer", "kernel", "et_ms", "et_cycles", "et_pct", "sram_bytes", "torch_ms"),
+    *("sqnr_db", "local_sqnr_db", "backend", "gmacs_per_s", "sqnr_drop_db", "op", "kind"),
 )
 
 
@@ -94,8 +86,24 @@ def pairs(values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> 
 
 def layers(tables: Tables) -> Grid:
     time = tables.layers[f"et_{tables.unit}"]
-    table = tables.layers.assign(et_pct=100 * time / time.sum())
-    return grid(table, layer_headings(tables), _LAYER_COLUMNS, hide=["module"])
+    table = tables.layers.assign(
+        et_pct=100 * time / time.sum(),
+        kernel=tables.layers["layer"].map(rows.name_kernels(tables)),
+        backend=_spell_backends(tables),
+    )
+    first = [key for key in _LAYER_COLUMNS if key in table]
+    if tables.summary["estimated"]:  # PyTorch's time is another machine's
+        first.remove("torch_ms")
+    return grid(table, layer_headings(tables), first, hide=["module"])
+
+
+def _spell_backends(tables: Tables) -> list[str]:
+    """A mixed layer names its backends, so that a filter for either finds it."""
+    own = tables.kernels.groupby("layer")["backend"].unique()
+    return [
+        f"mixed: {', '.join(own[layer])}" if backend == "mixed" else backend
+        for layer, backend in zip(tables.layers["layer"], tables.layers["backend"])
+    ]
 
 
 def summary(tables: Tables) -> dict[str, str]:

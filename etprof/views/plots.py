@@ -9,6 +9,7 @@ from etprof.views import rows, sources, verdict
 from etprof.views.charts import accuracy, blocks, footprint, timing
 from etprof.views.charts.shapes import Titled
 from etprof.views.drawing import checked, draw
+from etprof.views.graph import drawing as graph_drawing
 
 
 class Plots:
@@ -53,6 +54,19 @@ class Plots:
             profile.plot.error()
         """
         return self._draw(blocks.error(self._tables, rows.of(self._tables), fold), ax)
+
+    def graph(self, module: str = "", by: str | None = None, ax: Axes | None = None) -> Figure:
+        """One level of the model: its modules and layers as boxes, and the data flow between them.
+
+        Args:
+            module: The module to look into. The default is the whole model.
+            by: What the boxes show: "time", "error" or "backend". None is time, if it is known.
+            ax: The axes to draw on, in place of a new figure.
+
+        Example:
+            profile.plot.graph("layer1.0", by="error")
+        """
+        return graph_drawing.draw(self._tables, module, by, ax)
 
     def timeline(self, ax: Axes | None = None) -> Figure:
         """A typical run: the runtime's kernels above PyTorch's operators.

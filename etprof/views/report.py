@@ -6,8 +6,9 @@ from typing import Any
 from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import gains, grids, markup, rows, sources, verdict
+from etprof.views import findings, gains, grids, markup, rows, sources, verdict
 from etprof.views.charts import accuracy, blocks, footprint, timing
+from etprof.views.graph import levels
 from etprof.views.rows import Row
 from etprof.views.wording import known
 
@@ -40,7 +41,7 @@ def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dic
         "gains": gains.of(tables),
         "sentences": verdict.sentences(tables, table),
         "figures": verdict.headline(tables),
-        "findings": tables.findings.to_dict("records"),
+        "findings": findings.linked(tables),
         "source": sources.per_layer_source(tables),
         "costliest": timing.latency(tables, table, "layer", 1, top),
         "methods": verdict.program(tables),
@@ -51,18 +52,23 @@ def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dic
 
 
 def cell(tables: Tables) -> str:
-    return markup.render("cell.html", **overview(tables, rows.of(tables)))
+    found = findings.with_figures(tables.findings, tables)
+    return markup.render("cell.html", **overview(tables, rows.of(tables)) | {"findings": found})
 
 
 def page(tables: Tables) -> str:
     table, names = rows.of(tables), grids.headings(tables)
     depth, memory = rows.telling_depth(table), tables.memory
     at_peak = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
+    named = findings.by_layer(tables)
     trial_names = names if tables.summary["estimated"] else {}
     folded = rows.folded(table, tables.blocks) if tables.blocks.most_repeats >= MANY_BLOCKS else []
     return markup.render(
         "report.html",
         **overview(tables, table, _BARS),
+        no_findings=findings.why_none(tables),
+        graph=levels.for_page(tables, table, "graph"),
+        marks=[named.get(layer, []) for layer in tables.layers["layer"]],
         rollups=[
             timing.latency(tables, table, by, depth, 8) for by in ("module", "op", "category")
         ],
@@ -105,7 +111,7 @@ def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any
     for row in level:
         name = row.name
         if module and name.startswith(module):
-            name = name.removeprefix(module).lstrip(".")
+            name = name.removeprefix(module).lstrip(". ")
         node = {
             "row": row,
             "name": name,

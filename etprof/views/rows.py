@@ -10,12 +10,13 @@ from etprof.analysis.blocks import Blocks
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
-from etprof.views.wording import duration, known
+from etprof.views.wording import duration, known, show
 
 NAN = math.nan
 ROOT = "(top level)"
 GROUPINGS = ("layer", "module", "op", "category")
 
+_AT = " at "
 _FIGURES = ("torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "weight_bytes")
 _NEVER_RUN = {"removed": "removed", "eager": "PyTorch only"}  # by kind, what stands for the time
 
@@ -38,6 +39,7 @@ class Row:
     sqnr_drop_db: float = NAN
     local_sqnr_db: float = NAN
     weight_bytes: float = NAN
+    gmacs_per_s: float = NAN  # of a layer; a group has none
     members: tuple["Row", ...] = ()
     alias: str = ""  # once blocks are folded, the name that it shares with its like in the others
 
@@ -47,7 +49,7 @@ class Row:
 
     def time_text(self, unit: str) -> str:
         if not known(self.time):
-            return _NEVER_RUN.get(self.kind, "no time")
+            return _NEVER_RUN.get(self.kind, "unknown")
         text = duration(self.time, unit)
         return f"≥ {text}" if self.partial else text
 
@@ -56,7 +58,7 @@ def of(tables: Tables) -> list[Row]:
     """In run order."""
     column, kernels = f"et_{tables.unit}", tables.kernels
     portable = kernels[kernels["backend"] == PORTABLE].groupby("layer")[column].sum().to_dict()
-    kernel_names = dict(zip(kernels["layer"], kernels["name"]))
+    kernel_names = name_kernels(tables)
     unmatched = "(unmatched) " if has_layers(tables) else ""
     rows = []
     for each in rollups.with_loose_operators(tables.layers, tables.torch_ops).to_dict("records"):
@@ -72,10 +74,31 @@ def of(tables: Tables) -> list[Row]:
             time=time,
             parts=_parts(kind, time, portable.get(layer, 0.0)),
             partial=kind not in _NEVER_RUN and not known(time),
+            gmacs_per_s=each["gmacs_per_s"],
             **{key: each[key] for key in ("kind", "layer", "op", "category", *_FIGURES)},
         )
         rows.append(row)
     return rows
+
+
+def name_kernels(tables: Tables) -> dict[str, str]:
+    """By its row's id, a kernel that is tied to no layer.
+
+    One whose name is not its own gets its instruction, and the shape that it writes.
+    """
+    kernels = tables.kernels[tables.kernels["layer"].str.startswith("(unmatched)")]
+    method, repeats = tables.measurement.method, Counter(kernels["name"])
+    written = [each for each in (method.tensors if method else ()) if each.argument is not None]
+    shapes = {tensor.first: tensor.value.shape for tensor in reversed(written)}
+    names = {}
+    for kernel in kernels.itertuples():
+        name = kernel.name
+        if repeats[name] > 1:
+            name += f"{_AT}{kernel.instruction}"
+            if kernel.backend == PORTABLE and shapes.get(kernel.instruction):
+                name += f" → {show('shape', shapes[kernel.instruction])}"
+        names[kernel.layer] = name
+    return names
 
 
 def _parts(kind: str, time: float, portable: float) -> dict[str, float]:
@@ -116,10 +139,19 @@ def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
     rollups.check_depth(depth)
     if by == "layer":
         return _merge_aliases(rows)
+    groups = rollups.group(rows, by, depth)
+    if by != "module":
+        return [merged(name or ROOT, members) for name, members in groups.items()]
+    outer = {rollups.ancestor(name, cut) for name in groups for cut in range(depth_of(name))}
     return [
-        merged(name or ROOT, members, name if by == "module" else "")
-        for name, members in rollups.group(rows, by, depth).items()
+        merged(own_name(name) if name in outer else name, members, name)
+        for name, members in groups.items()
     ]
+
+
+def own_name(module: str) -> str:
+    """For a module's own layers. Its bare name always stands for all that is inside it."""
+    return f"{module} (own layers)" if module else ROOT
 
 
 def folded(rows: Iterable[Row], blocks: Blocks) -> list[Row]:
@@ -131,7 +163,7 @@ def folded(rows: Iterable[Row], blocks: Blocks) -> list[Row]:
         elif row.kind == "overhead":
             row = replace(row, alias=row.name.partition("#")[0])
         elif row.kind == "unmatched":
-            row = replace(row, alias=row.name)
+            row = replace(row, alias=row.name.partition(_AT)[0])
         found.append(row)
     return found
 

@@ -1,6 +1,7 @@
 """One table as CSV."""
 
 import re
+import warnings
 from typing import Any
 
 from etprof.analysis.generation.tables import GenerationTables
@@ -35,6 +36,10 @@ def render(
     table = getattr(tables, table_name)
     if table_name in ROLLUPS:
         table = table()
+    if table.empty:
+        warnings.warn(
+            f"The table {table_name!r} is empty: the CSV has only headings.", stacklevel=3
+        )
     table = table.assign(timing_source=tables.timing_source)
     texts = table.astype(object).map(_text).rename(columns=_text)
     return texts.to_csv(index=False, lineterminator="\r\n")

@@ -176,10 +176,35 @@ def _accuracy(tables: Tables) -> str:
     sqnr = tables.weakest.sqnr_db
     if not known(sqnr):
         return "The output's error was not measured."
+    text = f"{closeness(tables)}{_grade(sqnr)}{_top1(tables)}"
     if sqnr >= quality.ROUNDING_DB:
-        return closeness(tables)
+        return text
     lead = f"{RUINED} " if is_ruined(tables) else ""
-    return f"{lead}{closeness(tables)}{quality.blame(tables.layers)}"
+    return f"{lead}{text}{quality.blame(tables.layers)}"
+
+
+def _grade(sqnr: float) -> str:
+    if not math.isfinite(sqnr):
+        return ""
+    if sqnr >= quality.GOOD_DB:
+        grade = f"from {quality.GOOD_DB} dB it is good"
+    elif sqnr >= quality.POOR_DB:
+        grade = f"{quality.POOR_DB} to {quality.GOOD_DB} dB is fair, so check it on your task"
+    else:
+        grade = f"under {quality.POOR_DB} dB it is poor"
+    return f" SQNR is the signal-to-quantization-noise ratio: {grade}."
+
+
+def _top1(tables: Tables) -> str:
+    """etprof cannot tell class scores from an embedding, so the sentence says what it assumes."""
+    outputs = tables.outputs
+    if "top1_agreement" not in outputs or outputs["top1_agreement"].isna().all():
+        return ""
+    worst = outputs.loc[outputs["top1_agreement"].idxmin()]
+    text = f" Read as class scores, top-1 agreement is {show('agreement', worst['top1_agreement'])}"
+    if "samples" in worst:
+        text += f" on {count(worst['samples'], 'sample')}"
+    return f"{text}."
 
 
 def closeness(tables: Tables) -> str:
@@ -238,6 +263,7 @@ def program(tables: Tables) -> dict[str, dict[str, str]]:
         }
         if scratch := max((each.scratch_bytes for each in steps), default=0):
             described[method.name]["Delegate scratch"] = show("bytes", scratch)
+            described[method.name]["Total RAM"] = show("bytes", method.arena_bytes + scratch)
     return described
 
 

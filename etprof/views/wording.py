@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from etprof.analysis.words import milliseconds
+from etprof.analysis.words import number as number
+
 MISSING = "–"
 
 LABELS = {
@@ -49,6 +52,7 @@ LABELS = {
     "bound": "Bound by",
     "system_config": "System configuration",
     "measured_cycles": "Cycles measured on the board",
+    "gmacs_per_s": "Throughput",
     "op": "Operator",
     "near": "Next to",
     "first_token_ms": "First token",
@@ -80,15 +84,6 @@ _FOLDERS = re.compile(
 )
 
 
-def number(value: float) -> str:
-    """Three significant digits, with no exponent in the everyday range."""
-    size = abs(value)
-    if not size or not 1e-4 <= size < 1e12:
-        return f"{value:.3g}"
-    magnitude = math.floor(math.log10(float(f"{size:.3g}")))  # after rounding: 9.996 is 10.0
-    return f"{value:,.{max(2 - magnitude, 0)}f}"
-
-
 def _scaled(value: float, units: tuple[str, ...], step: int) -> str:
     power = 0
     while abs(value) >= step ** (power + 1) and power + 1 < len(units):
@@ -102,7 +97,7 @@ def _decibels(value: float, infinite: str = "exact") -> str:
 
 
 _UNITS: dict[str, Callable[[float], str]] = {
-    "ms": lambda value: f"{number(value)} ms",
+    "ms": milliseconds,
     "cycles": lambda value: f"{value:,.0f}",
     "bytes": lambda value: _scaled(value, ("B", "KiB", "MiB", "GiB"), 1024),
     "pct": lambda value: "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%",
@@ -112,6 +107,7 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "hz": lambda value: _scaled(value, ("Hz", "kHz", "MHz", "GHz"), 1000),
     "macs": lambda value: _scaled(value, ("", "k", "M", "G", "T"), 1000),
     "tokens_per_s": lambda value: f"{number(value)} tok/s",
+    "gmacs_per_s": lambda value: f"{number(value)} GMAC/s",
     "speedup": lambda value: f"{value:.2f}×",
     "agreement": lambda value: f"{value:.1%}",
     "accuracy": lambda value: f"{value:.1%}",

@@ -48,6 +48,7 @@ def doctor(device: Device | str | None = None) -> list[Check]:
 
 def _check_device(device: Device | str | None) -> list[Check]:
     try:
+        toolchain.check_system()
         with devices.connect(device) as connection:
             machine = connection.machine
             reached = Check("connection", "ok", f"{machine.processor}, {machine.system}")

@@ -53,6 +53,7 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
 
     So a workflow imports the modules that need torch inside this block. `steps` is for the bar.
     """
+    toolchain.check_system()
     timing.check_counts(request.runs, request.threads)
     threads, metrics = request.threads or 1, _name_metrics(request.metrics)
     with devices.connect(request.device) as connection:

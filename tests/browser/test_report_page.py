@@ -1,7 +1,11 @@
+import io
+from dataclasses import replace
+
 import handmade
 import pytest
+from pypdf import PdfReader
 
-from etprof.results.profile import Profile
+from etprof import Comparison, Profile
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +16,11 @@ def visit(browser, tmp_path):
     trouble = []
 
     def opened(measurement, **options):
-        address = Profile(measurement).to_html(tmp_path / "report.html").as_uri()
+        if isinstance(measurement, dict):
+            result = Comparison({name: Profile(each) for name, each in measurement.items()})
+        else:
+            result = Profile(measurement)
+        address = result.to_html(tmp_path / "report.html").as_uri()
         page = browser.new_page(**options)
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))
@@ -88,3 +96,110 @@ def test_dark_mode_is_dark_but_prints_on_white(visit):
     assert page.evaluate(background) == "rgb(21, 24, 29)"
     page.emulate_media(media="print")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
+
+
+def in_view(locator):
+    top = locator.bounding_box()["y"]
+    return 0 <= top < locator.page.viewport_size["height"]
+
+
+def box(page, name):
+    return page.locator(".box:visible", has_text=name)
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_the_graph_opens_one_level_at_a_time_and_changes_its_colours(visit, scripts):
+    page = visit(handmade.transformer(), java_script_enabled=scripts)
+    box(page, "layers.* ×30").dblclick()
+    assert page.locator(".box:visible").count() == 30
+    box(page, "layers.7").click()
+    box(page, "mlp").wait_for()
+    assert "portable" not in box(page, "norm").inner_text()
+    page.get_by_label("backend").check()
+    assert "portable" in box(page, "norm").inner_text()
+    page.locator(".trail:visible").get_by_text("Net").click()
+    assert page.locator(".box:visible").count() == 3
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_no_text_overflows_its_box(visit, scheme):
+    page = visit(handmade.CASES["hostile"](), color_scheme=scheme)
+    too_wide = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).length"
+    assert page.locator(".box:visible").evaluate_all(too_wide) == 0
+
+
+def test_a_layer_picked_in_the_graph_shows_its_finding_and_figures_in_view(visit):
+    page = visit(handmade.outlier(), viewport={"width": 1280, "height": 800})
+    box(page, "stem").click()
+    detail = page.locator("#picked")
+    assert in_view(detail)
+    assert all(part in detail.inner_text() for part in ("outlier-range", "1.00 ms", "net.py:0"))
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_one_click_leads_from_a_finding_to_its_layer_and_one_back(visit, scripts):
+    page = visit(handmade.outlier(), java_script_enabled=scripts)
+    if scripts:
+        page.fill("#layer-table-filter", "head")
+    page.locator("#finding-0").get_by_role("link", name="block.0.conv").click()
+    row = page.locator("tr:target")
+    assert "block.0.conv:conv2d#0" in row.inner_text() and in_view(row)
+    row.locator(".mark").click()
+    assert in_view(page.locator("#finding-0:target"))
+
+
+def test_names_and_headings_stay_in_sight_and_sorting_shows_the_top_rows(visit):
+    page = visit(handmade.transformer(4))
+    table = page.locator("#layer-table")
+    name, window = table.locator("tr:nth-child(90) td").first, table.locator("..")
+    name.scroll_into_view_if_needed()
+    window.evaluate("window => window.scrollLeft = 500")
+    corner, heading = window.bounding_box(), table.locator("th").first.bounding_box()
+    assert window.evaluate("window => window.scrollLeft") > 0
+    assert (name.bounding_box()["x"], heading["y"]) == pytest.approx(
+        (corner["x"], corner["y"]), abs=1
+    )
+    table.get_by_role("button", name="Share").click()
+    assert window.evaluate("window => window.scrollTop") == 0
+
+
+def test_the_filter_and_the_rows_agree_after_back(visit):
+    page = visit(handmade.chain())
+    page.fill("#layer-table-filter", "head")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_timeout(300)
+    is_filtered = page.input_value("#layer-table-filter") == "head"
+    assert len(listed(page)) == (1 if is_filtered else 8)
+
+
+def test_a_filter_for_portable_finds_mixed_layers(visit):
+    measurement = handmade.chain()
+    events = list(measurement.trace.events)
+    events[3] = replace(events[3], call=events[2].call)
+    page = visit(replace(measurement, trace=replace(measurement.trace, events=tuple(events))))
+    page.fill("#layer-table-filter", "portable")
+    assert listed(page) == ["block.0.conv:conv2d#0"]
+
+
+def test_print_repeats_the_headings_and_marks_a_filter(visit):
+    page = visit(handmade.transformer(8))
+    page.fill("#layer-table-filter", "conv2d")
+    sheets = [sheet.extract_text() for sheet in PdfReader(io.BytesIO(page.pdf())).pages]
+    assert any('filtered by "conv2d"' in sheet.replace("ﬁ", "fi") for sheet in sheets)
+    with_rows = [sheet for sheet in sheets if sheet.count("xnnpack") > 10]
+    assert len(with_rows) > 1 and all("Backend" in sheet for sheet in with_rows)
+
+
+def test_a_comparison_leads_with_findings_and_its_table_sorts(visit):
+    page = visit({"a": handmade.outlier(), "b": handmade.chain()})
+    finding, table = (
+        page.locator(".finding", has_text="outlier-range").first,
+        page.locator("#variant-table"),
+    )
+    assert finding.bounding_box()["y"] < table.bounding_box()["y"]
+    finding.locator("summary").click()
+    assert "net.py:0" in finding.inner_text()
+    table.get_by_role("button", name="SQNR").click()
+    assert table.locator("td:first-child").all_inner_texts() == ["b", "a"]
+    assert page.locator("img").count() == 0

@@ -98,8 +98,9 @@ def test_plots_draw_into_given_axes():
 
 
 def test_the_explorer_shows_the_variant_that_is_chosen():
-    tabs = compared(a="chain", b="tuned", c="hostile").explore().children[1]
-    page = tabs.children[tabs.titles.index("Differences")]
+    _, tabs, pages = compared(a="chain", b="tuned", c="hostile").explore().children
+    next(tab for tab in tabs.children if tab.description == "Differences").click()
+    page = pages.children[-1]
     page.children[0].value = "c"
     assert "Time, c" in page.children[1].value and "<img src=x" not in page.children[1].value
 

@@ -20,8 +20,10 @@ class App:
     """Drives one tab of the explorer through its widgets."""
 
     def __init__(self, measurement, tab="Latency", tensors=missing):
-        _, tabs, _, self.detail = explorer.explore(Tables(measurement), tensors).children
-        self.tab = tabs.children[tabs.titles.index(tab)]
+        _, bar, body, _, self.picker = explorer.explore(Tables(measurement), tensors).children
+        self.tab, side = body.children
+        self.detail = side.children[1]
+        next(button for button in bar.children if button.description == tab).click()
 
     def shown(self, kind, under=None):
         for child in getattr(under or self.tab, "children", ()):
@@ -77,6 +79,26 @@ def test_it_sorts_and_pages():
     assert app.names() == [f"m{number}:conv2d#0" for number in range(10, 20)]
 
 
+def test_back_returns_to_the_page_that_was_left():
+    app = App(handmade.chain([f"m{number}.{part}" for number in range(25) for part in "ab"]))
+    app.choose("Group by", "Module")
+    app.click("Next")
+    second_page = app.names()
+    app.click(second_page[3])
+    app.click("← Back")
+    assert app.names() == second_page
+
+
+def test_a_finding_shows_on_every_layer_that_it_names():
+    app = App(handmade.outlier(), "Error")
+    marks = [each.value for each in app.shown(widgets.HTML) if 'class="mark error"' in each.value]
+    assert len(marks) == 2
+    for layer in ("stem", "block.0.conv"):
+        app.click(layer)
+        assert "outlier-range" in app.detail.value and "channel 3" in app.detail.value
+        assert "keep_float" in app.detail.value
+
+
 def test_a_picked_layer_shows_its_tensors_or_why_not():
     with_tensors, without = (
         App(handmade.chain(), tensors=lambda layer: (VALUES, VALUES + 1)),
@@ -91,12 +113,8 @@ def test_a_picked_layer_shows_its_tensors_or_why_not():
 @pytest.mark.parametrize("case", handmade.CASES)
 def test_every_row_of_every_kind_has_a_detail(case):
     tables = Tables(handmade.CASES[case]())
-    assert explorer.explore(tables, missing).children[1].titles == (
-        "Overview",
-        "Latency",
-        "Error",
-        "Timeline",
-    )
+    for tab in ("Overview", "Graph", "Latency", "Error", "Timeline"):
+        assert list(App(tables.measurement, tab).shown(widgets.HTML))
     for row in rows.of(tables):
         panel = detail.render(tables, row, missing)
         assert "Kernels" in panel and "<img" not in panel

@@ -62,6 +62,7 @@ def test_names_stay_text_in_a_spreadsheet_and_numbers_stay_numbers():
 
 
 @pytest.mark.parametrize("case", ["tuned", "empty"])
+@pytest.mark.filterwarnings("ignore:The table .* is empty")
 def test_every_table_exports_with_the_signature(case):
     tables = Tables(handmade.CASES[case]())
     for name in spreadsheet.TABLES + spreadsheet.ROLLUPS:

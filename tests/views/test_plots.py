@@ -37,6 +37,7 @@ WITH_MARKS = {
     "never run": {"memory"},
     "fused attention": PROFILED,
     "extreme": PROFILED,
+    "outlier": PROFILED,
     "empty": set(),
 }
 

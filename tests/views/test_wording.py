@@ -8,9 +8,9 @@ from etprof.views import wording
 @pytest.mark.parametrize(
     ("key", "value", "text"),
     [
-        ("et_ms", 0.012345, "0.0123 ms"),
+        ("et_ms", 0.012345, "12.3 µs"),
         ("et_ms", 9.996, "10.0 ms"),
-        ("et_ms", 1234.5, "1,234 ms"),
+        ("et_ms", 1234.5, "1.23 s"),
         ("et_ms", math.nan, "–"),
         ("sqnr_db", math.inf, "exact"),
         ("sqnr_db", -math.inf, "−∞ dB"),

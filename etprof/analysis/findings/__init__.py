@@ -34,6 +34,7 @@ _BLANK = {
     **dict.fromkeys(["code", "severity", "layer", "module", "message", "fix"], ""),
     "cost": 0.0,
     "recipe": None,
+    "layers": (),
 }
 # Why a finding has no recipe, where it has none and its rule does not say so itself.
 _NO_RECIPE = {
@@ -57,7 +58,7 @@ def finding_table(evidence: Evidence) -> pd.DataFrame:
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
     modules = dict(zip(evidence.layers["layer"], evidence.layers["module"]))
     rows = [
-        vars(finding) | {"module": modules.get(finding.layer, ""), "fix": _whole_fix(finding)}
+        finding.as_row() | {"module": modules.get(finding.layer, ""), "fix": _whole_fix(finding)}
         for finding in found
     ]
     return frame(rows, _BLANK)

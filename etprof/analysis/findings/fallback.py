@@ -130,7 +130,8 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
             f" The reason: {reason}." if is_library else f" The partitioner's reason: {reason}."
         )
     fix, recipe = cure(evidence, worst["layer"])
-    return Finding("fallback", severity, message, fix, share, layer, recipe)
+    finding = Finding("fallback", severity, message, fix, share, layer, recipe)
+    return finding.naming(kernels["layer"])
 
 
 def _stated_reason(evidence: Evidence, layer: str) -> str:

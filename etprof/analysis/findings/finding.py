@@ -25,6 +25,16 @@ class Finding:
     cost: float = 0.0  # the percentage of run time, or the decibels, that it costs
     layer: str = ""  # "" for a finding about the whole model
     recipe: Recipe | None = None  # the profile's own, with the fix applied
+    others: tuple[str, ...] = ()  # the other layers that it is about
+
+    def naming(self, others: Iterable[str]) -> "Finding":
+        return replace(self, others=tuple(others))
+
+    def as_row(self) -> dict[str, Any]:
+        """In the table, `layers` holds every layer that it is about, its main one first."""
+        row = dict(vars(self))
+        layers = filter(None, (self.layer, *row.pop("others")))
+        return row | {"layers": tuple(dict.fromkeys(layers))}
 
 
 class Cure(NamedTuple):

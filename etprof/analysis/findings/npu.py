@@ -51,7 +51,9 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
     )
     for backend in layers["backend"].unique():
         fix = f"{fix} {delegates.reader_for(backend).sram_advice(recipe, budget)}".rstrip()
-    yield Finding("sram-over-budget", "error", message, fix, 100 * (peak / budget - 1), layer)
+    makers = [evidence.layer_of(tensor.call) for tensor in tensors if tensor.call]
+    finding = Finding("sram-over-budget", "error", message, fix, 100 * (peak / budget - 1), layer)
+    yield finding.naming([*makers, *others])
 
 
 def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
@@ -75,7 +77,8 @@ def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
         f"Shrink the arena by {math.ceil(100 * (1 - budget / needed))}%, with an earlier stride, "
         "a smaller input or fewer channels."
     )
-    yield Finding("sram-over-budget", "error", message, fix, 100 * (needed / budget - 1), layer)
+    finding = Finding("sram-over-budget", "error", message, fix, 100 * (needed / budget - 1), layer)
+    yield finding.naming(live["layer"].head(_LISTED))
 
 
 def _name_planned(layer: str, role: str, is_brief: bool) -> str:

@@ -40,7 +40,8 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
     cost = min(quality.POOR_DB - weakest.sqnr_db, 200)
     layer = culprit.layer if culprit else ""
     fix, recipe = _next_step(evidence)
-    yield Finding("low-accuracy", severity, message, fix, cost, layer, recipe)
+    finding = Finding("low-accuracy", severity, message, fix, cost, layer, recipe)
+    yield finding.naming(quality.culprits(layers))
 
 
 def _next_step(evidence: Evidence) -> Cure:

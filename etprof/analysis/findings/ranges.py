@@ -87,7 +87,8 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
         fix, recipe = _unsharing(evidence, join, wide, sharing)
         severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
         cost = 20 * math.log10(ratio)
-        found.append(Finding("shared-observer", severity, message, fix, cost, row.layer, recipe))
+        finding = Finding("shared-observer", severity, message, fix, cost, row.layer, recipe)
+        found.append(finding.naming([join, wide.layer, *(other.layer for other in others)]))
     return costliest(found, _MOST)
 
 
@@ -144,7 +145,8 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
         fix += f" Or {search}"
     cost = quality.ROUNDING_DB - max(row.sqnr_db, 0)
     severity = _severity(evidence, True)
-    yield Finding("quantized-mask", severity, message, fix, cost, row.layer, recipe)
+    finding = Finding("quantized-mask", severity, message, fix, cost, row.layer, recipe)
+    yield finding.naming(lost["layer"])
 
 
 def outlier_range(evidence: Evidence) -> list[Finding]:
@@ -165,12 +167,15 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
             f"about {row.bulk:.3g}. They set the range for all: a typical channel reads "
             f"{row.bulk_sqnr_db:.1f} dB{after}."
         )
+        if not math.isnan(row.widest_channel):
+            message += f" The widest is channel {row.widest_channel:.0f}."
         advice = "Keep both sides of this tensor in float, with {}; or let etprof.tune choose."
         kept = places_of(evidence, filter(None, (row.layer, *row.readers)))
         fix, recipe = cured(evidence, advice, keep_float=kept)
         severity = _severity(evidence, drop > _LARGE_DROP_DB)
         cost = max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0)
-        found.append(Finding("outlier-range", severity, message, fix, cost, row.layer, recipe))
+        finding = Finding("outlier-range", severity, message, fix, cost, row.layer, recipe)
+        found.append(finding.naming(row.readers))
     return costliest(found, _MOST)
 
 
@@ -195,4 +200,4 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
         "rare values on purpose: let etprof.tune choose modules to keep in float."
     )
     severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
-    yield Finding("clipping", severity, message, fix, row.loss, row.layer)
+    yield Finding("clipping", severity, message, fix, row.loss, row.layer).naming(clipped["layer"])

@@ -19,7 +19,7 @@ from etprof.analysis.findings.finding import (
     share_of_run,
     time_severity,
 )
-from etprof.analysis.words import count, listed
+from etprof.analysis.words import count, listed, milliseconds
 from etprof.records.measurement import DEVICE, HOST, REMOTE, Samples
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import DEFAULT_BACKEND
@@ -94,7 +94,8 @@ def constant_work(evidence: Evidence) -> Iterator[Finding]:
         message += " It"
     message += f" takes {share:.0f}% of {run_name(evidence)}."
     fix, recipe = fallback.cure(evidence, worst)
-    yield Finding("constant-work", time_severity(share), message, fix, share, worst, recipe)
+    finding = Finding("constant-work", time_severity(share), message, fix, share, worst, recipe)
+    yield finding.naming(rows["layer"])
 
 
 def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
@@ -112,9 +113,10 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
         share, worst = share_of_run(evidence, lost), rows.loc[lost.idxmax()]
         if share < WORTH_PCT:
             continue
+        et_time, torch_time = map(milliseconds, rows[["et_ms", "torch_ms"]].sum())
         message = (
-            f"{name_layers(rows['layer'], op)} took {rows['et_ms'].sum():.3g} ms on ExecuTorch "
-            f"and {rows['torch_ms'].sum():.3g} ms in PyTorch, a loss of {share:.0f}% of the run."
+            f"{name_layers(rows['layer'], op)} took {et_time} on ExecuTorch "
+            f"and {torch_time} in PyTorch, a loss of {share:.0f}% of the run."
         )
         cure = Cure(
             "Time it on the device before you change it: each CPU gets other kernels. There is no "
@@ -124,9 +126,9 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
             message += " Most of that time is outside the delegate."
             cure = fallback.cure(evidence, worst["layer"])
         severity, layer = time_severity(share), worst["layer"]
-        found.append(
-            Finding("slower-than-pytorch", severity, message, cure.fix, share, layer, cure.recipe)
-        )
+        fix, recipe = cure
+        finding = Finding("slower-than-pytorch", severity, message, fix, share, layer, recipe)
+        found.append(finding.naming(rows["layer"]))
     return costliest(found, _MOST)
 
 

@@ -38,7 +38,8 @@ def left_in_float(evidence: Evidence) -> Iterator[Finding]:
         message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
         heaviest = rows.sort_values("macs")["layer"].iloc[-1]
         fix, recipe = _covering(evidence, op)
-        yield Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
+        finding = Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
+        yield finding.naming(rows["layer"])
 
 
 def float_weights(evidence: Evidence) -> Iterator[Finding]:
@@ -58,7 +59,8 @@ def float_weights(evidence: Evidence) -> Iterator[Finding]:
         )
         largest = rows.sort_values("weight_bytes")["layer"].iloc[-1]
         fix, recipe = _covering(evidence, op)
-        yield Finding("float-weights", "warning", message, fix, share, largest, recipe)
+        finding = Finding("float-weights", "warning", message, fix, share, largest, recipe)
+        yield finding.naming(rows["layer"])
 
 
 def _covering(evidence: Evidence, op: str) -> Cure:

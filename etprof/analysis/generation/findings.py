@@ -27,6 +27,7 @@ _BLANK = {
     **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),
     "cost": 0.0,
     "recipe": None,
+    "layers": (),
 }
 _FROM_THE_MODEL = "Pass the model itself to etprof.profile_generation, whose default recipe"
 
@@ -174,7 +175,7 @@ def finding_table(run: GenerationEvidence) -> pd.DataFrame:
     """The rules above, then what the phases' own findings add to them."""
     modules = {call.id: call.module for call in run.decode.measurement.calls}
     rows = [
-        vars(finding) | {"phase": phase, "module": modules.get(finding.layer, "")}
+        finding.as_row() | {"phase": phase, "module": modules.get(finding.layer, "")}
         for rule, phase in RULES.items()
         for finding in rule(run)
     ]

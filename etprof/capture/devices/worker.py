@@ -14,7 +14,6 @@ import json
 import os
 import platform
 import re
-import resource
 import sys
 import tempfile
 import time
@@ -66,6 +65,8 @@ def receive(stream: Any, keep: Any = None) -> Any:
 def peak_memory() -> int:
     """On Linux, getrusage would start from the peak of the process that started this one."""
     if sys.platform == "darwin":
+        import resource  # Windows has none, and etprof reads dumps there
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kib)

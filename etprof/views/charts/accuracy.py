@@ -6,11 +6,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from etprof.analysis import rollups
+from etprof.analysis import quality, rollups
 from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.views import rows
-from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, Line, axis, legend_for
+from etprof.views.charts.shapes import (
+    Axis,
+    Bar,
+    Bars,
+    Box,
+    Chart,
+    Dot,
+    Line,
+    axis,
+    legend_for,
+    steps,
+)
 from etprof.views.rows import Row
 from etprof.views.wording import count, known, number, shortened, show
 
@@ -64,16 +75,12 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
             if known(sqnr := getattr(row, key)):
                 dots.append(Dot(colour, position, sqnr, f"{row.name}\n{both}", scale=scale))
     y, place = decibel_axis(dot.y for dot in dots)
-    drift = [
-        (dot.x, place(dot.y)) for dot in dots if dot.colour == "drift" and math.isfinite(dot.y)
-    ]
+    drift = steps([(dot.x, place(dot.y)) for dot in dots if dot.colour == "drift"])
 
     caption = "Higher is closer to the float model; 6 dB is one bit."
-    lowest = min(dots, key=lambda dot: (dot.y, dot.x))
-    if lowest.y < math.inf:
-        name = measured[int(lowest.x) - 1].name
-        caption += f" The lowest is {show('db', lowest.y)}, at {name}."
-        dots[dots.index(lowest)] = replace(lowest, tag=shortened(name, 44))
+    if not tables.weakest.sqnr_db >= ROUNDING_DB:
+        caption += quality.blame(tables.layers)
+        dots = _tag_culprits(dots, measured, quality.culprits(tables.layers))
     return Chart(
         title,
         caption=caption,
@@ -84,6 +91,16 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
         dots=[replace(dot, y=place(dot.y)) for dot in dots],
         sections=_sections(measured),
     )
+
+
+def _tag_culprits(dots: list[Dot], measured: Sequence[Row], culprits: list[str]) -> list[Dot]:
+    """Name the lower dot of each layer that the verdict blames."""
+    tagged = list(dots)
+    for position, row in enumerate(measured, 1):
+        if row.layer in culprits:
+            lower = min((dot for dot in dots if dot.x == position), key=lambda dot: dot.y)
+            tagged[dots.index(lower)] = replace(lower, tag=shortened(row.name, 44), scale=1.4)
+    return tagged
 
 
 def _sections(table: Sequence[Row]) -> list[tuple[float, float, str]]:

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from etprof.analysis import rollups
+from etprof.analysis import quality, rollups
 from etprof.analysis.blocks import ANY, Blocks
 from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
@@ -51,6 +51,8 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     if outside:
         legend[_OUTSIDE] = "outside the blocks"
     caption = "Higher is closer to the float model; 6 dB is one bit."
+    if not tables.weakest.sqnr_db >= ROUNDING_DB:
+        caption += quality.blame(tables.layers)
     if series:
         caption += " The other lines are the local SQNR of each kind of layer, the worst first."
     if hidden := len(ranked) - len(series):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from etprof.analysis.memory import LEFT_OUT, live_bytes
 from etprof.analysis.tables import Tables
 from etprof.views import rows, verdict
-from etprof.views.charts.shapes import Bar, Bars, Box, Chart, Line, axis, legend_for
+from etprof.views.charts.shapes import Bar, Bars, Box, Chart, Line, axis, legend_for, named_axis
 from etprof.views.rows import Row
 from etprof.views.wording import shortened, show
 
@@ -60,6 +60,9 @@ def memory(tables: Tables) -> Chart:
         f"At the peak, instruction {live.index(max(live))}, {show('bytes', max(live))} are live "
         f"in an arena of {show('bytes', tables.summary['arena_bytes'])}. {LEFT_OUT}"
     )
+    if scratch := tables.summary["scratch_bytes"]:
+        total = show("bytes", tables.summary["ram_bytes"])
+        caption += f" With a delegate's scratch of {show('bytes', scratch)}, the RAM is {total}."
     if len(live) == 1:
         caption = f"The whole program is one instruction. {caption}"
     return Chart(
@@ -120,27 +123,32 @@ def _sram(tables: Tables) -> Chart:
     used, summary = tables.layers.dropna(subset="sram_bytes"), tables.summary
     worst = used.loc[used["sram_bytes"].idxmax()]
     most, budget = worst["sram_bytes"], summary.get("sram_budget") or 0
-    unit, scale = _unit(max(most, budget))
+    peak = summary["sram_peak_bytes"]
+    highest = max(most, peak, budget)
+    unit, scale = _unit(highest)
     boxes = []
     for place, row in enumerate(used.itertuples()):
         colour = "peak" if row.sram_bytes == most else "memory"
         tip = f"{row.layer}\n{show('bytes', row.sram_bytes)}"
         boxes.append(Box(colour, place - 0.45, 0, 0.9, row.sram_bytes / scale, tip))
 
-    x = axis("Layers on the NPU, in run order", -0.5, len(used) - 0.5, whole=True)
-    peak, arena = show("bytes", summary["sram_peak_bytes"]), show("bytes", summary["arena_bytes"])
-    caption = f"The most is in use at {worst['layer']}. The peak is {peak}"
-    legend, lines = {"peak": "At the peak", "memory": "Other layers"}, []
+    x = named_axis([shortened(layer, 28) for layer in used["layer"]], most=48)
+    legend = {"peak": "The fullest layer", "memory": "Other layers"}
+    legend["torch"] = f"Peak: {show('bytes', peak)}"
+    lines = [Line("torch", [(x.low, peak / scale), (x.high, peak / scale)])]
     if budget:
-        caption += f", against a budget of {show('bytes', budget)}"
-        legend["local"] = "Budget"
-        lines.append(Line("local", [(x.low, budget / scale), (x.high, budget / scale)]))
+        legend["local"] = f"Budget: {show('bytes', budget)}"
+        lines.append(Line("local", [(x.low, budget / scale), (x.high, budget / scale)], True))
+    caption = f"The most is in use at {worst['layer']}."
+    if peak > most:
+        caption += " The peak is the whole block that the compiler reserves, and is what must fit."
+    arena = show("bytes", summary["arena_bytes"])
     return Chart(
         "SRAM by layer (estimate)",
-        caption=f"{caption}. The runtime's arena of {arena} comes on top.",
+        caption=f"{caption} The runtime's arena of {arena} comes on top.",
         legend=legend,
         x=x,
-        y=axis(f"SRAM in use ({unit})", 0, 1.1 * max(most, budget) / scale),
+        y=axis(f"SRAM in use ({unit})", 0, 1.1 * highest / scale),
         lines=lines,
         boxes=boxes,
     )

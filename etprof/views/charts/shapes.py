@@ -4,6 +4,7 @@
 """
 
 import colorsys
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -69,6 +70,8 @@ def _tick(value: float) -> str:
     for scale, suffix in ((1e6, "M"), (1e3, "k")):
         if 10 * scale <= abs(value) < 1e12:
             return f"{value / scale:zg}{suffix}"
+    if 0 < abs(value) < 1e-4:
+        return f"{value:.12f}".rstrip("0") if abs(value) > 1e-8 else f"{value:g}"
     return f"{value:zg}"
 
 
@@ -164,6 +167,10 @@ class Bars(Titled):
     def longest(self) -> float:
         return max((bar.length for _, bars in self.rows for bar in bars), default=0) or 1.0
 
+    @property
+    def longest_text(self) -> int:
+        return max((len(bar.text) for _, bars in self.rows for bar in bars), default=0)
+
 
 @dataclass(frozen=True)
 class Panels(Titled):
@@ -171,6 +178,14 @@ class Panels(Titled):
 
     charts: Sequence[Chart] = ()
     stacked: bool = False
+
+
+def steps(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """A line through the points that is level between them, since nothing happens there."""
+    corners = list(points[:1])
+    for (_, before), (x, y) in itertools.pairwise(points):
+        corners += [(x, before), (x, y)]
+    return corners
 
 
 def legend_for(marks: Iterable[Dot | Box], names: dict[str, str]) -> dict[str, str]:

@@ -36,7 +36,7 @@ def legend(tables: Tables, colours: set[str]) -> dict[str, str]:
     return {colour: name for colour, name in names.items() if colour in colours}
 
 
-def _why_untimed(tables: Tables) -> str:
+def why_untimed(tables: Tables) -> str:
     if tables.measurement.timings.get("et"):
         return "The program ran without a trace, so there are no per-layer times."
     return "The program was not run, so there are no times."
@@ -51,6 +51,8 @@ def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
     text = row.time_text(tables.unit)
     if known(row.time) and whole > 0:
         text += f" · {show('pct', 100 * row.time / whole)}"
+    if known(row.gmacs_per_s):
+        text += f" · {show('gmacs_per_s', row.gmacs_per_s)}"
     found = [Bar(row.parts, text)]
     if sources.side_by_side(tables):
         if known(row.torch_ms):
@@ -71,7 +73,7 @@ def latency(
         title += ", with all blocks summed"
     whole = total(row.time for row in table)
     if not known(whole):
-        return Bars(title, _why_untimed(tables))
+        return Bars(title, why_untimed(tables))
     if by == "module" and not rows.has_layers(tables):
         why = "No kernel is tied to a module. That takes the program's ETRecord and its .pte."
         return Bars(title, why)
@@ -165,7 +167,7 @@ def timeline(tables: Tables) -> Chart:
     title = "Estimated timeline" if tables.summary["estimated"] else "Timeline of one run"
     runtime = runtime_spans(tables)
     if not runtime:
-        return Chart(title, _why_untimed(tables))
+        return Chart(title, why_untimed(tables))
     tracks = {"PyTorch": torch_spans(tables)} if sources.side_by_side(tables) else {}
     tracks["ExecuTorch"] = runtime
     modules = dict(zip(tables.layers["layer"], tables.layers["module"]))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import pandas as pd
 
@@ -28,13 +28,18 @@ def _legend(colours: dict[str, str], names: Sequence[str]) -> dict[str, str]:
     return {colours[name]: shortened(name, 40) for name in names}
 
 
+def _scale(tables: Tables) -> Hashable:
+    """Equal where times may share an axis. Estimates for different NPUs are made to be compared."""
+    return (ESTIMATE, tables.unit) if tables.origin == ESTIMATE else tables.clock
+
+
 def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Panels:
-    """Accuracy against time, with area for size. Each clock has a panel of its own."""
+    """Accuracy against time, with area for size. Each scale has a panel of its own."""
     title, variants = "Speed, accuracy and size", comparison.succeeded
     by_clock = defaultdict(list)
     for name, each in variants.items():
         if known(content.time_of(each)) and known(each.summary["sqnr_db"]):
-            by_clock[each.clock].append(name)
+            by_clock[_scale(each)].append(name)
     if not by_clock:
         return Panels(title, "No variant has both a time and an SQNR.")
     panels = list(by_clock.values())[:most_panels]
@@ -75,7 +80,7 @@ def _scales(variants: dict[str, Tables]) -> dict[str, float]:
 
 def _clock_label(tables: Tables) -> str:
     if tables.origin == ESTIMATE:
-        source = f"estimate for {tables.measurement.recipe.backend}"
+        source = "estimated"
     elif tables.origin == DEVICE:
         source = "a device's dump"
     elif machine := clocks.device(tables.measurement):
@@ -88,12 +93,12 @@ def _clock_label(tables: Tables) -> str:
 
 
 def latency(comparison: ComparisonTables, top: int | None) -> Bars:
-    """Only times from one clock share an axis: that of the baseline."""
+    """Only times of one scale share an axis: that of the baseline."""
     title, variants = "Time by layer", comparison.succeeded
     if not variants:
         return Bars(title, "Every variant failed.")
     first = variants[comparison.baseline]
-    names = [name for name, each in variants.items() if each.clock == first.clock]
+    names = [name for name, each in variants.items() if _scale(each) == _scale(first)]
     columns = {name: content.layers_of(comparison, name)[f"et_{first.unit}"] for name in names}
     times = pd.DataFrame(columns).dropna(how="all")
     if times.empty:
@@ -145,6 +150,6 @@ def error(comparison: ComparisonTables) -> Chart:
         legend=_legend(colours, list(points)),
         x=shapes.named_axis([shortened(layer, 28) for layer in layers]),
         y=y,
-        lines=[Line(colours[name], own) for name, own in points.items()],
+        lines=[Line(colours[name], shapes.steps(own)) for name, own in points.items()],
         dots=dots,
     )

@@ -1,6 +1,6 @@
 """What every view of a comparison shows: the main table, and the layers that differ most."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
@@ -10,6 +10,7 @@ from etprof.analysis.generation.findings import HURT_KL
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views import verdict
+from etprof.views.findings import Record, with_figures
 from etprof.views.generation.verdict import answers
 from etprof.views.grids import Column, Grid, sort_key
 from etprof.views.sources import is_lower_bound
@@ -49,6 +50,7 @@ _PYTORCH = {
     "quantized_compiled_speedup": "over float compiled",
     "torch_quantized_macs_pct": "MACs in int8",
 }
+_Cells = dict[str, list[tuple[str, str]]]  # by heading, as a `Grid` has them
 _REMARKS = {ESTIMATE: " (estimate)", DEVICE: " (dump)"}
 
 
@@ -79,6 +81,16 @@ def ruined(comparison: ComparisonTables) -> dict[str, str]:
     }
 
 
+def findings(comparison: ComparisonTables) -> list[Record]:
+    """Every variant's errors and warnings, the errors first."""
+    found = []
+    for name, tables in comparison.succeeded.items():
+        own = comparison.generations.get(name, tables).findings
+        records = with_figures(own[own["severity"] != "info"], tables)
+        found += [record | {"variant": name} for record in records]
+    return sorted(found, key=lambda record: record["severity"] != "error")
+
+
 def main(comparison: ComparisonTables) -> Grid:
     """Ratios that say nothing new are left out."""
     table, headings = comparison.table, dict(_MAIN)
@@ -87,7 +99,7 @@ def main(comparison: ComparisonTables) -> Grid:
         names = [
             name + (_remark(good[name]) if name in good else " (failed)") for name in table.index
         ]
-        return Grid.of_texts({"Variant": names} | _columns(table, _GENERATION))
+        return _grid(names, _columns(table, _GENERATION))
     if len(set(table["fp32_variant"]) - {""}) == 1:
         del headings["speedup_vs_first"]
     else:
@@ -95,21 +107,29 @@ def main(comparison: ComparisonTables) -> Grid:
         del headings["speedup_vs_fp32"], headings["size_vs_fp32"]
         headings["speedup_vs_first"] = f"over {shortened(comparison.baseline, 24)}"
     good = comparison.succeeded
-    times = [time_text(good[name]) if name in good else "failed" for name in table.index]
-    return Grid.of_texts({"Variant": table.index, "ExecuTorch": times} | _columns(table, headings))
+    times = [
+        (time_text(good[name]), sort_key(time_of(good[name]))) if name in good else ("failed", "")
+        for name in table.index
+    ]
+    return _grid(table.index, {"ExecuTorch": times} | _columns(table, headings))
 
 
 def pytorch(comparison: ComparisonTables) -> Grid:
     """PyTorch against itself, for the variants that have more than the eager time."""
     table = comparison.table.reindex(columns=list(_PYTORCH))
     table = table.dropna(how="all", subset=["quantized_eager_ms", "compiled_ms"])
-    return Grid.of_texts({"Variant": table.index} | _columns(table, _PYTORCH))
+    return _grid(table.index, _columns(table, _PYTORCH))
 
 
-def _columns(table: pd.DataFrame, headings: Mapping[str, str]) -> dict[str, list[str]]:
-    """By heading, the texts of each column that has a value."""
+def _grid(variants: Iterable[str], figures: _Cells) -> Grid:
+    columns = [Column("Variant", numeric=False), *(Column(name, numeric=True) for name in figures)]
+    return Grid(columns, list(zip([(name, "") for name in variants], *figures.values())))
+
+
+def _columns(table: pd.DataFrame, headings: Mapping[str, str]) -> _Cells:
+    """Each column that has a value."""
     return {
-        heading: [_cell(key, value) for value in table[key]]
+        heading: [(_cell(key, value), sort_key(value)) for value in table[key]]
         for key, heading in headings.items()
         if key in table and table[key].notna().any()
     }

@@ -1,20 +1,18 @@
 """The ipywidgets explorer of a comparison. Its panels are the report's HTML."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import ipywidgets as widgets
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
 from etprof.views.comparison import charts, content, report
-from etprof.views.explorer.browser import panel, styled
+from etprof.views.explorer.frame import Explorer, Tabs, panel
 from etprof.views.wording import printable
 
 
-def explore(
-    comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]
-) -> widgets.VBox:
+def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]) -> Explorer:
     macros = markup.macros()
 
     def differences(name: str) -> widgets.Widget:
@@ -22,16 +20,17 @@ def explore(
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
     tradeoff = macros.panels(charts.tradeoff(comparison))
-    pages = {
-        "Overview": panel(f"{overview}{tradeoff}"),
-        "Latency": panel(macros.bars(charts.latency(comparison, report.BARS))),
-        "Error": panel(macros.chart(charts.error(comparison))),
+    pages: dict[str, Callable[[], widgets.Widget]] = {
+        "Overview": lambda: panel(f"{overview}{tradeoff}"),
+        "Latency": lambda: panel(macros.bars(charts.latency(comparison, report.BARS))),
+        "Error": lambda: panel(macros.chart(charts.error(comparison))),
     }
     if others := content.others(comparison):
-        pages["Differences"] = _chooser(others, differences)
+        pages["Differences"] = partial(_chooser, others, differences)
     if comparison.succeeded:
-        pages["One variant"] = _chooser(list(comparison.succeeded), explorer_of)
-    return styled(widgets.Tab(list(pages.values()), titles=tuple(pages)))
+        pages["One variant"] = partial(_chooser, list(comparison.succeeded), explorer_of)
+    tabs = Tabs(pages)
+    return Explorer(partial(report.cell, comparison), tabs.bar, tabs.pages)
 
 
 def _chooser(names: Sequence[str], make: Callable[[str], widgets.Widget]) -> widgets.VBox:

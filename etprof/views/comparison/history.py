@@ -20,6 +20,7 @@ _FIGURES = (
     "et_cycles",
     "sqnr_db",
     "pte_bytes",
+    "arena_bytes",
     "peak_rss_bytes",
     "sram_peak_bytes",
 )
@@ -28,9 +29,11 @@ _PANELS = {
     "et_cycles": "Cycles",
     "sqnr_db": "SQNR (dB)",
     "pte_bytes": "Size (KiB)",
+    "arena_bytes": "Arena (KiB)",
     "peak_rss_bytes": "Peak memory (KiB)",
     "sram_peak_bytes": "SRAM (KiB)",
 }
+_NAMED_MOVES = 4  # the latest
 _RINGS = {"worse": "local", "better": "drift"}
 _CAPTION = (
     "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless "
@@ -57,6 +60,8 @@ def _moved(row: pd.Series) -> str:
     for way in ("worse", "better"):
         if row[way]:
             remarks.append(f"{way}: {', '.join(NAMES[figure] for figure in row[way])}")
+    if row["layers"]:
+        remarks.append(f"most at {', '.join(row['layers'])}")
     if row["other_machine"]:
         remarks.append("another machine")
     return "; ".join(remarks)
@@ -72,6 +77,7 @@ def chart(table: pd.DataFrame) -> Panels:
         place=[places[point] for point in points],
         colour=table["series"].map(colours),
         pte_bytes=table["pte_bytes"] / 1024,
+        arena_bytes=table["arena_bytes"] / 1024,
         peak_rss_bytes=table["peak_rss_bytes"] / 1024,
         sram_peak_bytes=table["sram_peak_bytes"] / 1024,
         # The line follows what was judged. An estimate has no such level, and shows its cycles.
@@ -85,7 +91,9 @@ def chart(table: pd.DataFrame) -> Panels:
     unnamed = shapes.Axis("", x.low, x.high)
     charts = [_panel(table, figure, x if figure == figures[-1] else unnamed) for figure in figures]
     legend = {colour: shortened(name, 44) for name, colour in colours.items()}
-    return Panels("History", caption=_CAPTION, legend=legend, charts=charts, stacked=True)
+    moves = [f" {row['label']}: {_moved(row)}." for _, row in table.iterrows() if row["layers"]]
+    caption = _CAPTION + "".join(moves[-_NAMED_MOVES:])
+    return Panels("History", caption=caption, legend=legend, charts=charts, stacked=True)
 
 
 def _panel(table: pd.DataFrame, figure: str, x: shapes.Axis) -> Chart:

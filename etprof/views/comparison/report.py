@@ -3,7 +3,7 @@
 from typing import Any
 
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.views import grids, markup
+from etprof.views import findings, grids, markup
 from etprof.views.comparison import charts, content
 from etprof.views.report import SIGNATURE as SIGNATURE
 from etprof.views.wording import count
@@ -16,6 +16,7 @@ def overview(comparison: ComparisonTables) -> dict[str, Any]:
         "title": comparison.title,
         "build": count(len(comparison.variants), "variant"),
         "ruined": content.ruined(comparison),
+        "findings": content.findings(comparison),
         "main": content.main(comparison),
         "pytorch": content.pytorch(comparison),
         "failures": comparison.failures,
@@ -45,7 +46,7 @@ def page(comparison: ComparisonTables) -> str:
 def _details(comparison: ComparisonTables, name: str) -> dict[str, Any]:
     tables, run = comparison.succeeded[name], comparison.generations.get(name)
     return {
-        "findings": (run or tables).findings.to_dict("records"),
+        "findings": findings.with_figures((run or tables).findings, tables),
         "summary": grids.pairs(run.summary) if run else grids.summary(tables),
         "environment": grids.pairs(tables.environment),
     }

@@ -1,16 +1,19 @@
 """A comparison as plain text, and as Markdown for a pull request."""
 
 import re
+from collections.abc import Iterator
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views.comparison import content
+from etprof.views.findings import Record
 from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, table, wrapped
-from etprof.views.wording import pathless, printable
+from etprof.views.wording import count, pathless, printable
 
 SIGNATURE = "<!-- etprof comparison -->"
 
 _LAYERS = 8
+_FINDINGS = 3
 
 
 def summary(comparison: ComparisonTables) -> str:
@@ -20,6 +23,7 @@ def summary(comparison: ComparisonTables) -> str:
     blocks = [
         [comparison.title],
         [line for text in ruined for line in wrapped(printable(text))],
+        _findings(comparison),
         aligned(content.main(comparison)),
         aligned(content.pytorch(comparison)),
     ]
@@ -28,10 +32,37 @@ def summary(comparison: ComparisonTables) -> str:
     return joined(blocks)
 
 
+def _heading(finding: Record) -> str:
+    return f"{finding['severity']}: {finding['code']}"
+
+
+def _findings(comparison: ComparisonTables) -> Iterator[str]:
+    found = content.findings(comparison)
+    for finding in found[:_FINDINGS]:
+        yield from wrapped(printable(f"{finding['variant']}, {_heading(finding)}"))
+        yield from wrapped(printable(finding["message"]), "  ", "  ")
+    if found:
+        more = f"{count(len(found) - _FINDINGS, 'more finding')}, and " if found[_FINDINGS:] else ""
+        yield f"See comparison[name].findings for {more}each fix."
+
+
+def _markdown_findings(comparison: ComparisonTables) -> list[str]:
+    items = [
+        f"- {_code(each['variant'])}, **{_heading(each)}**. {_escaped(each['message'])} "
+        f"Fix: {_escaped(each['fix'])}"
+        for each in content.findings(comparison)
+    ]
+    blocks = ["\n".join(items[:_FINDINGS])]
+    if rest := items[_FINDINGS:]:
+        blocks += _folded(count(len(rest), "more finding"), "\n".join(rest))
+    return blocks
+
+
 def markdown(comparison: ComparisonTables) -> str:
     blocks = [SIGNATURE, f"### {_code(comparison.title)}"]
     for name, sentence in content.ruined(comparison).items():
         blocks.append(f"{_code(name)}: **{_escaped(sentence)}**")
+    blocks += _markdown_findings(comparison)
     blocks.append(_table(content.main(comparison)))
     blocks += [f"{_code(name)}: {_code(cause)}" for name, cause in comparison.failures.items()]
     blocks += [_table(content.pytorch(comparison)), _escaped(content.sources(comparison))]

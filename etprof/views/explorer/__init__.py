@@ -3,47 +3,52 @@
 Its panels are the report's HTML, which is quick to draw and follows the theme.
 """
 
+import uuid
+from functools import partial
+
 import ipywidgets as widgets
 
 from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, sources
 from etprof.views.charts import blocks, timing
 from etprof.views.explorer import detail
-from etprof.views.explorer.browser import (
-    Browser,
-    error_measure,
-    latency_measure,
-    panel,
-    set_visible,
-    styled,
-)
+from etprof.views.explorer.browser import Browser, error_measure, latency_measure
+from etprof.views.explorer.frame import Explorer, Tabs, panel, set_visible, strip
+from etprof.views.graph import levels
 
 
-def explore(tables: Tables, tensors: detail.Tensors) -> widgets.VBox:
+def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
     table, macros = rows.of(tables), markup.macros()
-    picked = panel("", "etprof-detail")
+    side = detail.Side(tables, table, tensors)
 
-    def pick(row: rows.Row) -> None:
-        picked.value = detail.render(tables, row, tensors)
+    def overview() -> widgets.Widget:
+        return panel(markup.render("overview.html", **report.overview(tables, table)))
 
-    error = blocks.error(tables, table)
-    pages = {
-        "Overview": [panel(markup.render("overview.html", **report.overview(tables, table)))],
-        "Latency": [Browser(tables, table, latency_measure(tables, table), pick).box],
-        "Error": [panel(macros.chart(error))],
-        "Timeline": [panel(macros.chart(timing.timeline(tables)))],
-    }
-    if not error.why:
-        pages["Error"].append(Browser(tables, table, error_measure(table), pick).box)
-    tabs = widgets.Tab([widgets.VBox(page) for page in pages.values()], titles=tuple(pages))
+    def graph() -> widgets.Widget:
+        drawn = levels.for_page(tables, table, f"etprof-{uuid.uuid4().hex}")
+        return panel(markup.render("graph.html", graph=drawn))
+
+    def latency() -> widgets.Widget:
+        return Browser(tables, table, latency_measure(tables, table), side.show).box
+
+    def error() -> widgets.Widget:
+        chart = blocks.error(tables, table)
+        parts = [panel(macros.chart(chart))]
+        if not chart.why:
+            parts.insert(0, Browser(tables, table, error_measure(table), side.show).box)
+        return widgets.VBox(parts)
+
+    def timeline() -> widgets.Widget:
+        return panel(macros.chart(timing.timeline(tables)))
+
     caption = f"{sources.per_layer_source(tables)} {sources.resolution(tables)}"
     source = panel(macros.caption(caption))
 
-    def turn(_: object = None) -> None:
-        page = tabs.titles[tabs.selected_index or 0]
-        set_visible(picked, page in ("Latency", "Error"))
-        set_visible(source, page != "Overview")  # the overview states it itself
+    def on_open(title: str) -> None:
+        side.close()
+        set_visible(source, title != "Overview")  # the overview states it itself
 
-    tabs.observe(turn, "selected_index")
-    turn()
-    return styled(tabs, source, picked)
+    pages = {page.__name__.title(): page for page in (overview, graph, latency, error, timeline)}
+    tabs = Tabs(pages, on_open)
+    body = strip("beside", tabs.pages, side.box)
+    return Explorer(partial(report.cell, tables), tabs.bar, body, source, side.picker)

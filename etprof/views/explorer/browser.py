@@ -9,9 +9,10 @@ import ipywidgets as widgets
 from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
-from etprof.views import markup, rows
+from etprof.views import findings, markup, rows
 from etprof.views.charts import accuracy, timing
 from etprof.views.charts.shapes import Bar
+from etprof.views.explorer.frame import button, panel, set_visible, strip
 from etprof.views.rows import Row
 from etprof.views.wording import pathless, printable
 
@@ -21,6 +22,7 @@ _GROUPINGS = {"Layer": "layer", "Module": "module", "Operator": "op", "Category"
 _ORDERS: dict[str, Callable[[Sequence[Row]], list[Row]]] = {
     "ExecuTorch time": partial(rows.ranked, key="time"),
     "PyTorch time": partial(rows.ranked, key="torch_ms"),
+    "Lowest GMAC/s": partial(rows.ranked, key="gmacs_per_s", descending=False),
     "Lowest local SQNR": partial(rows.ranked, key="local_sqnr_db", descending=False),
     "Largest SQNR drop": partial(rows.ranked, key="sqnr_drop_db"),
     "Lowest SQNR": partial(rows.ranked, key="sqnr_db", descending=False),
@@ -60,24 +62,6 @@ def error_measure(table: Sequence[Row]) -> Measure:
     )
 
 
-def panel(html: str, *classes: str) -> widgets.HTML:
-    widget = widgets.HTML(html)
-    for name in ("etprof", "mathjax_ignore", *classes):
-        widget.add_class(name)
-    return widget
-
-
-def set_visible(widget: widgets.Widget, visible: bool) -> None:
-    widget.layout.display = None if visible else "none"
-
-
-def styled(*parts: widgets.Widget) -> widgets.VBox:
-    """The outermost box of an explorer, which carries the style sheets."""
-    style = "".join(map(markup.asset, ("parts.css", "charts.css", "explorer.css")))
-    sheet = widgets.HTML(f"<style>{style}</style>", layout={"display": "none"})
-    return widgets.VBox([sheet, *parts]).add_class("etprof-explorer")
-
-
 class Browser:
     """Names go only on buttons and in escaped HTML, since labels are typeset as TeX."""
 
@@ -89,6 +73,8 @@ class Browser:
         self._measure, self._pick = measure, pick
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
         self._trail: list[Row] = []  # the groups drilled into
+        self._left_at: list[int] = []  # the page that each of those was on
+        self._severities = findings.severities(tables)
         self._shown: list[Row] = []
         self._picked: Row | None = None
         self._page = 0
@@ -108,16 +94,16 @@ class Browser:
             control.observe(lambda _: self._go([]), "value")
         for control in (self._order, self._search):
             control.observe(lambda _: self._go(self._trail), "value")
-        self._back = _button("← Back", lambda: self._go(self._trail[:-1]))
-        self._previous = _button("Previous", lambda: self._go(self._trail, self._page - 1))
-        self._next = _button("Next", lambda: self._go(self._trail, self._page + 1))
+        self._back = button("← Back", self._go_back)
+        self._previous = button("Previous", lambda: self._go(self._trail, self._page - 1))
+        self._next = button("Next", lambda: self._go(self._trail, self._page + 1))
         self._status = panel("", "etprof-status")
         self._lines = [
-            _strip("row", _button("", partial(self._clicked, place)), panel(""))
+            strip("row", button("", partial(self._clicked, place)), panel(""))
             for place in range(min(PAGE, len(self._table)))
         ]
-        controls = _strip("controls", self._by, self._depth, self._order, self._search, self._fold)
-        footer = _strip("controls", self._back, self._status, self._previous, self._next)
+        controls = strip("controls", self._by, self._depth, self._order, self._search, self._fold)
+        footer = strip("controls", self._back, self._status, self._previous, self._next)
         legend = panel(markup.macros().legend(measure.legend))
         self.box = widgets.VBox([controls, legend, *self._lines, footer])
         self.box.add_class(f"etprof-{measure.name}")
@@ -131,12 +117,25 @@ class Browser:
             return
         row = self._shown[place]
         if row.members:
-            whole = rows.grouped(self._all(), self._by.value, rows.depth_of(row.module))
-            self._go([*self._trail, next(group for group in whole if group.name == row.name)])
+            self._left_at[len(self._trail) :] = [self._page]
+            self._go([*self._trail, self._unsearched(row)])
         else:
             self._picked = row
             self._go(self._trail, self._page)
             self._pick(row)
+
+    def _unsearched(self, group: Row) -> Row:
+        """The group with all its members, of which a search may have hidden some."""
+        by = self._by.value
+        depth = rows.depth_of(group.module) if self._trail else self._depth.value
+        for whole in rows.grouped(self._all(), by, depth):
+            if any(member is group.members[0] for member in whole.members):
+                return whole
+        return group
+
+    def _go_back(self) -> None:
+        if self._trail:
+            self._go(self._trail[:-1], self._left_at[len(self._trail) - 1])
 
     def _matches(self, row: Row) -> bool:
         text = f"{row.name} {row.alias} {row.op} {self._fused.get(row.layer, '')}".lower()
@@ -168,13 +167,15 @@ class Browser:
         self._status.value = markup.macros().caption(self._status_text(len(listed)))
 
     def _fill(self, line: widgets.HBox, row: Row, longest: float) -> None:
-        button, bars = line.children
+        name_button, bars = line.children
         name = printable(pathless(row.name))
-        with button.hold_sync():
-            button.description = f"{name}  ({len(row.members)}) ▸" if row.members else name
-            button.tooltip = name
-            button.button_style = "primary" if row is self._picked else ""
-        bars.value = markup.macros().lanes(self._measure.bars(row), longest)
+        with name_button.hold_sync():
+            name_button.description = f"{name}  ({len(row.members)}) ▸" if row.members else name
+            name_button.tooltip = name
+            name_button.button_style = "primary" if row is self._picked else ""
+        severity = findings.gravest(self._severities, row.members or [row])
+        macros = markup.macros()
+        bars.value = macros.lanes(self._measure.bars(row), longest) + macros.mark(severity)
 
     def _status_text(self, listed: int) -> str:
         where = f" in {self._trail[-1].name}" if self._trail else ""
@@ -187,13 +188,3 @@ class Browser:
             advice = f"Click a group to open it. {self._measure.remark}"
         first = self._page * PAGE
         return f"{first + 1}–{first + len(self._shown)} of {listed}{where}. {advice}"
-
-
-def _strip(kind: str, *parts: widgets.Widget) -> widgets.HBox:
-    return widgets.HBox(parts).add_class(f"etprof-{kind}")
-
-
-def _button(text: str, action: Callable[[], None]) -> widgets.Button:
-    button = widgets.Button(description=text)
-    button.on_click(lambda _: action())
-    return button

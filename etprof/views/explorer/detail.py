@@ -1,16 +1,19 @@
 """Everything that is known of one layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import ipywidgets as widgets
 import numpy as np
 
 from etprof.analysis.layers import UNACCOUNTED
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
-from etprof.views import grids, markup
+from etprof.views import findings, grids, markup
 from etprof.views.charts import tensors as tensor_charts
 from etprof.views.charts import timing
 from etprof.views.charts.shapes import Chart
+from etprof.views.explorer import frame
 from etprof.views.rows import Row
 
 Tensors = Callable[[str], tuple[np.ndarray, np.ndarray]]
@@ -25,9 +28,40 @@ _KINDS = {
 }
 
 
+_INTO_VIEW = """
+this.closest(".etprof-detail").scrollTop = 0;
+this.closest(".etprof-side").scrollIntoView({ block: "nearest" });
+"""
+
+
+class Side:
+    """The picked layer's detail, beside the page. explorer.js types into `picker`."""
+
+    def __init__(self, tables: Tables, table: Sequence[Row], tensors: Tensors) -> None:
+        self._tables, self._table, self._tensors = tables, table, tensors
+        self._detail = frame.panel("", "etprof-detail")
+        self.box = widgets.VBox([frame.button("Close", self.close), self._detail])
+        self.box.add_class("etprof-side")
+        self.picker = widgets.Text(layout={"display": "none"}).add_class("etprof-picker")
+        self.picker.observe(self._pick, "value")
+
+    def show(self, row: Row) -> None:
+        frame.set_visible(self.box, True)
+        self._detail.value = render(self._tables, row, self._tensors) + frame.script(_INTO_VIEW)
+
+    def close(self) -> None:
+        frame.set_visible(self.box, False)
+        self._detail.value = ""
+
+    def _pick(self, change: Any) -> None:
+        if change.new:
+            self.show(self._table[int(change.new)])
+            self.picker.value = ""  # so that the same layer can be picked again
+
+
 def render(tables: Tables, row: Row, tensors: Tensors) -> str:
     names = grids.layer_headings(tables)
-    kernels, ops, findings = tables.kernels, tables.torch_ops, tables.findings
+    kernels, ops = tables.kernels, tables.torch_ops
     if row.layer:
         own = tables.layers[tables.layers["layer"] == row.layer]
         facts = own.drop(columns=["layer", "kind"]).iloc[0].to_dict()
@@ -45,7 +79,7 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
         "detail.html",
         name=row.name,
         remark=remark,
-        findings=findings[findings["layer"] == row.layer].to_dict("records") if row.layer else [],
+        findings=findings.by_layer(tables).get(row.layer, []),
         facts=[dict(pairs[:half]), dict(pairs[half:])],
         kernels=grids.grid(kernels, names, hide=("layer", *grids.KERNEL_PLACES)),
         operators=grids.grid(ops, names, hide=("layer", "module", "start_ms")),

@@ -6,7 +6,7 @@ from markupsafe import Markup, escape
 
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.tables import Tables
-from etprof.views import grids, markup, rows, sources
+from etprof.views import findings, grids, markup, rows, sources
 from etprof.views import verdict as of_profile
 from etprof.views.charts import blocks, footprint, timing
 from etprof.views.generation import charts, verdict
@@ -26,10 +26,16 @@ def overview(run: GenerationTables) -> dict[str, Any]:
         "build": of_profile.build(run.decode),
         "sentences": verdict.sentences(run),
         "figures": verdict.headline(run),
-        "findings": run.findings.to_dict("records"),
+        "findings": _findings(run),
         "source": run.timing_source,
         "notes": run.notes,
     }
+
+
+def _findings(run: GenerationTables) -> list[findings.Record]:
+    """Each shows its layer's figures in the phase that it speaks of."""
+    by_phase = {name: findings.with_figures(run.findings, run.phases[name]) for name in run.phases}
+    return [by_phase[phase or "decode"][n] for n, phase in enumerate(run.findings["phase"])]
 
 
 def answers(run: GenerationTables) -> list[dict[str, Any]]:

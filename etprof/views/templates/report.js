@@ -1,21 +1,30 @@
-// The page is complete without this script, which adds sorting and filtering to each table that has an id.
+// The page is complete without this script. It adds sorting and filtering to each table that has an
+// id, and shows a layer that is picked in the graph beside it.
 "use strict";
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
 
 function sortable(table) {
   const body = table.tBodies[0];
   const original = [...body.rows];
   const headings = [...table.tHead.rows[0].cells];
   headings.forEach((heading, column) => {
-    const button = document.createElement("button");
-    button.append(...heading.childNodes);
+    // Not a <button>, which would print on the first page alone.
+    const button = element("span", { role: "button", tabIndex: 0 }, ...heading.childNodes);
     heading.append(button);
     const numeric = heading.classList.contains("n");
     const cycle = numeric ? ["descending", "ascending", null] : ["ascending", "descending", null];
+    button.addEventListener("keydown", (event) => event.key === "Enter" && button.click());
     button.addEventListener("click", () => {
       const order = cycle[(cycle.indexOf(heading.getAttribute("aria-sort")) + 1) % cycle.length];
       headings.forEach((other) => other.removeAttribute("aria-sort"));
       if (order) heading.setAttribute("aria-sort", order);
       body.append(...(order ? sorted(original, column, numeric, order === "ascending" ? 1 : -1) : original));
+      table.parentElement.scrollTop = 0;
     });
   });
 }
@@ -32,23 +41,64 @@ function sorted(rows, column, numeric, sign) {
 function filterable(table) {
   const rows = [...table.tBodies[0].rows];
   const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join("\n").toLowerCase());
-  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter rows" });
+  const input = element("input", { type: "search", placeholder: "Filter rows", ariaLabel: "Filter rows" });
   input.id = `${table.id}-filter`;
-  input.setAttribute("aria-label", "Filter rows");
-  const count = document.createElement("small");
+  const count = element("small");
+  const bar = element("div", { className: "filter" }, input, count);
   const update = () => {
     const words = input.value.toLowerCase().split(/\s+/);
     rows.forEach((row, index) => (row.hidden = !words.every((word) => texts[index].includes(word))));
-    count.textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows. Click a heading to sort.`;
+    const shown = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
+    count.textContent = input.value ? `${shown}, filtered by "${input.value}".` : `${shown}. Click a heading to sort.`;
+    bar.classList.toggle("applied", input.value !== "");
   };
   input.addEventListener("input", update);
-  const bar = Object.assign(document.createElement("div"), { className: "filter" });
-  bar.append(input, count);
+  // On Back, the browser fills the box in again, late and with no event.
+  window.addEventListener("pageshow", () => setTimeout(update));
+  // A link to a row must find it.
+  document.addEventListener("click", (event) => {
+    const row = rowOf(event.target.closest("[data-layer]"));
+    if (event.defaultPrevented || !row?.hidden || !table.contains(row)) return;
+    input.value = "";
+    update();
+  });
   table.parentElement.before(bar);
   update();
 }
 
+function rowOf(link) {
+  return link && document.getElementById(`layer-${link.dataset.layer}`);
+}
+
+// The detail is made of the layer's row and its findings, which the page holds already.
+function showPicked(box) {
+  const row = rowOf(box);
+  const headings = [...row.closest("table").tHead.rows[0].cells];
+  const figures = element("table", { className: "pairs" });
+  for (const cell of [...row.cells].slice(1)) {
+    if (cell.textContent === "–") continue;
+    const name = element("th", {}, headings[cell.cellIndex].textContent);
+    figures.append(element("tr", {}, name, element("td", {}, cell.textContent)));
+  }
+  const findings = [...row.querySelectorAll(".mark")].map((mark) => document.querySelector(mark.hash).cloneNode(true));
+  findings.forEach((finding) => finding.removeAttribute("id"));
+  const aside = document.getElementById("picked");
+  aside.replaceChildren(element("h3", {}, row.cells[0].textContent), ...findings, figures);
+  aside.hidden = false;
+  aside.scrollTop = 0;
+  aside.scrollIntoView({ block: "nearest" });
+  document.querySelector(".box.picked")?.classList.remove("picked");
+  box.classList.add("picked");
+}
+
+document.querySelector(".graph")?.addEventListener("click", (event) => {
+  const box = event.target.closest("a.box");
+  if (!box) return;
+  event.preventDefault();
+  showPicked(box);
+});
+
 for (const table of document.querySelectorAll("table.grid[id]")) {
   sortable(table);
-  filterable(table);
+  if (!table.closest(".variants")) filterable(table);
 }

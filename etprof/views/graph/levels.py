@@ -1,0 +1,188 @@
+"""One level of the graph, ready to draw: its boxes, arrows and partitions, each with its place."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etprof.analysis.layers import total
+from etprof.analysis.tables import Tables
+from etprof.errors import EtprofError, stage
+from etprof.views import findings
+from etprof.views.graph import boxes, layout, parts
+from etprof.views.graph.boxes import Box
+from etprof.views.graph.flow import INPUT, OUTSIDE, Flow
+from etprof.views.graph.layout import Arrow, Rectangle
+from etprof.views.graph.parts import Part
+from etprof.views.rows import Row
+from etprof.views.wording import shortened, show
+
+NO_LAYERS = "There is no graph, since no layer is known. That takes the program's ETRecord."
+
+BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
+_LEAST_WIDTH = 190
+# What a character of the widest common font takes, in a label and in small text.
+_LABEL_PIXELS, _TEXT_PIXELS = 8.2, 6.6
+_MOST_PORTS = 3  # on each side of a level
+_MOST_ARROWS = 4  # from one port
+
+Edges = dict[tuple[int, int], bool]  # whether each crosses a partition's edge
+
+
+@dataclass(frozen=True)
+class Level:
+    part: Part
+    width: float
+    height: float
+    boxes: list[tuple[Box, Rectangle]]
+    ports: list[tuple[str, Rectangle]]  # stand for what is outside the level
+    arrows: list[tuple[Arrow, bool]]  # and whether it crosses a partition's edge
+    frames: list[tuple[str, Rectangle]]  # a partition's title, around the boxes wholly in it
+
+
+class Graph:
+    def __init__(self, tables: Tables, table: Sequence[Row]) -> None:
+        self.whole = parts.nest(tables, table)
+        self._flow = Flow(tables, table)
+        self._painter = boxes.Painter(tables, table, self._flow)
+        self.caption = _caption(table, self._flow)
+
+    def find(self, module: str) -> Part:
+        """The outermost level of a module. For "", that is the whole model."""
+        groups = list(self.whole.groups()) if self.whole else []
+        for group in groups:
+            if module in (group.module, group.name):
+                return group
+        names = list(dict.fromkeys(group.module for group in groups))
+        cause = f"there is no module {module!r} of several layers"
+        raise EtprofError("Drawing the graph", cause, f"one such as {names[:8]}")
+
+    def level(self, part: Part) -> Level:
+        painted = self._painter.boxes(part)
+        edges, ports = self._edges(part)
+        frames = self._frames(part)
+        width = max(map(_width, painted))
+        sizes = [(width, _height(box)) for box in painted]
+        sizes += [(round(_TEXT_PIXELS * len(port)) + 20, _PORT_HEIGHT) for port in ports]
+        with stage("Laying out the graph", "pip install --upgrade pygraphviz"):
+            placed = layout.arrange(tuple(sizes), tuple(edges), tuple(frames.values()))
+        return Level(
+            part,
+            placed.width,
+            placed.height,
+            list(zip(painted, placed.boxes)),
+            list(zip(ports, placed.boxes[len(painted) :])),
+            list(zip(placed.arrows, edges.values())),
+            list(zip(frames, placed.frames)),
+        )
+
+    def _frames(self, level: Part) -> dict[str, tuple[int, ...]]:
+        members = defaultdict(list)
+        for place, part in enumerate(level.parts):
+            partitions = self._flow.partitions_of(part.layers)
+            if len(partitions) == 1 and OUTSIDE not in partitions:
+                members[self._flow.titles[partitions.pop()]].append(place)
+        return {title: tuple(places) for title, places in members.items()}
+
+    def _edges(self, level: Part) -> tuple[Edges, list[str]]:
+        """The edges, and the names of the ports, whose places follow those of the parts."""
+        flow = self._flow
+        places = {row.layer: n for n, part in enumerate(level.parts) for row in part.layers}
+        edges: Edges = defaultdict(bool)
+        # By a layer outside: the places that it is joined to, and whether that crosses.
+        arriving: dict[str, dict[int, bool]] = defaultdict(dict)
+        leaving: dict[str, dict[int, bool]] = defaultdict(dict)
+        for layer, place in places.items():
+            for source in flow.sources[layer]:
+                if source not in places:
+                    arriving[source][place] = flow.crosses(source, layer)
+                elif places[source] != place:
+                    edges[places[source], place] |= flow.crosses(source, layer)
+            for reader in flow.readers[layer]:
+                if reader not in places:
+                    leaving[reader][place] = flow.crosses(layer, reader)
+
+        ports = []
+        for word, outside in (("from", arriving), ("to", leaving)):
+            for name, joined in _ports(word, outside):
+                port = len(level.parts) + len(ports)
+                ports.append(name)
+                for place, crosses in joined.items():
+                    edges[(port, place) if word == "from" else (place, port)] = crosses
+        return edges, ports
+
+
+def _ports(word: str, outside: dict[str, dict[int, bool]]) -> list[tuple[str, dict[int, bool]]]:
+    """Many layers share one port. One that every block reads, as a mask is, gets one arrow."""
+    named = {
+        INPUT if layer == INPUT else f"{word} {shortened(layer, 44)}": joined
+        for layer, joined in outside.items()
+    }
+    if len(outside) > _MOST_PORTS or len(named) < len(outside):
+        joined = {place: crosses for each in outside.values() for place, crosses in each.items()}
+        named = {f"{word} {len(outside)} layers": joined}
+    ports = []
+    for name, joined in named.items():
+        if len(joined) > _MOST_ARROWS:
+            first = min(joined)
+            ports.append((f"{name}, for {len(joined)} boxes", {first: joined[first]}))
+        else:
+            ports.append((name, joined))
+    return ports
+
+
+def _width(box: Box) -> int:
+    longest_text = max(map(len, [*box.texts.values(), box.above, box.below]))
+    needed = max(_LABEL_PIXELS * len(box.label) + 44, _TEXT_PIXELS * longest_text + 12)
+    return max(10 * round(needed / 10), _LEAST_WIDTH)
+
+
+def _height(box: Box) -> int:
+    strips = [text for text in (box.above, box.below) if text]
+    return BOX_HEIGHT + STRIP_HEIGHT * len(strips)
+
+
+def _caption(table: Sequence[Row], flow: Flow) -> str:
+    text = (
+        "A frame is a partition, and a dashed arrow enters or leaves one. A grey strip is a "
+        "conversion that the lowering added. A ! marks a finding."
+    )
+    drawn = {
+        row.layer for side in (flow.before, flow.after) for own in side.values() for row in own
+    }
+    rest = total(row.time for row in table if row.kind != "layer" and row.layer not in drawn)
+    whole = total(row.time for row in table)
+    if rest > 0.01 * whole:
+        text += f" {show('pct', 100 * rest / whole)} of the run is no layer's, and so in no box."
+    return text
+
+
+def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
+    """What templates/graph.html needs. `key` tells this graph's controls from another's."""
+    graph = Graph(tables, table)
+    if graph.whole is None:
+        return {"why": NO_LAYERS}
+    groups = list(graph.whole.groups())
+    try:
+        levels = [graph.level(group) for group in groups]
+    except EtprofError as error:
+        return {"why": str(error)}
+    trails = {graph.whole: [(graph.whole, tables.title)]}
+    for group in groups:
+        for part in group.parts:
+            trails[part] = [*trails[group], (part, boxes.label(part, group))]
+    return {
+        "why": "",
+        "key": key,
+        "levels": levels,
+        "ids": {group: f"{key}-{number}" for number, group in enumerate(groups)},
+        "trails": trails,
+        "numbers": findings.row_numbers(tables),
+        "colourings": boxes.COLOURINGS,
+        "first": default_colouring(tables),
+        "caption": graph.caption,
+    }
+
+
+def default_colouring(tables: Tables) -> str:
+    return "time" if tables.traced else "backend"
