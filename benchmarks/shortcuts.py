@@ -14,14 +14,16 @@ import torchvision
 import transformers
 
 import etprof
-from etprof.capture.backends.xnnpack import shortcuts
+from etprof.capture import shortcuts
+from etprof.capture.backends.xnnpack import shortcuts as xnnpack_shortcuts
 
-SHORTCUTS = [
-    "skip_second_decomposition",
-    "skip_idle_passes",
-    "skip_idle_retraces",
-    "drop_training_patterns",
-]
+SHORTCUTS = {  # each with its module
+    "list_operators_once": shortcuts,
+    "skip_second_decomposition": xnnpack_shortcuts,
+    "skip_idle_passes": xnnpack_shortcuts,
+    "skip_idle_retraces": xnnpack_shortcuts,
+    "drop_training_patterns": xnnpack_shortcuts,
+}
 
 
 def resnet():
@@ -42,7 +44,7 @@ def cpu_seconds():
 
 def profile_without(shortcut, make):
     if shortcut:
-        setattr(shortcuts, shortcut, lambda *arguments: nullcontext())
+        setattr(SHORTCUTS[shortcut], shortcut, lambda *arguments: nullcontext())
     model, x, recipe = make()
     start = cpu_seconds()
     etprof.profile(model, x, recipe=recipe)

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.nn import Module
 
-from etprof.capture import graph, recipes
+from etprof.capture import graph, recipes, shortcuts
 from etprof.capture.backends.backend import Simulator
 from etprof.capture.recipes import Blueprint
 from etprof.errors import EtprofError, stage
@@ -53,7 +53,7 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     advice = _ADVICE
     if blueprint.subject.has_torchao_weights:
         advice = _TORCHAO_ADVICE
-    with stage("Lowering", advice):
+    with stage("Lowering", advice), shortcuts.list_operators_once():
         if any(map(_is_quantized, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():

@@ -24,7 +24,7 @@ OFFLINE = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.expose_app_in_browser=True",
 ]
-PATIENCE_MS = 120_000
+PATIENCE_MS = 90_000
 
 
 @contextmanager
@@ -35,6 +35,7 @@ def jupyterlab(folder):
     environment = (
         os.environ | {name: str(folder / name) for name in private} | {"JUPYTER_TOKEN": token}
     )
+    environment.pop("TQDM_DISABLE", None)
     with (folder / "lab.log").open("w") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *OFFLINE], cwd=folder, env=environment, stderr=log

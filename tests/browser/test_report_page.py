@@ -140,7 +140,7 @@ def test_a_layer_picked_in_the_graph_shows_its_finding_and_figures_in_view(visit
 def test_one_click_leads_from_a_finding_to_its_layer_and_one_back(visit, scripts):
     page = visit(handmade.outlier(), java_script_enabled=scripts)
     if scripts:
-        page.fill("#layer-table-filter", "head")
+        page.fill("#layer-table-filter", "layer_norm")
     page.locator("#finding-0").get_by_role("link", name="block.0.conv").click()
     row = page.locator("tr:target")
     assert "block.0.conv:conv2d#0" in row.inner_text() and in_view(row)
@@ -165,11 +165,11 @@ def test_names_and_headings_stay_in_sight_and_sorting_shows_the_top_rows(visit):
 
 def test_the_filter_and_the_rows_agree_after_back(visit):
     page = visit(handmade.chain())
-    page.fill("#layer-table-filter", "head")
+    page.fill("#layer-table-filter", "layer_norm")
     page.goto("about:blank")
     page.go_back()
     page.wait_for_timeout(300)
-    is_filtered = page.input_value("#layer-table-filter") == "head"
+    is_filtered = page.input_value("#layer-table-filter") == "layer_norm"
     assert len(listed(page)) == (1 if is_filtered else 8)
 
 

@@ -15,7 +15,7 @@ from etprof.views.charts.shapes import Chart, Dot, Line, named_axis
 from etprof.views.rows import Row
 from etprof.views.wording import known, shortened, show
 
-_CROWD = 250  # layers, of which a dot each is a cloud
+CROWD = 250  # layers, of which a dot each is a cloud
 _KIND_COLOURS = ("local", "delegate", "torch", "portable", "memory", "peak", "limit")
 _OUTSIDE = "#8c6d31"
 
@@ -24,7 +24,7 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     """By block if `fold`, else by layer. None folds where there are too many layers to read."""
     measured = [row for row in table if row.has_error]
     if fold is None:
-        fold = len(measured) > _CROWD
+        fold = len(measured) > CROWD
     if not (fold and any(tables.blocks.holding(row.module) for row in measured)):
         return accuracy.error(tables, table)
 

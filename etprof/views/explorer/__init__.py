@@ -48,7 +48,15 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
         side.close()
         set_visible(source, title != "Overview")  # the overview states it itself
 
-    pages = {page.__name__.title(): page for page in (overview, graph, latency, error, timeline)}
+    pages = {
+        "Overview": overview,
+        "Graph": graph,
+        "Latency": latency,
+        "Error": error,
+        "Timeline": timeline,
+    }
     tabs = Tabs(pages, on_open)
+    for title in pages:  # now, so that no click has to wait
+        tabs.make(title)
     body = strip("beside", tabs.pages, side.box)
     return Explorer(partial(report.cell, tables), tabs.bar, body, source, side.picker)

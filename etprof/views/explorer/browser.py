@@ -10,7 +10,7 @@ from etprof.analysis.blocks import MANY_BLOCKS
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
 from etprof.views import findings, markup, rows
-from etprof.views.charts import accuracy, timing
+from etprof.views.charts import accuracy, blocks, timing
 from etprof.views.charts.shapes import Bar
 from etprof.views.explorer.frame import button, panel, set_visible, strip
 from etprof.views.rows import Row
@@ -41,6 +41,7 @@ class Measure:
     bars: Callable[[Row], list[Bar]]
     keeps: Callable[[Row], bool] = lambda row: True
     remark: str = ""  # on how a group's bars are made
+    folds_from: int = 0  # the fewest rows at which blocks start folded
 
 
 def latency_measure(tables: Tables, table: Sequence[Row]) -> Measure:
@@ -59,6 +60,7 @@ def error_measure(table: Sequence[Row]) -> Measure:
         partial(accuracy.error_bars, ceiling=ceiling),
         lambda row: row.has_error,
         "A group shows the worst of its layers.",
+        blocks.CROWD,  # with fewer, the top row is the culprit itself
     )
 
 
@@ -88,7 +90,8 @@ class Browser:
         self._fold = widgets.Checkbox(
             description="Fold blocks", indent=False, layout={"width": "auto"}
         )
-        self._fold.value = tables.blocks.most_repeats >= MANY_BLOCKS
+        has_many_blocks = tables.blocks.most_repeats >= MANY_BLOCKS
+        self._fold.value = has_many_blocks and len(self._table) >= measure.folds_from
         set_visible(self._fold, tables.blocks.most_repeats > 0)
         for control in (self._by, self._depth, self._fold):
             control.observe(lambda _: self._go([]), "value")

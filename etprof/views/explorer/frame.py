@@ -40,7 +40,7 @@ def script(code: str) -> str:
 class Tabs:
     """Buttons, since `ipywidgets.Tab` freezes when JupyterLab restores it out of sight.
 
-    A page is made when it is first opened.
+    A page is made when it is first opened, unless `make` was called for it.
     """
 
     def __init__(
@@ -55,10 +55,14 @@ class Tabs:
         self.pages = widgets.VBox().add_class("etprof-pages")
         self.open(next(iter(pages)))
 
-    def open(self, title: str) -> None:
+    def make(self, title: str) -> None:
         if title not in self._made:
             self._made[title] = self._makers[title]()
+            set_visible(self._made[title], False)
             self.pages.children = tuple(self._made.values())
+
+    def open(self, title: str) -> None:
+        self.make(title)
         for name, page in self._made.items():
             set_visible(page, name == title)
         for name, each in self._buttons.items():

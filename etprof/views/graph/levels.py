@@ -23,10 +23,12 @@ BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
 _LEAST_WIDTH = 190
 # What a character of the widest common font takes, in a label and in small text.
 _LABEL_PIXELS, _TEXT_PIXELS = 8.2, 6.6
+_PORT_NAME = 44
 _MOST_PORTS = 3  # on each side of a level
 _MOST_ARROWS = 4  # from one port
 
 Edges = dict[tuple[int, int], bool]  # whether each crosses a partition's edge
+Joined = dict[int, bool]  # the same, by the place of the box that a port is joined to
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,8 @@ class Graph:
         flow = self._flow
         places = {row.layer: n for n, part in enumerate(level.parts) for row in part.layers}
         edges: Edges = defaultdict(bool)
-        # By a layer outside: the places that it is joined to, and whether that crosses.
-        arriving: dict[str, dict[int, bool]] = defaultdict(dict)
-        leaving: dict[str, dict[int, bool]] = defaultdict(dict)
+        arriving: dict[str, Joined] = defaultdict(dict)  # by a layer outside
+        leaving: dict[str, Joined] = defaultdict(dict)
         for layer, place in places.items():
             for source in flow.sources[layer]:
                 if source not in places:
@@ -104,7 +105,7 @@ class Graph:
 
         ports = []
         for word, outside in (("from", arriving), ("to", leaving)):
-            for name, joined in _ports(word, outside):
+            for name, joined in _ports(word, outside, level):
                 port = len(level.parts) + len(ports)
                 ports.append(name)
                 for place, crosses in joined.items():
@@ -112,10 +113,10 @@ class Graph:
         return edges, ports
 
 
-def _ports(word: str, outside: dict[str, dict[int, bool]]) -> list[tuple[str, dict[int, bool]]]:
+def _ports(word: str, outside: dict[str, Joined], level: Part) -> list[tuple[str, Joined]]:
     """Many layers share one port. One that every block reads, as a mask is, gets one arrow."""
     named = {
-        INPUT if layer == INPUT else f"{word} {shortened(layer, 44)}": joined
+        INPUT if layer == INPUT else f"{word} {_from_nearby(layer, level)}": joined
         for layer, joined in outside.items()
     }
     if len(outside) > _MOST_PORTS or len(named) < len(outside):
@@ -129,6 +130,14 @@ def _ports(word: str, outside: dict[str, dict[int, bool]]) -> list[tuple[str, di
         else:
             ports.append((name, joined))
     return ports
+
+
+def _from_nearby(layer: str, level: Part) -> str:
+    """A long id loses the module that holds both it and the level."""
+    parent = level.module.rpartition(".")[0]
+    if len(layer) > _PORT_NAME:
+        layer = layer.removeprefix(f"{parent}.")
+    return shortened(layer, _PORT_NAME)
 
 
 def _width(box: Box) -> int:
