@@ -321,7 +321,8 @@ def interruptions(trace: Trace | None, attribution: Attribution) -> float:
         for kernel, middle in zip(attribution.kernels, percentiles(durations)[:, 1])
     ]
     whole = median(trace.totals)
-    between_kernels = max(median(np.subtract(trace.totals, np.nansum(durations, axis=0))), 0)
+    gaps = np.subtract(trace.totals, np.nansum(durations, axis=0))
+    between_kernels = max(median(gaps.tolist()), 0)
     lost = whole - total(usual) - between_kernels
     return lost if lost > _INTERRUPTED * whole else 0.0
 

@@ -73,4 +73,4 @@ def why_none(tables: Tables) -> str:
     if not missing:
         return "No rule found a problem in what was measured."
     verb = "were" if len(missing) > 1 else "was"
-    return f"There are no findings, but {listed(missing)} {verb} not measured. The notes say how."
+    return f"There are no findings, but {listed(missing)} {verb} not measured."

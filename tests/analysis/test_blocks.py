@@ -77,8 +77,8 @@ def test_the_error_plot_has_a_point_for_each_block_and_a_line_for_each_kind():
 def test_the_report_and_the_explorer_fold_many_blocks_by_themselves(tmp_path):
     profile = stack()
     assert "with all blocks summed" in profile.to_html(tmp_path / "report.html").read_text()
-    tabs = profile.explore().children[1]
-    controls, _, *lines, _ = tabs.children[tabs.titles.index("Latency")].children[0].children
+    _, _, latency, *_ = profile.explore().children[2].children[0].children
+    controls, _, *lines, _ = latency.children
     *_, search, fold = controls.children
     search.value = "up linear"
     button = lines[0].children[0]

@@ -195,6 +195,8 @@ def test_quantization_at_the_ends_is_reported_and_its_fix_empties_the_cpu(varian
         f"{16 * 20 * 24 + 32 * 18 * 22:,} input and output"
         in finding(plain, "cpu-io-quantization")["message"]
     )
+    advised = finding(plain, "cpu-io-quantization")["recipe"].options
+    assert advised["quantized_io"] and advised.items() <= lean.recipe.options.items()
     assert "cpu-io-quantization" not in codes(lean) and lean.summary["cpu_operators"] == 0
     assert [each.dtype for each in lean.program.methods[0].inputs] == ["int8"]
     assert lean.summary["sqnr_db"] == pytest.approx(plain.summary["sqnr_db"])

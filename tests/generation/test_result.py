@@ -52,11 +52,10 @@ def test_the_plots_show_the_tables(llama_run, gpt2_run):
 
 
 def test_the_explorer_makes_a_phase_when_its_tab_is_opened(llama_run):
-    tabs = llama_run.explore().children[-1]
-    place = tabs.titles.index("Decode")
-    assert not tabs.children[place].children
-    tabs.selected_index = place
-    assert "Latency" in tabs.children[place].children[0].children[1].titles
+    _, tabs, pages = llama_run.explore().children
+    assert len(pages.children) == 1
+    next(tab for tab in tabs.children if tab.description == "Decode").click()
+    assert "Graph" in [tab.description for tab in pages.children[1].children[1].children]
 
 
 def changed(run, prefill=1.0, decode=1.0, kl=0.0):

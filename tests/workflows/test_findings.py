@@ -121,6 +121,7 @@ def test_outlier_range_names_the_block_and_its_fix_restores_the_output():
     found = finding(ruined, "outlier-range")
     assert (found["module"], found["severity"]) == ("2.widen", "error")
     assert ruined.summary["sqnr_db"] < 15
+    assert "The widest is channel 5." in found["message"] and "2.narrow:linear#0" in found["layers"]
     cured = int8(model, x, recipe=pasted(found))
     assert cured.summary["sqnr_db"] > 25 and not {"outlier-range", "left-in-float"} & codes(cured)
     assert "outlier-range" not in codes(int8(*spiked(2, gain=3)))

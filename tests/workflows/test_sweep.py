@@ -83,6 +83,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_loses_no_result_with_a_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     out, log, gate = tmp_path / "out", tmp_path / "log", tmp_path / "gate"

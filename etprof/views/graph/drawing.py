@@ -20,6 +20,7 @@ _PIXELS_PER_INCH = 100
 _LEAST_WIDTH = 620
 _TITLE_PIXELS, _LINE_PIXELS = 34, 15
 _GREY = "#808080"
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False, "usetex": False}
 
 
 def draw(tables: Tables, module: str, by: str | None, ax: Axes | None) -> Figure:
@@ -44,7 +45,8 @@ def draw(tables: Tables, module: str, by: str | None, ax: Axes | None) -> Figure
     ax.set_axis_off()
 
     pen = _Pen(ax, min(ax.bbox.width / width, ax.bbox.height / height) * 72 / ax.figure.dpi)
-    title = shortened(f"Graph of {module}: {subject}" if module else f"Graph: {subject}", 64)
+    title = f"Graph of {module}: {subject}" if module else f"Graph: {subject}"
+    title = shortened(title, int(width / 9))
     pen.write(left + 8, -_TITLE_PIXELS / 2, title, 14, ha="left", weight="bold")
     for number, line in enumerate(lines, 1):
         pen.write(left + 8, level.height + _LINE_PIXELS * number, line, 11, ha="left", c=_GREY)
@@ -59,8 +61,7 @@ class _Pen:
         self.ax, self._points = ax, points
 
     def write(self, x: float, y: float, text: str, pixels: float, **look: Any) -> None:
-        look = {"ha": "center", "va": "center", "parse_math": False, "usetex": False} | look
-        self.ax.text(x, y, printable(text), fontsize=pixels * self._points, **look)
+        self.ax.text(x, y, printable(text), fontsize=pixels * self._points, **_CENTRED | look)
 
     def outline(self, place: layout.Rectangle, fill: str, edge: str = _GREY) -> None:
         corner = place.x, place.y

@@ -68,7 +68,7 @@ def _titles(tables: Tables, table: Sequence[Row]) -> dict[int, str]:
     titles = {}
     for number, (index, backend) in enumerate(sorted(tables.measurement.links.delegates.items())):
         titles[index] = f"{delegates.reader_for(backend).title} {number + 1}"
-        row = by_id.get(tables.attribution.partitions.get(index))
+        row = by_id.get(tables.attribution.partitions.get(index, ""))
         if row and known(row.time):
             titles[index] += f": {row.time_text(tables.unit)}"
     return titles
@@ -79,7 +79,9 @@ def _conversions(
 ) -> tuple[dict[str, list[Row]], dict[str, list[Row]]]:
     """The work that the lowering added before each layer, and after it."""
     near = dict(zip(tables.layers["layer"], tables.layers["near"]))
-    before, after, has_run = defaultdict(list), defaultdict(list), set()
+    before: dict[str, list[Row]] = defaultdict(list)
+    after: dict[str, list[Row]] = defaultdict(list)
+    has_run = set()
     for row in table:
         has_run.add(row.layer)
         if row.kind == "overhead" and (layer := near[row.layer]):

@@ -103,7 +103,7 @@ class Graph:
                 if reader not in places:
                     leaving[reader][place] = flow.crosses(layer, reader)
 
-        ports = []
+        ports: list[str] = []
         for word, outside in (("from", arriving), ("to", leaving)):
             for name, joined in _ports(word, outside, level):
                 port = len(level.parts) + len(ports)
