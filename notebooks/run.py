@@ -30,17 +30,13 @@ def executed(path):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if not is_noise(output)]
-            for output in cell.outputs:
-                if WIDGET in output.get("data", {}):
-                    output.data = {"text/plain": "Run this cell to open the widget."}
     return notebook
 
 
 def is_noise(output):
-    """Progress bars are displayed on the way, whereas the explorer is a cell's result."""
-    return output.get("name") == "stderr" or (
-        output.output_type == "display_data" and WIDGET in output.data
-    )
+    """Logs, the blank that a progress bar leaves, and a widget. An explorer's summary stays."""
+    data = output.get("data", {})
+    return output.get("name") == "stderr" or WIDGET in data or data == {"text/plain": ""}
 
 
 if __name__ == "__main__":

@@ -31,8 +31,10 @@ def try_formats(contest: Contest, patience_s: float) -> None:
     if linear_pct >= _LEAST_PCT:
         _try_quantized(contest, "dynamic int8", replace(plain, base="int8-dynamic"), patience_s)
     is_whole = _try_quantized(contest, "static int8", replace(plain, base="int8"), patience_s)
-    has_convolutions = sum(call.macs for call in found if call.op.startswith("conv")) > 0
-    if not is_whole and has_convolutions and _LEAST_PCT <= linear_pct <= 100 - _LEAST_PCT:
+    convolutions = [call for call in found if call.op.startswith("conv") and call.macs > 0]
+    convolution_pct = 100 * sum(call.macs for call in convolutions) / (whole or 1)
+    # Over dynamic int8, the mix gains only in the convolutions.
+    if not is_whole and min(linear_pct, convolution_pct) >= _LEAST_PCT:
         mixed = replace(plain, base="int8").adding(dynamic=[places[call.id] for call in linears])
         _try_quantized(contest, "static int8 with dynamic Linears", mixed, patience_s)
     if contest.blueprint.recipe.base != "fp16":
