@@ -96,6 +96,12 @@ def _decibels(value: float, infinite: str = "exact") -> str:
     return {math.inf: infinite, -math.inf: "−∞ dB"}.get(value, f"{value:z.1f} dB")
 
 
+def _throughput(gmacs_per_s: float) -> str:
+    if gmacs_per_s < 0.1:
+        return f"{number(1e3 * gmacs_per_s)} MMAC/s"
+    return f"{number(gmacs_per_s)} GMAC/s"
+
+
 _UNITS: dict[str, Callable[[float], str]] = {
     "ms": milliseconds,
     "cycles": lambda value: f"{value:,.0f}",
@@ -107,7 +113,7 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "hz": lambda value: _scaled(value, ("Hz", "kHz", "MHz", "GHz"), 1000),
     "macs": lambda value: _scaled(value, ("", "k", "M", "G", "T"), 1000),
     "tokens_per_s": lambda value: f"{number(value)} tok/s",
-    "gmacs_per_s": lambda value: f"{number(value)} GMAC/s",
+    "gmacs_per_s": _throughput,
     "speedup": lambda value: f"{value:.2f}×",
     "agreement": lambda value: f"{value:.1%}",
     "accuracy": lambda value: f"{value:.1%}",

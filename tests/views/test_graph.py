@@ -150,3 +150,9 @@ def test_the_plot_refuses_what_it_does_not_know():
         plot.graph("blok")
     with pytest.raises(EtprofError, match="by is 'speed'"):
         plot.graph(by="speed")
+
+
+def test_the_graph_of_an_estimate_says_that_it_is_one(tmp_path):
+    page = Profile(handmade.estimated()).to_html(tmp_path / "report.html").read_text()
+    graph = page[page.index('<h2 id="graph">') : page.index('<h2 id="latency">')]
+    assert "estimates by Vela, not measurements" in graph

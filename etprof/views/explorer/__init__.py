@@ -46,7 +46,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
 
     def on_open(title: str) -> None:
         side.close()
-        set_visible(source, title != "Overview")  # the overview states it itself
+        set_visible(source, title not in ("Overview", "Graph"))  # those state it themselves
 
     pages = {
         "Overview": overview,

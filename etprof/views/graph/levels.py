@@ -189,9 +189,10 @@ def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
         "numbers": findings.row_numbers(tables),
         "colourings": boxes.COLOURINGS,
         "first": default_colouring(tables),
-        "caption": graph.caption,
+        "caption": f"{graph.caption} {tables.timing_source}",
     }
 
 
 def default_colouring(tables: Tables) -> str:
-    return "time" if tables.traced else "backend"
+    layers = tables.layers[tables.layers["kind"] == "layer"]
+    return "time" if layers[f"et_{tables.unit}"].notna().any() else "backend"
