@@ -6,9 +6,11 @@ import nbformat
 import pytest
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
-every_notebook = pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
-)
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def each_of(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
 
 
 def code_cells(notebook):
@@ -16,14 +18,14 @@ def code_cells(notebook):
 
 
 @pytest.mark.slow
-@every_notebook
+@each_of([path for path in NOTEBOOKS if "device" not in path.stem])  # tests/remote runs that one
 def test_a_tutorial_runs_from_top_to_bottom(path, monkeypatch):
     monkeypatch.setenv("BLOCKS", "1")  # of the language model's thirty
     cells = code_cells(runpy.run_path(str(FOLDER / "run.py"))["executed"](path))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
 
 
-@every_notebook
+@each_of(NOTEBOOKS)
 def test_a_tutorial_is_committed_with_its_results_and_nothing_of_the_machine(path):
     cells = code_cells(nbformat.read(path, as_version=4))
     outputs = [output for cell in cells for output in cell.outputs]

@@ -24,6 +24,7 @@ _MUTED = "#707070"
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # names may hold dollar signs
 _SMALL: dict[str, Any] = _LITERAL | {"fontsize": 8}
 _CENTRED: dict[str, Any] = _SMALL | {"ha": "center", "va": "center"}
+_BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}  # over lines and dots
 _GRID: dict[str, Any] = {"color": "#888888", "alpha": 0.15}
 _TIGHT: dict[str, Any] = {"handlelength": 0.8, "handletextpad": 0.4, "columnspacing": 1.1}
 
@@ -222,4 +223,5 @@ def _draw_dots(ax: Axes, chart: Chart) -> None:
     for dot in chart.dots:
         if dot.tag:
             side = "right" if chart.x.percent(dot.x) > 50 else "left"
-            _write(ax, dot.tag, (dot.x, dot.y), (0, -3 - _RADIUS * dot.scale), ha=side, va="top")
+            below = 0, -3 - _RADIUS * dot.scale
+            _write(ax, dot.tag, (dot.x, dot.y), below, ha=side, va="top", bbox=_BACKING)

@@ -14,7 +14,8 @@ import etprof
 from etprof import EtprofError, Profile
 from etprof.analysis.tables import Tables
 from etprof.views import rows
-from etprof.views.graph.levels import Graph
+from etprof.views.graph.layout import Arrow, Rectangle
+from etprof.views.graph.levels import Graph, Level
 
 
 def graph_of(tables):
@@ -156,3 +157,10 @@ def test_the_graph_of_an_estimate_says_that_it_is_one(tmp_path):
     page = Profile(handmade.estimated()).to_html(tmp_path / "report.html").read_text()
     graph = page[page.index('<h2 id="graph">') : page.index('<h2 id="latency">')]
     assert "estimates by Vela, not measurements" in graph
+
+
+def test_a_frames_title_moves_out_of_an_arrows_way():
+    arrow = Arrow([(20, 0), (20, 30), (20, 60), (20, 90)], [])
+    level = Level(None, 0, 0, [], [], [(arrow, False)], [])
+    assert level.title_side("XNNPACK 1", Rectangle(0, 40, 200, 80)) == "right"
+    assert level.title_side("XNNPACK 1", Rectangle(30, 40, 200, 80)) == "left"

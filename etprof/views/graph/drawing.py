@@ -71,7 +71,9 @@ class _Pen:
 def _draw_level(pen: _Pen, level: levels.Level, by: str) -> None:
     for title, place in level.frames:
         pen.outline(place, "#88888812", "#88888866")
-        pen.write(place.x + 5, place.y + 9, title, 10, ha="left", c=_GREY)
+        side = level.title_side(title, place)
+        x = place.x + 5 if side == "left" else place.x + place.width - 5
+        pen.write(x, place.y + 9, title, 10, ha=side, c=_GREY)
     for arrow, crosses in level.arrows:
         codes = [Path.MOVETO] + [Path.CURVE4] * (len(arrow.curve) - 1)
         dashes = "--" if crosses else "-"

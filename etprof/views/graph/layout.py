@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 Point = tuple[float, float]
 
 _PER_INCH = 72
 _MARGIN = 8
 _FRAME_MARGIN = 16  # has room for a title
 _HEAD_HALF_WIDTH = 3.5
+# Of a Bézier segment's four points, at even steps along it.
+_WEIGHTS = np.array(
+    [[math.comb(3, n) * t**n * (1 - t) ** (3 - n) for n in range(4)] for t in np.linspace(0, 1, 16)]
+)
 
 
 class Rectangle(NamedTuple):
@@ -24,6 +30,13 @@ class Rectangle(NamedTuple):
 class Arrow(NamedTuple):
     curve: list[Point]  # a start, then three points for each cubic Bézier segment
     head: list[Point]
+
+    def passes(self, area: Rectangle) -> bool:
+        for start in range(0, len(self.curve) - 1, 3):
+            for x, y in _WEIGHTS @ np.array(self.curve[start : start + 4]):
+                if 0 <= x - area.x <= area.width and 0 <= y - area.y <= area.height:
+                    return True
+        return False
 
 
 @dataclass(frozen=True)

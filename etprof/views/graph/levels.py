@@ -41,6 +41,11 @@ class Level:
     arrows: list[tuple[Arrow, bool]]  # and whether it crosses a partition's edge
     frames: list[tuple[str, Rectangle]]  # a partition's title, around the boxes wholly in it
 
+    def title_side(self, title: str, frame: Rectangle) -> str:
+        """A frame's title is at its top left, unless an arrow runs through there."""
+        corner = frame._replace(width=_TEXT_PIXELS * len(title) + 5, height=STRIP_HEIGHT)
+        return "right" if any(arrow.passes(corner) for arrow, _ in self.arrows) else "left"
+
 
 class Graph:
     def __init__(self, tables: Tables, table: Sequence[Row]) -> None:
