@@ -61,6 +61,8 @@ def _gains(tables: Tables) -> list[list[str]]:
 def findings(found: pd.DataFrame) -> Iterator[str]:
     for finding in found.head(_FINDINGS).itertuples():
         heading, place = f"{finding.severity}: {finding.code}", finding.layer or finding.module
+        if phase := getattr(finding, "phase", ""):
+            heading += f" in {phase}"
         yield f"{heading} at {place}" if place else heading
         yield from wrapped(finding.message, "  ")
         if finding.fix:  # not wrapped, since it may be pasted

@@ -36,6 +36,15 @@ def test_a_prompt_stays_text_in_every_view(gpt2_run, tmp_path):
         assert list(csv.DictReader(stream))[1]["prompt"].startswith("'=1+1")
 
 
+def test_a_finding_says_which_phase_it_is_from(llama_run):
+    """Three runs are too few to judge the noise by, which is a finding of a phase."""
+    decode = llama_run.decode.measurement
+    timings = {side: times[:3] for side, times in decode.timings.items()}
+    brief = etprof.Profile(replace(decode, timings=timings))
+    run = etprof.Generation(llama_run.prefill, brief, llama_run.transcript)
+    assert "noisy-timing</b> in decode" in run._repr_html_()
+
+
 def test_the_plots_show_the_tables(llama_run, gpt2_run):
     runtime, pytorch = llama_run.plot.steps().axes[0].lines
     assert list(runtime.get_ydata()) == llama_run.steps["et_ms"].tolist()

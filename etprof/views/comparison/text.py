@@ -33,7 +33,8 @@ def summary(comparison: ComparisonTables) -> str:
 
 
 def _heading(finding: Record) -> str:
-    return f"{finding['severity']}: {finding['code']}"
+    heading = f"{finding['severity']}: {finding['code']}"
+    return f"{heading} in {finding['phase']}" if finding.get("phase") else heading
 
 
 def _findings(comparison: ComparisonTables) -> Iterator[str]:
