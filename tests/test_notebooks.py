@@ -19,9 +19,13 @@ def code_cells(notebook):
 
 @pytest.mark.slow
 @each_of([path for path in NOTEBOOKS if "device" not in path.stem])  # tests/remote runs that one
-def test_a_tutorial_runs_from_top_to_bottom(path, monkeypatch):
-    monkeypatch.setenv("BLOCKS", "1")  # of the language model's thirty
-    cells = code_cells(runpy.run_path(str(FOLDER / "run.py"))["executed"](path))
+def test_a_tutorial_runs_from_top_to_bottom(path, monkeypatch, tmp_path):
+    """A transformer keeps only its first block, since lowering them all takes many minutes."""
+    monkeypatch.setenv("BLOCKS", "1")
+    whole = "AutoModel.from_pretrained(name"
+    copy = tmp_path / path.name
+    copy.write_text(path.read_text().replace(whole, f"{whole}, num_hidden_layers=1"))
+    cells = code_cells(runpy.run_path(str(FOLDER / "run.py"))["executed"](copy))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
 
 

@@ -45,12 +45,12 @@ def test_bisecting_finds_the_layer_when_the_error_does_not_name_it(monkeypatch):
 
 @pytest.mark.slow
 def test_a_failure_inside_the_toolchain_is_tied_to_the_node_it_was_at(monkeypatch):
-    from executorch.backends.xnnpack.operators.op_tanh import TanhVisitor
+    from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
 
     def define_node(self, node, *others):
         raise ValueError("a bug")
 
-    monkeypatch.setattr(TanhVisitor, "define_node", define_node)
+    monkeypatch.setattr(_node_visitor_dict["aten.tanh.default"], "define_node", define_node)
     error = failure(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), randn(2, 4))
     assert (error.stage, error.layer) == ("Lowering", "1:tanh#0")
     assert error.recipe.keep_portable == ("1:tanh#0",)

@@ -39,7 +39,7 @@ def slow(*values):
         slow(lambda m, x: x @ x, "fallback", "batched-matmul"),
         slow(lambda m, x: functional.interpolate(x, (128, 128)), "fallback", "broadcast-upsample"),
         slow(lambda m, x: x**3, "fallback", "multiplied-power"),
-        slow(lambda m, x: torch.stack(x.unbind(-1)[:3]).sin(), "fallback", "plain-views"),
+        slow(lambda m, x: x.reshape(-1, 2)[:, 0].sin(), "fallback", "plain-views"),
     ],
 )
 def test_a_findings_rewrite_moves_the_work_into_the_delegate(function, code, rewrite):

@@ -31,6 +31,7 @@ DEFAULT_RECIPE = Recipe("8da4w", options={"embedding_bits": 8})
 # prompt into several.
 _USUAL_LENGTH = 128
 _WRAPPER = "model."  # under which transformers' exportable module holds the user's
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # torch's, on the checks that it adds
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def adopt_program(
 
 def _is_wrapped(lowering: Lowering) -> bool:
     """Whether even the head lies under the wrapper, which it does in no model of transformers'."""
-    modules = {node.module for node in (*lowering.source, *lowering.edge)} - {""}
+    modules = {node.module for node in (*lowering.source, *lowering.edge)} - {"", _NO_MODULE}
     return bool(modules) and all(f"{module}.".startswith(_WRAPPER) for module in modules)
 
 

@@ -12,6 +12,7 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+from torch.nn import Linear
 
 from etprof.capture import graph, toolchain
 from etprof.capture.backends.backend import Backend, Simulator
@@ -45,7 +46,10 @@ class EthosU(Backend):
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         config = get_symmetric_quantization_config(per_channel)
-        return EthosUQuantizer(self._compile_spec()).set_global(config)
+        quantizer = EthosUQuantizer(self._compile_spec()).set_global(config)
+        if "cpu" in self._given:  # CMSIS-NN's Linear has one scale for all of its weights
+            quantizer.set_module_type(Linear, get_symmetric_quantization_config(False))
+        return quantizer
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         if not getattr(quantizer, "use_composable_quantizer", False):
