@@ -82,8 +82,11 @@ def read(program: Program) -> Convention:
     stated = {each.name: _integers(each) for each in program.methods[1:]}
     lengths = stated.get(MAX_LENGTH) or stated.get(LONGEST_STEP)
     max_length = lengths[0] if lengths else None
-    if max_length is None and positions[0].dynamic:  # transformers' layout of a cache
-        max_length = min(_shape(each)[2] for each in _caches(method))
+    # transformers' cache is (batch, head, position, width). Others put the position first.
+    shapes = [_shape(each) for each in _caches(method)]
+    is_transformers = positions[0].dynamic or all(shape[2] > shape[1] for shape in shapes)
+    if max_length is None and is_transformers:
+        max_length = min(shape[2] for shape in shapes)
     ends = stated.get(END_TOKENS, ())
     return Convention(method, tokens[0], positions[0], logits[0], max_length, ends)
 
