@@ -6,7 +6,7 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 PYTEST := -m pytest -n 2 --dist loadfile
 export ETPROF_SAMPLES ?= $(wildcard $(abspath ../shared/samples))
 
-.PHONY: demo lab test lint test-slow test-devices test-install test-1.5 zoo bench
+.PHONY: demo lab test lint test-slow test-thorough test-devices test-install test-1.5 zoo bench
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py out/demo.html
@@ -25,7 +25,10 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 test-slow: .venv/ready
-	$(BIN)/python $(PYTEST) --dist load -m slow
+	$(BIN)/python $(PYTEST) --dist load -m 'slow and not thorough'
+
+test-thorough: .venv/ready
+	$(BIN)/python $(PYTEST) --dist load -m thorough
 
 # One at a time, since they share this machine as their device.
 test-devices: .venv/ready .tools/arm64/ready

@@ -119,6 +119,7 @@ def test_a_model_in_the_middle_of_qat_is_converted_in_a_copy():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_qat_model_with_a_batch_norm_is_compared_after_the_norm():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 

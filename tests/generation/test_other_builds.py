@@ -110,6 +110,7 @@ def test_each_finding_on_the_program_has_a_recipe_that_ends_it(tokenizer, tmp_pa
     assert cured.summary["logits_bytes"] * 127 == plain.summary["logits_bytes"]
 
 
+@pytest.mark.thorough
 def test_distilgpt2_writes_what_generate_writes():
     model = pretrained(DISTILGPT2)
     run = etprof.profile_generation(model, "The history of the city", recipe="fp32", errors=False)

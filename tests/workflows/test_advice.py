@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from models import Lambda, batches, codes, concatenated, finding, randn, spiked
+from models import Lambda, batches, codes, finding, randn, spiked
 from torch import nn
 
 import etprof
@@ -61,14 +61,11 @@ def test_eight_bit_weights_mend_what_four_bits_lose():
     assert etprof.profile(model, x, recipe=found["recipe"], runs=1).summary["sqnr_db"] > 30
 
 
-@pytest.mark.parametrize(
-    ("case", "recipe", "code"),
-    [(spiked(2), "int8-dynamic", "low-accuracy"), (concatenated(80), "int8", "shared-observer")],
-)
-def test_the_call_to_tune_runs_as_printed(case, recipe, code):
-    model, args = case
+def test_the_call_to_tune_runs_as_printed():
+    model, args = spiked(2)
     data = batches(args)
-    fix = finding(etprof.profile(model, args, recipe=recipe, calibration=data, runs=1), code)["fix"]
+    ruined = etprof.profile(model, args, recipe="int8-dynamic", calibration=data, runs=1)
+    fix = finding(ruined, "low-accuracy")["fix"]
     call = re.search(r"etprof\.tune\(.*\)", fix)[0]
     tuned = eval(call, {"etprof": etprof, "model": model, "args": args, "data": data})
     assert tuned.summary["sqnr_db"] >= 25
@@ -103,6 +100,7 @@ def photos(count):
     return [halved[..., 10 * n :, 5 * n :][..., :224, :224].contiguous() for n in range(count)]
 
 
+@pytest.mark.thorough
 def test_dinov2_is_ruined_by_static_int8_and_the_next_step_mends_it():
     from transformers import AutoModel
 

@@ -149,6 +149,7 @@ def test_bad_arguments_are_refused(arguments, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_is_set_against_compiled():
     model, x = mixed()
     attributes = set(vars(model))
