@@ -191,7 +191,7 @@ def test_keep_portable_leaves_one_layer_out(backend):
     [
         ("vulkan", "int8", "quantized"),
         ("vulkan", "fp16", "float16"),
-        pytest.param("coreml", "int8", "quantized", marks=needs_coreml),
+        pytest.param("coreml", "int8", "quantized", marks=[needs_coreml, pytest.mark.thorough]),
         pytest.param("coreml", "fp32", "float32", marks=needs_coreml),
     ],
 )
