@@ -48,7 +48,7 @@ def test_the_plot_rings_each_move(history):
         dots = ax.collections[-1]
         hollow = dots.get_facecolors()[:, 3] == 0
         rings[ax.get_ylabel()] = dots.get_offsets()[hollow, 0].tolist()
-    unmoved = {label: [] for label in ("Cycles", "SQNR (dB)", "SRAM (KiB)")}
+    unmoved = {label: [] for label in ("Cycles", "SQNR (dB)", "Arena (KiB)", "SRAM (KiB)")}
     assert rings == {"Time (ms)": [2, 3], "Size (KiB)": [3], **unmoved}
 
 
