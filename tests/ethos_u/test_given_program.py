@@ -8,6 +8,7 @@ import etprof
 NPU = "ethos-u55-128"
 
 
+@pytest.mark.slow
 def test_a_program_with_its_float_model_gets_its_cycles_and_errors():
     model, x = convnet()
     made = etprof.generate_etrecord(model, x, backend=NPU, calibration=[2 * x])

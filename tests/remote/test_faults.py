@@ -8,6 +8,7 @@ import sys
 import threading
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from loopback import wait_until
@@ -83,7 +84,10 @@ def busy_call(request, board, over_ssh, runner):
     files = slow_program()
 
     def is_busy(process):
-        return process.name() != "sh" and sum(process.cpu_times()[:2]) > 1.5
+        try:
+            return process.name() != "sh" and sum(process.cpu_times()[:2]) > 1.5
+        except psutil.NoSuchProcess:  # a short command of the shell's has just ended
+            return False
 
     def call(act):
         def wait_and_act():

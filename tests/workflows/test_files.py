@@ -107,6 +107,7 @@ def test_a_manager_that_to_executorch_has_changed_in_place_still_names_portable_
         ]
 
 
+@pytest.mark.slow
 def test_a_stock_quantized_program_gets_layer_errors_from_its_reference():
     model, x = convnet()
     program = stock_program(stock_quantized(model, (x,), batches(x)), (x,))
@@ -196,6 +197,7 @@ def test_an_exported_program_and_its_file(tmp_path):
         assert computed(profile)[["torch_ms", "sqnr_db"]].notna().all().all()
 
 
+@pytest.mark.slow
 def test_an_already_quantized_export_is_set_against_its_float_reference():
     model, x = convnet()
     exported = torch.export.export(stock_quantized(model, (x,), batches(x)), (x,))
