@@ -94,7 +94,7 @@ def busy_call(request, board, over_ssh, runner):
             act(wait_until(lambda: next(filter(is_busy, board.processes()), None), 60))
 
         threading.Thread(target=wait_and_act).start()
-        etprof.generate_etdump(files, runs=100_000, device=device)
+        etprof.generate_etdump(files, runs=20_000, device=device)
 
     return call
 
