@@ -21,7 +21,7 @@ def test_it_writes_over_ssh_with_whichever_attention_is_there(over_ssh, has_oper
     assert any("Installing torch there" in note for note in run.notes) != has_operators
 
 
-def test_a_runner_is_refused_before_anything_is_built():
+def test_a_runner_is_refused_before_anything_is_built(runner):
     with pytest.raises(etprof.EtprofError, match="the cache would not last"):
-        device = etprof.Device("ssh://board", runner="true")
+        device = etprof.Device("ssh://board", runner=runner)
         etprof.profile_generation(tiny("gpt2"), PROMPTS, device=device)
