@@ -16,8 +16,8 @@ from etprof.views.rows import Row
 from etprof.views.wording import count, duration, known, shortened, show
 
 COLOURINGS = {
-    "time": "Darker takes longer than the other boxes here.",
-    "error": "Darker adds more error of its own. A group shows the worst of its layers.",
+    "time": "A stronger colour takes longer than the other boxes here.",
+    "error": "A stronger colour adds more error of its own. A group shows its worst layer.",
     "backend": "Blue is in a delegate, pink is on portable kernels, and purple is split.",
 }
 _NO_TINT_DB, _FULL_TINT_DB = 50, 10
