@@ -65,6 +65,21 @@ def versus(works, theirs, rounds):
         )
 
 
+def scaling(what, size, rounds):
+    """Print a row for `size` and ten times as many of `what`, run in turns."""
+    results = [
+        printed(*job("scale", what, size)) + printed(*job("scale", what, 10 * size))
+        for _ in range(rounds)
+    ]
+    small_s, small_mb, large_s, large_mb = map(statistics.median, zip(*results))
+    print(
+        f"| {what} ({size} to {10 * size:,}) | {small_s:.1f} to {large_s:.1f} "
+        f"| {small_mb:.0f} to {large_mb:.0f} "
+        f"| {large_s / small_s:.1f} | {large_mb / small_mb:.1f} |",
+        flush=True,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument(
@@ -79,6 +94,7 @@ def main():
             works = {
                 "ResNet-34, every column": job("profile", folder),
                 "The same with `runs=50`": job("profile", folder, 50),
+                "The defaults with `errors=False`": job("times", folder),
             }
             versus(works, job("stock", folder), options.rounds)
             saved, page = f"{folder}/profile.json", f"{folder}/report.html"
@@ -90,15 +106,10 @@ def main():
             works = {f"`inspect` on {EVENTS:,} events": job("inspect", folder)}
             versus(works, job("inspector", folder), options.rounds)
         if "scaling" in options.parts:
-            print("\n| Ten times the | Seconds | Added MB | Time ratio | Memory ratio |")
+            print("\n| Ten times the | CPU seconds | Added MB | Time ratio | Memory ratio |")
             print("|---|--:|--:|--:|--:|")
-            for what, size in (("layers", 20), ("runs", 50), ("samples", 20)):
-                t1, m1 = printed(*job("scale", what, size))
-                t10, m10 = printed(*job("scale", what, 10 * size))
-                print(
-                    f"| {what} ({size} to {10 * size}) | {t1:.1f} to {t10:.1f} "
-                    f"| {m1:.0f} to {m10:.0f} | {t10 / t1:.1f} | {m10 / m1:.1f} |"
-                )
+            for what, size in (("layers", 20), ("layers", 100), ("runs", 50), ("samples", 20)):
+                scaling(what, size, options.rounds)
         if "timing" in options.parts:
             print("\n| Against a plain loop | Median | Each round |\n|---|--:|--:|")
             rounds = [printed(*job("timing")) for _ in range(options.rounds)]

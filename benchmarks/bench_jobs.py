@@ -1,5 +1,6 @@
 """The processes that bench.py starts. Each imports only what its own side needs."""
 
+import os
 import statistics
 import sys
 import threading
@@ -28,6 +29,14 @@ def profile(folder, runs=None):
     )
     result.to_html(f"{folder}/profile.html")
     result.save(f"{folder}/profile.json")
+
+
+def times(folder):
+    import etprof
+
+    result = etprof.profile(*resnet(), errors=False)
+    result.to_html(f"{folder}/times.html")
+    result.save(f"{folder}/times.json")
 
 
 def stock(folder):
@@ -61,8 +70,13 @@ def inspector(folder):
     Inspector(etdump_path=f"{folder}/large.etdp").to_dataframe()
 
 
+def cpu_seconds():
+    """Of this process, and of the workers that it has ended."""
+    return sum(os.times()[:4])
+
+
 def scale(what, count):
-    """The seconds and added peak megabytes of one profile with its report, after the imports."""
+    """The CPU seconds and added peak megabytes of one profile with its summary, after imports."""
     import psutil
     import torch
 
@@ -79,11 +93,11 @@ def scale(what, count):
 
     run(layers=1, runs=1)
     process, done = psutil.Process(), threading.Event()
-    sizes, start = [process.memory_info().rss], time.perf_counter()
+    sizes, start = [process.memory_info().rss], cpu_seconds()
     threading.Thread(target=watch).start()
     run(**{what: int(count)})
     done.set()
-    print(time.perf_counter() - start, (max(sizes) - sizes[0]) / 1e6)
+    print(cpu_seconds() - start, (max(sizes) - sizes[0]) / 1e6)
 
 
 def timing():

@@ -18,18 +18,20 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 
 import etprof
+from etprof.capture import timing
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import language_models as lm
 
 NEW_TOKENS = 32
 MIB = 1 << 20
-ROUNDS = 7
+ROUNDS = 3
 
 
 def table(headings, rows):
@@ -84,23 +86,38 @@ def stock(folder, _layers):
         "`export_llama`": lm.executorch_route(model, folder, quantized=True),
         "transformers' exporter": lm.transformers_route(model, folder, quantized=True),
     }
-    loops = {name: lm.PlainLoop(pte, "transformers" in name) for name, (pte, _) in files.items()}
-    profiled, plain = ({name: [] for name in files} for _ in range(2))
+    rounds = {name: [] for name in files}
     for _ in range(ROUNDS):
         for name, (pte, record) in files.items():
-            profiled[name].append(etprof.profile_generation(pte, prompt, etrecord=record, runs=9))
-            speeds = [loops[name].tokens_per_s(prompt, NEW_TOKENS) for _ in range(9)]
-            plain[name].append(statistics.median(speeds))
+            loop = lm.PlainLoop(pte, "transformers" in name)
+            rounds[name].append(beside_plain_loop(loop, pte, record, prompt))
     rows = []
-    for name, runs in profiled.items():
-        speed = statistics.median(run.summary["decode_tokens_per_s"] for run in runs)
-        attributed = min(
-            phase.summary["attributed_pct"] for run in runs for phase in run.phases.values()
-        )
-        size, loop = runs[0].summary["pte_bytes"] / MIB, statistics.median(plain[name])
-        cells = f"{size:.1f} MiB", f"{speed:.0f}", f"{loop:.0f}", f"{attributed:.1f}%"
-        rows.append([name, *cells])
-    table(["4 layers, 8da4w", ".pte", "Tokens a second", "In a plain loop", "Attributed"], rows)
+    for name, results in rounds.items():
+        speed, over_calls, over_loop, attributed = map(statistics.median, zip(*results))
+        size = Path(files[name][0]).stat().st_size / MIB
+        gaps = f"{over_calls:+.1%}", f"{over_loop:+.1%}"
+        rows.append([name, f"{size:.1f} MiB", f"{speed:.0f}", *gaps, f"{attributed:.1f}%"])
+    against = "Against a plain loop's calls", "Against that whole loop"
+    table(["4 layers, 8da4w", ".pte", "Tokens a second", *against, "Attributed"], rows)
+
+
+def beside_plain_loop(loop, pte, record, prompt):
+    """The loop takes its turns among etprof's timers, so that the machine's drift falls on both."""
+    take_turns, speeds = timing.take_turns, []
+
+    def time_loop(count):
+        _warm_up, *timed = (loop.tokens_per_s(prompt, NEW_TOKENS) for _ in range(count + 1))
+        speeds.extend(timed)
+
+    def with_loop(timers, *arguments):
+        return take_turns(timers | {"plain": time_loop}, *arguments)
+
+    with mock.patch.object(timing, "take_turns", with_loop):
+        run = etprof.profile_generation(pte, prompt, etrecord=record, runs=30)
+    speed = run.summary["decode_tokens_per_s"]
+    in_calls, in_loop = map(statistics.median, zip(*speeds))
+    attributed = min(phase.summary["attributed_pct"] for phase in run.phases.values())
+    return speed, speed / in_calls - 1, speed / in_loop - 1, attributed
 
 
 def cost(folder, layers):

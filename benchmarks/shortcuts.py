@@ -19,9 +19,12 @@ from etprof.capture.backends.xnnpack import shortcuts as xnnpack_shortcuts
 
 SHORTCUTS = {  # each with its module
     "list_operators_once": shortcuts,
+    "remember_lookups": shortcuts,
+    "compare_names_quickly": shortcuts,
     "skip_second_decomposition": xnnpack_shortcuts,
     "skip_idle_passes": xnnpack_shortcuts,
     "skip_idle_retraces": xnnpack_shortcuts,
+    "skip_pass_checks": xnnpack_shortcuts,
     "drop_training_patterns": xnnpack_shortcuts,
 }
 
@@ -35,6 +38,11 @@ def bert():
         hidden_size=128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=256
     )
     return transformers.BertModel(config).eval(), torch.randint(1000, (1, 24)), "int8"
+
+
+def stack():
+    layers = (torch.nn.Linear(64, 64) for _ in range(500))
+    return torch.nn.Sequential(*layers).eval(), torch.randn(1, 64), "fp32"
 
 
 def cpu_seconds():
@@ -69,8 +77,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     os.environ["TQDM_DISABLE"] = "1"
-    print("| Without | ResNet-18, fp32 | BERT, int8 |\n|---|--:|--:|")
-    for name, *shares in zip(SHORTCUTS, savings(resnet, rounds), savings(bert, rounds)):
+    print("| Without | ResNet-18, fp32 | BERT, int8 | 500 Linears, fp32 |\n|---|--:|--:|--:|")
+    columns = [savings(make, rounds) for make in (resnet, bert, stack)]
+    for name, *shares in zip(SHORTCUTS, *columns):
         print(f"| `{name}` | " + " | ".join(f"{share:+.0%}" for share in shares) + " |")
 
 

@@ -168,12 +168,16 @@ class PlainLoop:
         return logits.reshape(-1, logits.shape[-1])[-1]
 
     def tokens_per_s(self, prompt, count):
-        """Of greedy decoding, after the first token."""
+        """Of greedy decoding after the first token: in the calls alone, and in the whole loop."""
         token = int(self.logits(prompt, 0).argmax())
-        start = time.perf_counter()
+        start, in_calls = time.perf_counter(), 0
         for position in range(len(prompt), len(prompt) + count - 1):
-            token = int(self.logits([token], position).argmax())
-        return (count - 1) / (time.perf_counter() - start)
+            inputs = torch.tensor([[token]]), torch.tensor([position])
+            called = time.perf_counter()
+            (logits,) = self._module.forward(inputs)
+            in_calls += time.perf_counter() - called
+            token = int(logits.numpy().argmax())
+        return (count - 1) / in_calls, (count - 1) / (time.perf_counter() - start)
 
     @torch.no_grad()
     def quality(self, model, prompts, count):

@@ -35,8 +35,14 @@ def emulated(measurement: Measurement) -> bool:
 
 
 def untraced(measurement: Measurement) -> bool:
-    """Whether the headline time is of whole runs without tracing."""
+    """Whether the headline time is of whole runs, free of a tracer's cost."""
     return origin(measurement) in (HOST, REMOTE) and "et" in measurement.timings
+
+
+def timed_apart(measurement: Measurement) -> bool:
+    """Whether the headline time has runs of its own. It needs none where tracing is negligible."""
+    traced_runs = measurement.trace.totals if measurement.trace else ()
+    return untraced(measurement) and measurement.timings["et"] != traced_runs
 
 
 def beside_pytorch(measurement: Measurement) -> bool:

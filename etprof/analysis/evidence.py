@@ -150,7 +150,7 @@ class Evidence:
 
     @property
     def untraced(self) -> bool:
-        """Whether `summary["et_ms"]` is of runs without tracing. Only those make a speed-up."""
+        """Whether `summary["et_ms"]` is free of a tracer's cost. Only then is there a speed-up."""
         return clocks.untraced(self.measurement)
 
     @property

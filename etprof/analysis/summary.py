@@ -63,16 +63,15 @@ def _sizes(measurement: Measurement) -> dict[str, float]:
     if not (program and method):
         names = ["pte_bytes", "weight_bytes", "arena_bytes", "peak_bytes", "scratch_bytes"]
         return dict.fromkeys(names, NAN)
-    scratch = max((each.scratch_bytes for each in method.instructions), default=0)
     sizes = {
         "pte_bytes": program.bytes,
         "weight_bytes": program.weight_bytes,
         "arena_bytes": method.arena_bytes,
         "peak_bytes": memory.peak_bytes(measurement),
-        "scratch_bytes": scratch,
+        "scratch_bytes": method.scratch_bytes,
     }
-    if scratch:
-        sizes["ram_bytes"] = method.arena_bytes + scratch
+    if method.scratch_bytes:
+        sizes["ram_bytes"] = method.ram_bytes
     return sizes
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etprof.analysis import calls
 from etprof.analysis.recipes import likely_recipe, shortfalls
-from etprof.capture import counterparts, lowering, recipes, rewrites
+from etprof.capture import counterparts, lowering, recipes, rewrites, shortcuts
 from etprof.capture.built import Built
 from etprof.capture.inputs import Data
 from etprof.capture.recipes import Blueprint, pt2e
@@ -67,7 +67,8 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         )
     else:
         notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
-    float_graph = blueprint.subject.program.module(check_guards=False)
+    with shortcuts.compare_names_quickly():
+        float_graph = blueprint.subject.program.module(check_guards=False)
     notes += rewrites.notes(float_graph, recipe.rewrites)
     survey = rewrites.survey(float_graph)
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}

@@ -53,7 +53,7 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     advice = _ADVICE
     if blueprint.subject.has_torchao_weights:
         advice = _TORCHAO_ADVICE
-    with stage("Lowering", advice), shortcuts.list_operators_once():
+    with stage("Lowering", advice), shortcuts.take():
         if any(map(_is_quantized, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
@@ -78,7 +78,7 @@ def lower_probe(edge: ExportedProgram, blueprint: Blueprint) -> tuple[Any, Simul
     def partition() -> Any:
         return _partition(EdgeProgramManager(edge, compile_config=_unchecked()), blueprint)
 
-    with blueprint.backend.take_shortcuts():
+    with shortcuts.take(), blueprint.backend.take_shortcuts():
         return blueprint.backend.compile(partition, _finish, probe=True)
 
 

@@ -167,6 +167,7 @@ class Ranges:
 def _channel_axes(program: ExportedProgram) -> dict[Node, int]:
     """Channels are axis 1 of a feature map, and else the last axis."""
     axes: dict[Node, int] = {}
+    user_inputs = program.graph_signature.user_inputs
     for node in program.graph.nodes:
         op = graph.op(node)
         inherited = [axes[source] for source in node.all_input_nodes if source in axes]
@@ -176,7 +177,7 @@ def _channel_axes(program: ExportedProgram) -> dict[Node, int]:
             axes[node] = -1
         elif inherited:
             axes[node] = inherited[0]
-        elif node.name in program.graph_signature.user_inputs:
+        elif node.name in user_inputs:
             axes[node] = 1 if len(graph.shape_of(node) or ()) == 4 else -1
     return axes
 

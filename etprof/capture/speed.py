@@ -45,6 +45,7 @@ def add_times(
     results: dict[str, Built | EtprofError] = dict(builds)
     sessions: dict[str, Session] = {}
     timers: dict[Series, Timer] = {}
+    traced_only: set[str] = set()  # the variants whose traced runs give the headline time too
     first_ms = [0.0]
     with ExitStack() as stack:
         for name, built in builds.items():
@@ -53,15 +54,19 @@ def add_times(
             scenario = [built.runnable.call(arrays_of(workload.example))]
             try:
                 session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
-                first_ms += time_one_step(session, scenario, 1)
+                (run_ms,) = time_one_step(session, scenario, 1)
+                first_ms.append(run_ms)
                 results[name] = describe_run(built, session, scenario)
             except EtprofError as error:
                 if not built.measurement.trace:  # a dump's times stand without a run
                     results[name] = error
                 continue
-            if session.times_untraced:
+            needs_trace = session.traces and not built.measurement.trace
+            if needs_trace and _is_tracing_free(built, plan, run_ms):
+                traced_only.add(name)
+            elif session.times_untraced:
                 timers[Series(name, "et")] = partial(time_one_step, session, scenario)
-            if session.traces and not built.measurement.trace:
+            if needs_trace:
                 timers[Series(name, "traced")] = partial(session.trace, scenario)
                 sessions[name] = session
         remaining = {name: each for name, each in results.items() if isinstance(each, Built)}
@@ -89,6 +94,9 @@ def add_times(
                 if name in sessions:
                     (recording,) = sessions[name].collect_traces()
                     built = add_trace(built, recording)
+                    if name in traced_only:
+                        whole_runs = {"et": recording.trace.totals}
+                        built = built.with_fields(timings=whole_runs | built.measurement.timings)
                 if _is_timed(builds[name]):
                     built = built.with_fields(
                         environment=built.measurement.environment | conditions
@@ -139,6 +147,13 @@ def _is_timed(built: Built) -> bool:
     if built.is_simulated or not built.can_run:
         return False
     return built.artifacts.pte is not None and (trace is None or trace.origin == HOST)
+
+
+def _is_tracing_free(built: Built, plan: Plan, run_ms: float) -> bool:
+    """What the tracer costs on another device is not known."""
+    if plan.connection.address:
+        return False
+    return timing.is_tracing_free(built.runnable.program.methods[0], run_ms)
 
 
 def _recorded_runs(builds: Mapping[str, Built]) -> int:

@@ -4,13 +4,17 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
+from etprof.delegates import readers_of
 from etprof.errors import EtprofError
+from etprof.records.program import Method
 
 DEFAULT_RUNS, FEWEST_RUNS, MAX_RUNS = 50, 5, 100_000
 _MAX_THREADS = 1024
 _BUDGET_MS = 2000  # for one timer, when the user leaves the number of runs open
 _MOST_TURNS = 200
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
+_EVENT_MS = 0.005  # ten times what the tracer was measured to take for one event
+_NEGLIGIBLE_SHARE = 0.01
 
 Key = TypeVar("Key", bound=Hashable)
 # Warms up, then gives the milliseconds of that many runs; or None, if it keeps its own record.
@@ -27,6 +31,14 @@ def check_counts(runs: int | None, threads: int | None) -> None:
 def default_runs(slowest_ms: float) -> int:
     affordable = int(_BUDGET_MS / max(slowest_ms, 1e-6))
     return max(FEWEST_RUNS, min(DEFAULT_RUNS, affordable))
+
+
+def is_tracing_free(method: Method, run_ms: float) -> bool:
+    """Whether the method logs too few events to lengthen a run that takes `run_ms`."""
+    if method.branches or not all(reader.traces_cheaply for reader in readers_of(method)):
+        return False
+    events = sum(2 + len(instruction.nodes) for instruction in method.instructions)
+    return events * _EVENT_MS <= _NEGLIGIBLE_SHARE * run_ms
 
 
 def take_turns(

@@ -31,6 +31,7 @@ class DelegateReader:
     title = ""  # its name in a sentence
     tick_ms = 0.0  # the step of the clock that times its kernels; 0 if too fine to matter
     makes_up_starts = False  # it reports only durations, and lays its kernels end to end
+    traces_cheaply = False  # all that tracing adds is about one event for each node of its blob
     needs_simulator = False  # no runtime on a host or a phone has it
     needs_edge_nodes = False  # it reads `Partition.edge_nodes`, which then are saved too
     namespace = ""  # of its operators, for a library of kernels that is no delegate

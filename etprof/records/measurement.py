@@ -170,7 +170,7 @@ class Measurement:
     trace: Trace | None = None
     board: Trace | None = None  # a device's dump, beside an estimate
     peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
-    # Untraced runs in ms: "et", "torch" and any baselines.
+    # Whole runs in ms, free of a tracer's cost: "et", "torch" and any baselines.
     timings: dict[str, Samples] = field(default_factory=dict)
     eager: tuple[EagerOp, ...] = ()
     errors: tuple[LayerError, ...] = ()

@@ -92,6 +92,15 @@ class Method:
     keywords: tuple[str, ...] = ()  # of the inputs that export was given by name, which come last
 
     @property
+    def scratch_bytes(self) -> int:
+        """The largest workspace that a delegate declares. Delegates use it in turn."""
+        return max((each.scratch_bytes for each in self.instructions), default=0)
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes
+
+    @property
     def branches(self) -> bool:
         """Whether it has a `cond` or a loop, so that a run may skip instructions."""
         return any(each.name == "jump" for each in self.instructions)

@@ -47,7 +47,7 @@ def per_layer_source(tables: Tables) -> str:
     if side_by_side(tables):
         text += " and from torch.profiler"
     if tables.untraced:
-        text += ", so they need not add up to the untraced headline"
+        text += ", so they need not add up to the headline"
     return f"{text}."
 
 

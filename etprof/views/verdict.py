@@ -60,7 +60,7 @@ def headline(tables: Tables) -> list[Figure]:
     summary = tables.summary
     how = sources.trace_kind(tables)
     if tables.untraced and not summary["emulated"]:
-        how = "untraced median"
+        how = "untraced median" if clocks.timed_apart(tables.measurement) else "median"
     if sources.is_lower_bound(tables):
         how += ", at least"
     output = "worst output" if len(tables.outputs) > 1 else "higher is closer"
@@ -261,9 +261,9 @@ def program(tables: Tables) -> dict[str, dict[str, str]]:
             "Operators": _tally(each.name for each in steps if not each.delegated),
             "Arena": show("bytes", method.arena_bytes),
         }
-        if scratch := max((each.scratch_bytes for each in steps), default=0):
-            described[method.name]["Delegate scratch"] = show("bytes", scratch)
-            described[method.name]["Total RAM"] = show("bytes", method.arena_bytes + scratch)
+        if method.scratch_bytes:
+            described[method.name]["Delegate scratch"] = show("bytes", method.scratch_bytes)
+            described[method.name]["Total RAM"] = show("bytes", method.ram_bytes)
     return described
 
 

@@ -6,9 +6,11 @@ import pytest
 import torch
 from models import Lambda, batches, convnet, convnet_profile, randn, stock_program, stock_quantized
 from torch import nn
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
 import etprof
 from etprof.capture import lowering
+from etprof.capture import shortcuts as torch_shortcuts
 from etprof.capture.backends.xnnpack import shortcuts
 
 
@@ -59,6 +61,7 @@ def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
     monkeypatch.setattr(lowering, "lower_probe", recorded)
     etprof.profile(model, x, recipe=recipe, runs=1)
     monkeypatch.setattr(shortcuts, "take", nullcontext)
+    monkeypatch.setattr(torch_shortcuts, "take", nullcontext)
     etprof.profile(model, x, recipe=recipe, runs=1)
     (marks, lean), (stock_marks, stock) = probes
     assert marks <= stock_marks and lean == stock
@@ -79,3 +82,20 @@ def test_a_users_own_partitioner_meets_no_shortcut():
     seen = []
     etprof.profile(nn.Linear(2, 2), randn(1, 2), backend=[Watching()], runs=1)
     assert seen == [toolchain()] * 2  # the program, and the probe
+
+
+def test_a_remembered_lookup_follows_every_change_to_its_signature():
+    signature = torch.export.export(nn.Linear(2, 2), (randn(1, 2),)).graph_signature
+    extra = InputSpec(InputKind.PARAMETER, TensorArgument("p_extra"), "extra")
+    with torch_shortcuts.remember_lookups():
+        assert signature.inputs_to_parameters is signature.inputs_to_parameters
+        signature.replace_all_uses("p_bias", "renamed")
+        assert signature.inputs_to_parameters == {"p_weight": "weight", "renamed": "bias"}
+        signature.input_specs[0] = extra
+        assert signature.inputs_to_parameters == {"p_extra": "extra", "renamed": "bias"}
+        assert not signature.inputs_to_buffers
+        extra.kind = InputKind.BUFFER
+        assert signature.inputs_to_buffers == {"p_extra": "extra"}
+        del signature.input_specs[1]
+        assert not signature.inputs_to_parameters
+    assert "__setattr__" not in vars(InputSpec) | vars(TensorArgument)

@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
+from models import randn
+from torch import nn
 
+import etprof
 from etprof import EtprofError
 from etprof.capture import timing
+from etprof.records.program import DelegateNode, Instruction, Method
 
 
 @pytest.mark.parametrize("runs", [1, 5, 17, 50, 200, 1000, timing.MAX_RUNS])
@@ -35,3 +40,31 @@ def test_a_timer_that_fails_is_not_asked_again_and_costs_the_others_nothing():
 @pytest.mark.parametrize(("ms", "runs"), [(0, 50), (40, 50), (100, 20), (400, 5), (9000, 5)])
 def test_the_default_number_of_runs(ms, runs):
     assert timing.default_runs(ms) == runs
+
+
+def test_tracing_is_free_only_where_the_events_are_known_to_be_few():
+    def is_free(run_ms, *instructions):
+        return timing.is_tracing_free(Method("forward", (), (), instructions), run_ms)
+
+    nodes = (DelegateNode("Add", 1),) * 98
+    xnnpack = Instruction("XnnpackBackend", "xnnpack", nodes)
+    assert is_free(51, xnnpack) and not is_free(49, xnnpack)
+    assert not is_free(1e6, xnnpack, Instruction("jump"))
+    assert not is_free(1e6, Instruction("VulkanBackend", "vulkan", nodes))
+    assert not is_free(1e6, Instruction("Unknown", "Unknown"))
+
+
+def test_one_slow_kernel_is_timed_once_for_the_headline_and_the_layers(tmp_path):
+    model, x = nn.Linear(1024, 1024), randn(1024, 1024)
+    profile = etprof.profile(model, x, runs=6, errors=False)
+    profile.save(tmp_path / "saved.json")
+    for each in (profile, etprof.load(tmp_path / "saved.json")):
+        assert each.summary["et_ms"] == np.median(each.measurement.trace.totals)
+        assert each.summary["speedup"] == each.summary["torch_ms"] / each.summary["et_ms"]
+        assert "untraced" not in each._repr_html_()
+
+
+def test_tiny_kernels_are_timed_without_the_tracer_too():
+    profile = etprof.profile(nn.Linear(2, 2), randn(1, 2), runs=6, errors=False)
+    assert profile.measurement.timings["et"] != profile.measurement.trace.totals
+    assert "untraced median" in profile._repr_html_()

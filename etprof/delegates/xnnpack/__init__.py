@@ -22,6 +22,7 @@ class XnnpackReader(DelegateReader):
     title = "XNNPACK"
     tick_ms = 0.001
     makes_up_starts = True
+    traces_cheaply = True
     is_built = True
     edge_ops = names.EDGE_OPS
     lowering_advice = advice.LOWERING

@@ -6,7 +6,7 @@ from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
-INSTALL = 'pip install "etprof[coreml]"'
+INSTALL = 'pip install "coremltools>=9", with Python 3.13 or older'
 OPTIONS = {
     "compute_unit": options.one_of("all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"),
     "deployment_target": options.one_of("iOS15", "iOS16", "iOS17", "iOS18", "iOS26"),

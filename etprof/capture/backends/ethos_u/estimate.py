@@ -52,8 +52,7 @@ def add_estimate(
     events = _events(method, partitions, calls, npu)
     on_cpu = sum(event.name == OPERATOR for event in events)
 
-    scratch_bytes = max((each.scratch_bytes for each in method.instructions), default=0)
-    ram_bytes = method.arena_bytes + scratch_bytes
+    ram_bytes = method.ram_bytes
     # These stand if nothing runs on the NPU.
     clock_hz, cycles = npu.clock_hz, math.nan
     sram_bytes = compression = math.nan

@@ -19,7 +19,7 @@ from etprof.capture import graph
 
 @contextmanager
 def take() -> Iterator[None]:
-    with skip_second_decomposition(), skip_idle_passes(), skip_idle_retraces():
+    with skip_second_decomposition(), skip_idle_passes(), skip_idle_retraces(), skip_pass_checks():
         yield
 
 
@@ -106,6 +106,27 @@ def skip_idle_retraces() -> Iterator[None]:
         return result
 
     with mock.patch.object(ExportPass, "call", trace_if_changed):
+        yield
+
+
+@contextmanager
+def skip_pass_checks() -> Iterator[None]:
+    """Around each of XNNPACK's passes, the graph is verified and compiled into Python again.
+
+    The passes read it only node by node, so once at the end is enough.
+    """
+    from executorch.backends.xnnpack._passes import XNNPACKPassManager
+    from executorch.exir.pass_manager import ExportedProgramPassManager
+
+    transform = XNNPACKPassManager.transform
+
+    def transform_then_check(manager: Any) -> ExportedProgram:
+        with mock.patch.object(ExportedProgramPassManager, "check", lambda *_: None):
+            program = transform(manager)
+        ExportedProgramPassManager().check(program)
+        return program
+
+    with mock.patch.object(XNNPACKPassManager, "transform", transform_then_check):
         yield
 
 
