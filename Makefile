@@ -6,7 +6,8 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 PYTEST := -m pytest -n 2 --dist loadfile
 export ETPROF_SAMPLES ?= $(wildcard $(abspath ../shared/samples))
 
-.PHONY: demo lab test lint test-slow test-thorough test-devices test-install test-1.5 zoo bench
+.PHONY: demo lab test lint test-slow test-thorough test-devices zoo bench
+.PHONY: test-install test-wheel test-1.5 test-1.5-short
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py out/demo.html
@@ -35,10 +36,18 @@ test-devices: .venv/ready .tools/arm64/ready
 	$(BIN)/python -m pytest -m device tests/remote
 
 test-install: $(UV)
-	PYTHON=$(PYTHON) tests/install.sh
+	PYTHON=$(PYTHON) tests/install.sh wheel git conda
+
+test-wheel: $(UV)
+	PYTHON=$(PYTHON) UV_CONSTRAINT=$(CURDIR)/constraints.txt tests/install.sh wheel
 
 test-1.5: .venv-1.5/ready
 	.venv-1.5/bin/python $(PYTEST)
+
+# What leans most on the toolchain's private names, its files and its bindings.
+test-1.5-short: .venv-1.5/ready
+	.venv-1.5/bin/python -m pytest tests/capture/test_shortcuts.py tests/capture/test_timing.py \
+		tests/formats/test_against_upstream.py
 
 zoo: .venv/ready
 	$(BIN)/python benchmarks/zoo.py
@@ -60,7 +69,9 @@ $(UV):
 	UV=$(UV) tests/remote/arm64.sh .tools/arm64
 	touch $@
 
-.venv-1.5/ready: pyproject.toml | $(UV)
+.venv-1.5/ready: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-1.5
-	$(INSTALL) --python .venv-1.5 'executorch==1.5.1' 'torch==2.14.*' --editable '.[test,dask]'
+	grep -v torch constraints.txt > .venv-1.5/constraints.txt
+	$(INSTALL) --python .venv-1.5 --constraint .venv-1.5/constraints.txt \
+		'executorch==1.5.1' 'torch==2.14.*' --editable '.[test,dask]'
 	touch $@

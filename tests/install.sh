@@ -1,28 +1,37 @@
 #!/usr/bin/env bash
-# Installs the committed tree in three ways, each outside the checkout, and runs the README's example in each.
+# Installs etprof outside the checkout, and runs the README's example there.
+# Usage: install.sh WAY... A way is wheel, git or conda. The last two install what is committed.
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/.." && pwd)
 uv=$repo/.tools/bin/uv
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-git clone --quiet "$repo" clone
-awk '/^```/ {inside = ($0 == "```python"); next} inside' clone/README.md > quick_start.py
+awk '/^```/ {inside = ($0 == "```python"); next} inside' "$repo/README.md" > quick_start.py
 
-check() {
-    mkdir "run-$1"
-    (cd "run-$1" && TQDM_DISABLE=1 "../$1/bin/python" ../quick_start.py > /dev/null && test -s report.html)
-    rm -rf "$1"
-    echo "$1: the quick start wrote its report"
+install_with_uv() {
+    "$uv" venv --quiet --python "${PYTHON:-python3}" environment
+    "$uv" pip install --quiet --python environment "$1"
 }
 
-"$uv" build --quiet --wheel --out-dir dist clone
-wheel=$(echo dist/*.whl)
-for way in "wheel $wheel[tutorials]" "git etprof[tutorials]@git+file://$work/clone"; do
-    "$uv" venv --quiet --python "${PYTHON:-python3}" "${way%% *}"
-    "$uv" pip install --quiet --python "${way%% *}" "${way#* }"
-    check "${way%% *}"
-done
+install_wheel() {
+    "$uv" build --quiet --wheel --out-dir dist "$repo"
+    install_with_uv "$(echo dist/*.whl)[tutorials]"
+}
 
-(cd clone && micromamba create --quiet --yes --prefix "$work/conda" --file environment.yml > /dev/null)
-check conda
+install_git() {
+    install_with_uv "etprof[tutorials]@git+file://$repo"
+}
+
+install_conda() {
+    git clone --quiet "$repo" clone
+    (cd clone && micromamba create --quiet --yes --prefix "$work/environment" --file environment.yml > /dev/null)
+}
+
+for way in "$@"; do
+    "install_$way"
+    TQDM_DISABLE=1 environment/bin/python quick_start.py > /dev/null
+    test -s report.html
+    rm -rf environment report.html
+    echo "$way: the quick start wrote its report"
+done
