@@ -21,7 +21,8 @@ from etprof.records.measurement import EagerOp
 # Of the runs. Reading the profiler's events can cost more than running the model.
 _PROFILED_SHARE = 0.4
 # The profiler's C++ library announces every start and stop, as "USDT:date time 7:7 File.cpp:39] ".
-_PROFILER_LOG = rb"^[A-Z]+:\S+ \S+ \d+:\d+ \w+\.cpp:\d+\] "
+# That may follow the progress bar, which ends no line.
+_PROFILER_LOG = rb"[A-Z]+:\S+ \S+ \d+:\d+ \w+\.cpp:\d+\] "
 _RUN = "etprof run"
 _MODULE = "etprof module "
 

@@ -23,7 +23,7 @@ def checksum(file: Path) -> str:
     blocks = min(size // _BLOCK + 1, _MOST_BLOCKS)
     with file.open("rb") as stream:
         for start in np.linspace(0, max(size - _BLOCK, 0), blocks, dtype=np.int64):
-            stream.seek(start)
+            stream.seek(int(start))
             total = zlib.crc32(stream.read(_BLOCK), total)
     return f"{size}-{total:08x}"
 
