@@ -137,7 +137,8 @@ def _choose(
             break
         shortfall = target_db - reached[kept]
         aim = max(aim, trials[-1].simulated_sqnr_db) + shortfall + _MARGIN_DB
-    return max(reached, key=reached.__getitem__), list(dict.fromkeys(trials))
+    distinct = {trial.keep_float: trial for trial in trials}
+    return max(reached, key=reached.__getitem__), list(distinct.values())
 
 
 def worst_sqnr_db(built: Built) -> float:

@@ -11,6 +11,7 @@ from etprof.delegates import usual_time_unit
 from etprof.errors import EtprofError, stage
 from etprof.formats import etdump, files, ownership, saved, tensors
 from etprof.formats.folder import Artifacts
+from etprof.formats.tensors import Pair
 from etprof.records.measurement import ESTIMATE, Measurement
 from etprof.records.recipe import Recipe
 from etprof.records.values import takes_numpy_numbers
@@ -86,7 +87,7 @@ class Profile(Tables):
                 target_time_scale=target,
             )
 
-    def tensors(self, layer: str) -> tensors.Pair:
+    def tensors(self, layer: str) -> Pair:
         """The float model's and the runtime's output of a layer on the first sample, in numpy.
 
         `layer` is whatever `layer_of` takes, as in `reference, actual = profile.tensors("stem")`.

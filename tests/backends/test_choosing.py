@@ -35,10 +35,14 @@ def test_what_a_backend_cannot_do_is_refused_with_the_cause(recipe, backend, cau
         recipes.resolve(recipe, backend)
 
 
-def test_core_ml_names_its_extra(monkeypatch):
-    monkeypatch.setattr(toolchain, "version", lambda name: None)
-    with pytest.raises(etprof.EtprofError, match=r"\[coreml\]"):
-        recipes.resolve(None, "coreml")
+@pytest.mark.parametrize(
+    ("backend", "advice"), [("coreml", "coremltools"), ("cortex-m", r"executorch\[ethos-u\]")]
+)
+def test_a_backend_says_what_to_install(backend, advice, monkeypatch):
+    installed = {"executorch": "1.6.0", "torch": "2.15.0"}
+    monkeypatch.setattr(toolchain, "version", installed.get)
+    with pytest.raises(etprof.EtprofError, match=f'pip install "{advice}'):
+        recipes.resolve(None, backend)
 
 
 def test_a_list_of_names_is_saved_as_one_that_builds_again():

@@ -11,8 +11,8 @@ from torch import nn
 import etprof
 from etprof.capture import toolchain
 
-pytestmark = subjects.needs_1_6
-needs_vela = pytest.mark.skipif(not toolchain.version("ethos-u-vela"), reason="no Vela")
+needs_extra = pytest.mark.skipif(not toolchain.version("tosa-tools"), reason="no ethos-u extra")
+pytestmark = [subjects.needs_1_6, needs_extra]
 
 
 def small_cnn():
@@ -103,7 +103,6 @@ def test_an_outlier_channel_is_found_in_its_block_and_cured(block):
 
 
 @pytest.mark.slow
-@needs_vela
 @pytest.mark.parametrize("quantized_io", [False, True])
 def test_the_cpu_operators_of_an_ethos_u_can_use_it(quantized_io):
     torch.manual_seed(0)

@@ -1,7 +1,7 @@
 """Arm's Cortex-M, with no board: CMSIS-NN operators, whose reference kernels give the tensors."""
 
 from etprof.capture import toolchain
-from etprof.capture.backends import options
+from etprof.capture.backends import ethos_u, options
 from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
@@ -32,6 +32,9 @@ def backend(recipe: Recipe) -> Backend:
         raise EtprofError("Choosing the recipe", cause, "keep_float=[...], which runs it portable")
     options.check(recipe, options.MICROCONTROLLER)
     check_version()
+    if not toolchain.version("tosa-tools"):
+        cause = "ExecuTorch's Cortex-M passes need Arm's tosa-tools"
+        raise EtprofError("Choosing the backend", cause, ethos_u.INSTALL)
 
     from etprof.capture.backends.cortex_m.kernels import CortexM
 
