@@ -73,5 +73,5 @@ $(UV):
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-1.5
 	grep -v torch constraints.txt > .venv-1.5/constraints.txt
 	$(INSTALL) --python .venv-1.5 --constraint .venv-1.5/constraints.txt \
-		'executorch==1.5.1' 'torch==2.14.*' --editable '.[test,dask]'
+		'executorch==1.5.1' 'torch==2.14.*' playwright pypdf transformers --editable '.[test,dask]'
 	touch $@

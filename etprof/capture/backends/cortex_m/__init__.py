@@ -1,11 +1,12 @@
 """Arm's Cortex-M, with no board: CMSIS-NN operators, whose reference kernels give the tensors."""
 
 from etprof.capture import toolchain
-from etprof.capture.backends import ethos_u, options
+from etprof.capture.backends import options
 from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
+INSTALL = 'pip install "executorch[ethos-u]", with Python 3.13 or older'
 DEFAULT_CORE = "cortex-m55"
 _NUMBERS = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
 CORES = tuple(f"cortex-m{number}" for number in _NUMBERS)
@@ -34,7 +35,7 @@ def backend(recipe: Recipe) -> Backend:
     check_version()
     if not toolchain.version("tosa-tools"):
         cause = "ExecuTorch's Cortex-M passes need Arm's tosa-tools"
-        raise EtprofError("Choosing the backend", cause, ethos_u.INSTALL)
+        raise EtprofError("Choosing the backend", cause, INSTALL)
 
     from etprof.capture.backends.cortex_m.kernels import CortexM
 

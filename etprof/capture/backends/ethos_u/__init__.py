@@ -11,7 +11,7 @@ from etprof.records.recipe import Recipe
 
 # The MACs a cycle that each family comes in.
 SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
-INSTALL = 'pip install "executorch[ethos-u]", with Python 3.13 or older'
+INSTALL = cortex_m.INSTALL  # one extra has Arm's tools for both
 _RECIPES = ("int8", "int8-per-tensor")
 _FLOAT_RECIPES = ("fp32", "fp16", "int8-dynamic", "8da4w")
 
