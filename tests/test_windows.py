@@ -7,7 +7,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 SCRIPT = """
 import os, platform, select, signal, sys
-import asyncio, filelock, matplotlib.figure, pandas  # these choose by sys.platform, which has to stay
+import asyncio, filelock, matplotlib.figure, pandas  # these go by sys.platform, which must stay
 
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios", "pty"]))
 del os.sysconf, os.killpg, os.fork, os.fchmod, os.getuid, os.O_NONBLOCK, select.select
