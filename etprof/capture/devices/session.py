@@ -60,7 +60,10 @@ class Session(Runner):
         raise NotImplementedError
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
-        """Warm up, then run the scenario `runs` times. Gives each step's milliseconds."""
+        """Warm up, then run the scenario `runs` times. Gives each step's milliseconds.
+
+        With several steps, those include handing over the inputs and fetching the outputs.
+        """
         raise NotImplementedError
 
     def trace(self, scenario: Scenario, runs: int) -> None:

@@ -167,11 +167,12 @@ class Worker:
         loaded = self.loaded[traced]
         attempts: list[list[float]] = []
         may_fail = stateful
+        time_step = self._time_execution if len(scenario) == 1 else self._time_exchange
         while runs:
             attempts.append([])
             try:
                 for name, inputs in scenario:
-                    attempts[-1].append(self._time_step(loaded.method(name), inputs))
+                    attempts[-1].append(time_step(loaded.method(name), inputs))
             except RuntimeError:
                 if not may_fail:
                     raise
@@ -182,11 +183,21 @@ class Worker:
                 runs -= 1
         return attempts
 
-    def _time_step(self, method: Any, inputs: list[Input]) -> float:
+    def _time_execution(self, method: Any, inputs: list[Input]) -> float:
         values = self._lay_out(inputs)  # anew, since the program may write to them
         method.set_inputs(values)
         start = time.perf_counter_ns()
         method.execute()
+        return (time.perf_counter_ns() - start) / 1e6
+
+    def _time_exchange(self, method: Any, inputs: list[Input]) -> float:
+        """A loop of steps must also hand over each step's inputs, and fetch its outputs."""
+        start = time.perf_counter_ns()
+        values = self._lay_out(inputs)
+        method.set_inputs(values)
+        method.execute()
+        for output in method.get_outputs():
+            self._to_numpy(output)
         return (time.perf_counter_ns() - start) / 1e6
 
     def dump(self) -> bytes:
