@@ -62,7 +62,7 @@ class Session(Runner):
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
         """Warm up, then run the scenario `runs` times. Gives each step's milliseconds.
 
-        With several steps that share state, those include handing over the inputs and fetching the outputs.
+        Where several steps share state, each includes passing its inputs and fetching its outputs.
         """
         raise NotImplementedError
 
