@@ -22,6 +22,7 @@ from unittest import mock
 
 import psutil
 import torch
+from bench_jobs import cpu_seconds
 
 import etprof
 from etprof.capture import timing
@@ -161,13 +162,13 @@ def one_side(side, folder, layers):
     weights = sum(each.nbytes for each in model.parameters())
     print(json.dumps({"resident": psutil.Process().memory_info().rss, "weights": weights}))
     sys.stdout.flush()
-    start = sum(os.times()[:4])
+    start = cpu_seconds()
     if side == "profile":
         run = etprof.profile_generation(model, prompts, lm.SMOLLM2, out=folder)
         run.save(folder / "default.json")
     else:
         lm.transformers_route(model, folder, quantized=True, record=False)
-    print(sum(os.times()[:4]) - start)
+    print(cpu_seconds() - start)
 
 
 PARTS = {"cost": cost, "answers": answers, "stock": stock}

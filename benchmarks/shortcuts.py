@@ -12,6 +12,7 @@ from contextlib import nullcontext
 import torch
 import torchvision
 import transformers
+from bench_jobs import cpu_seconds
 
 import etprof
 from etprof.capture import shortcuts
@@ -43,11 +44,6 @@ def bert():
 def stack():
     layers = (torch.nn.Linear(64, 64) for _ in range(500))
     return torch.nn.Sequential(*layers).eval(), torch.randn(1, 64), "fp32"
-
-
-def cpu_seconds():
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
 
 
 def profile_without(shortcut, make):
