@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from etprof.analysis import eager
-from etprof.capture import graph, quiet
+from etprof.capture import graph, quiet, timing
 from etprof.capture.export import Subject
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
@@ -43,19 +43,22 @@ class _Operator(NamedTuple):
 def timer(
     subject: Subject, model: Callable[..., Any] | None = None
 ) -> Callable[[int], list[float]]:
-    """A function that times `count` runs of the subject, or of `model`, after one that warms up."""
+    """A function that times `count` runs of the subject, or of `model`, after warming up."""
+    last_ms = 0.0
 
     def timed(count: int) -> list[float]:
+        nonlocal last_ms
         times = []
         batch = subject.example.copy()
-        for _ in range(count + 1):
+        for _ in range(timing.warm_ups(last_ms) + count):
             if subject.writes_inputs:
                 batch = subject.example.copy()
             start = time.perf_counter_ns()
             (model or subject.model)(*batch.args, **batch.kwargs)
             times.append((time.perf_counter_ns() - start) / 1e6)
             subject.reset()
-        return times[1:]
+        last_ms = times[-1]
+        return times[-count:]
 
     return timed
 
@@ -101,18 +104,20 @@ class Profiler:
             self._aliases[name] = self._names.setdefault(id(module), name)
 
     def record(self, count: int) -> list[float]:
-        """Record one turn of runs under torch.profiler. The first is slow, and is dropped.
+        """Record one turn of runs under torch.profiler, after warming up.
 
         It is called in turns with the timers, but returns no times, since profiling slows a run.
         """
+        last_run = self._runs[-1] if self._runs else []
+        warm_ups = timing.warm_ups(sum(op.duration_ms for op in last_run))
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
-            for _ in range(math.ceil(count * _PROFILED_SHARE) + 1):
+            for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
                 run = self._prepare()
                 with torch.profiler.record_function(_RUN):
                     run()
                 self._reset()
-        self._runs += _outermost_operators(profile.profiler.kineto_results.events())[1:]
+        self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
         return []
 
     @contextmanager

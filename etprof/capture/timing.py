@@ -15,6 +15,7 @@ _MOST_TURNS = 200
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
 _EVENT_MS = 0.005  # ten times what the tracer was measured to take for one event
 _NEGLIGIBLE_SHARE = 0.01
+_LONG_RUN_MS = 80  # the caches that another timer emptied were measured to refill in 2 ms
 
 Key = TypeVar("Key", bound=Hashable)
 # Warms up, then gives the milliseconds of that many runs; or None, if it keeps its own record.
@@ -33,6 +34,14 @@ def default_runs(slowest_ms: float) -> int:
     return max(FEWEST_RUNS, min(DEFAULT_RUNS, affordable))
 
 
+def warm_ups(last_ms: float) -> int:
+    """How many runs to drop at the start of a turn, given the timer's last run; 0 ms if none.
+
+    A long run hardly notices cold caches, and a median hardly notices one run of a turn.
+    """
+    return 0 if last_ms >= _LONG_RUN_MS else 1
+
+
 def is_tracing_free(method: Method, run_ms: float) -> bool:
     """Whether the method logs too few events to lengthen a run that takes `run_ms`."""
     if method.branches or not all(reader.traces_cheaply for reader in readers_of(method)):
@@ -47,7 +56,7 @@ def take_turns(
     """Each timer's times, and the failures. One that fails drops out, and the rest go on."""
     times: dict[Key, list[float]] = {key: [] for key in timers}
     failures: dict[Key, EtprofError] = {}
-    # Each turn costs a warm-up. So it has five runs, or as few as three to make ten turns.
+    # A turn may cost a warm-up. So it has five runs, or as few as three to make ten turns.
     turns = 1 if at_once else max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
     for turn in range(turns):
         count = len(range(turn, runs, turns))

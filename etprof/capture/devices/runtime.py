@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etprof.capture import toolchain
+from etprof.capture import timing, toolchain
 from etprof.capture.devices import worker
 from etprof.capture.devices.process import WorkerProcess
 from etprof.capture.devices.session import Recording, Runnable, Scenario, Session, Step
@@ -49,6 +49,8 @@ class RuntimeSession(Session):
         self._source = place(runnable.pte), runnable.ptd and place(runnable.ptd), method.name
         # For each block of the dump, its step; None for a warm-up or a run that failed.
         self._traced_steps: list[int | None] = []
+        # By whether it is traced: the scenario that was last timed, and its shortest step's time.
+        self._last: dict[bool, tuple[Scenario, float]] = {}
         self._load(traced=False)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
@@ -72,13 +74,13 @@ class RuntimeSession(Session):
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
         attempts = self._repeat(scenario, runs, traced=False)
-        _warm_up, *timed = [attempt for attempt in attempts if len(attempt) == len(scenario)]
-        return [list(step) for step in zip(*timed)]
+        whole = [attempt for attempt in attempts if len(attempt) == len(scenario)]
+        return [list(step) for step in zip(*whole[-runs:])]
 
     def trace(self, scenario: Scenario, runs: int) -> None:
         if not self._traced_steps:
             self._load(traced=True)
-        is_warm = False
+        is_warm = not self._warm_ups(scenario, traced=True)
         for attempt in self._repeat(scenario, runs, traced=True):
             if len(attempt) < len(scenario):
                 self._traced_steps += [None] * (len(attempt) + 1)  # the failed step is logged too
@@ -102,11 +104,21 @@ class RuntimeSession(Session):
     def _load(self, traced: bool) -> None:
         advice = "export the program again with this ExecuTorch, and check that any .ptd is its own"
         self._worker.call("Loading the program", advice, "load", traced, *self._source)
+        self._last.pop(traced, None)
+
+    def _warm_ups(self, scenario: Scenario, traced: bool) -> int:
+        """A device always needs one, since its clock may have slowed while it was idle."""
+        last_scenario, last_ms = self._last.get(traced, ((), 0.0))
+        if self.machine.address or last_scenario is not scenario:
+            return 1
+        return timing.warm_ups(last_ms)
 
     def _repeat(self, scenario: Scenario, runs: int, traced: bool) -> list[list[float]]:
-        runs += 1  # the first warms the caches
+        runs += self._warm_ups(scenario, traced)
         request = "time", traced, self._check(scenario), runs, self._keeps_state(scenario)
-        return self._worker.call(_RUNNING, _RUN_ADVICE, *request, runs=runs)
+        attempts = self._worker.call(_RUNNING, _RUN_ADVICE, *request, runs=runs)
+        self._last[traced] = scenario, min(attempts[-1])
+        return attempts
 
     def _check(self, scenario: Scenario) -> list[worker.Step]:
         return [(name, check_inputs(inputs, self._methods[name])) for name, inputs in scenario]
