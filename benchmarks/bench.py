@@ -5,6 +5,7 @@ A part is profile, inspect, report, scaling or timing.
 """
 
 import argparse
+import compileall
 import contextlib
 import os
 import statistics
@@ -88,6 +89,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ["TQDM_DISABLE"] = "1"
+    # An install compiles a package, as it did the stock tools. A checkout may have no bytecode.
+    compileall.compile_dir(Path(__file__).parents[1] / "etprof", quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         print("| Work | etprof | Stock | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
         if {"profile", "report"} & {*options.parts}:

@@ -40,6 +40,32 @@ def test_the_stock_passes_that_can_match_still_run():
     assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
 
 
+def test_a_portable_operator_still_gets_the_layout_that_it_needs():
+    model = Lambda(lambda m, x: x.sum(dim=1))
+    x = randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    recipe = etprof.Recipe(options={"channels_last": True})
+    stock = stock_program(model, (x,)).buffer
+    assert b"_to_dim_order_copy" in stock
+    assert etprof.generate_etrecord(model, x, recipe=recipe).pte.read_bytes() == stock
+
+
+def test_a_size_that_is_used_as_a_tensor_is_still_made_one(monkeypatch):
+    def program():
+        shapes = ({0: torch.export.Dim("rows", max=8)},)
+        return etprof.generate_etrecord(model, x, dynamic_shapes=shapes)
+
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x.relu() * x.shape[0]
+
+    model, x = Scaled(), randn(4, 2)
+    lean = program()
+    monkeypatch.setattr(shortcuts, "take", nullcontext)
+    stock = program()
+    assert b"scalar_tensor" in stock.pte.read_bytes()
+    assert lean.pte.read_bytes() == stock.pte.read_bytes()
+
+
 def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
     model, x = (
         Lambda(lambda m, x: m.linear(x.double()).float().relu(), linear=nn.Linear(4, 4).double()),

@@ -5,7 +5,12 @@ from torch import nn
 
 import etprof
 from etprof import EtprofError
-from etprof.capture import timing
+from etprof.capture import eager, export, timing
+from etprof.capture.devices.local import ThisMachine
+from etprof.capture.devices.process import WorkerProcess
+from etprof.capture.devices.session import Runnable
+from etprof.capture.inputs import Batch
+from etprof.delegates import programs
 from etprof.records.program import DelegateNode, Instruction, Method
 
 
@@ -40,6 +45,47 @@ def test_a_timer_that_fails_is_not_asked_again_and_costs_the_others_nothing():
 @pytest.mark.parametrize(("ms", "runs"), [(0, 50), (40, 50), (100, 20), (400, 5), (9000, 5)])
 def test_the_default_number_of_runs(ms, runs):
     assert timing.default_runs(ms) == runs
+
+
+@pytest.mark.parametrize(("long_ms", "warm_ups"), [(1e-9, 1), (1e9, 3)])
+def test_a_long_run_is_warmed_up_once_and_a_short_one_every_turn(long_ms, warm_ups, monkeypatch):
+    monkeypatch.setattr(timing, "_LONG_RUN_MS", long_ms)
+    model, x, calls = nn.Linear(8, 8), randn(1, 8), []
+    with export.subject(model, Batch((x,), {})) as subject:
+        model.register_forward_hook(lambda *_: calls.append(1))
+        timer = eager.timer(subject)
+        assert [len(timer(5)) for _ in range(3)] == [5, 5, 5]
+        assert len(calls) == 15 + warm_ups
+
+        calls.clear()
+        profiler = eager.profiler(subject)
+        for _ in range(3):
+            profiler.record(5)
+        assert len(calls) == 6 + warm_ups
+        assert {len(op.durations) for op in profiler.operators(())} == {6}
+
+
+@pytest.mark.parametrize(("long_ms", "asked"), [(1e-9, [6, 5, 5]), (1e9, [6, 6, 6])])
+def test_the_runtime_keeps_every_counted_run_and_no_warm_up(long_ms, asked, monkeypatch):
+    def noting(worker, stage, advice, name, *arguments, **options):
+        if name == "time":
+            traced, _, runs, _ = arguments
+            requests[traced].append(runs)
+        return call(worker, stage, advice, name, *arguments, **options)
+
+    call, requests = WorkerProcess.call, {False: [], True: []}
+    monkeypatch.setattr(WorkerProcess, "call", noting)
+    monkeypatch.setattr(timing, "_LONG_RUN_MS", long_ms)
+    artifacts = etprof.generate_etrecord(nn.Linear(2, 2), randn(1, 2))
+    runnable = Runnable(artifacts.pte, programs.read(artifacts.pte))
+    scenario = [runnable.call([np.ones((1, 2), np.float32)])]
+    with ThisMachine().open(runnable, threads=1) as session:
+        for _ in range(3):
+            assert len(session.time(scenario, 5)[0]) == 5
+            session.trace(scenario, 5)
+        (recording,) = session.collect_traces()
+    assert requests == {False: asked, True: asked}
+    assert len(recording.trace.totals) == 15
 
 
 def test_tracing_is_free_only_where_the_events_are_known_to_be_few():

@@ -3,12 +3,13 @@
 These patch private names, so each must save 5% of a profile: see benchmarks/shortcuts.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
+from torch import SymBool, SymFloat, SymInt
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -54,25 +55,46 @@ def _marks(program: ExportedProgram) -> set[str]:
 
 @contextmanager
 def skip_idle_passes() -> Iterator[None]:
-    """Some passes trace the delegate and example graphs, even with no operator to match."""
+    """Some passes trace a whole graph, and example graphs too, even with no node to match."""
     from executorch.backends.xnnpack import _passes as passes
+    from executorch.exir import passes as edge
+    from executorch.exir.passes.legalize_portable_dim_order_pass import LegalizePortableDimOrderPass
 
     looks_for = {
-        passes.ConvertToUpsampleBilinear2d: ("upsample", "index"),
-        passes.ConvertToSDPAPass: ("softmax", "attention"),
-        passes.DecomposeConcatenate: ("cat",),
-        passes.PReLUReshapePass: ("prelu",),
+        edge.NormalizeTransposePass: _named("aten.t."),
+        edge.ReplaceBrokenOpsWithFunctionalOpsPass: _is_view,
+        edge.SymToTensorPass: _reads_symbol,
+        passes.ConvertToUpsampleBilinear2d: _named("upsample", "index"),
+        passes.ConvertToSDPAPass: _named("softmax", "attention"),
+        passes.DecomposeConcatenate: _named("cat"),
+        passes.PReLUReshapePass: _named("prelu"),
+        LegalizePortableDimOrderPass: _named("copy", "avg_pool", "mean", "sum"),
     }
     with ExitStack() as stack:
-        for rewrite, words in looks_for.items():
-            stack.enter_context(mock.patch.object(rewrite, "call", _only_for(words, rewrite.call)))
+        for rewrite, matches in looks_for.items():
+            call = _only_for(matches, rewrite.call)
+            stack.enter_context(mock.patch.object(rewrite, "call", call))
         yield
 
 
-def _only_for(words: Sequence[str], call: Callable[..., PassResult]) -> Callable[..., PassResult]:
+def _named(*words: str) -> Callable[[Node], bool]:
+    return lambda node: any(word in graph.target(node) for word in words)
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def _reads_symbol(node: Node) -> bool:
+    values = [source.meta.get("val") for source in node.all_input_nodes]
+    return any(isinstance(value, SymInt | SymFloat | SymBool) for value in values)
+
+
+def _only_for(
+    matches: Callable[[Node], bool], call: Callable[..., PassResult]
+) -> Callable[..., PassResult]:
     def call_if_needed(rewrite: Any, module: GraphModule) -> PassResult:
-        targets = " ".join(map(graph.target, _operations(module)))
-        if any(word in targets for word in words):
+        if any(map(matches, _operations(module))):
             return call(rewrite, module)
         return PassResult(module, False)
 
