@@ -67,7 +67,9 @@ class Evidence:
     @cached_property
     def layers(self) -> pd.DataFrame:
         """One row a layer, in run order: its time on both sides, its error and its size."""
-        return layers.layer_table(self.measurement, self.attribution, self.kernels, self.torch_ops)
+        return layers.layer_table(
+            self.measurement, self.attribution, self.kernels, self.torch_ops, self._interruptions
+        )
 
     @cached_property
     def constant_layers(self) -> pd.DataFrame:
@@ -116,7 +118,7 @@ class Evidence:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """The sets of float modules that `etprof.tune` tried."""
+        """The recipes that `etprof.optimize` or `tune` tried."""
         return _records(self.measurement.trials, Trial)
 
     @cached_property

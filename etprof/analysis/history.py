@@ -61,7 +61,8 @@ def _judged_ms(profile: Tables) -> float:
     if profile.origin == ESTIMATE:
         return NAN
     scale = 1.0 if profile.untraced else scales(profile.measurement.trace).ms
-    return scale * run_level(profile).value or NAN
+    level = run_level(profile).value
+    return scale * level if level else NAN
 
 
 def _moves(new: Tables, old: Tables) -> Cells:

@@ -167,7 +167,9 @@ def layer_table(
     attribution: Attribution,
     kernels: pd.DataFrame,
     torch_ops: pd.DataFrame,
+    held_up: float,
 ) -> pd.DataFrame:
+    """`held_up` is the time of the `interruptions`, which no row holds."""
     calls = {call.id: call for call in measurement.calls}
     timed: dict[str, list[Any]] = {}  # each layer's rows of `kernels`
     for kernel in kernels.itertuples():
@@ -197,7 +199,7 @@ def layer_table(
             row |= _without_call(attribution.kernels[timed[layer][0].Index], attribution)
         rows.append(row | details.get(layer, {}))
     if measurement.trace:
-        rows.append(_unaccounted(measurement.trace, kernels, attribution))
+        rows.append(_unaccounted(measurement.trace, kernels, held_up))
     blank = _LAYER | {key: empty for key, empty in _OPTIONAL.items() if any(key in r for r in rows)}
     table = frame(rows, blank)
     multiplies = table["category"].eq("matrix") & (table["et_ms"] > 0) & (table["macs"] > 0)
@@ -221,9 +223,11 @@ def _refusal(measurement: Measurement, group: list[Call], backend: str) -> str:
     reason = next((refusals[call.id] for call in group if call.id in refusals), "")
     if backend in (PORTABLE, "mixed") or not reason:
         return reason
-    own = f"{reader_for(backend).title}: "
     titles = tuple(f"{reader.title}: " for reader in READERS.values())
-    return "" if not backend or not reason.startswith(titles) else reason.partition(own)[0].strip()
+    if not backend or not reason.startswith(titles):
+        return ""
+    of_earlier_delegates, _, _ = reason.partition(f"{reader_for(backend).title}: ")
+    return of_earlier_delegates.strip()
 
 
 def _run_order(
@@ -253,11 +257,12 @@ def _times(kernels: list[Any]) -> Cells:
     backends = {kernel.backend for kernel in kernels}
     outside = [kernel.et_ms for kernel in kernels if kernel.backend == PORTABLE]
     et_ms = total(kernel.et_ms for kernel in kernels)
+    delegated_only = NAN if math.isnan(et_ms) else 0.0
     return {
         "backend": backends.pop() if len(backends) == 1 else "mixed",
         "et_ms": et_ms,
         "et_cycles": total(kernel.et_cycles for kernel in kernels),
-        "fallback_ms": total(outside) if outside else 0 * et_ms,  # NaN if the time is not known
+        "fallback_ms": total(outside) if outside else delegated_only,
     }
 
 
@@ -327,7 +332,7 @@ def interruptions(trace: Trace | None, attribution: Attribution) -> float:
     return lost if lost > _INTERRUPTED * whole else 0.0
 
 
-def _unaccounted(trace: Trace, kernels: pd.DataFrame, attribution: Attribution) -> Cells:
+def _unaccounted(trace: Trace, kernels: pd.DataFrame, held_up: float) -> Cells:
     """What is left of the run's median. Medians of parts can add up to more: then nothing is."""
     row: Cells = {
         "layer": UNACCOUNTED,
@@ -335,7 +340,7 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame, attribution: Attribution) 
         "category": "overhead",
         "kind": "overhead",
     }
-    undisturbed = median(trace.totals) - interruptions(trace, attribution)
+    undisturbed = median(trace.totals) - held_up
     for column, scale in zip(("et_ms", "et_cycles"), scales(trace)):
         whole = undisturbed * scale
         left = whole - kernels[column].sum()

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etprof.analysis import clocks
+from etprof.analysis import clocks, words
 from etprof.analysis.comparison import matching, variants
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE
@@ -38,7 +38,7 @@ def series_names(profiles: Iterable[Tables]) -> list[str]:
         candidates = [(_distance(s.latest, profile), s) for s in known if s.build == build]
         distance, series = min(candidates, key=lambda each: each[0], default=(math.inf, None))
         if series is None or distance == math.inf:
-            name = variants.unused(_name(profile), [each.name for each in known])
+            name = words.unused(_name(profile), [each.name for each in known])
             series = _Series(name, build, profile)
             known.append(series)
         series.latest = profile

@@ -1,8 +1,9 @@
 """Numbers and names inside sentences."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Container, Iterable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
 
 from etprof.records.recipe import count_places
 
@@ -30,9 +31,11 @@ def milliseconds(value: float) -> str:
     return f"{number(value * 1e6)} ns"
 
 
-def count(amount: object, noun: str) -> str:
+def count(amount: Any, noun: str) -> str:
     """As in "1 layer" and "2 layers"."""
-    return f"1 {noun}" if amount == 1 else f"{amount} {noun}s"
+    if amount == 1:
+        return f"1 {noun}"
+    return f"{amount:,} {noun}s" if isinstance(amount, Integral) else f"{amount} {noun}s"
 
 
 def listed(names: Sequence[str]) -> str:
@@ -41,15 +44,20 @@ def listed(names: Sequence[str]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, or "name (2)" and so on if that is taken."""
+    free, repeat = name, 1
+    while free in taken:
+        repeat += 1
+        free = f"{name} ({repeat})"
+    return free
+
+
 def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """By name. One that comes again becomes "name (2)", so that none is lost."""
+    """By name. One that comes again is numbered, so that none is lost."""
     found: dict[str, T] = {}
     for name, value in named:
-        unique, repeat = name, 1
-        while unique in found:
-            repeat += 1
-            unique = f"{name} ({repeat})"
-        found[unique] = value
+        found[unused(name, found)] = value
     return found
 
 

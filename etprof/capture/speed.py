@@ -92,21 +92,24 @@ def add_times(
             try:
                 built = _add_timings(built, name, times, failures, baselines)
                 if name in sessions:
-                    (recording,) = sessions[name].collect_traces()
-                    built = add_trace(built, recording)
-                    if name in traced_only:
-                        whole_runs = {"et": recording.trace.totals}
-                        built = built.with_fields(timings=whole_runs | built.measurement.timings)
+                    built = _add_traced_runs(built, sessions[name], name in traced_only)
                 if _is_timed(builds[name]):
-                    built = built.with_fields(
-                        environment=built.measurement.environment | conditions
-                    )
+                    environment = built.measurement.environment | conditions
+                    built = built.with_fields(environment=environment)
                 if profiler:
                     built = built.with_fields(eager=profiler.operators(built.measurement.calls))
                 results[name] = built
             except EtprofError as error:
                 results[name] = error
     return results
+
+
+def _add_traced_runs(built: Built, session: Session, as_headline: bool) -> Built:
+    (recording,) = session.collect_traces()
+    built = add_trace(built, recording)
+    if not as_headline:
+        return built
+    return built.with_fields(timings={"et": recording.trace.totals} | built.measurement.timings)
 
 
 def describe_run(built: Built, session: Session, scenario: Scenario) -> Built:

@@ -10,7 +10,7 @@ from etprof.cli.advice import flag_of
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic or 8da4w"),
-    "backend": (str, "xnnpack, portable, or an NPU such as ethos-u55-128"),
+    "backend": (str, "xnnpack, portable, vulkan, coreml, cortex-m or an NPU such as ethos-u55-128"),
     "threads": (int, "for both PyTorch and the runtime (default: 1)"),
     "runs": (int, "timed runs (default: 50, or fewer of a slow model)"),
     "etrecord": (str, "names the layers of a .pte"),

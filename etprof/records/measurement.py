@@ -39,9 +39,7 @@ class Event:
     start: float = math.nan  # the median, from the start of the run
     call: str = ""  # a backend that estimates knows the layer itself
     overhead: str = ""  # or that the lowering added this work
-    details: dict[str, float | str] = field(
-        default_factory=dict
-    )  # become columns of the kernel table
+    details: dict[str, float | str] = field(default_factory=dict)  # columns of the kernel table
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,7 @@ class LayerError:
     max_abs_error: float
     local_sqnr_db: float = math.nan
     backend_sqnr_db: float = math.nan
-    backend_steps: float = (
-        math.nan
-    )  # the root mean square of the backend's error, in quantization steps
+    backend_steps: float = math.nan  # the RMS of the backend's error, in quantization steps
     non_finite: int = 0  # values that are NaN or infinite in the runtime alone
 
 

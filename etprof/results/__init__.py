@@ -1,1 +1,1 @@
-"""What users hold: a `Profile`, and a `Comparison` of several."""
+"""What users hold: a `Profile`, a language model's `Generation`, and a `Comparison` of several."""

@@ -28,9 +28,9 @@ _TABLES_TO_CHECK = ("summary", "findings", "memory", "quantization", "outputs", 
 class Profile(Tables):
     """The layer table of one program, and every view of it.
 
-    `etprof.profile`, `inspect`, `tune` and `load` return one. Start with `summary`, `findings` and
-    `layers`; docs/reference.md defines every column. `measurement` holds the raw samples, and
-    `artifacts` the paths of the .pte, the ETRecord and the dump.
+    `etprof.profile`, `inspect`, `optimize`, `tune` and `load` return one. Start with `summary`,
+    `findings` and `layers`; docs/reference.md defines every column. `measurement` holds the raw
+    samples, and `artifacts` the paths of the .pte, the ETRecord and the dump.
 
     Example:
         profile = etprof.profile(model, x, recipe="int8")

@@ -2,10 +2,10 @@
 
 from etprof import delegates
 from etprof.analysis.tables import Tables
-from etprof.analysis.words import listed
+from etprof.analysis.words import count, listed
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import DEFAULT_BACKEND
-from etprof.views.wording import count, show
+from etprof.views.wording import show
 
 
 def sentence(tables: Tables) -> str:

@@ -25,8 +25,10 @@ def of(tables: Tables) -> Gains | None:
     if chosen is None or not trials[0].change:
         return None
     time = "Time"
-    if tables.summary["estimated"] or tables.summary["emulated"]:
-        time = "Estimated time" if tables.summary["estimated"] else "Emulated time"
+    if tables.summary["estimated"]:
+        time = "Estimated time"
+    elif tables.summary["emulated"]:
+        time = "Emulated time"
     both = trials[0], chosen
     figures = {
         "Program": ["Before", "After"],
@@ -52,8 +54,10 @@ def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
     text = f"It is {speedup:.2f}× as fast as the starting point"
     if speedup < 1:
         text = f"It takes {1 / speedup:.2f}× as long as the starting point"
-    if tables.summary["estimated"] or tables.summary["emulated"]:
-        text += ", by an estimate" if tables.summary["estimated"] else ", on an emulator"
+    if tables.summary["estimated"]:
+        text += ", by an estimate"
+    elif tables.summary["emulated"]:
+        text += ", on an emulator"
     if before.sqnr_db < tables.summary["min_sqnr_db"]:
         return f"{text}, which missed the target."
     if is_optimized and speedup < _LITTLE:

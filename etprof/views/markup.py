@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from etprof.analysis import words
 from etprof.views import wording
 from etprof.views.charts.shapes import paint
 
@@ -49,6 +50,6 @@ def _environment() -> Environment:
         "asset": asset,
         "paint": paint,
         "show": wording.show,
-        "count": wording.count,
+        "count": words.count,
     }
     return environment

@@ -137,7 +137,7 @@ class Plots:
         return self._draw(accuracy.sensitivity(self._tables, checked(top)), ax)
 
     def tradeoff(self, ax: Axes | None = None, simulated: bool | None = None) -> Figure:
-        """What `tune` tried: the accuracy of each trial against its cost.
+        """What `optimize` or `tune` tried: the accuracy of each trial against its cost.
 
         Args:
             ax: The axes to draw on, in place of a new figure.

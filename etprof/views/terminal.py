@@ -2,13 +2,14 @@
 
 import textwrap
 from collections.abc import Iterable
+from functools import partial
 
 from tabulate import tabulate
 
 from etprof.views.grids import Grid
 from etprof.views.wording import printable, shortened
 
-_WIDTH = 110
+_WIDTH, _NAME_WIDTH, _PROSE_WIDTH = 110, 60, 36
 
 
 def joined(blocks: Iterable[Iterable[str]]) -> str:
@@ -24,14 +25,22 @@ def wrapped(text: str, lead: str = "", indent: str = "  ") -> list[str]:
     return wrapper.wrap(text)
 
 
-def aligned(grid: Grid, heading_width: int = 10) -> list[str]:
+def aligned(grid: Grid, heading_width: int = 10, has_prose: bool = False) -> list[str]:
+    """A long name is shortened, and long prose is wrapped."""
     if not grid.rows:
         return []
     parts = [textwrap.wrap(c.heading, heading_width, break_long_words=False) for c in grid.columns]
     depth = max(map(len, parts))  # a heading of fewer lines stands at the bottom
     headings = ["\n" * (depth - len(lines)) + "\n".join(lines) for lines in parts]
-    rows = [[shortened(text, 60) for text, _ in row] for row in grid.rows]
+    fit = _in_lines if has_prose else partial(shortened, width=_NAME_WIDTH)
+    rows = [[fit(text) for text, _ in row] for row in grid.rows]
     return table(grid, headings, rows, "plain").splitlines()
+
+
+def _in_lines(text: str) -> str:
+    return textwrap.fill(
+        printable(text), _PROSE_WIDTH, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def table(grid: Grid, headings: list[str], rows: list[list[str]], style: str) -> str:

@@ -6,9 +6,10 @@ import pandas as pd
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
 from etprof.views import gains, rows, sources, terminal, verdict
 from etprof.views.grids import Grid
-from etprof.views.wording import count, known, printable, shortened, show
+from etprof.views.wording import known, printable, shortened, show
 
 _LAYERS = 8
 _FINDINGS = 5
@@ -53,7 +54,7 @@ def _gains(tables: Tables) -> list[list[str]]:
         return []
     return [
         [*wrapped(gained.sentence), *terminal.aligned(gained.figures, 16)],
-        terminal.aligned(gained.changes),
+        terminal.aligned(gained.changes, has_prose=True),
         [f"recipe = {gained.recipe}"],  # not wrapped, since it may be pasted
     ]
 

@@ -10,11 +10,11 @@ import numpy as np
 from etprof.analysis import clocks, quality
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
-from etprof.analysis.words import listed
+from etprof.analysis.words import count, listed
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
 from etprof.views import coverage, rows, sources
 from etprof.views.rows import Row
-from etprof.views.wording import count, duration, known, label, show
+from etprof.views.wording import duration, known, label, show
 
 RUINED = "The output is ruined."
 _SAME_SPEED = 1.05

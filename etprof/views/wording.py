@@ -159,10 +159,6 @@ def duration(value: float, unit: str) -> str:
     return f"{text} cycles" if unit == "cycles" and known(value) else text
 
 
-def count(amount: int, noun: str) -> str:
-    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
-
-
 def printable(text: str) -> str:
     """With escapes for the characters that would steer a terminal or reorder a line."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

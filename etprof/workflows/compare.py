@@ -83,11 +83,10 @@ def compare(
         subject = preparation.open_model(model, request, first_recipe, plan, stack)
         work = workload.choose_workload(subject, calibration, samples, builds=len(recipes))
         results = variants.build_and_measure(work, choices, plan, out, torch_compile)
-    return Comparison(
-        {
-            name: each
-            if isinstance(each, EtprofError)
-            else Profile(each.measurement, each.artifacts)
-            for name, each in results.items()
-        }
-    )
+    variants_by_name: dict[str, Profile | EtprofError] = {}
+    for name, result in results.items():
+        if isinstance(result, EtprofError):
+            variants_by_name[name] = result
+        else:
+            variants_by_name[name] = Profile(result.measurement, result.artifacts)
+    return Comparison(variants_by_name)

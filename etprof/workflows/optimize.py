@@ -41,7 +41,7 @@ def optimize(
         min_sqnr_db: The least signal-to-noise ratio of any output. 80 allows no loss beyond
             rounding. Under that it also tries fp16, dynamic and static int8, and mixes.
         recipe: The starting point. The default is "fp32".
-        backend: "xnnpack" (the default), "portable", or a list of partitioners.
+        backend: "xnnpack" (the default), or any other whose programs run here or on `device`.
         calibration: Batches that set the quantization ranges, and that the search uses.
         samples: Batches to confirm on. The default is every second one of the first 16 of
             `calibration`, which the search then leaves out.

@@ -46,8 +46,8 @@ def profile(
         kwargs: The example's keyword inputs.
         recipe: "fp32" (the default), "fp16", "int8" (the default on an NPU), "int8-per-tensor",
             "int8-dynamic", "8da4w", a PT2E `Quantizer`, or an `etprof.Recipe`.
-        backend: "xnnpack" (the default), "portable", an NPU such as "ethos-u55-128", or a list of
-            partitioners.
+        backend: "xnnpack" (the default), "portable", "vulkan", "coreml", "cortex-m", an NPU such as
+            "ethos-u55-128", or a list of names and partitioners, which fall back in order.
         calibration: Batches that set the quantization ranges, such as a list or a `DataLoader`.
             The default is the example.
         samples: Batches that errors are measured on. The default is the first 4 of `calibration`.

@@ -29,7 +29,7 @@ def generate_etrecord(
         args: The example input: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
         recipe: "fp32" (the default), "int8", or any other that `etprof.profile` takes.
-        backend: "xnnpack" (the default), "portable", an NPU, or a list of partitioners.
+        backend: "xnnpack" (the default), or any other that `etprof.profile` takes.
         calibration: Batches that set the quantization ranges. The default is the example.
         dynamic_shapes: As for `torch.export.export`.
         out: A folder for the files. Without it they last as long as the result does.

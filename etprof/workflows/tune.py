@@ -39,7 +39,7 @@ def tune(
         kwargs: The example's keyword inputs.
         min_sqnr_db: The least signal-to-noise ratio of any output. With None, nothing is changed.
         recipe: "int8", "int8-per-tensor", "int8-dynamic", a PT2E `Quantizer`, or a `Recipe`.
-        backend: "xnnpack" (the default), "portable", an NPU, or a list of partitioners.
+        backend: "xnnpack" (the default), or any other that `etprof.profile` takes.
         calibration: Batches that set the quantization ranges, and that the search uses.
         samples: Batches to confirm on. The default is every second one of the first 16 of
             `calibration`, which the search then leaves out.

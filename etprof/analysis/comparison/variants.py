@@ -1,8 +1,9 @@
 """A name for each recipe of a comparison or a sweep."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from etprof.analysis import words
 from etprof.errors import EtprofError
 from etprof.records.recipe import PLACES, Recipe, count_places
 
@@ -15,20 +16,10 @@ def named(recipes: Any) -> dict[str, Any]:
         found = dict(recipes)
     else:
         several = isinstance(recipes, Iterable) and not isinstance(recipes, str)
-        found = {}
-        for recipe in recipes if several else [recipes]:
-            found[unused(name_of(recipe), found)] = recipe
+        listed = recipes if several else [recipes]
+        found = words.numbered((name_of(recipe), recipe) for recipe in listed)
     check_names(found, "recipes", 'recipes=["fp32", "int8"], or a mapping from names to recipes')
     return found
-
-
-def unused(name: str, taken: Container[str]) -> str:
-    """`name`, with a number after it if it is taken."""
-    free, number = name, 1
-    while free in taken:
-        number += 1
-        free = f"{name} ({number})"
-    return free
 
 
 def check_names(given: Mapping[Any, Any], what: str, advice: str) -> None:

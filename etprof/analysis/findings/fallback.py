@@ -23,6 +23,7 @@ from etprof.analysis.findings.finding import (
     share_of_run,
     time_severity,
 )
+from etprof.formats.etdump import NATIVE
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS, covers
 
@@ -184,4 +185,4 @@ def cure(evidence: Evidence, layer: str) -> Cure:
 
 
 def _kernel_op(name: str) -> str:
-    return operators.short_name(name.replace("native_call_", "aten::"))
+    return operators.short_name(name.replace(NATIVE, "aten::"))

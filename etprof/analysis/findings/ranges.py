@@ -136,10 +136,8 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
         message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
     search = f"{tune_code(evidence)} finds the modules to keep in float."
     if has_fixed_scales(evidence):
-        fix, recipe = (
-            f"{search} There is no recipe for this: the backend has no dynamic scales.",
-            None,
-        )
+        fix = f"{search} There is no recipe for this: the backend has no dynamic scales."
+        recipe = None
     else:
         fix, recipe = cured(evidence, "Use {}, which leaves masks in float.", base="int8-dynamic")
         fix += f" Or {search}"

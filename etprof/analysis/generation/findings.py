@@ -65,11 +65,9 @@ def _gentler(run: GenerationEvidence) -> Cure:
     if recipe.options.get("embedding_bits") == 4:
         recipe = recipe.adding(options={"embedding_bits": 8})
     if recipe.base in ("int8-dynamic", "fp16", "fp32"):
-        return (
-            _without_the_worst(run)
-            if recipe == run.recipe
-            else _trying("an 8-bit embedding", recipe)
-        )
+        if recipe == run.recipe:
+            return _without_the_worst(run)
+        return _trying("an 8-bit embedding", recipe)
     what = "8-bit weights" if recipe.base == "8da4w" else "scales that follow each token"
     return _trying(what, replace(recipe, base="int8-dynamic", dynamic=()))
 
@@ -141,10 +139,8 @@ def slow_attention(run: GenerationEvidence) -> Iterator[Finding]:
     message = "The program lacks ExecuTorch's own operators for attention and for cache writes."
     layer, share = "", 0.0
     if slow["kind"].eq("layer").any():
-        layer, share = (
-            slow.loc[slow["et_ms"].idxmax(), "layer"],
-            share_of_run(run.decode, slow["et_ms"]),
-        )
+        layer = slow.loc[slow["et_ms"].idxmax(), "layer"]
+        share = share_of_run(run.decode, slow["et_ms"])
         message += (
             f" Its {listed(sorted(set(slow['op'])))} layers are {share:.0f}% of a decode step."
         )

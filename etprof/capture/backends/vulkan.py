@@ -17,6 +17,7 @@ from etprof.capture import graph
 from etprof.capture.backends import options
 from etprof.capture.backends.backend import Backend, Simulator
 from etprof.capture.backends.refusing import refusing
+from etprof.capture.backends.xnnpack import Portable
 from etprof.delegates.vulkan.blob import overhead_of
 from etprof.delegates.vulkan.owners import key
 from etprof.records.recipe import Recipe
@@ -43,10 +44,7 @@ class Vulkan(Backend):
 
             config = vulkan.get_symmetric_quantization_config(is_dynamic=True)
             return vulkan.VulkanQuantizer().set_global(config)
-        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-
-        config = xnnpack.get_symmetric_quantization_config(per_channel)
-        return xnnpack.XNNPACKQuantizer().set_global(config)
+        return Portable().quantizer(per_channel, dynamic)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         return refusing(partitioner, _SUPPORT, kept)

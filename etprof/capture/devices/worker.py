@@ -150,13 +150,8 @@ class Worker:
             del self.loaded[traced]
 
     def run(self, scenario: list[Step]) -> list[list[Any]]:
-        results = []
-        for name, inputs in scenario:
-            method, values = self.loaded[False].method(name), self._lay_out(inputs)
-            method.set_inputs(values)
-            method.execute()
-            results.append([self._to_numpy(output) for output in method.get_outputs()])
-        return results
+        loaded = self.loaded[False]
+        return [self._exchange(loaded.method(name), inputs) for name, inputs in scenario]
 
     def time(self, traced: bool, scenario: list[Step], runs: int, stateful: bool) -> list[Any]:
         """For each attempt at the scenario, the milliseconds of the steps that succeeded.
@@ -193,12 +188,14 @@ class Worker:
     def _time_exchange(self, method: Any, inputs: list[Input]) -> float:
         """A loop of steps must also hand over each step's inputs, and fetch its outputs."""
         start = time.perf_counter_ns()
-        values = self._lay_out(inputs)
+        self._exchange(method, inputs)
+        return (time.perf_counter_ns() - start) / 1e6
+
+    def _exchange(self, method: Any, inputs: list[Input]) -> list[Any]:
+        values = self._lay_out(inputs)  # named, since the runtime reads their memory as it runs
         method.set_inputs(values)
         method.execute()
-        for output in method.get_outputs():
-            self._to_numpy(output)
-        return (time.perf_counter_ns() - start) / 1e6
+        return [self._to_numpy(output) for output in method.get_outputs()]
 
     def dump(self) -> bytes:
         """Empty if there is no tracer. A second dump aborts, so the program goes with the first."""

@@ -99,10 +99,8 @@ def _partitioner(recipe: Recipe, ran_on: str) -> type | None:
     """A script can only name a partitioner that takes no settings, as the default one does."""
     if ran_on == "portable":
         return None
-    if ran_on not in (DEFAULT_BACKEND, "mixed") or recipe.named().backend not in (
-        None,
-        DEFAULT_BACKEND,
-    ):
+    is_default_build = recipe.named().backend in (None, DEFAULT_BACKEND)
+    if ran_on not in (DEFAULT_BACKEND, "mixed") or not is_default_build:
         cause = f"a script can run a layer on {DEFAULT_BACKEND} or on portable kernels only"
         raise EtprofError(STAGE, cause, "a layer whose `backend` is one of those")
     (default,) = backends.resolve(Recipe(backend=DEFAULT_BACKEND)).partitioners()

@@ -9,6 +9,7 @@ from typing import Any
 from etprof.analysis import quality, rollups
 from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
 from etprof.views import rows
 from etprof.views.charts.shapes import (
     Axis,
@@ -23,7 +24,7 @@ from etprof.views.charts.shapes import (
     steps,
 )
 from etprof.views.rows import Row
-from etprof.views.wording import count, known, number, shortened, show
+from etprof.views.wording import known, number, shortened, show
 
 ERROR_LEGEND = {"drift": "SQNR: drift so far", "local": "Local SQNR: this layer alone"}
 _TRIAL_LEGEND = {"overhead": "Simulated", "delegate": "On the runtime", "local": "Chosen"}

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from etprof.analysis.metrics import Noise
+from etprof.analysis.words import count
 from etprof.views.charts.accuracy import decibel_axis
 from etprof.views.charts.shapes import Axis, Chart, Dot, Line, axis
-from etprof.views.wording import count, known, show
+from etprof.views.wording import known, show
 
 _BINS = 48
 _CHANNELS = 768  # more dots than this cannot be told apart, and slow the page

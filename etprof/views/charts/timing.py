@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
 from etprof.records.measurement import ESTIMATE
 from etprof.records.program import PORTABLE
 from etprof.views import rows, sources
 from etprof.views.charts.shapes import Axis, Bar, Bars, Box, Chart, Dot, axis
 from etprof.views.rows import Row
-from etprof.views.wording import MISSING, count, duration, known, show
+from etprof.views.wording import MISSING, duration, known, show
 
 _PARTS = {
     "delegate": "ExecuTorch: in a delegate",

@@ -9,12 +9,13 @@ import pandas as pd
 from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views.charts import shapes
 from etprof.views.charts.accuracy import decibel_axis
 from etprof.views.charts.shapes import Bar, Bars, Chart, Dot, Line, Panels
 from etprof.views.comparison import content
-from etprof.views.wording import count, duration, known, shortened, show
+from etprof.views.wording import duration, known, shortened, show
 
 _LARGEST_DOT, _SMALLEST_DOT = 3.8, 0.6  # of the usual radius
 _PER_LAYER_SOURCES = {HOST: "From traced runs.", DEVICE: "From dumps.", ESTIMATE: "Estimates."}

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from etprof.analysis.check.changes import FAILED, PASSED, UNDECIDED, Change
-from etprof.views.wording import count, printable, show
+from etprof.analysis.words import count
+from etprof.views.wording import printable, show
 
 NAMES = {
     "et_ms": "Time",

@@ -3,10 +3,10 @@
 from typing import Any
 
 from etprof.analysis.comparison.tables import ComparisonTables
+from etprof.analysis.words import count
 from etprof.views import findings, grids, markup
 from etprof.views.comparison import charts, content
 from etprof.views.report import SIGNATURE as SIGNATURE
-from etprof.views.wording import count
 
 BARS = 8
 

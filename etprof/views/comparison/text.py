@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 
 from etprof.analysis.comparison.tables import ComparisonTables
+from etprof.analysis.words import count
 from etprof.views.comparison import content
 from etprof.views.findings import Record
 from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, table, wrapped
-from etprof.views.wording import count, pathless, printable
+from etprof.views.wording import pathless, printable
 
 SIGNATURE = "<!-- etprof comparison -->"
 

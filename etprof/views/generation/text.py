@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.words import count
 from etprof.records.generation import Answer
 from etprof.views import terminal, text
 from etprof.views import verdict as of_profile
 from etprof.views.generation import verdict
-from etprof.views.wording import count, printable
+from etprof.views.wording import printable
 
 _ANSWERS = 3
 _MARK = "▶"
@@ -16,15 +17,16 @@ _PROMPT_CHARACTERS = 200
 
 def summary(run: GenerationTables) -> str:
     answers = run.transcript.answers
+    more = []
+    if len(answers) > _ANSWERS:
+        more.append(f"{count(len(answers) - _ANSWERS, 'more prompt')} in `text`.")
     blocks = [
         [of_profile.subject(run.decode)],
         text.pairs(verdict.sentences(run)),
         text.findings(run.findings),
         text.figures(verdict.headline(run)),
         *map(_answer, answers[:_ANSWERS]),
-        [f"{count(len(answers) - _ANSWERS, 'more prompt')} in `text`."]
-        if answers[_ANSWERS:]
-        else [],
+        more,
         text.wrapped(run.timing_source),
         (line for note in run.notes for line in text.wrapped(note, "Note: ")),
     ]

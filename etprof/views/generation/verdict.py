@@ -2,12 +2,12 @@
 
 from etprof.analysis.generation.findings import HURT_KL, RUINED_KL
 from etprof.analysis.generation.tables import GenerationTables
-from etprof.analysis.words import listed
+from etprof.analysis.words import count, listed
 from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
 from etprof.views import rows
 from etprof.views.verdict import Figure
-from etprof.views.wording import count, known, number, show
+from etprof.views.wording import known, number, show
 
 _COSTLIEST = 3
 _FEW_STEPS = 8  # of fewer, the first and the last say little of growth
@@ -104,11 +104,9 @@ def applied(run: GenerationTables) -> str:
     parts.append("the last position's logits" if traits.last_logits else "every position's logits")
     parts.append("ExecuTorch's fast attention" if traits.fast_attention else "plain attention")
     recipe = run.recipe.named()
-    return (
-        f"It is {recipe.label}, with {listed(parts)}."
-        if recipe.base
-        else f"It has {listed(parts)}."
-    )
+    if recipe.base:
+        return f"It is {recipe.label}, with {listed(parts)}."
+    return f"It has {listed(parts)}."
 
 
 def headline(run: GenerationTables) -> list[Figure]:

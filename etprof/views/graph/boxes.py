@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from etprof import delegates
 from etprof.analysis.layers import total
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import count
 from etprof.records.program import PORTABLE
 from etprof.views import findings, rows
 from etprof.views.charts.shapes import paint
 from etprof.views.graph.flow import OUTSIDE, Flow
 from etprof.views.graph.parts import Part
 from etprof.views.rows import Row
-from etprof.views.wording import count, duration, known, shortened, show
+from etprof.views.wording import duration, known, shortened, show
 
 COLOURINGS = {
     "time": "A stronger colour takes longer than the other boxes here.",

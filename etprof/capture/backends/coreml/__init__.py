@@ -6,7 +6,7 @@ from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
-INSTALL = 'pip install "coremltools>=9", with Python 3.13 or older'
+INSTALL = 'pip install "coremltools>=9"'
 OPTIONS = {
     "compute_unit": options.one_of("all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"),
     "deployment_target": options.one_of("iOS15", "iOS16", "iOS17", "iOS18", "iOS26"),
@@ -15,7 +15,8 @@ OPTIONS = {
 
 def backend(recipe: Recipe) -> Backend:
     if not toolchain.version("coremltools"):
-        raise EtprofError("Choosing the backend", "coreml needs coremltools", INSTALL)
+        cause = "coreml needs coremltools, which installs on Python 3.13 or older"
+        raise EtprofError("Choosing the backend", cause, INSTALL)
     options.check(recipe, OPTIONS)
     if recipe.base in ("int8-dynamic", "8da4w"):
         cause = f"Core ML has no dynamic scales, so it cannot run {recipe.base}"

@@ -1,6 +1,5 @@
 """The backend itself: Apple's partitioner and quantizer."""
 
-import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import coreml_partitioner
 
 from etprof.capture import graph
+from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend
 from etprof.capture.backends.refusing import refusing
 from etprof.errors import EtprofError
@@ -59,18 +59,8 @@ class CoreMl(Backend):
         return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=config))
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        """Apple's quantizer has no filter, but passes over a node that is annotated already."""
-        from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
-
-        def annotate(module: Any) -> Any:
-            for node in module.graph.nodes:
-                if node.op == "call_function" and kept(node):
-                    node.meta["quantization_annotation"] = QuantizationAnnotation(_annotated=True)
-            return quantizer.annotate(module)
-
-        changed = copy.copy(quantizer)
-        changed.annotate = annotate
-        return changed
+        """Apple's quantizer has no filter."""
+        return passing_over(quantizer, kept)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         return refusing(partitioner, _SUPPORT, kept)

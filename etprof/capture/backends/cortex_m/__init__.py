@@ -6,7 +6,7 @@ from etprof.capture.backends.backend import Backend
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
-INSTALL = 'pip install "executorch[ethos-u]", with Python 3.13 or older'
+INSTALL = 'pip install "executorch[ethos-u]"'
 DEFAULT_CORE = "cortex-m55"
 _NUMBERS = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
 CORES = tuple(f"cortex-m{number}" for number in _NUMBERS)
@@ -34,7 +34,7 @@ def backend(recipe: Recipe) -> Backend:
     options.check(recipe, options.MICROCONTROLLER)
     check_version()
     if not toolchain.version("tosa-tools"):
-        cause = "ExecuTorch's Cortex-M passes need Arm's tosa-tools"
+        cause = "ExecuTorch's Cortex-M passes need Arm's tosa-tools, on Python 3.13 or older"
         raise EtprofError("Choosing the backend", cause, INSTALL)
 
     from etprof.capture.backends.cortex_m.kernels import CortexM

@@ -14,10 +14,10 @@ from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
 from etprof.capture import graph
 from etprof.capture.backends import options
+from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend, Simulator
 from etprof.capture.backends.interpreting import GraphRunner, KeptGraph
 from etprof.capture.devices.session import Runnable, Runner
@@ -55,18 +55,8 @@ class CortexM(Backend):
         return CortexMQuantizer()
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        """Arm's quantizer has no filter, but passes over a node that is matched already."""
-
-        def annotate(module: Any) -> Any:
-            for node in module.graph.nodes:
-                if node.op == "call_function" and kept(node):
-                    node.meta[PatternMatcher.Q_PATTERN_MATCHED_KEY] = True
-                    node.meta["quantization_annotation"] = QuantizationAnnotation(_annotated=True)
-            return quantizer.annotate(module)
-
-        changed = copy.copy(quantizer)
-        changed.annotate = annotate
-        return changed
+        """Arm's quantizer has no filter."""
+        return passing_over(quantizer, kept, PatternMatcher.Q_PATTERN_MATCHED_KEY)
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:

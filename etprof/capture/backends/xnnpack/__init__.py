@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from etprof.capture import graph
+from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend
 from etprof.capture.backends.xnnpack import shortcuts
 from etprof.records.program import PORTABLE
@@ -24,10 +25,9 @@ class Portable(Backend):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        changed = super().keep_float(quantizer, kept)
-        annotate = changed.annotate
-        changed.annotate = lambda module: annotate(_mark_joins_done(module, kept))
-        return changed
+        """executorch 1.5 quantizes a `cat` whatever the filter says."""
+        filtered = super().keep_float(quantizer, kept)
+        return passing_over(filtered, lambda node: graph.op(node) == "cat" and kept(node))
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         """XNNPACK's partitioner has one config for each operator, which says what it takes."""
@@ -75,16 +75,6 @@ def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:
     changed = copy.copy(config)
     changed.check_constraints = check_constraints
     return changed
-
-
-def _mark_joins_done(module: Any, kept: Callable[[Any], bool]) -> Any:
-    """executorch 1.5 quantizes a `cat` whatever the filter says, unless it is annotated already."""
-    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
-
-    for node in module.graph.nodes:
-        if graph.op(node) == "cat" and kept(node):
-            node.meta.setdefault("quantization_annotation", QuantizationAnnotation(_annotated=True))
-    return module
 
 
 def backend(recipe: Recipe) -> Backend:

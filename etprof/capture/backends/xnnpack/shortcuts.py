@@ -118,7 +118,8 @@ def skip_idle_retraces() -> Iterator[None]:
         passes.RemoveGetItemPass,
         passes.RemoveRedundantCopyPass,
     )
-    trace, last_traced = ExportPass.call, list[Any]()
+    trace = ExportPass.call
+    last_traced: list[Any] = []
 
     def trace_if_changed(rewrite: Any, module: GraphModule) -> PassResult:
         if type(rewrite) in only_retrace and _outline(module) == last_traced:
