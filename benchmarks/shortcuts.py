@@ -5,7 +5,6 @@ Usage: shortcuts.py [--rounds N]
 
 import argparse
 import multiprocessing
-import os
 import statistics
 from contextlib import nullcontext
 
@@ -72,7 +71,6 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
-    os.environ["TQDM_DISABLE"] = "1"
     print("| Without | ResNet-18, fp32 | BERT, int8 | 500 Linears, fp32 |\n|---|--:|--:|--:|")
     columns = [savings(make, rounds) for make in (resnet, bert, stack)]
     for name, *shares in zip(SHORTCUTS, *columns):
