@@ -20,6 +20,7 @@ _LINE_INCHES = 0.15
 _SMALL_CHARACTERS, _LARGE_CHARACTERS = 15, 11  # in an inch
 _NAME = 46
 _RADIUS = 3  # of a dot, in points
+_TAG_POINTS = 11  # from one line of tags to the next
 _MUTED = "#707070"
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # names may hold dollar signs
 _SMALL: dict[str, Any] = _LITERAL | {"fontsize": 8}
@@ -223,5 +224,5 @@ def _draw_dots(ax: Axes, chart: Chart) -> None:
     for dot in chart.dots:
         if dot.tag:
             side = "right" if chart.x.percent(dot.x) > 50 else "left"
-            below = 0, -3 - _RADIUS * dot.scale
+            below = 0, -3 - _RADIUS * dot.scale - _TAG_POINTS * chart.tag_line(dot)
             _write(ax, dot.tag, (dot.x, dot.y), below, ha=side, va="top", bbox=_BACKING)

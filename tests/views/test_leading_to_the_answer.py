@@ -14,7 +14,7 @@ from etprof import Comparison, Profile
 from etprof.records.measurement import Event
 from etprof.records.recipe import Recipe
 from etprof.views import grids, rows, verdict
-from etprof.views.charts import accuracy, footprint
+from etprof.views.charts import accuracy, footprint, shapes
 from etprof.views.comparison import charts, history
 from etprof.views.wording import show
 
@@ -120,6 +120,20 @@ def test_sram_comes_early_and_its_chart_shows_the_peak_over_the_budget():
     peak, budget = (line.points[0][1] for line in chart.lines)
     assert max(box.height for box in chart.boxes) < budget < peak < chart.y.high
     assert "head:conv2d#0" in [name for _, name in chart.x.ticks]
+
+
+def test_the_tags_of_neighbouring_dots_do_not_overlap():
+    places = [(10, 20), (12, 20), (14, 21), (80, 20), (10, 70)]
+    dots = [shapes.Dot("local", x, y, tag=f"block.{x}.{y}:linear#0") for x, y in places]
+    chart = shapes.Chart(x=shapes.axis("", 0, 100), y=shapes.axis("", 0, 100), dots=dots)
+    assert [chart.tag_line(dot) for dot in dots] == [1, 2, 0, 0, 0]
+
+
+def test_the_chosen_trial_counts_modules_and_layers_apart():
+    measurement = handmade.tuned()
+    chosen = replace(measurement.trials[1], keep_float=("stem", "head:linear#0"))
+    chart = accuracy.tradeoff(Profile(replace(measurement, trials=(chosen,))))
+    assert [dot.tag for dot in chart.dots if dot.tag] == ["1 module and 1 layer in float"]
 
 
 def test_estimates_for_several_npus_share_a_scale():

@@ -10,6 +10,7 @@ from etprof.analysis import quality, rollups
 from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
+from etprof.records.recipe import count_places
 from etprof.views import rows
 from etprof.views.charts.shapes import (
     Axis,
@@ -229,9 +230,7 @@ def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
     dots = []  # at their SQNR for now
     for trial in trials:
         across = trial.float_macs_pct if simulated else trial.et_ms
-        kept = f"{count(len(trial.keep_float), 'module')} in float"
-        if "" in trial.keep_float:
-            kept = "all in float"
+        kept = f"{count_places(trial.keep_float) or 'nothing'} in float"
         if tables.summary.get("optimized"):
             kept = shortened(trial.change, 48)
         sqnrs = {"overhead": trial.simulated_sqnr_db} if simulated else {}

@@ -24,6 +24,7 @@ COLOURS = {
 _SERIES = ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")
 _GOLDEN_TURN = 0.382  # hues that are this far apart never repeat, and spread evenly
 _MOST_TICKS = 6
+_TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 45, 6  # about the share of the axes that a long tag covers
 
 
 def paint(colour: str) -> str:
@@ -91,6 +92,10 @@ class Dot:
     scale: float = 1.0  # of the usual radius
     hollow: bool = False
 
+    @property
+    def long_tag(self) -> bool:
+        return len(self.tag) > 3
+
 
 @dataclass(frozen=True)
 class Line:
@@ -154,6 +159,19 @@ class Chart(Titled):
     def scale_of(self, dot: Dot) -> float:
         """Dots shrink in a crowd."""
         return 0.55 * dot.scale if len(self.dots) > 200 else dot.scale
+
+    def tag_line(self, dot: Dot) -> int:
+        """How many lines lower a long tag is written, to clear those of the dots just above."""
+        if not dot.long_tag:
+            return 0
+        tagged = sorted((each for each in self.dots if each.long_tag), key=lambda each: -each.y)
+        lines = 0
+        for above in tagged[: tagged.index(dot)]:
+            across = abs(self.x.percent(above.x) - self.x.percent(dot.x))
+            down = self.y.percent(above.y) - self.y.percent(dot.y)
+            if across < _TAG_WIDTH_PCT and down < _TAG_HEIGHT_PCT:
+                lines += 1
+        return lines
 
 
 @dataclass(frozen=True)
