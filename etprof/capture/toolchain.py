@@ -113,6 +113,10 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progres
         stack.callback(np.random.set_state, np.random.get_state())
         with stage("Importing torch", f"run `etprof doctor`, or reinstall: {INSTALL}"):
             import torch
+
+            from etprof.capture import inductor
+
+            inductor.postpone_import()
         # What is alive by now is mostly modules, which a collection need not visit.
         if not gc.get_freeze_count():
             gc.freeze()

@@ -1,5 +1,9 @@
 """The shortcuts change no byte of a program."""
 
+import copy
+import inspect
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -7,11 +11,12 @@ import torch
 from models import Lambda, batches, convnet, convnet_profile, randn, stock_program, stock_quantized
 from torch import nn
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx.passes.infra.pass_base import PassResult
 
 import etprof
 from etprof.capture import lowering
 from etprof.capture import shortcuts as torch_shortcuts
-from etprof.capture.backends.xnnpack import shortcuts
+from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts
 
 
 def test_the_program_is_the_stock_flows_byte_for_byte():
@@ -87,6 +92,7 @@ def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
     monkeypatch.setattr(lowering, "lower_probe", recorded)
     etprof.profile(model, x, recipe=recipe, runs=1)
     monkeypatch.setattr(shortcuts, "take", nullcontext)
+    monkeypatch.setattr(graph_shortcuts, "take", nullcontext)
     monkeypatch.setattr(torch_shortcuts, "take", nullcontext)
     etprof.profile(model, x, recipe=recipe, runs=1)
     (marks, lean), (stock_marks, stock) = probes
@@ -125,3 +131,75 @@ def test_a_remembered_lookup_follows_every_change_to_its_signature():
         del signature.input_specs[1]
         assert not signature.inputs_to_parameters
     assert "__setattr__" not in vars(InputSpec) | vars(TensorArgument)
+
+
+def test_a_postponed_graph_runs_and_prints_as_it_was_last_changed():
+    with graph_shortcuts.compile_on_use():
+        module = torch.fx.symbolic_trace(lambda x: torch.relu(x))
+        assert module(torch.tensor(-2.0)) == 0
+        (node,) = module.graph.find_nodes(op="call_function", target=torch.relu)
+        node.target = torch.abs
+        module.recompile()
+        assert "_code" not in vars(module)
+        twin = copy.deepcopy(module)
+    assert module(torch.tensor(-2.0)) == 2
+    assert "torch.abs" in twin.code
+    assert list(inspect.signature(twin.forward).parameters) == ["x"]
+
+
+@pytest.mark.parametrize("rows", [None, torch.export.Dim("rows", max=8)])
+def test_delegates_around_a_portable_operator_keep_their_shapes(rows, monkeypatch):
+    class Split(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 2)
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.second(y.cumsum(1)), y.t()
+
+    model, x, shapes = Split(), randn(3, 4), ({0: rows},)
+    lean = etprof.generate_etrecord(model, x, dynamic_shapes=shapes)
+    monkeypatch.setattr(graph_shortcuts, "take", nullcontext)
+    stock = etprof.generate_etrecord(model, x, dynamic_shapes=shapes)
+    assert lean.pte.read_bytes() == stock.pte.read_bytes()
+
+
+def test_a_users_own_pass_gets_compiled_graphs():
+    def keep_code(module):
+        sources.append(module.recompile().src)
+        return PassResult(module, False)
+
+    sources = []
+    etprof.generate_etrecord(nn.Linear(2, 2), randn(1, 2), recipe=etprof.Recipe(passes=[keep_code]))
+    assert "def forward" in sources[0]
+
+
+LOWER_IN_NEW_PROCESS = """
+import sys, torch, etprof
+
+INDUCTOR = "torch._inductor.fx_passes.post_grad"
+library = torch.library.Library("mine", "DEF")
+library.define("count(Tensor x, Tensor(a!) total) -> Tensor")
+library.define("count.out(Tensor x, Tensor(a!) total, *, Tensor(b!) out) -> Tensor(b!)")
+library.impl("count", lambda x, total: total.add_(x).clone(), "CPU")
+library.impl("count", lambda x, total: torch.empty_like(x), "Meta")
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        return torch.ops.mine.count(x, self.total)
+
+plain = etprof.generate_etrecord(torch.nn.Linear(2, 2), torch.ones(2))
+assert INDUCTOR not in sys.modules
+writing = etprof.generate_etrecord(Counter(), torch.ones(2))
+assert hasattr(sys.modules[INDUCTOR], "post_grad_passes")
+assert b"mine::count" in writing.pte.read_bytes()
+"""
+
+
+def test_inductor_is_imported_only_for_an_operator_that_writes_to_its_input():
+    subprocess.run([sys.executable, "-c", LOWER_IN_NEW_PROCESS], check=True)

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 from etprof.capture import graph
 from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend
-from etprof.capture.backends.xnnpack import shortcuts
+from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
@@ -53,6 +53,9 @@ class Portable(Backend):
 
 
 class Xnnpack(Portable):
+    def __init__(self, recipe: Recipe) -> None:
+        self._has_users_passes = bool(recipe.passes)
+
     def partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
@@ -63,8 +66,11 @@ class Xnnpack(Portable):
         shortcuts.drop_training_patterns(quantizer)
         return quantizer
 
-    def take_shortcuts(self) -> AbstractContextManager[None]:
-        return shortcuts.take()
+    @contextmanager
+    def take_shortcuts(self) -> Iterator[None]:
+        on_graphs = nullcontext() if self._has_users_passes else graph_shortcuts.take()
+        with shortcuts.take(), on_graphs:
+            yield
 
 
 def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:
@@ -78,4 +84,4 @@ def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:
 
 
 def backend(recipe: Recipe) -> Backend:
-    return Portable() if recipe.backend == PORTABLE else Xnnpack()
+    return Portable() if recipe.backend == PORTABLE else Xnnpack(recipe)
