@@ -14,7 +14,8 @@ import transformers
 from bench_jobs import cpu_seconds
 
 import etprof
-from etprof.capture import shortcuts
+from etprof.capture import inductor, shortcuts
+from etprof.capture.backends.xnnpack import graph_shortcuts
 from etprof.capture.backends.xnnpack import shortcuts as xnnpack_shortcuts
 
 SHORTCUTS = {  # each with its module
@@ -26,6 +27,9 @@ SHORTCUTS = {  # each with its module
     "skip_idle_retraces": xnnpack_shortcuts,
     "skip_pass_checks": xnnpack_shortcuts,
     "drop_training_patterns": xnnpack_shortcuts,
+    "compile_on_use": graph_shortcuts,
+    "reuse_delegate_shapes": graph_shortcuts,
+    "postpone_import": inductor,
 }
 
 

@@ -118,6 +118,7 @@ class Profiler:
                     run()
                 self._reset()
         self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
+        profile.profiler = None  # `profile` is a cycle, and would keep every turn's events alive
         return []
 
     @contextmanager

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ class LayerErrors:
         self._built = built
         self._ranges = ranges
         self._noise: dict[tuple[Tap, str], Noise] = defaultdict(Noise)
+        self._feeds_softmax = cache(_feeds_softmax)
         self.first = tensors.Writer()  # the first sample's tensors, by call
 
     def add(self, batch: Batch, outputs: Sequence[Any]) -> None:
@@ -92,7 +94,7 @@ class LayerErrors:
             expected = value
             if tap.quantization and program is self._built:  # there it is rounded too
                 expected = tap.quantization.round(value)
-            self._noise[tap, against].add(to_numpy(expected), actual, _feeds_softmax(node))
+            self._noise[tap, against].add(to_numpy(expected), actual, self._feeds_softmax(node))
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
             self.first.add(tap.call, (to_numpy(value), actual))

@@ -112,6 +112,8 @@ def _method_of(
     dump: etdump.Dump, dump_runs: runs.RunChoice, checks: dict[str, runs.Check]
 ) -> str | None:
     """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
+    if not checks:
+        return None
     with files.reading(dump.file):
         fitting = runs.methods_in(dump, dump_runs, checks)
     if len(fitting) > 1 and "forward" not in fitting:

@@ -17,6 +17,7 @@ SCALAR_TYPES = {
     8: ("complex32", 4), 9: ("complex64", 8), 10: ("complex128", 16),
 }  # fmt: skip
 ELEMENT_BYTES = dict(SCALAR_TYPES.values())
+_BATCH_BYTES = 1 << 20  # of strings that are copied out at once
 _OUTSIDE = "an offset points outside the file, so it is cut short or corrupt"
 
 
@@ -129,12 +130,25 @@ class Column:
         places = self.places(field)
         present = places > 0
         starts = self._follow(places[present]) + 4
-        ends = starts + self._gather("<u4", starts - 4)
-        if ends.size and (ends.max() > len(self._data) or (ends - starts).max() > 1 << 16):
+        sizes = self._gather("<u4", starts - 4)
+        if sizes.size and ((starts + sizes).max() > len(self._data) or sizes.max() > 1 << 16):
             raise ValueError(_OUTSIDE)
-        data, result = self._data, np.full(len(places), codes.setdefault("", len(codes)))
-        result[present] = [
-            codes.setdefault(str(data[start:end], "utf-8", "replace"), len(codes))
-            for start, end in zip(starts.tolist(), ends.tolist())
-        ]
+        result = np.full(len(places), codes.setdefault("", len(codes)))
+        rows = np.flatnonzero(present)
+        for size in np.unique(sizes[sizes > 0]).tolist():
+            has_size = sizes == size
+            result[rows[has_size]] = self._encode(starts[has_size], size, codes)
         return result
+
+    def _encode(self, starts: np.ndarray, size: int, codes: dict[str, int]) -> list[int]:
+        """The codes of strings of one size. Most repeat, so each is decoded once."""
+        numbers: list[int] = []
+        at_once = _BATCH_BYTES // size
+        for first in range(0, len(starts), at_once):
+            strings = self._gather(f"V{size}", starts[first : first + at_once]).tolist()
+            known = {
+                string: codes.setdefault(str(string, "utf-8", "replace"), len(codes))
+                for string in dict.fromkeys(strings)
+            }
+            numbers += [known[string] for string in strings]
+        return numbers

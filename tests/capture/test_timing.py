@@ -1,5 +1,8 @@
+import gc
+
 import numpy as np
 import pytest
+import torch
 from models import randn
 from torch import nn
 
@@ -114,3 +117,19 @@ def test_tiny_kernels_are_timed_without_the_tracer_too():
     profile = etprof.profile(nn.Linear(2, 2), randn(1, 2), runs=6, errors=False)
     assert profile.measurement.timings["et"] != profile.measurement.trace.totals
     assert "untraced median" in profile._repr_html_()
+
+
+def test_a_turns_profiler_events_do_not_wait_for_the_garbage_collector():
+    def count_recordings():
+        return sum(type(each) is torch.autograd.profiler.profile for each in gc.get_objects())
+
+    with export.subject(nn.Linear(8, 8), Batch((randn(1, 8),), {})) as subject:
+        profiler = eager.profiler(subject)
+        gc.disable()
+        try:
+            before = count_recordings()
+            for _ in range(3):
+                profiler.record(5)
+            assert count_recordings() == before
+        finally:
+            gc.enable()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_IN_MEMORY_BYTES = 4 << 20  # outputs that are no larger than this never reach the disk
+
 
 class _Place(NamedTuple):
     offset: int
@@ -19,7 +21,7 @@ class Spool(Sequence[Any]):
     """`keep` takes each array as it arrives. Indexing `values` through this reads one back."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.values: list[Any] = []
 

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import re
@@ -52,7 +53,7 @@ def receive(stream: Any, keep: Any = None) -> Any:
     def fill(entry: dict[str, Any]) -> Any:
         if "array" in entry:
             dtype, shape = np.dtype(entry["array"]), entry["shape"]
-            payload = bytearray(dtype.itemsize * int(np.prod(shape)))
+            payload = bytearray(dtype.itemsize * math.prod(shape))
             if stream.readinto(payload) < len(payload):
                 raise ValueError("the message is cut short")
             array = np.frombuffer(payload, dtype).reshape(shape)  # which refuses Python objects

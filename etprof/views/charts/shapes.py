@@ -24,7 +24,7 @@ COLOURS = {
 _SERIES = ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")
 _GOLDEN_TURN = 0.382  # hues that are this far apart never repeat, and spread evenly
 _MOST_TICKS = 6
-_TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 45, 6  # about the share of the axes that a long tag covers
+_TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 60, 6  # of the axes: long tags nearer than this can touch
 
 
 def paint(colour: str) -> str:
