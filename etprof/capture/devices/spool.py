@@ -1,4 +1,4 @@
-"""A program's outputs, kept on disk. A probe has one for each layer of the model."""
+"""A program's outputs, kept on disk if large. A probe has one for each layer of the model."""
 
 import os
 import tempfile
