@@ -1,11 +1,12 @@
 """Saved results: the records of `Measurement` as strict, versioned JSON."""
 
-import functools
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from etprof.formats import files
 from etprof.records.generation import Transcript
@@ -38,17 +39,10 @@ class Document:
     order: tuple[str, ...] = ()  # of all variants, failed ones too
 
 
-@functools.cache
-def _adapter() -> Any:
-    from pydantic import ConfigDict, TypeAdapter
-
-    # A dataclass takes no configuration from an adapter, but a list of one does.
-    return TypeAdapter(list[Document], config=ConfigDict(ser_json_inf_nan="strings"))
-
-
 def dumps(document: Document) -> str:
-    as_list = _adapter().dump_json([document], warnings=False, fallback=plain).decode()
-    return as_list[1:-1]
+    content = msgspec.to_builtins(document, enc_hook=plain, str_keys=True)
+    strict = json.loads(json.dumps(content), parse_constant=str)  # a bare NaN becomes "NaN"
+    return json.dumps(strict, separators=(",", ":"))
 
 
 def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Document:
@@ -65,7 +59,7 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
         if version != VERSION:
             cause = f"it has format version {version!r}, and this etprof reads version {VERSION}"
             raise files.refusal(name, cause, "upgrade etprof")
-        document: Document = _adapter().validate_python([content])[0]
+        document = msgspec.convert(content, Document, strict=False, str_keys=True)
     for entry in document.profiles.values():
         _restore_numbers(entry.measurement)
         if entry.prefill:
