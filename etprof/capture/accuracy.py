@@ -3,7 +3,7 @@
 If the probe fails, only the per-layer columns are lost.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,9 +17,13 @@ from etprof.capture.probing import Probing
 from etprof.capture.workload import Workload, arrays_of
 from etprof.errors import EtprofError
 
+Shipped = Iterable[tuple[Batch, list[Any]]]  # each sample, with the program's outputs for it
 
-def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
-    """By the best means that there is for this program."""
+
+def add_errors(
+    workload: Workload, built: Built, plan: Plan, shipped: Shipped | None = None
+) -> Built:
+    """By the best means that there is for this program. Without `shipped`, the program is run."""
     subject = workload.subject
     if subject is None:
         return _run_bundled_cases(built, plan) if built.cases else built
@@ -31,18 +35,19 @@ def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
         )
     plan.progress("Measuring errors")
     with ExitStack() as stack:
-        try:
-            runner = stack.enter_context(built.open_runner(plan))
-        except EtprofError as error:
-            if built.graphs:
-                raise
-            return built.with_notes(
-                f"There are no error figures, because {error.cause}. etprof.inspect adds them "
-                "from a device's debug_buffer=."
-            )
-        shipped: Iterable[tuple[Batch, list[Any]]] = _run_samples(workload, built, runner)
-        if isinstance(workload.samples, list):
-            # These are the default few, so the program can go before the probe takes memory.
+        if shipped is None:
+            try:
+                runner = stack.enter_context(built.open_runner(plan))
+            except EtprofError as error:
+                if built.graphs:
+                    raise
+                return built.with_notes(
+                    f"There are no error figures, because {error.cause}. etprof.inspect adds them "
+                    "from a device's debug_buffer=."
+                )
+            shipped = run_samples(workload, built, runner)
+        if has_few_samples(workload, built):
+            # Then the program can go before the probe takes memory.
             shipped = list(shipped)
             stack.close()
 
@@ -58,10 +63,13 @@ def add_errors(workload: Workload, built: Built, plan: Plan) -> Built:
     return probing.finish(built) if probing else built
 
 
-def _run_samples(
-    workload: Workload, built: Built, runner: Runner
-) -> Iterator[tuple[Batch, list[Any]]]:
-    """Each sample with the program's outputs for it, one at a time."""
+def has_few_samples(workload: Workload, built: Built) -> bool:
+    """Whether the program is to run on the default samples, whose outputs can all be kept."""
+    return isinstance(workload.samples, list) and not built.artifacts.debug_buffer
+
+
+def run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
+    """One at a time."""
     for batch in workload.samples:
         (actual,) = runner.outputs([built.runnable.call(arrays_of(batch))])
         yield batch, actual

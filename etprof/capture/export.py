@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -37,10 +37,11 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     # What the program is to state about itself, each as a method that takes nothing.
     constant_methods: dict[str, Any] = field(default_factory=dict)
+    as_found: InitVar[state.Snapshot | None] = None  # of the model, before it was made plain
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, as_found: state.Snapshot | None) -> None:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""
-        before = state.Snapshot(self.model)
+        before = state.Snapshot(self.model, earlier=as_found)
         batch = self.example.copy()
         with stage(models.RUNNING, models.EXAMPLE_ADVICE):
             self.model(*batch.args, **batch.kwargs)
@@ -238,8 +239,8 @@ def subject(
     if example is None:
         advice = "pass args=, as in profile(model, (x,))"
         raise EtprofError("Reading the inputs", "there is no example input", advice)
-    with state.preserved(model):
+    with state.preserved(model) as snapshot:
         if not given:
             model, notes = models.make_plain(model, example)
         title = title or type(model).__name__
-        yield Subject(model, example, title, given=given, notes=notes, **options)
+        yield Subject(model, example, title, given=given, notes=notes, as_found=snapshot, **options)

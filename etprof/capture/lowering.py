@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.nn import Module
 
-from etprof.capture import graph, recipes, shortcuts
+from etprof.capture import graph, recipes, shortcuts, streaming
 from etprof.capture.backends.backend import Simulator
 from etprof.capture.recipes import Blueprint
 from etprof.errors import EtprofError, stage
@@ -226,7 +226,8 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
     comment = etrecord.COMMENT_PREFIX + graphs.blueprint.recipe.to_json().encode()
     try:
         with folder.create(".etrecord") as path:
-            record.save(path)
+            with streaming.weights_to_file():
+                record.save(path)
             if len(comment) <= zipfile.ZIP_MAX_COMMENT:
                 with zipfile.ZipFile(path, "a") as archive:
                     archive.comment = comment

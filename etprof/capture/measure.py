@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from etprof.capture import accuracy, hosting, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
+from etprof.capture.devices.session import Session
 from etprof.capture.inputs import Data
 from etprof.capture.speed import Baseline
 from etprof.capture.workload import Workload
@@ -16,13 +17,20 @@ def measure(
     """Each build with its whole measurement, or why there is none."""
     _refuse_idle_device(builds, plan)
     builds = {name: hosting.check_host(built, plan) for name, built in builds.items()}
-    results = speed.add_times(workload, builds, plan, baselines)
+    shipped: dict[str, accuracy.Shipped] = {}
+
+    def run_samples(name: str, session: Session) -> None:
+        """That saves loading the program again."""
+        if plan.errors and accuracy.has_few_samples(workload, builds[name]):
+            shipped[name] = list(accuracy.run_samples(workload, builds[name], session))
+
+    results = speed.add_times(workload, builds, plan, baselines, run_samples)
     # The timed workers have gone by now, so they do not hold their weights beside a probe's.
     for name, built in results.items():
         if isinstance(built, Built):
             try:
                 if plan.errors and built.can_run:
-                    built = accuracy.add_errors(workload, built, plan)
+                    built = accuracy.add_errors(workload, built, plan, shipped.pop(name, None))
                 results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
                 results[name] = error

@@ -1,6 +1,6 @@
 """The stage that times programs, PyTorch and any baselines, all in turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,9 +38,16 @@ class Baseline:
 
 
 def add_times(
-    workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
+    workload: Workload,
+    builds: Mapping[str, Built],
+    plan: Plan,
+    baselines: Sequence[Baseline] = (),
+    afterwards: Callable[[str, Session], None] = lambda _name, _session: None,
 ) -> dict[str, Built | EtprofError]:
-    """Each build with its times, or why it has none."""
+    """Each build with its times, or why it has none.
+
+    `afterwards` is given each program that was timed, by name, while that is still loaded.
+    """
     plan.progress("Timing")
     results: dict[str, Built | EtprofError] = dict(builds)
     sessions: dict[str, Session] = {}
@@ -61,6 +68,7 @@ def add_times(
                 if not built.measurement.trace:  # a dump's times stand without a run
                     results[name] = error
                 continue
+            sessions[name] = session
             needs_trace = session.traces and not built.measurement.trace
             if needs_trace and _is_tracing_free(built, plan, run_ms):
                 traced_only.add(name)
@@ -68,22 +76,23 @@ def add_times(
                 timers[Series(name, "et")] = partial(time_one_step, session, scenario)
             if needs_trace:
                 timers[Series(name, "traced")] = partial(session.trace, scenario)
-                sessions[name] = session
         remaining = {name: each for name, each in results.items() if isinstance(each, Built)}
         # A device's times are never set against PyTorch's here, so one series needs no turns.
         at_once = bool(plan.connection.address) and len(timers) == 1 and not baselines
 
         profiler = None
+        runs = plan.runs or _recorded_runs(builds)
         if workload.subject and remaining:
             time_pytorch, profiler = eager.timer(workload.subject), eager.profiler(workload.subject)
-            first_ms += time_pytorch(1)
+            if not runs:
+                first_ms += time_pytorch(1)
             timers[Series(EVERY_VARIANT, "torch")] = time_pytorch
             timers |= {baseline.series: baseline.timer for baseline in baselines}
             timers[Series(EVERY_VARIANT, "profiled")] = profiler.record
         if not remaining:
             return results
 
-        runs = plan.runs or _recorded_runs(builds) or timing.default_runs(max(first_ms))
+        runs = runs or timing.default_runs(max(first_ms))
         before = plan.connection.read_conditions()
         times, failures = timing.take_turns(timers, runs, plan.threads, at_once)
         conditions = describe_conditions(before, plan.connection.read_conditions())
@@ -91,13 +100,15 @@ def add_times(
         for name, built in remaining.items():
             try:
                 built = _add_timings(built, name, times, failures, baselines)
-                if name in sessions:
+                if Series(name, "traced") in timers:
                     built = _add_traced_runs(built, sessions[name], name in traced_only)
                 if _is_timed(builds[name]):
                     environment = built.measurement.environment | conditions
                     built = built.with_fields(environment=environment)
                 if profiler:
                     built = built.with_fields(eager=profiler.operators(built.measurement.calls))
+                if name in sessions:
+                    afterwards(name, sessions[name])
                 results[name] = built
             except EtprofError as error:
                 results[name] = error

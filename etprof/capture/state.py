@@ -21,6 +21,36 @@ from etprof.errors import stage
 _CHUNK_BYTES = 4 << 20  # also the most that a snapshot holds in memory
 
 
+class _Values:
+    """The bytes that some chunks of memory held."""
+
+    def __init__(self, chunks: list[torch.Tensor]) -> None:
+        self._chunks = chunks
+        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        advice = "free some space in the temporary folder, or name another in TMPDIR"
+        with stage("Keeping a copy of the weights", advice):
+            for chunk in chunks:
+                self._file.write(_bytes_of(chunk))
+            self._file.flush()
+
+    def changes(self) -> Iterator[tuple[torch.Tensor, bytearray]]:
+        """Each chunk that holds other bytes now, with those that it held."""
+        self._file.seek(0)
+        for chunk in self._chunks:
+            saved = bytearray(len(chunk))
+            self._file.readinto(saved)
+            if saved != _bytes_of(chunk):
+                yield chunk, saved
+
+    def are_those_of(self, chunks: list[torch.Tensor]) -> bool:
+        """Whether it is the same memory, and that has not changed."""
+        ours, theirs = (
+            {(chunk.data_ptr(), len(chunk)) for chunk in each} for each in (self._chunks, chunks)
+        )
+        return ours == theirs and not any(self.changes())
+
+
 class Snapshot:
     """A model's attributes, hooks and tensors. The tensors' bytes wait in a nameless file.
 
@@ -28,9 +58,15 @@ class Snapshot:
     and sets a flag; were only the flag undone, each call would add them again.
 
     `constant` has the addresses of tensors that nothing will write to. Their bytes are not kept.
+    Nor are those that an `earlier` snapshot has already.
     """
 
-    def __init__(self, model: torch.nn.Module, constant: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        constant: Collection[int] = (),
+        earlier: "Snapshot | None" = None,
+    ) -> None:
         parts = _parts(model)
         self._classes = [(part, type(part)) for part in parts if isinstance(part, torch.nn.Module)]
         self._tables = [(part, dict(part)) for part in parts if _is_table(part)]
@@ -38,18 +74,15 @@ class Snapshot:
         self._tensors = [_TensorState(part) for part in parts if torch.is_tensor(part)]
 
         self.written: set[int] = set()  # the addresses of those whose bytes had to be put back
-        self._chunks: list[torch.Tensor] = []
+        chunks: list[torch.Tensor] = []
         for place, tensor in {address(each.data): each.data for each in self._tensors}.items():
             if place and place not in constant:
                 raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-                self._chunks += raw.set_(tensor.untyped_storage()).split(_CHUNK_BYTES)
-        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        advice = "free some space in the temporary folder, or name another in TMPDIR"
-        with stage("Keeping a copy of the weights", advice):
-            for chunk in self._chunks:
-                self._file.write(_bytes_of(chunk))
-            self._file.flush()
+                chunks += raw.set_(tensor.untyped_storage()).split(_CHUNK_BYTES)
+        if earlier and earlier._values.are_those_of(chunks):
+            self._values: _Values = earlier._values
+        else:
+            self._values = _Values(chunks)
 
     def restore(self) -> bool:
         """Put everything back. True if a tensor had changed: the model keeps state."""
@@ -69,13 +102,10 @@ class Snapshot:
         This goes behind autograd's back, so a backward pass that the user has pending still works.
         """
         changed = False
-        self._file.seek(0)
-        for chunk in self._chunks:
-            saved = self._file.read(len(chunk))
-            if _bytes_of(chunk) != saved:
-                chunk.copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-                self.written.add(address(chunk))
-                changed = True
+        for chunk, saved in self._values.changes():
+            chunk.copy_(torch.frombuffer(saved, dtype=torch.uint8))
+            self.written.add(address(chunk))
+            changed = True
         return changed
 
 
@@ -175,9 +205,9 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return address(tensor), tensor.shape, tensor.dtype
 
 
-def _bytes_of(chunk: torch.Tensor) -> bytes:
+def _bytes_of(chunk: torch.Tensor) -> memoryview:
     """By way of a copy, since `numpy()` would forbid the user's tensor to be resized for good."""
-    return chunk.to("cpu", copy=True).numpy().tobytes()
+    return chunk.to("cpu", copy=True).numpy().data
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -197,9 +227,9 @@ def equal(tensor: torch.Tensor, other: Any) -> bool:
 
 
 @contextmanager
-def preserved(model: torch.nn.Module, constant: Collection[int] = ()) -> Iterator[None]:
+def preserved(model: torch.nn.Module, constant: Collection[int] = ()) -> Iterator[Snapshot]:
     snapshot = Snapshot(model, constant)
     try:
-        yield
+        yield snapshot
     finally:
         snapshot.restore()

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import io
 import subprocess
 import sys
+import zipfile
 from contextlib import nullcontext
 
 import pytest
@@ -14,7 +16,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.passes.infra.pass_base import PassResult
 
 import etprof
-from etprof.capture import lowering
+from etprof.capture import lowering, streaming
 from etprof.capture import shortcuts as torch_shortcuts
 from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts
 
@@ -43,6 +45,58 @@ def test_the_stock_passes_that_can_match_still_run():
     )
     artifacts = etprof.generate_etrecord(model, x)
     assert artifacts.pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.linear(x) * 2.5,
+        lambda m, x: m.linear(x) + x.argmax(1, keepdim=True),
+        lambda m, x: x.argmax(1) / x.argmin(1),
+        lambda m, x: torch.cat([m.linear(x), x.half()]),
+        lambda m, x: m.linear(x.half().float()),
+        lambda m, x: m.linear(x).cumsum(1).clone(),
+        lambda m, x: m.linear(x) + torch.full((2, 4), 3.0),
+    ],
+    ids=["number", "mixed", "promoted", "mixed-cat", "cast", "clone", "constant"],
+)
+def test_numbers_mixed_types_and_copies_still_get_their_passes(forward):
+    model, x = Lambda(forward, linear=nn.Linear(4, 4)), randn(2, 4)
+    assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+def test_a_users_subclass_of_an_idle_pass_still_runs():
+    from executorch.exir.passes import ScalarToTensorPass
+
+    class Listing(ScalarToTensorPass):
+        def call_operator(self, op, *others):
+            seen.append(op)
+            return super().call_operator(op, *others)
+
+    seen = []
+    etprof.generate_etrecord(nn.ReLU(), randn(1, 2), recipe=etprof.Recipe(passes=[Listing()]))
+    assert len(seen) == 1
+
+
+def test_a_weight_that_is_part_of_a_larger_tensor_is_stored_alone():
+    model, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(4, 4)), randn(1, 4, 4)
+    model[1].weight = nn.Parameter(randn(12, 4)[4:8])
+    assert etprof.generate_etrecord(model, x).pte.read_bytes() == stock_program(model, (x,)).buffer
+
+
+def test_the_etrecord_holds_the_weights_that_the_stock_writer_puts_there(monkeypatch):
+    def weights():
+        artifacts = etprof.generate_etrecord(model, x)
+        with zipfile.ZipFile(artifacts.etrecord) as archive:
+            assert archive.testzip() is None
+            names = [name for name in archive.namelist() if name.endswith("_state_dict")]
+            return {name: torch.load(io.BytesIO(archive.read(name))) for name in names}
+
+    model, x = convnet()
+    streamed = weights()
+    monkeypatch.setattr(streaming, "weights_to_file", nullcontext)
+    assert len(streamed) == 2 and all(streamed.values())
+    torch.testing.assert_close(streamed, weights(), rtol=0, atol=0)
 
 
 def test_a_portable_operator_still_gets_the_layout_that_it_needs():

@@ -133,3 +133,21 @@ def test_a_turns_profiler_events_do_not_wait_for_the_garbage_collector():
             assert count_recordings() == before
         finally:
             gc.enable()
+
+
+def test_the_default_samples_run_on_the_program_that_was_timed(monkeypatch):
+    def noting(machine, runnable, threads):
+        opened.append(runnable.pte)
+        return open_session(machine, runnable, threads)
+
+    open_session, opened = ThisMachine.open, []
+    monkeypatch.setattr(ThisMachine, "open", noting)
+    calibration = [randn(1, 2) * scale for scale in (1, 2, 3)]
+    model = nn.Linear(2, 2)
+    reused = etprof.profile(model, calibration[0], recipe="int8", calibration=calibration, runs=1)
+    assert opened.count(reused.artifacts.pte) == 1
+    apart = etprof.profile(
+        model, calibration[0], recipe="int8", calibration=calibration, samples=calibration, runs=1
+    )
+    assert opened.count(apart.artifacts.pte) == 2
+    assert reused.outputs.equals(apart.outputs)

@@ -4,6 +4,7 @@ These rely on what XNNPACK's and ExecuTorch's own passes do with a graph, so a l
 user's passes does not take them.
 """
 
+import copy
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,16 +14,19 @@ from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
+
+from etprof.capture import graph
 
 _RECOMPILE = GraphModule.recompile
 
 
 @contextmanager
 def take() -> Iterator[None]:
-    with compile_on_use(), reuse_delegate_shapes():
+    with compile_on_use(), reuse_delegate_shapes(), share_weights():
         yield
 
 
@@ -83,3 +87,22 @@ def _has_fixed_shape(value: Any) -> bool:
 def _make_like(output: Any, sibling: torch.Tensor) -> torch.Tensor:
     """Each trace has fake tensors of its own, so the new one is made from a `sibling` in it."""
     return sibling.new_empty_strided(output.shape, output.stride(), dtype=output.dtype)
+
+
+def share_weights() -> AbstractContextManager[Any]:
+    """Each delegate is made from a deep copy of its program, though no pass writes to a weight."""
+    from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+
+    def copy_but_for_memory(program: ExportedProgram, _options: Any) -> ExportedProgram:
+        weights = filter(_is_dense, graph.weights(program).values())
+        return copy.deepcopy(program, {id(weight): copy.copy(weight) for weight in weights})
+
+    hook = "copy_exported_program_for_preprocess"
+    return mock.patch.object(XnnpackBackend, hook, copy_but_for_memory)
+
+
+def _is_dense(weight: Any) -> bool:
+    """XNNPACK writes out a weight's whole memory, so a view into a larger one needs its copy."""
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or not weight.is_contiguous():
+        return False
+    return weight.nbytes == weight.untyped_storage().nbytes()

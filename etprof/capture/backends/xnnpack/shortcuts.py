@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
-from torch import SymBool, SymFloat, SymInt
+from torch import SymBool, SymFloat, SymInt, Tensor, TensorType
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -20,7 +20,7 @@ from etprof.capture import graph
 
 @contextmanager
 def take() -> Iterator[None]:
-    with skip_second_decomposition(), skip_idle_passes(), skip_idle_retraces(), skip_pass_checks():
+    with skip_second_decomposition(), skip_idle_retraces(), skip_idle_passes(), skip_pass_checks():
         yield
 
 
@@ -59,11 +59,16 @@ def skip_idle_passes() -> Iterator[None]:
     from executorch.backends.xnnpack import _passes as passes
     from executorch.exir import passes as edge
     from executorch.exir.passes.legalize_portable_dim_order_pass import LegalizePortableDimOrderPass
+    from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOperators
 
     looks_for = {
         edge.NormalizeTransposePass: _named("aten.t."),
         edge.ReplaceBrokenOpsWithFunctionalOpsPass: _is_view,
+        edge.ScalarToTensorPass: _takes_number_as_tensor,
         edge.SymToTensorPass: _reads_symbol,
+        RemoveMixedTypeOperators: _mixes_types,
+        edge.MemoryFormatOpsPass: _named("_to_copy", "clone", "empty"),
+        passes.ConstPropPass: _reads_only_constants,
         passes.ConvertToUpsampleBilinear2d: _named("upsample", "index"),
         passes.ConvertToSDPAPass: _named("softmax", "attention"),
         passes.DecomposeConcatenate: _named("cat"),
@@ -72,8 +77,7 @@ def skip_idle_passes() -> Iterator[None]:
     }
     with ExitStack() as stack:
         for rewrite, matches in looks_for.items():
-            call = _only_for(matches, rewrite.call)
-            stack.enter_context(mock.patch.object(rewrite, "call", call))
+            stack.enter_context(mock.patch.object(rewrite, "call", _only_for(matches, rewrite)))
         yield
 
 
@@ -90,11 +94,35 @@ def _reads_symbol(node: Node) -> bool:
     return any(isinstance(value, SymInt | SymFloat | SymBool) for value in values)
 
 
-def _only_for(
-    matches: Callable[[Node], bool], call: Callable[..., PassResult]
-) -> Callable[..., PassResult]:
+def _takes_number_as_tensor(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    arguments = node.target._schema.arguments
+    given = {each.name: value for each, value in zip(arguments, node.args)} | dict(node.kwargs)
+    tensors = [given.get(each.name) for each in arguments if isinstance(each.type, TensorType)]
+    return not all(
+        isinstance(each, Node) and isinstance(each.meta.get("val"), Tensor) for each in tensors
+    )
+
+
+def _mixes_types(node: Node) -> bool:
+    if graph.op(node) not in ("add", "sub", "mul", "div", "minimum", "cat", "stack"):
+        return False
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return len({getattr(value, "dtype", None) for value in values}) > 1
+
+
+def _reads_only_constants(node: Node) -> bool:
+    """A weight does not count, since it is an input of the graph."""
+    return all(source.op == "get_attr" for source in node.all_input_nodes)
+
+
+def _only_for(matches: Callable[[Node], bool], kind: Any) -> Callable[..., PassResult]:
+    """A `call` for passes of `kind`. A user's subclass may look for other nodes, so it runs."""
+    call = kind.call
+
     def call_if_needed(rewrite: Any, module: GraphModule) -> PassResult:
-        if any(map(matches, _operations(module))):
+        if type(rewrite) is not kind or any(map(matches, _operations(module))):
             return call(rewrite, module)
         return PassResult(module, False)
 
