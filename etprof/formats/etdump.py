@@ -122,13 +122,13 @@ class Dump:
 
     def kinds(self, runs: Iterable[int]) -> list[tuple[int, ...]]:
         """`runs`, grouped by their events. After a branch, runs of one method may differ."""
-        branch = self._names.index(_BRANCH)
+        is_branch = self._log.name == self._names.index(_BRANCH)
+        keys = self._log.instruction.astype(np.int64) * len(self._names) + self._log.name
         groups = defaultdict(list)
         for run in runs:
-            log = self._log.take(self._rows(run))
-            before_branch = np.cumsum(log.name == branch) == 0
-            keys = log.instruction.astype(np.int64) * len(self._names) + log.name
-            groups[np.unique(keys[before_branch]).tobytes()].append(run)
+            rows = slice(self._bounds[run], self._bounds[run + 1])
+            before_branch = np.cumsum(is_branch[rows]) == 0
+            groups[np.unique(keys[rows][before_branch]).tobytes()].append(run)
         return [tuple(group) for group in groups.values()]
 
     def trace(self, runs: Sequence[int]) -> Trace:
@@ -255,7 +255,8 @@ def _gather(
     starts[cell[::-1]] = log.start[::-1]  # backwards, so that a loop's first pass is what stays
     sums = np.where(np.isnan(starts), np.nan, np.bincount(cell, log.ticks * scale, cells))
     durations = sums.reshape(-1, runs).tolist()
-    middles = (np.nanmedian(starts.reshape(-1, runs), axis=1) * scale).tolist()
+    median = np.nanmedian if np.isnan(starts).any() else np.median  # which is faster
+    middles = (median(starts.reshape(-1, runs), axis=1) * scale).tolist()
     return tuple(
         Event(int(log.instruction[first]), names[log.name[first]], tuple(times), start)
         for first, times, start in sorted(zip(firsts, durations, middles))

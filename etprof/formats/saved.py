@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from etprof.formats import files
 from etprof.records.generation import Transcript
 from etprof.records.measurement import Measurement
@@ -40,12 +38,16 @@ class Document:
 
 
 def dumps(document: Document) -> str:
+    import msgspec
+
     content = msgspec.to_builtins(document, enc_hook=plain, str_keys=True)
     strict = json.loads(json.dumps(content), parse_constant=str)  # a bare NaN becomes "NaN"
     return json.dumps(strict, separators=(",", ":"))
 
 
 def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Document:
+    import msgspec
+
     again = "save the result again"
     with files.reading(name, again):
         try:
