@@ -60,12 +60,17 @@ class Noise:
     non_finite: int = 0
 
     def add(self, reference: np.ndarray, actual: np.ndarray, before_softmax: bool = False) -> None:
-        unmasked = masks.drop(_flat(reference), _flat(actual), before_softmax)
-        expected, got, wrong = _finite(*unmasked)
-        error = expected - got
+        expected, got = masks.drop(_flat(reference), _flat(actual), before_softmax)
+        with np.errstate(invalid="ignore"):
+            error = expected - got
+        largest, wrong = np.abs(error).max(initial=0), 0
+        if not math.isfinite(largest):  # a NaN or an infinity on either side shows in it
+            expected, got, wrong = _finite(expected, got)
+            error = expected - got
+            largest = np.abs(error).max(initial=0)
         self.signal += energy(expected)
         self.noise += energy(error)
-        self.largest = max(self.largest, np.abs(error).max(initial=0))
+        self.largest = max(self.largest, largest)
         if wrong:
             self.largest = math.inf
         self.count += error.size

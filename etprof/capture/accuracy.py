@@ -9,7 +9,7 @@ from typing import Any
 
 from etprof.capture import debug_buffer
 from etprof.capture.built import Built, Plan
-from etprof.capture.devices.session import Runner
+from etprof.capture.devices.session import Runner, Session
 from etprof.capture.inputs import Batch
 from etprof.capture.joins import Joins
 from etprof.capture.outputs import Outputs
@@ -45,7 +45,7 @@ def add_errors(
                     f"There are no error figures, because {error.cause}. etprof.inspect adds them "
                     "from a device's debug_buffer=."
                 )
-            shipped = run_samples(workload, built, runner)
+            shipped = _run_samples(workload, built, runner)
         if has_few_samples(workload, built):
             # Then the program can go before the probe takes memory.
             shipped = list(shipped)
@@ -68,7 +68,16 @@ def has_few_samples(workload: Workload, built: Built) -> bool:
     return isinstance(workload.samples, list) and not built.artifacts.debug_buffer
 
 
-def run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
+def run_after_timing(workload: Workload, built: Built, session: Session) -> Shipped:
+    """The few samples, on the program that is loaded already. It has just run the example."""
+    example = workload.example
+    if built.graphs and all(batch is example for batch in workload.samples):
+        outputs = session.timed_outputs(built.runnable.call(arrays_of(example)))
+        return [(batch, outputs) for batch in workload.samples]
+    return list(_run_samples(workload, built, session))
+
+
+def _run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
     """One at a time."""
     for batch in workload.samples:
         (actual,) = runner.outputs([built.runnable.call(arrays_of(batch))])

@@ -54,7 +54,6 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         record = None
         reason = error.cause.splitlines()[-1]
         notes.append(f"There is no ETRecord, since ExecuTorch could not write one: {reason}")
-    lowering.free_memory()
 
     found, links, _ = calls.link(graphs.lowering)
     refused = [call for call in found if call.node in graphs.refusals]

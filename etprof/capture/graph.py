@@ -241,8 +241,10 @@ class _Visitor(Interpreter):
         self._around = around
 
     def run_node(self, node: Node) -> Any:
+        """Unlike the stock one, it does not prepare the metadata that only a tracer reads."""
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
         with self._around(node):
-            value = super().run_node(node)
+            value = getattr(self, node.op)(node.target, args, kwargs)
         return self._visit(node, value)
 
 

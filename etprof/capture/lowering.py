@@ -1,7 +1,6 @@
 """From the float model to a program and its ETRecord, by ExecuTorch's own lowering."""
 
 import copy
-import ctypes
 import gc
 import zipfile
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +16,7 @@ from torch.nn import Module
 
 from etprof.capture import graph, recipes, shortcuts, streaming
 from etprof.capture.backends.backend import Simulator
+from etprof.capture.devices import worker
 from etprof.capture.recipes import Blueprint
 from etprof.errors import EtprofError, stage
 from etprof.formats import etrecord
@@ -185,7 +185,7 @@ def _buffers_to_store(program: ExportedProgram) -> list[str]:
 
 
 def free_memory() -> None:
-    """Two caches hold every delegate for good, graphs are cycles, and glibc keeps what is freed."""
+    """Two caches hold every delegate for good, and graphs are cycles."""
     from executorch.exir.backend.utils import is_same_node
 
     is_same_node.cache_clear()
@@ -193,9 +193,7 @@ def free_memory() -> None:
         if any(isinstance(part, Module) for part in entry.key):
             del FakeTensorMode.cache[entry]
     gc.collect()
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
+    worker.trim_heap()
 
 
 def read_manager(manager: Any, method: str) -> Lowering:
@@ -236,6 +234,7 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
             "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
         )
         raise EtprofError(error.stage, error.cause, advice) from error.__cause__
+    worker.trim_heap()
     return folder.file(".etrecord")
 
 

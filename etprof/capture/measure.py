@@ -20,9 +20,8 @@ def measure(
     shipped: dict[str, accuracy.Shipped] = {}
 
     def run_samples(name: str, session: Session) -> None:
-        """That saves loading the program again."""
         if plan.errors and accuracy.has_few_samples(workload, builds[name]):
-            shipped[name] = list(accuracy.run_samples(workload, builds[name], session))
+            shipped[name] = accuracy.run_after_timing(workload, builds[name], session)
 
     results = speed.add_times(workload, builds, plan, baselines, run_samples)
     # The timed workers have gone by now, so they do not hold their weights beside a probe's.

@@ -90,6 +90,7 @@ class Probing:
             self._failure = failure_note(error)
 
     def _start(self, subject: Subject, built: Built, plan: Plan, stack: ExitStack) -> None:
+        plan.connection.expect_program(plan.threads)
         graphs = built.graphs or rebuild.lower_again(subject, built)
         self._probe = build_probe(subject, built, graphs, stack)
         place = self._probe.simulator or plan.connection

@@ -106,9 +106,9 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progres
     with _turn, interrupts.deferred(), ExitStack() as stack:
         start_step = stack.enter_context(progress.show(steps))
         stack.enter_context(quiet.this_thread())
-        # Lowering makes millions of objects that stay alive, so collecting often only costs time.
+        # Lowering makes millions of objects that stay alive, so they are seldom visited again.
         stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(100_000, 20, 20)
+        gc.set_threshold(20_000, 10, 50)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         with stage("Importing torch", f"run `etprof doctor`, or reinstall: {INSTALL}"):

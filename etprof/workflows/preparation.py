@@ -31,6 +31,7 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
     blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration, reference)
     folder = stack.enter_context(build.make_folder(blueprint, request.out).discarded_on_failure())
     plan.progress("Lowering")
+    plan.connection.expect_program(plan.threads)
     with repair.naming_layer(blueprint, plan):
         if reference:
             return workload, build.build_against(blueprint, folder)

@@ -1,14 +1,15 @@
 import gc
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from models import randn
+from models import Lambda, randn
 from torch import nn
 
 import etprof
 from etprof import EtprofError
-from etprof.capture import eager, export, timing
+from etprof.capture import devices, eager, export, timing
 from etprof.capture.devices.local import ThisMachine
 from etprof.capture.devices.process import WorkerProcess
 from etprof.capture.devices.session import Runnable
@@ -151,3 +152,27 @@ def test_the_default_samples_run_on_the_program_that_was_timed(monkeypatch):
     )
     assert opened.count(apart.artifacts.pte) == 2
     assert reused.outputs.equals(apart.outputs)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.linear(x),
+        lambda m, x: (x, m.linear(x)),
+        lambda m, x: m.linear(x.mul_(2)),
+    ],
+    ids=["plain", "returns-its-input", "writes-its-input"],
+)
+def test_the_examples_outputs_from_the_timed_runs_are_those_of_a_run_apart(forward):
+    model, x = Lambda(forward, linear=nn.Linear(4, 4)), randn(2, 4)
+    timed = etprof.profile(model, x, runs=3)
+    apart = etprof.profile(model, x, runs=3, samples=[x])
+    assert timed.outputs.equals(apart.outputs)
+    assert timed.summary["sqnr_db"] > 100
+
+
+def test_a_worker_that_was_launched_early_does_not_outlive_its_call():
+    before = set(psutil.Process().children())
+    with devices.connect(None) as connection:
+        connection.expect_program(threads=1)
+    assert set(psutil.Process().children()) <= before

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 
 from etprof.capture import toolchain
@@ -40,11 +40,21 @@ _spares: dict[int, list[WorkerProcess]] = defaultdict(list)
 
 
 def connect(device: Device) -> AbstractContextManager[Connection]:
-    return nullcontext(ThisMachine())
+    return closing(ThisMachine())
 
 
 class ThisMachine(Connection):
     can_step = True
+    _early: WorkerProcess | None = None  # launched for the next `open`
+
+    def expect_program(self, threads: int) -> None:
+        """Python starts on another core meanwhile."""
+        if not self._early and not _spares[os.getpid()]:
+            self._early = launch_worker(threads)
+
+    def close(self) -> None:
+        if self._early:
+            self._early.close()
 
     def has_llm_operators(self) -> bool:
         return True
@@ -59,7 +69,9 @@ class ThisMachine(Connection):
                 f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}",
                 "etprof.inspect(pte=...) describes it without running it",
             )
-        with start_runtime(threads, _needs_torch(method), uses_llm_operators(method)) as runtime:
+        early, self._early = self._early, None
+        needs = _needs_torch(method), uses_llm_operators(method)
+        with start_runtime(threads, *needs, early) as runtime:
             yield RuntimeSession(runtime, runnable)
 
     def read_conditions(self) -> hardware.Conditions:
@@ -78,13 +90,16 @@ def _needs_torch(method: Method) -> bool:
 
 @contextmanager
 def start_runtime(
-    threads: int, with_torch: bool = False, with_llm: bool = False
+    threads: int,
+    with_torch: bool = False,
+    with_llm: bool = False,
+    launched: WorkerProcess | None = None,
 ) -> Iterator[Runtime]:
     """Its worker is never left running anything when the block ends."""
     libraries = []
     if with_torch and "torch" in sys.modules:
         libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
-    process = _take_spare() or launch_worker(threads)
+    process = launched or _take_spare() or launch_worker(threads)
     try:
         advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
         request = "start", threads, with_torch, libraries, with_llm

@@ -77,6 +77,11 @@ class RuntimeSession(Session):
         whole = [attempt for attempt in attempts if len(attempt) == len(scenario)]
         return [list(step) for step in zip(*whole[-runs:])]
 
+    def timed_outputs(self, step: Step) -> list[Any]:
+        if self._keeps_state([step]):
+            return super().timed_outputs(step)
+        return self._worker.call(_RUNNING, _RUN_ADVICE, "last_outputs", step[0])
+
     def trace(self, scenario: Scenario, runs: int) -> None:
         if not self._traced_steps:
             self._load(traced=True)

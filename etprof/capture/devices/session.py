@@ -66,6 +66,13 @@ class Session(Runner):
         """
         raise NotImplementedError
 
+    def timed_outputs(self, step: Step) -> list[Any]:
+        """The outputs of the step that `time` has run, which may still lie in the program's memory.
+
+        They must be planned there, as they are in a program that etprof built.
+        """
+        return self.outputs([step])[0]
+
     def trace(self, scenario: Scenario, runs: int) -> None:
         """Warm up, then record `runs` more runs with tracing on."""
         raise NotImplementedError
@@ -92,6 +99,9 @@ class Connection:
 
     def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Session]:
         raise NotImplementedError
+
+    def expect_program(self, threads: int) -> None:
+        """Get ready for an `open`, without waiting. It is called before a lowering."""
 
     def find_runtime(self) -> str:
         """Name the runtime there, or raise. It is asked first, so that no build is wasted."""

@@ -73,11 +73,15 @@ def peak_memory() -> int:
     return 1024 * int(kib)
 
 
-def reset_peak_memory() -> None:
-    """Hand back the heap that is free, which a program could fill without seeming to grow."""
+def trim_heap() -> None:
+    """glibc keeps what is freed, until it is asked to hand that back."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def reset_peak_memory() -> None:
+    trim_heap()  # or a program could fill the free heap without seeming to grow
     with contextlib.suppress(OSError):  # only Linux can forget a peak
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -153,6 +157,10 @@ class Worker:
     def run(self, scenario: list[Step]) -> list[list[Any]]:
         loaded = self.loaded[False]
         return [self._exchange(loaded.method(name), inputs) for name, inputs in scenario]
+
+    def last_outputs(self, name: str) -> list[Any]:
+        """Of the method's last untraced run."""
+        return [self._to_numpy(each) for each in self.loaded[False].method(name).get_outputs()]
 
     def time(self, traced: bool, scenario: list[Step], runs: int, stateful: bool) -> list[Any]:
         """For each attempt at the scenario, the milliseconds of the steps that succeeded.
