@@ -29,7 +29,6 @@ SHORTCUTS = {  # each with its module
     "drop_training_patterns": xnnpack_shortcuts,
     "compile_on_use": graph_shortcuts,
     "reuse_delegate_shapes": graph_shortcuts,
-    "share_weights": graph_shortcuts,
     "postpone_import": inductor,
 }
 
