@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Set
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import Executor, Future, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -143,13 +143,24 @@ def submit(
     if executor is None:
         yield ((job, partial(run, job)) for job in jobs)
         return
-    futures = {}
+    futures: dict[Future[str], Job] = {}
     try:
         advice = "an executor that is running, and models that it can pickle"
         with stage("Submitting the jobs", advice):
             for job in jobs:
                 futures[executor.submit(partial(run, job))] = job
-        yield ((futures[future], future.result) for future in as_completed(futures))
+        yield map(partial(_take_result, futures), as_completed(futures))
     finally:
         for future in futures:
             future.cancel()
+
+
+def _take_result(
+    futures: dict[Future[str], Job], ended: Future[str]
+) -> tuple[Job, Callable[[], str]]:
+    """Let go of the future. While it is held, Dask runs its job again if its worker dies."""
+    job = futures.pop(ended)
+    if ended.cancelled() or ended.exception():
+        return job, ended.result
+    text = ended.result()
+    return job, lambda: text

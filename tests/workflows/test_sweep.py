@@ -119,6 +119,7 @@ def test_a_dask_cluster_loses_no_result_with_a_worker(tmp_path):
             finished = {file: file.read_bytes() for file in out.glob("width*.json")}
             (first, _), (interrupted, pid) = started()
             assert pid in workers and len(finished) == 1
+            wait_for(lambda: not any(client.has_what().values()))  # so that none is made again
             os.kill(pid, signal.SIGKILL)
         finally:
             gate.unlink()
