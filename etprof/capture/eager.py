@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._profiler import _RecordFunctionFast
 from torch.nn.modules import module as hooks
 
 from etprof.analysis import eager
@@ -27,10 +28,9 @@ _RUN = "etprof run"
 _MODULE = "etprof module "
 
 
-class _Range(NamedTuple):
-    start_ns: int
-    end_ns: int
+class _OpenModule(NamedTuple):
     name: str
+    end_ns: int
 
 
 class _Operator(NamedTuple):
@@ -79,7 +79,7 @@ def _forward(subject: Subject, batch: Any) -> None:
 
     # An exported graph has no modules to hook, so each node runs in a range of its module.
     def around(node: torch.fx.Node) -> Any:
-        return torch.profiler.record_function(_MODULE + graph.module_of(node))
+        return _RecordFunctionFast(_MODULE + graph.module_of(node))
 
     graph.run(subject.program, batch.flat(), lambda _, value: value, subject.stateful, around)
 
@@ -114,7 +114,7 @@ class Profiler:
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
             for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
                 run = self._prepare()
-                with torch.profiler.record_function(_RUN):
+                with _RecordFunctionFast(_RUN):
                     run()
                 self._reset()
         self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
@@ -126,14 +126,14 @@ class Profiler:
         """Mark each module's call in the profile.
 
         The hooks are global, since one on a `TransformerEncoderLayer` itself turns off the fast
-        path that users time.
+        path that users time. The public `record_function` would take longer at each call.
         """
         ranges = []
 
         def enter(module: torch.nn.Module, _: Any) -> None:
             if id(module) in self._names:
-                name = _MODULE + self._names[id(module)]
-                ranges.append(torch.profiler.record_function(name).__enter__())
+                ranges.append(_RecordFunctionFast(_MODULE + self._names[id(module)]))
+                ranges[-1].__enter__()
 
         def leave(module: torch.nn.Module, *_: Any) -> None:
             if id(module) in self._names:
@@ -167,23 +167,27 @@ def _outermost_operators(events: Sequence[Any]) -> list[list[_Operator]]:
 
     It reads raw events: building the profiler's tree of Python objects takes longer than the runs.
     """
-    ranges = [_Range(event.start_ns(), event.end_ns(), event.name()) for event in events]
-    ranges.sort(key=lambda each: (each.start_ns, -each.end_ns, each.name))
+    # Outer ranges come before those inside them.
+    ordered = sorted((event.start_ns(), -event.duration_ns(), event.name()) for event in events)
     runs: list[list[_Operator]] = []
-    modules: list[_Range] = []  # those that are open, outermost first
+    modules: list[_OpenModule] = []  # outermost first
     run_start = run_end = busy_until = 0
-    for each in ranges:
-        start, end, name = each
+    for start, minus_duration, name in ordered:
+        end = start - minus_duration
         while modules and modules[-1].end_ns <= start:
             modules.pop()
-        is_operator = "::" in name and not name.startswith("profiler::")
         if name == _RUN:
             runs.append([])
             run_start, run_end = start, end
         elif name.startswith(_MODULE):
-            modules.append(each)
-        elif is_operator and busy_until <= start < run_end:
-            module = modules[-1].name.removeprefix(_MODULE) if modules else ""
+            modules.append(_OpenModule(name.removeprefix(_MODULE), end))
+        elif busy_until <= start < run_end and _is_operator(name):
+            module = modules[-1].name if modules else ""
             runs[-1].append(_Operator(module, name, (start - run_start) / 1e6, (end - start) / 1e6))
             busy_until = end
     return runs
+
+
+def _is_operator(name: str) -> bool:
+    """An operator's name has a namespace, as in "aten::add". The profiler's own do not count."""
+    return "::" in name and not name.startswith("profiler::")

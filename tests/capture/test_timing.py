@@ -176,3 +176,16 @@ def test_a_worker_that_was_launched_early_does_not_outlive_its_call():
     with devices.connect(None) as connection:
         connection.expect_program(threads=1)
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_models_own_profiler_range_is_no_operator_and_hides_none():
+    class Marked(nn.Module):
+        def forward(self, x):
+            with torch.profiler.record_function("activation"):
+                return x.tanh()
+
+    model, x = nn.Sequential(Marked(), nn.Sigmoid()), torch.ones(4)
+    profiler = eager.Profiler(model, lambda: lambda: model(x))
+    profiler.record(5)
+    found = [(op.module, op.name) for op in profiler.operators([])]
+    assert found == [("0", "aten::tanh"), ("1", "aten::sigmoid")]
