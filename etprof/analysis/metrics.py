@@ -41,6 +41,12 @@ def _finite(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return expected[finite], got[finite], int((~finite & ~agree).sum())
 
 
+def _distance(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        error = expected - got
+    return np.abs(error, out=error)
+
+
 def energy(values: np.ndarray) -> float:
     # Not `dot`, whose BLAS threads would spin beside a timing.
     return float(np.einsum("i,i", values, values))
@@ -61,13 +67,12 @@ class Noise:
 
     def add(self, reference: np.ndarray, actual: np.ndarray, before_softmax: bool = False) -> None:
         expected, got = masks.drop(_flat(reference), _flat(actual), before_softmax)
-        with np.errstate(invalid="ignore"):
-            error = expected - got
-        largest, wrong = np.abs(error).max(initial=0), 0
+        error = _distance(expected, got)
+        largest, wrong = error.max(initial=0), 0
         if not math.isfinite(largest):  # a NaN or an infinity on either side shows in it
             expected, got, wrong = _finite(expected, got)
-            error = expected - got
-            largest = np.abs(error).max(initial=0)
+            error = _distance(expected, got)
+            largest = error.max(initial=0)
         self.signal += energy(expected)
         self.noise += energy(error)
         self.largest = max(self.largest, largest)

@@ -91,13 +91,13 @@ class LayerErrors:
             actual = outputs[tap.output]
             if value.shape != np.shape(actual):
                 return value
-            expected = value
+            expected = unrounded = to_numpy(value)
             if tap.quantization and program is self._built:  # there it is rounded too
-                expected = tap.quantization.round(value)
-            self._noise[tap, against].add(to_numpy(expected), actual, self._feeds_softmax(node))
+                expected = to_numpy(tap.quantization.round(value))
+            self._noise[tap, against].add(expected, actual, self._feeds_softmax(node))
             if against != "drift":
                 return probe.overwrite(node, value, torch.from_numpy(actual).to(value.dtype))
-            self.first.add(tap.call, (to_numpy(value), actual))
+            self.first.add(tap.call, (unrounded, actual))
             return value
 
         graph.run(program, batch.flat(), visit, self._subject.stateful and not state)

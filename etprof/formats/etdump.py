@@ -126,7 +126,7 @@ class Dump:
         keys = self._log.instruction.astype(np.int64) * len(self._names) + self._log.name
         groups = defaultdict(list)
         for run in runs:
-            rows = slice(self._bounds[run], self._bounds[run + 1])
+            rows = self._rows(run)
             before_branch = np.cumsum(is_branch[rows]) == 0
             groups[np.unique(keys[rows][before_branch]).tobytes()].append(run)
         return [tuple(group) for group in groups.values()]

@@ -1,14 +1,16 @@
 """A program's outputs, kept on disk if large. A probe has one for each layer of the model."""
 
+import io
 import os
 import tempfile
 import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_IN_MEMORY_BYTES = 4 << 20  # outputs that are no larger than this never reach the disk
+_IN_MEMORY_BYTES = 4 << 20  # this much of the outputs never reaches the disk
 
 
 class _Place(NamedTuple):
@@ -21,12 +23,20 @@ class Spool(Sequence[Any]):
     """`keep` takes each array as it arrives. Indexing `values` through this reads one back."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._room = _IN_MEMORY_BYTES
         self.values: list[Any] = []
 
-    def keep(self, array: np.ndarray) -> _Place:
-        """Write the array away, and give what stands for it."""
+    @cached_property
+    def _file(self) -> io.BufferedRandom:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def keep(self, array: np.ndarray) -> np.ndarray | _Place:
+        """The array itself while there is room for it, and then its place on disk."""
+        if array.nbytes <= self._room:
+            self._room -= array.nbytes
+            return array
         place = _Place(self._file.seek(0, os.SEEK_END), array.dtype, array.shape)
         self._file.write(array.reshape(-1).view(np.uint8).data)
         return place

@@ -234,7 +234,8 @@ class Worker:
     def _to_numpy(self, output: Any) -> Any:
         if self.torch and isinstance(output, self.torch.Tensor):
             return (output.float() if output.dtype == self.torch.bfloat16 else output).numpy()
-        return np.array(output) if hasattr(output, "shape") else output
+        # `get_outputs` has copied it already, so a later run cannot change it.
+        return np.asarray(output) if hasattr(output, "shape") else output
 
 
 def main() -> None:
