@@ -102,3 +102,18 @@ def test_a_quantized_program(samples):
     assert etprof.profile(path, tuple(ones(path)), reference=reference, runs=1).outputs[
         "max_abs_error"
     ].tolist() == [0]
+
+
+def test_the_sqnr_gate_says_when_the_two_sides_had_other_samples():
+    model, x = torch.nn.Linear(8, 8, bias=False).eval(), torch.randn(4, 8)
+
+    def measure(*samples):
+        return etprof.profile(model, x, recipe="int8-dynamic", samples=list(samples), runs=1)
+
+    def notes(new, baseline):
+        return " ".join(etprof.check(new, baseline, max_sqnr_drop=1).notes)
+
+    baseline = measure(x)
+    assert "samples" not in notes(measure(x), baseline)
+    assert "(1 in the baseline, 2 now)" in notes(measure(x, x), baseline)
+    assert "the model or the samples changed" in notes(measure(2 * x), baseline)

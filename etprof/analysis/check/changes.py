@@ -1,6 +1,7 @@
 """How each figure changed from a baseline, and in which layers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Output
 
 FIGURES = {
     "max_slowdown": "et_ms",
@@ -41,6 +42,7 @@ _ORIGINS = {
 }
 _EXACT_DB = 100.0  # above this only float32's rounding is left, and it differs between CPUs
 _NAMED_DB = 1.0
+_SAME_RMS = 0.01  # as a share
 _BLIND_PCT = 100  # noise that could hide this much beyond the limit lets nothing pass
 
 PASSED, UNDECIDED, FAILED = range(3)  # from best to worst
@@ -164,6 +166,7 @@ class Changes:
             if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
                 was, now = before.sqnr_db, after.sqnr_db
                 remark = f"{after.subject} fared worst, so the SQNR shown is its own."
+        remark = f"{remark} {_describe_other_samples(*outputs)}".strip()
         return Change("sqnr_db", was, now, _drop(was, now), 0, self.local_drops(), remark)
 
     def local_drops(self) -> dict[str, float]:
@@ -229,6 +232,25 @@ class Changes:
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _describe_other_samples(old: Sequence[Output], new: Sequence[Output]) -> str:
+    """Samples are not saved, but their number is, and the size of the float model's outputs."""
+    if not (old and new):
+        return ""
+    was, now = (each[0].metrics.get("samples") for each in (old, new))
+    if was and now and was != now:
+        return (
+            f"The samples differ ({was:.0f} in the baseline, {now:.0f} now), and that alone can "
+            "move an SQNR."
+        )
+    was, now = (each[0].metrics.get("reference_rms") for each in (old, new))
+    if was and now and abs(was - now) > _SAME_RMS * was:
+        return (
+            "The float model's outputs differ, so the model or the samples changed. Other samples "
+            "alone can move an SQNR."
+        )
+    return ""
 
 
 def _place(tables: Tables) -> str:
