@@ -1,8 +1,6 @@
 """The command line. A command is one module with `configure(parser)` and `run(arguments)`."""
 
 import argparse
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -18,9 +16,6 @@ _DESCRIPTION = "Per-layer latency and error on ExecuTorch."
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    if argv is None:
-        # The process is etprof's own. Collecting torch's objects as it exits would take a second.
-        atexit.register(gc.freeze)
     parser = argparse.ArgumentParser("etprof", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"etprof {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -15,6 +15,7 @@ _PHRASES = {
     "; a PT2E Quantizer; or an etprof.Recipe": "",
     ", in etprof.Device": "",
     ", or an etprof.Device": "",
+    "pass reference= with a .pte": "pass --reference to `etprof generate` with a .pte",
     " in the recipe.": ".",
     " in its recipe.": ".",
     " in `findings`.": " in the report, which -o report.html writes.",

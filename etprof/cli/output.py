@@ -68,7 +68,8 @@ def write(result: Any, outputs: dict[str, str]) -> int:
     for path, method in outputs.items():
         if not hasattr(result, method):
             cause = f"a {type(result).__name__} has no such format"
-            raise EtprofError(f"Writing {path}", cause, "use .html")
+            suffixes = [suffix for suffix in (".html", ".md") if hasattr(result, _WRITERS[suffix])]
+            raise EtprofError(f"Writing {path}", cause, f"use {' or '.join(suffixes)}")
         with warnings.catch_warnings(record=True) as remarks:
             getattr(result, method)(path)
         say(f"Wrote {path}")

@@ -82,6 +82,13 @@ def test_a_terminal_without_unicode_gets_the_rest(tmp_path, monkeypatch):
     assert b"2.00? faster" in terminal.buffer.getvalue()
 
 
+def test_a_command_that_loads_the_toolchain_ends_in_silence():
+    """A library such as triton reports leaks if its objects are not collected as Python exits."""
+    command = [sys.executable, "-m", "etprof", "doctor"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "leak" not in done.stderr
+
+
 def test_a_closed_pipe_costs_neither_the_files_nor_the_exit_code(tmp_path):
     etprof.Profile(handmade.chain()).save(tmp_path / "p.json")
     reader, writer = os.pipe()
