@@ -8,6 +8,7 @@ import os
 import platform
 import random
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,6 +36,13 @@ def version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def describe_need(packages: str) -> str:
+    """For Arm's and Apple's tools, which have no wheels for the newest Python."""
+    if sys.version_info >= (3, 14):
+        return f"needs {packages}, on Python 3.13 or older"
+    return f"needs {packages}"
 
 
 def check_system() -> None:

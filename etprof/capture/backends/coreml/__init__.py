@@ -15,7 +15,7 @@ OPTIONS = {
 
 def backend(recipe: Recipe) -> Backend:
     if not toolchain.version("coremltools"):
-        cause = "coreml needs coremltools, which installs on Python 3.13 or older"
+        cause = f"coreml {toolchain.describe_need('coremltools')}"
         raise EtprofError("Choosing the backend", cause, INSTALL)
     options.check(recipe, OPTIONS)
     if recipe.base in ("int8-dynamic", "8da4w"):

@@ -34,7 +34,7 @@ def backend(recipe: Recipe) -> Backend:
     options.check(recipe, options.MICROCONTROLLER)
     check_version()
     if not toolchain.version("tosa-tools"):
-        cause = "ExecuTorch's Cortex-M passes need Arm's tosa-tools, on Python 3.13 or older"
+        cause = f"a Cortex-M build {toolchain.describe_need('tosa-tools')}"
         raise EtprofError("Choosing the backend", cause, INSTALL)
 
     from etprof.capture.backends.cortex_m.kernels import CortexM

@@ -42,7 +42,7 @@ OPTIONS: dict[str, options.Option] = {
 def check_install() -> str:
     if vela := toolchain.version("ethos-u-vela"):
         return f"Vela {vela} is installed, for estimates"
-    cause = "Vela is not installed; it needs Python 3.13 or older"
+    cause = f"Vela is not installed; an estimate {toolchain.describe_need('it')}"
     raise EtprofError("Checking the install", cause, INSTALL)
 
 
@@ -52,7 +52,7 @@ def backend(recipe: Recipe) -> Backend:
         cause = f"there is no NPU {recipe.backend!r}"
         raise EtprofError("Choosing the backend", cause, f"one of {', '.join(names)}")
     if missing := [name for name in ("ethos-u-vela", "tosa-tools") if not toolchain.version(name)]:
-        cause = f"{recipe.backend} needs {' and '.join(missing)}, on Python 3.13 or older"
+        cause = f"{recipe.backend} {toolchain.describe_need(' and '.join(missing))}"
         raise EtprofError("Choosing the backend", cause, INSTALL)
     if recipe.base in _FLOAT_RECIPES:
         cause = f"an Ethos-U computes in integers with fixed scales, so it cannot run {recipe.base}"
