@@ -144,6 +144,8 @@ def gaps(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
     yield from _missing_cells(measurement, layers)
     if measurement.device:
         yield from _missing_on_device(measurement, measurement.device)
+    elif clocks.origin(measurement) == DEVICE and "peak_rss_bytes" in measurement.facts:
+        yield "peak_rss_bytes was measured on the host, and not on the device that wrote the dump."
 
 
 def _missing_on_device(measurement: Measurement, machine: Machine) -> Iterator[str]:

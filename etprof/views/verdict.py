@@ -74,6 +74,10 @@ def headline(tables: Tables) -> list[Figure]:
         "delegated_pct": ("Delegated", "of kernel time"),
         **{key: (label(key), "") for key in _PLAIN_FIGURES},
     }
+    if tables.origin == DEVICE:  # a dump holds no memory, so that is from where etprof ran it
+        device = tables.measurement.device
+        where = device.address if device else "the host"
+        wanted["peak_rss_bytes"] = (label("peak_rss_bytes"), f"on {where}")
     if is_ruined(tables):
         wanted["speedup"] = ("Speed-up", "with a ruined output")
         accuracy = {key: wanted[key] for key in ("sqnr_db", "part_sqnr_db")}
@@ -164,7 +168,7 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
         text += f" Portable kernels, outside any delegate, take {portable:.0%} of the run."
     unaccounted = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
     if unaccounted > 0.1:
-        text += f" No kernel accounts for {unaccounted:.0%}."
+        text += f" {unaccounted:.0%} of the run is outside any timed kernel."
     return text
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import zipfile
 
 import numpy as np
@@ -290,6 +291,14 @@ def test_a_devices_dump_replaces_the_hosts_times_and_keeps_the_errors(stock):
     )
     assert "dump" in device.timing_source and "this machine" in host.timing_source
     assert etprof.inspect(stock / "dump", time_unit="cycles").layers["et_ms"].isna().all()
+
+
+def test_the_hosts_memory_is_not_passed_off_as_that_of_a_dumps_device(stock):
+    host = convnet_profile()
+    device = host.with_etdump(stock / "dump")
+    assert re.search(r"Peak memory .*iB \(on the host\)", str(device))
+    assert any("peak_rss_bytes was measured on the host" in note for note in device.notes)
+    assert not any("peak_rss_bytes" in note for note in host.notes)
 
 
 def test_files_of_different_builds_are_refused(stock):
