@@ -17,5 +17,9 @@ def run(arguments: argparse.Namespace) -> int:
         # The input is already the saved profile, so here plain JSON can only mean the trace.
         if method == "save":
             outputs[path] = "to_chrome_trace"
+    if "to_html" in outputs.values():
+        from etprof.views import markup
+
+        markup.compile_report()  # first, so that loading can use the memory that this frees
     result = etprof.load(arguments.saved)
     return output.write(result, outputs) if outputs else output.show(result, {})

@@ -225,4 +225,7 @@ def _draw_dots(ax: Axes, chart: Chart) -> None:
         if dot.tag:
             side = "right" if chart.x.percent(dot.x) > 50 else "left"
             below = 0, -3 - _RADIUS * dot.scale - _TAG_POINTS * chart.tag_line(dot)
-            _write(ax, dot.tag, (dot.x, dot.y), below, ha=side, va="top", bbox=_BACKING)
+            height = chart.tag_height(dot)
+            if height != dot.y:
+                ax.vlines(dot.x, height, dot.y, "black", "dotted", linewidth=0.8)
+            _write(ax, dot.tag, (dot.x, height), below, ha=side, va="top", bbox=_BACKING)

@@ -21,6 +21,17 @@ def macros() -> Any:
     return _environment().get_template("macros.html").module
 
 
+def draw() -> Any:
+    """The macros of charts.html, to call from Python."""
+    return _environment().get_template("charts.html").module
+
+
+def compile_report() -> None:
+    """Compile a report's templates now, and not as it is rendered."""
+    for template in ("macros.html", "charts.html", "report.html", "graph.html"):
+        _environment().get_template(template)
+
+
 @cache
 def asset(name: str) -> Markup:
     """A style sheet or a script of this package, to put in a page as it is."""

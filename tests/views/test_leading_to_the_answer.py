@@ -129,6 +129,17 @@ def test_the_tags_of_neighbouring_dots_do_not_overlap():
     assert [chart.tag_line(dot) for dot in dots] == [1, 2, 0, 0, 0]
 
 
+@pytest.mark.parametrize("x, height", [(10, 44), (45, 50), (90, 46), (32, 50)])
+def test_a_long_tag_is_written_below_the_dots_that_it_would_cover(x, height):
+    places = [(15, 47), (20, 44), (25, 10), (40, 38), (80, 46), (95, 42)]
+    others = [shapes.Dot("drift", *place) for place in places]
+    tagged = shapes.Dot("drift", x, 50, tag="encoder.layer.0.output:linear#0")
+    chart = shapes.Chart(
+        x=shapes.axis("", 0, 100), y=shapes.axis("", 0, 100), dots=[*others, tagged]
+    )
+    assert chart.tag_height(tagged) == height
+
+
 def test_the_chosen_trial_counts_modules_and_layers_apart():
     measurement = handmade.tuned()
     chosen = replace(measurement.trials[1], keep_float=("stem", "head:linear#0"))

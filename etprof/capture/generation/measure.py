@@ -45,7 +45,7 @@ def measure(
             prefill, decode, convention, prompt, fed, plan
         )
     elif floating:
-        notes.append("There are no per-layer errors for a given .pte. Pass the model to add them.")
+        notes.append("There are no per-layer errors for a given .pte. Pass the model in its place.")
 
     pieces = texts.pieces(written, task.tokenizer)
     is_given = program.built.graphs is None

@@ -1,9 +1,10 @@
 """The error of a model with many blocks: one point a block, and one line a kind of layer."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from etprof.analysis import quality, rollups
 from etprof.analysis.blocks import ANY, Blocks
@@ -37,7 +38,7 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     kinds = _kinds(places, tables.blocks)
     outside = kinds.pop("", [])
     ranked = sorted(
-        kinds, key=lambda kind: statistics.median(row.local_sqnr_db for _, row in kinds[kind])
+        kinds, key=lambda kind: np.median([row.local_sqnr_db for _, row in kinds[kind]])
     )
     series = {colour: kinds[kind] for colour, kind in zip(_KIND_COLOURS, ranked)}
     local = {

@@ -1,6 +1,6 @@
 """The kinds of chart, in the data's own coordinates.
 
-`drawing` draws them with matplotlib, and templates/macros.html as HTML and SVG.
+`drawing` draws them with matplotlib, and templates/charts.html as HTML and SVG.
 """
 
 import colorsys
@@ -25,6 +25,8 @@ _SERIES = ("limit", "delegate", "torch", "drift", "portable", "local", "memory",
 _GOLDEN_TURN = 0.382  # hues that are this far apart never repeat, and spread evenly
 _MOST_TICKS = 6
 _TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 60, 6  # of the axes: long tags nearer than this can touch
+_TAG_REACH_PCT = 10  # of the y axis: a tag can cover a dot that is nearer than this below its own
+_CHARACTER_PCT = 0.8  # of the x axis
 
 
 def paint(colour: str) -> str:
@@ -160,15 +162,31 @@ class Chart(Titled):
         """Dots shrink in a crowd."""
         return 0.55 * dot.scale if len(self.dots) > 200 else dot.scale
 
+    def tag_height(self, dot: Dot) -> float:
+        """The y under which a tag is written: the dot's, or for a long one the next clear space."""
+        if not dot.long_tag:
+            return dot.y
+        start = self.x.percent(dot.x)
+        width = _CHARACTER_PCT * len(dot.tag)
+        if start > 50:  # it is written to the left
+            start -= width
+        passed = [each.y for each in self.dots if 0 <= self.x.percent(each.x) - start <= width]
+        height = dot.y
+        for y in sorted(passed, reverse=True):
+            if 0 < self.y.percent(height) - self.y.percent(y) < _TAG_REACH_PCT:
+                height = y
+        return height
+
     def tag_line(self, dot: Dot) -> int:
         """How many lines lower a long tag is written, to clear those of the dots just above."""
         if not dot.long_tag:
             return 0
-        tagged = sorted((each for each in self.dots if each.long_tag), key=lambda each: -each.y)
+        heights = {each: self.tag_height(each) for each in self.dots if each.long_tag}
+        tagged = sorted(heights, key=lambda each: (-heights[each], -each.y))
         lines = 0
         for above in tagged[: tagged.index(dot)]:
             across = abs(self.x.percent(above.x) - self.x.percent(dot.x))
-            down = self.y.percent(above.y) - self.y.percent(dot.y)
+            down = self.y.percent(heights[above]) - self.y.percent(heights[dot])
             if across < _TAG_WIDTH_PCT and down < _TAG_HEIGHT_PCT:
                 lines += 1
         return lines

@@ -13,17 +13,17 @@ from etprof.views.wording import printable
 
 
 def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.Widget]) -> Explorer:
-    macros = markup.macros()
+    draw = markup.draw()
 
     def differences(name: str) -> widgets.Widget:
-        return panel(macros.grid(content.differences(comparison, name)))
+        return panel(markup.macros().grid(content.differences(comparison, name)))
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
-    tradeoff = macros.panels(charts.tradeoff(comparison))
+    tradeoff = draw.panels(charts.tradeoff(comparison))
     pages: dict[str, Callable[[], widgets.Widget]] = {
         "Overview": lambda: panel(f"{overview}{tradeoff}"),
-        "Latency": lambda: panel(macros.bars(charts.latency(comparison, report.BARS))),
-        "Error": lambda: panel(macros.chart(charts.error(comparison))),
+        "Latency": lambda: panel(draw.bars(charts.latency(comparison, report.BARS))),
+        "Error": lambda: panel(draw.chart(charts.error(comparison))),
     }
     if others := content.others(comparison):
         pages["Differences"] = partial(_chooser, others, differences)

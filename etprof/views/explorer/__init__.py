@@ -18,7 +18,7 @@ from etprof.views.graph import levels
 
 
 def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
-    table, macros = rows.of(tables), markup.macros()
+    table, draw = rows.of(tables), markup.draw()
     side = detail.Side(tables, table, tensors)
 
     def overview() -> widgets.Widget:
@@ -33,16 +33,16 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
 
     def error() -> widgets.Widget:
         chart = blocks.error(tables, table)
-        parts = [panel(macros.chart(chart))]
+        parts = [panel(draw.chart(chart))]
         if not chart.why:
             parts.insert(0, Browser(tables, table, error_measure(table), side.show).box)
         return widgets.VBox(parts)
 
     def timeline() -> widgets.Widget:
-        return panel(macros.chart(timing.timeline(tables)))
+        return panel(draw.chart(timing.timeline(tables)))
 
     caption = f"{sources.per_layer_source(tables)} {sources.resolution(tables)}"
-    source = panel(macros.caption(caption))
+    source = panel(markup.macros().caption(caption))
 
     def on_open(title: str) -> None:
         side.close()

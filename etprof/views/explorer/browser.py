@@ -107,7 +107,7 @@ class Browser:
         ]
         controls = strip("controls", self._by, self._depth, self._order, self._search, self._fold)
         footer = strip("controls", self._back, self._status, self._previous, self._next)
-        legend = panel(markup.macros().legend(measure.legend))
+        legend = panel(markup.draw().legend(measure.legend))
         self.box = widgets.VBox([controls, legend, *self._lines, footer])
         self.box.add_class(f"etprof-{measure.name}")
         self._go([])
@@ -177,8 +177,8 @@ class Browser:
             name_button.tooltip = name
             name_button.button_style = "primary" if row is self._picked else ""
         severity = findings.gravest(self._severities, row.members or [row])
-        macros = markup.macros()
-        bars.value = macros.lanes(self._measure.bars(row), longest) + macros.mark(severity)
+        lanes = markup.draw().lanes(self._measure.bars(row), longest)
+        bars.value = lanes + markup.macros().mark(severity)
 
     def _status_text(self, listed: int) -> str:
         where = f" in {self._trail[-1].name}" if self._trail else ""

@@ -12,13 +12,13 @@ from etprof.views.generation import charts, report
 
 
 def explore(run: GenerationTables, phases: Mapping[str, Callable[[], widgets.Widget]]) -> Explorer:
-    macros = markup.macros()
+    draw = markup.draw()
     overview = markup.render("generation/overview.html", **report.overview(run), answers=[])
     answers = markup.render("generation/answers.html", answers=report.answers(run))
-    speed = macros.chart(charts.steps(run)) + macros.bars(charts.memory(run))
+    speed = draw.chart(charts.steps(run)) + draw.bars(charts.memory(run))
     pages = {
         "Overview": partial(panel, overview),
-        "Answers": partial(panel, f"{macros.chart(charts.divergence(run))}{answers}"),
+        "Answers": partial(panel, f"{draw.chart(charts.divergence(run))}{answers}"),
         "Steps and memory": partial(panel, speed),
     }
     tabs = Tabs({**pages, **phases})

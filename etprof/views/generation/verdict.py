@@ -70,7 +70,7 @@ def answers(run: GenerationTables) -> str:
     same = int(run.text["first_difference"].isna().sum())
     texts = f"{same} of the {len(run.text)} texts {'is' if same == 1 else 'are'} the float model's"
     if not same:
-        texts = "No text is the float model's"
+        texts = "Every text differs from the float model's"
     if len(run.text) == 1:
         texts = (
             "The text is the float model's" if same else "The text differs from the float model's"
