@@ -73,14 +73,17 @@ def select(dump: Dump, choice: RunChoice, check: Check, others: Mapping[str, Che
     if len(runs) < len(dump.totals):
         notes.append(_left_out(dump, runs, rivals))
     # etprof's own runs are all the same work, and runs that took different branches are not alike.
-    has_branched = any(np.isnan(event.durations).any() for event in trace.events)
-    if groups and not dump.stamp and not has_branched:
+    if groups and not dump.stamp and not _has_branched(trace):
         notes.append(
             f"{' and '.join(_describe(dump, each) for each in groups).capitalize()} have the same "
             "events, so the medians are over both. If that is no noise or cold start but different "
             "work, such as prefill and decode, pick with dump_runs=."
         )
     return replace(trace, notes=tuple(notes))
+
+
+def _has_branched(trace: Trace) -> bool:
+    return any(np.isnan(event.durations).any() for event in trace.events)
 
 
 def _fits(check: Check, sample: Trace) -> bool:

@@ -140,15 +140,14 @@ class Column:
             result[rows[has_size]] = self._encode(starts[has_size], size, codes)
         return result
 
-    def _encode(self, starts: np.ndarray, size: int, codes: dict[str, int]) -> list[int]:
-        """The codes of strings of one size. Most repeat, so each is decoded once."""
-        numbers: list[int] = []
+    def _encode(self, starts: np.ndarray, size: int, codes: dict[str, int]) -> np.ndarray:
+        """The codes of strings of one size. Most repeat the one before, and are not decoded."""
+        batches = []
         at_once = _BATCH_BYTES // size
         for first in range(0, len(starts), at_once):
-            strings = self._gather(f"V{size}", starts[first : first + at_once]).tolist()
-            known = {
-                string: codes.setdefault(str(string, "utf-8", "replace"), len(codes))
-                for string in dict.fromkeys(strings)
-            }
-            numbers += [known[string] for string in strings]
-        return numbers
+            strings = self._gather(f"V{size}", starts[first : first + at_once])
+            is_new = np.append(True, strings[1:] != strings[:-1])
+            texts = [str(string, "utf-8", "replace") for string in strings[is_new].tolist()]
+            numbers = np.array([codes.setdefault(text, len(codes)) for text in texts])
+            batches.append(numbers[np.cumsum(is_new) - 1])
+        return np.concatenate(batches)

@@ -6,10 +6,13 @@ import math
 import pytest
 import torch
 from dumps import dump_bytes, run_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from models import Lambda
 
 import etprof
 from etprof import EtprofError, cli
+from etprof.formats import etdump
 
 WRAP = 2**32
 
@@ -203,3 +206,11 @@ def test_methods_that_look_alike_and_differ_in_time_are_not_guessed(program, gen
 def test_dump_runs_that_pick_nothing_are_refused(generation, choice):
     with pytest.raises(EtprofError, match="has runs 0 to 4"):
         etprof.inspect(generation, dump_runs=choice)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.sampled_from(["sin", "cos", "é0", "gemm"]), min_size=1, max_size=30))
+def test_names_of_one_length_are_told_apart_in_any_order(tmp_path_factory, names):
+    run = run_of(*((instruction, name, 5) for instruction, name in enumerate(names)))
+    trace = etdump.read(written(tmp_path_factory.mktemp("names"), [run, run]))
+    assert [event.name for event in trace.events] == names
