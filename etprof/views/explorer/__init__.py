@@ -41,11 +41,14 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
     def timeline() -> widgets.Widget:
         return panel(draw.chart(timing.timeline(tables)))
 
-    caption = f"{sources.per_layer_source(tables)} {sources.resolution(tables)}"
-    source = panel(markup.macros().caption(caption))
+    source = panel("")
 
     def on_open(title: str) -> None:
         side.close()
+        caption = sources.per_layer_source(tables)
+        if title != "Timeline":  # its chart has this sentence
+            caption += f" {sources.resolution(tables)}"
+        source.value = markup.macros().caption(caption)
         set_visible(source, title not in ("Overview", "Graph"))  # those state it themselves
 
     pages = {
