@@ -77,6 +77,11 @@ def weights(program: ExportedProgram) -> dict[str, Any]:
     return program.constants | program.state_dict
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """A fake or a quantized tensor is not: each is a subclass, with its own way to hold values."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
 def branches(node: Node) -> list[GraphModule]:
     """The subgraphs of `cond` and its kin."""
     names = [source.target for source in node.all_input_nodes if source.op == "get_attr"]

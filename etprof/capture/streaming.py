@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 
+from etprof.capture import graph
+
 
 class _Unsaved(NamedTuple):
     """Stands in for the bytes that `torch.save` would make of `tensors`."""
@@ -36,7 +38,7 @@ def weights_to_file() -> Iterator[None]:
     serialize = export_serialize.serialize_torch_artifact
 
     def postpone(artifact: Any) -> Any:
-        if isinstance(artifact, dict) and all(map(_is_plain, artifact.values())):
+        if isinstance(artifact, dict) and all(map(graph.is_plain_tensor, artifact.values())):
             return _Unsaved(artifact)
         return serialize(artifact)  # it has its own way with fake tensors
 
@@ -45,7 +47,3 @@ def weights_to_file() -> Iterator[None]:
         mock.patch.object(_etrecord, "ZipFile", _Archive),
     ):
         yield
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from etprof.capture import graph
 from etprof.records.measurement import Measurement
 
 _VALUES = 64  # so few differ already, and they cost nothing to read
@@ -16,8 +17,7 @@ def with_checksums(measurement: Measurement, weights: Mapping[str, Any]) -> Meas
     """`weights` are by their names in the model. A call gets the checksum of its module's."""
     sums: dict[str, int] = {}
     for name, weight in weights.items():
-        # A quantized tensor is a subclass, which may not support indexing.
-        if type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout == torch.strided:
+        if graph.is_plain_tensor(weight) and weight.layout == torch.strided:
             module = name.rpartition(".")[0]
             first = weight.detach().flatten()[:_VALUES].tolist()
             sums[module] = zlib.crc32(repr(first).encode(), sums.get(module, 0))

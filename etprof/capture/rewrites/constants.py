@@ -38,7 +38,7 @@ def find(graph: Graph) -> list[Node]:
 
 def _is_plain_weight(node: Node) -> bool:
     weight = operator.attrgetter(node.target)(node.graph.owning_module)
-    return type(weight) in (torch.Tensor, torch.nn.Parameter)
+    return graphs.is_plain_tensor(weight)
 
 
 def _is_pure(node: Node) -> bool:

@@ -103,6 +103,6 @@ def share_weights() -> AbstractContextManager[Any]:
 
 def _is_dense(weight: Any) -> bool:
     """XNNPACK writes out a weight's whole memory, so a view into a larger one needs its copy."""
-    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or not weight.is_contiguous():
+    if not graph.is_plain_tensor(weight) or not weight.is_contiguous():
         return False
     return weight.nbytes == weight.untyped_storage().nbytes()
