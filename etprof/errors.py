@@ -6,12 +6,28 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from functools import partial
 from typing import Any
 
 _CAUSE_LINES = 6
 _CAUSE_CHARACTERS = 900
 _NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+
+
+class Kind(StrEnum):
+    """What sort of failure an `EtprofError` is. Code branches on this, and never on the message."""
+
+    LOWERING = "lowering"  # ExecuTorch or a backend could not turn the graph into a program
+    MISSING_KERNEL = "missing-kernel"  # the runtime lacks one of the program's kernels or delegates
+    REFUSED = "refused"  # the runtime returned an error while it loaded or ran the program
+    CRASHED = "crashed"  # the runtime aborted or faulted while it loaded or ran the program
+    KILLED = "killed"  # the worker process ended for another reason, such as a lack of memory
+    TIMEOUT = "timeout"  # one run took longer than the limit
+    SIMULATOR = "simulator"  # a backend's simulator failed; the program may still run on a board
+    CONNECTION = "connection"  # the device could not be reached, or the connection was lost
+    NO_SPACE = "no-space"  # a disk is full
+    OTHER = "other"
 
 
 class EtprofError(Exception):
@@ -23,6 +39,8 @@ class EtprofError(Exception):
         advice: The next thing to try, or "" if there is none.
         layer: The id of the layer at which lowering, loading or running failed; "" if not found.
         recipe: A `Recipe` that etprof built and ran in place of the one that failed, or None.
+        kind: What sort of failure it is, such as "lowering", "refused" or "connection".
+        operator: The operator or delegate that the runtime lacks, if `kind` is "missing-kernel".
 
     Example:
         try:
@@ -32,11 +50,20 @@ class EtprofError(Exception):
     """
 
     def __init__(
-        self, stage: str, cause: str, advice: str = "", layer: str = "", recipe: Any = None
+        self,
+        stage: str,
+        cause: str,
+        advice: str = "",
+        layer: str = "",
+        recipe: Any = None,
+        *,
+        kind: Kind = Kind.OTHER,
+        operator: str = "",
     ) -> None:
         super().__init__(stage, cause, advice)
         self.stage, self.cause, self.advice = stage, cause, advice
         self.layer, self.recipe = layer, recipe
+        self.kind, self.operator = kind, operator
 
     def __str__(self) -> str:
         message = f"{self.stage} failed: {self.cause}"
@@ -70,7 +97,7 @@ def cause_of(error: BaseException) -> str:
 
 
 @contextmanager
-def stage(name: str, advice: str) -> Iterator[None]:
+def stage(name: str, advice: str, kind: Kind = Kind.OTHER) -> Iterator[None]:
     """Turn whatever the block raises into an `EtprofError`, even a tool's `SystemExit`."""
     try:
         yield
@@ -78,13 +105,10 @@ def stage(name: str, advice: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         cause = cause_of(error)
-        if is_out_of_space(cause):  # then the usual advice blames the model
-            advice = space_advice()
-        raise EtprofError(name, cause, advice) from error
-
-
-def is_out_of_space(cause: str) -> bool:
-    return any(words in cause for words in _NO_SPACE)
+        # torch reports a full disk as a RuntimeError with no errno, so only the words can tell.
+        if any(words in cause for words in _NO_SPACE):
+            advice, kind = space_advice(), Kind.NO_SPACE
+        raise EtprofError(name, cause, advice, kind=kind) from error
 
 
 def space_advice() -> str:

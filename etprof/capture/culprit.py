@@ -14,7 +14,7 @@ from etprof.errors import EtprofError
 from etprof.records.measurement import Measurement
 
 _INSTRUCTION = re.compile(r"failed at instruction (?:\d+:)?(\d+)")
-_MISSING = re.compile(r"(?:Missing out variants: \{'|runtime.* lacks )(\w+::\w+)")
+_MISSING = re.compile(r"Missing out variants: \{'(\w+::\w+)")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
             return Culprit(layer)
 
     indices = [int(number) for number in _INSTRUCTION.findall(error.cause)]
-    if missing := _MISSING.search(error.cause):
-        indices += [i for i, each in enumerate(instructions) if each.name.startswith(missing[1])]
+    for index, instruction in enumerate(instructions):
+        if instruction.name == error.operator and not instruction.delegated:
+            indices.append(index)
     if not indices or indices[0] >= len(instructions):
         return Culprit()
     calls = links.calls_at(indices[0])

@@ -22,7 +22,6 @@ from etprof.delegates import programs
 from etprof.errors import EtprofError, stage
 from etprof.formats.folder import Folder
 
-_CHECKING = "Checking the probe"
 _SAME_DB = 100  # two programs that differ only in the order of a sum agree at least this well
 
 
@@ -36,13 +35,14 @@ class Probe:
 
 
 def build_probe(subject: Subject, built: Built, graphs: lowering.Graphs, stack: ExitStack) -> Probe:
-    """Its file lasts until `stack` closes."""
+    """The probe's file lasts until `stack` closes. `graphs` is left as it was."""
     calls = {call.id: call for call in built.measurement.calls}
     fused = attribute(built.measurement).groups.values()
     groups = [[calls[member] for member in group] for group in fused]
-    taps = probe.add_taps(graphs.edge, subject.program, graphs.quantized, groups)
+    edge = probe.copy_sharing_weights(graphs.edge)
+    taps = probe.add_taps(edge, subject.program, graphs.quantized, groups)
 
-    manager, simulator = lowering.lower_probe(graphs.edge, graphs.blueprint)
+    manager, simulator = lowering.lower_probe(edge, graphs.blueprint)
     scratch = Folder()
     stack.callback(scratch.discard)
     pte = lowering.write_pte(manager, scratch)
@@ -64,16 +64,14 @@ def check_agreement(shipped: Sequence[Any], tapped: Sequence[Any]) -> bool:
                 "the probe build's output differs from the shipped program's "
                 f"({difference.sqnr_db:.0f} dB)"
             )
-            raise EtprofError(_CHECKING, cause)
+            raise EtprofError("Checking the probe", cause)
         if difference.noise:
             is_identical = False
     return is_identical
 
 
 def failure_note(error: EtprofError) -> str:
-    reason = error.cause
-    if error.stage != _CHECKING:
-        reason = f"{error.stage.lower()} failed: {reason}"
+    reason = f"{error.stage.lower()} failed: {error.cause}"
     return f"There are no per-layer errors, because {reason.rstrip('.')}."
 
 

@@ -16,13 +16,11 @@ from etprof.capture.culprit import Culprit
 from etprof.capture.recipes import Blueprint
 from etprof.capture.rewrites import UNSHARE, sharing
 from etprof.capture.workload import arrays_of
-from etprof.errors import EtprofError, is_out_of_space
+from etprof.errors import EtprofError, Kind
 from etprof.records.recipe import Recipe
 
-_LOWERING = "Lowering"
-_RUNTIME = ("Loading the program", "Running the program")
-# How the runtime refuses a program. A lost connection or a full disk is no layer's fault.
-_REFUSALS = ("0x", "(SIGSEGV)", "(SIGABRT)", "(SIGFPE)")
+# The failures that another recipe can avoid. A lost connection or a full disk is no layer's fault.
+_CURABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
 _MOST_BUILDS, _MOST_SECONDS = 24, 300
 _SAME_OP = 2  # after this many layers of one operator have failed, the rest are taken to
 
@@ -34,9 +32,7 @@ class Failure:
 
     @property
     def is_curable(self) -> bool:
-        is_refusal = any(sign in self.error.cause for sign in _REFUSALS)
-        is_build = self.error.stage == _LOWERING or (self.error.stage in _RUNTIME and is_refusal)
-        return is_build and not (self.culprit.is_portable or is_out_of_space(self.error.cause))
+        return self.error.kind in _CURABLE and not self.culprit.is_portable
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,14 @@ def attempt(blueprint: Blueprint, plan: Plan) -> Built | Failure:
         with build.make_folder(blueprint, None).discarded_on_failure() as folder:
             built = build.build(blueprint, folder)
     except EtprofError as error:
+        _mark_lowering(error)
         return Failure(error, culprit.in_lowering(error, blueprint))
     return _try_running(built, blueprint, plan) or built
+
+
+def _mark_lowering(error: EtprofError) -> None:
+    if error.stage == "Lowering" and error.kind == Kind.OTHER:
+        error.kind = Kind.LOWERING
 
 
 def _try_running(built: Built, blueprint: Blueprint, plan: Plan) -> Failure | None:
@@ -70,7 +72,8 @@ def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
     try:
         yield
     except EtprofError as error:
-        if error.stage != _LOWERING or is_out_of_space(error.cause):
+        _mark_lowering(error)
+        if error.kind != Kind.LOWERING:
             raise
         failure = Failure(error, culprit.in_lowering(error, blueprint))
         raise explain(failure, mend(blueprint, failure, plan)) from error.__cause__
@@ -78,7 +81,7 @@ def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
 
 def explain_run(error: EtprofError, built: Built, plan: Plan) -> EtprofError:
     """An error from loading or running `built`, with its layer and a recipe if they are found."""
-    if error.stage not in _RUNTIME:
+    if error.kind not in (Kind.REFUSED, Kind.CRASHED, Kind.MISSING_KERNEL):
         return error
     failure = Failure(error, culprit.in_program(error, built.measurement))
     blueprint = built.graphs.blueprint if built.graphs else None
@@ -101,9 +104,11 @@ def explain(failure: Failure, repair: Repair) -> EtprofError:
         if others:
             advice += f". It also goes round the same step's failure at {', '.join(others[:4])}"
             advice += f" and {len(others) - 4} more" if others[4:] else ""
-    elif failure.culprit.is_portable and error.stage == _LOWERING:
+    elif failure.culprit.is_portable and error.kind == Kind.LOWERING:
         advice = "write that layer with other operators, since ExecuTorch has no kernel for it"
-    explained = EtprofError(error.stage, cause, advice, layer, recipe)
+    explained = EtprofError(
+        error.stage, cause, advice, layer, recipe, kind=error.kind, operator=error.operator
+    )
     explained.__cause__ = error.__cause__
     return explained
 

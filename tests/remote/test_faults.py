@@ -116,8 +116,9 @@ def test_an_interrupt(busy_call):
 
 @pytest.mark.parametrize("busy_call", ["python"], indirect=True)
 def test_a_connection_that_is_cut(busy_call, board):
-    with pytest.raises(EtprofError, match="the connection was lost"):
+    with pytest.raises(EtprofError, match="the connection was lost") as raised:
         busy_call(lambda _: [each.kill() for each in board.connections()])
+    assert raised.value.kind == "connection"
     wait_until(lambda: not board.leftovers())
 
 

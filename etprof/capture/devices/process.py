@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from etprof.capture.devices import worker
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, Kind
 
 RUN_TIMEOUT_S = 600
 _EXIT_TIMEOUT_S = 5
 _LAST_WORDS = 6
+# The signals that a process gets for its own faults. Any other was sent to it from outside.
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "SIGTRAP")
 
 
 class Child:
@@ -82,22 +84,29 @@ class WorkerProcess:
         """
         # What it printed as it started may be why it cannot.
         log_start = 0 if name == "start" else self.child.log_size()
-        succeeded, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs, keep)
-        if succeeded:
+        failure, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs, keep)
+        if failure is None:
             return reply
+        if name == "start" and failure in (Kind.REFUSED, Kind.CRASHED):
+            failure = Kind.OTHER  # no program has been loaded yet, so none is at fault
         # 1.5 puts only a hex code in its exceptions, and the reason in its log.
-        raise EtprofError(stage, with_last_words(reply, self.child.read_log(log_start)), advice)
+        cause = with_last_words(reply, self.child.read_log(log_start))
+        raise EtprofError(stage, cause, advice, kind=Kind(failure))
 
-    def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[bool, Any]:
+    def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[str | None, Any]:
+        """Gives None and the worker's result, or the kind of failure and its cause."""
         try:
             worker.send(self.child.requests, request)
             answered, _, _ = select.select([self.child.replies], [], [], timeout_s)
             if answered:
                 return worker.receive(self.child.replies, keep)
         except (BrokenPipeError, ValueError):
-            return False, f"the runtime's worker process died ({self.child.describe_end()})"
+            end = self.child.describe_end()
+            kind = Kind.CRASHED if end in _CRASHES else Kind.KILLED
+            return kind, f"the runtime's worker process died ({end})"
         self.child.kill()
-        return False, f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit"
+        cause = f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit"
+        return Kind.TIMEOUT, cause
 
 
 def with_last_words(cause: str, log: str) -> str:

@@ -12,7 +12,7 @@ from etprof.capture.devices.process import WorkerProcess
 from etprof.capture.devices.session import Recording, Runnable, Scenario, Session, Step
 from etprof.capture.devices.signature import check_inputs, keeps_state
 from etprof.capture.devices.spool import Spool
-from etprof.errors import EtprofError, space_advice, stage
+from etprof.errors import EtprofError, Kind, space_advice, stage
 from etprof.formats import etdump
 from etprof.records.measurement import HOST, REMOTE, Machine
 from etprof.records.program import Method
@@ -189,4 +189,6 @@ def _check_kernels(method: Method, runtime: Runtime) -> None:
             "etprof.inspect(pte=...) describes it, and adds times from a device's etdump=. "
             "For a custom operator, import its kernel library first"
         )
-    raise EtprofError("Loading the program", cause, advice)
+    raise EtprofError(
+        "Loading the program", cause, advice, kind=Kind.MISSING_KERNEL, operator=missing[0]
+    )

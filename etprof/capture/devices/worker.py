@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import gc
 import importlib.metadata
 import json
@@ -238,16 +239,25 @@ class Worker:
         return np.asarray(output) if hasattr(output, "shape") else output
 
 
+def kind_of(error: Exception) -> str:
+    """A value of `etprof.errors.Kind`, which this file cannot import."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "no-space"
+    # The runtime's Python bindings raise a RuntimeError for each of its error codes.
+    return "refused" if isinstance(error, RuntimeError) else "other"
+
+
 def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the runtime prints is kept as its last words, and cannot corrupt a reply
     worker = Worker()
     while requests.peek(1):
         name, arguments = receive(requests)
+        reply: tuple[str | None, Any]  # the kind of failure, if any; then the result or the cause
         try:
-            reply = True, getattr(worker, name)(*arguments)
+            reply = None, getattr(worker, name)(*arguments)
         except Exception as error:
-            reply = False, f"{type(error).__name__}: {error}"
+            reply = kind_of(error), f"{type(error).__name__}: {error}"
         send(replies, reply)
         del reply  # or a probe's outputs would stay until the next ones are there too
     os._exit(0)

@@ -16,7 +16,7 @@ from etprof.capture import graph
 from etprof.capture.backends.ethos_u.compiler import Compiled
 from etprof.capture.backends.interpreting import ADVICE, GraphRunner, KeptGraph
 from etprof.capture.devices.process import WorkerProcess
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, Kind
 
 _STAGE = "Running the TOSA reference model"
 
@@ -37,6 +37,7 @@ class PartitionedGraph(KeptGraph):
                 "the CPU decides whether some of its NPU partitions run, so Vela's cycles do not "
                 "add up to a run",
                 "profile each branch of the torch.cond or loop as a model of its own",
+                kind=Kind.LOWERING,
             )
 
 

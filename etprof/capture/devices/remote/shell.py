@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import IO
 
 from etprof.capture.devices.process import Child, with_last_words
-from etprof.errors import EtprofError, stage
+from etprof.errors import EtprofError, Kind, stage
 
 ANSWER_TIMEOUT_S = 15
 SILENCE_LIMIT_S = 120  # after which the device takes the host for gone, and cleans up
@@ -158,7 +158,7 @@ class Shell:
         else:
             cause = f"{self.transport.command[0]} could not connect"
         advice = next(text for phrase, text in self.transport.advice.items() if phrase in log)
-        return EtprofError(self._stage, with_last_words(cause, log), advice)
+        return EtprofError(self._stage, with_last_words(cause, log), advice, kind=Kind.CONNECTION)
 
     def _wait_for_turn(self) -> str:
         holder, since = None, time.monotonic()
