@@ -13,7 +13,7 @@ from pathlib import Path
 RUN_STARTS = 5_000_000_000
 OTHER_CLOCK = 77_000_000_000_000
 SMALL, COPY, IDLE, LOGGING, OPERATOR = 20_000, 150_000, 400_000, 30_000, 50_000  # nanoseconds
-NS_PER_WEIGHT = 50
+NS_PER_WEIGHT, NS_PER_CAST_ELEMENT = 50, 1000
 
 
 def write(path, runs):
@@ -69,8 +69,22 @@ def run_ms(run):
     return (run[-1][3] - run[-1][2]) / 1e6
 
 
+def blit_of(operator, values):
+    """As ToCopy.cpp: a cast between float types is a blit. Its time follows from its size here."""
+    if not operator.endswith(("._to_copy.default", "._to_dim_order_copy.default")):
+        return None
+    floats = {"FLOAT32": "Float", "FLOAT16": "Half"}
+    source, target = (floats.get(each.datatype.name) for each in (values[0], values[-1]))
+    if not (source and target):
+        return None
+    return f"Blit_{source}_to_{target}", NS_PER_CAST_ELEMENT * math.prod(values[0].dims)
+
+
 class VulkanRuntime:
-    """As VulkanBackend.cpp and DispatchNode.cpp. The current operator outlives its graph."""
+    """As VulkanBackend.cpp, DispatchNode.cpp and BlitNode.cpp.
+
+    The current operator outlives its graph.
+    """
 
     def __init__(self, node_ids=True, gpu_speed=1):
         self.node_ids, self.gpu_speed = node_ids, gpu_speed
@@ -92,7 +106,9 @@ class VulkanRuntime:
             self.count += 1
             values = [graph.values[each].value for each in call.args]
             weights = [math.prod(v.dims) for v in values if getattr(v, "constant_id", -1) >= 0]
-            if "prepack" not in call.name:
+            if blit := blit_of(call.name, values):
+                shaders.append(blit)
+            elif "prepack" not in call.name:
                 time = NS_PER_WEIGHT * max(weights) if weights else SMALL
                 shaders.append((self.name(f"{call.name.split('.')[1]}_float"), time))
         for _ in graph.output_ids:

@@ -56,6 +56,14 @@ def test_conditions_are_read_from_the_kernels_files(tmp_path):
     assert found == hardware.Conditions("schedutil", 63.0)
 
 
+@pytest.mark.parametrize("limit", [95000, 105000])
+def test_a_snapdragons_trip_points_are_not_its_temperature(limit):
+    trip_points = f"zone: {limit} cpu-hw-trip-0\nzone: {limit} cpu-hw-trip-1\n"
+    sensors = "zone: 36100 cpu-0-0-0\nzone: 37400 cpuss-1\nzone: 87 soc\n"
+    assert hardware.read_conditions(trip_points + sensors).celsius == 37.4
+    assert hardware.read_conditions(trip_points).celsius is None
+
+
 @pytest.mark.parametrize(
     ("device", "message"),
     [

@@ -37,6 +37,8 @@ _ARM_PARTS = {
     "0xd81": "Cortex-A720", "0xd82": "Cortex-X4", "0xd85": "Cortex-X925", "0xd87": "Cortex-A725",
 }  # fmt: skip
 _PROCESSOR_ZONE = re.compile("cpu|soc|pkg|big|little", re.IGNORECASE)
+# A Snapdragon's "cpu-hw-trip-0" is no sensor. It always reads the limit, 95 or 105 °C.
+_TRIP_POINT_ZONE = re.compile("trip", re.IGNORECASE)
 _HOTTEST_CELSIUS = 130  # phones list zones that are no thermometers
 
 
@@ -101,7 +103,7 @@ def read_conditions(text: str) -> Conditions:
     for zone in fields["zone"]:
         heat, _, kind = zone.partition(" ")
         is_plausible = heat.isdecimal() and 1000 < int(heat) < 1000 * _HOTTEST_CELSIUS
-        if is_plausible and _PROCESSOR_ZONE.search(kind):
+        if is_plausible and _PROCESSOR_ZONE.search(kind) and not _TRIP_POINT_ZONE.search(kind):
             readings.append(int(heat) / 1000)
     governor = ", ".join(dict.fromkeys(fields["governor"]))
     return Conditions(governor or None, max(readings, default=None))

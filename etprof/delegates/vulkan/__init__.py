@@ -75,8 +75,9 @@ class VulkanReader(DelegateReader):
     def _shaders(self, partition: Partition) -> list[Kernel]:
         events = [event for event in partition.events if shaders.is_shader(event.name)]
         aligned = dict(enumerate(self.node_calls(partition)))
+        parsed = shaders.parse(event.name for event in events)
         kernels = []
-        for event, shader in zip(events, shaders.parse(event.name for event in events)):
+        for event, shader in zip(events, shaders.place_blits(parsed, partition.instruction.nodes)):
             timed = partition.on_own_clock(event, _MS_PER_NS)
             op = blob.op_of(shader.operator) or shader.name
             calls: tuple[str, ...] = ()
