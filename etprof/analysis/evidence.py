@@ -97,6 +97,16 @@ class Evidence:
         return table.astype(dict.fromkeys(counts, int))
 
     @cached_property
+    def by_sample(self) -> pd.DataFrame:
+        """One row for each sample and output, with its SQNR. With state, a sample is one call."""
+        rows: list[layers.Cells] = [
+            {"sample": number, "output": output.name, "sqnr_db": sqnr_db}
+            for output in self.measurement.outputs
+            for number, sqnr_db in enumerate(output.by_sample)
+        ]
+        return layers.frame(rows, {"sample": 0, "output": "", "sqnr_db": math.nan})
+
+    @cached_property
     def weakest(self) -> quality.Reading:
         """The output with the lowest SQNR, or the part of a joined output if that is lower."""
         return quality.weakest(self.measurement.outputs)

@@ -5,9 +5,10 @@ If the probe fails, only the per-layer columns are lost.
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from etprof.capture import debug_buffer
+from etprof.capture import debug_buffer, devices
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Runner, Session
 from etprof.capture.inputs import Batch
@@ -34,6 +35,13 @@ def add_errors(
             "Pass pte= to run the program here, or debug_buffer=, to add the errors."
         )
     plan.progress("Measuring errors")
+    if needs_this_machine(workload, plan):
+        with devices.connect(None) as here:
+            built = add_errors(workload, built, replace(plan, connection=here))
+        return built.with_notes(
+            "The errors were measured on this machine. The model keeps state, which the device's "
+            "runner cannot carry from one sample to the next."
+        )
     with ExitStack() as stack:
         if shipped is None:
             try:
@@ -51,7 +59,7 @@ def add_errors(
             shipped = list(shipped)
             stack.close()
 
-        outputs, joins = Outputs(plan.metrics), Joins(subject)
+        outputs, joins = Outputs(plan.metrics, subject.stateful), Joins(subject)
         can_probe = built.probed and (built.graphs or built.lowering)
         probing = Probing(subject, built, plan, stack) if can_probe else None
         for batch, actual in shipped:
@@ -59,8 +67,15 @@ def add_errors(
             outputs.add(expected, actual, batch.label, joins.places(batch, expected))
             if probing:
                 probing.add(batch, actual)
-    built = built.with_fields(outputs=outputs.result())
+    built = built.with_fields(outputs=outputs.result(), error_source=workload.source)
+    if workload.is_blank:
+        built = built.with_facts(inputs_blank=True)
     return probing.finish(built) if probing else built
+
+
+def needs_this_machine(workload: Workload, plan: Plan) -> bool:
+    """Whether the samples must run in order, and the device cannot do that."""
+    return bool(workload.subject and workload.subject.stateful and not plan.connection.can_step)
 
 
 def has_few_samples(workload: Workload, built: Built) -> bool:
@@ -80,8 +95,9 @@ def run_after_timing(workload: Workload, built: Built, session: Session) -> Ship
 def _run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
     """One at a time."""
     for batch in workload.samples:
-        (actual,) = runner.outputs([built.runnable.call(arrays_of(batch))])
-        yield batch, actual
+        if not batch.continues:
+            runner.restart()
+        yield batch, list(runner.advance(built.runnable.call(arrays_of(batch))))
 
 
 def _run_bundled_cases(built: Built, plan: Plan) -> Built:

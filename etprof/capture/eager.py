@@ -81,7 +81,7 @@ def _forward(subject: Subject, batch: Any) -> None:
     def around(node: torch.fx.Node) -> Any:
         return _RecordFunctionFast(_MODULE + graph.module_of(node))
 
-    graph.run(subject.program, batch.flat(), lambda _, value: value, subject.stateful, around)
+    subject.run_graph(batch, lambda _, value: value, around)
 
 
 class Profiler:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -42,18 +42,27 @@ class Subject:
     def __post_init__(self, as_found: state.Snapshot | None) -> None:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""
         before = state.Snapshot(self.model, earlier=as_found)
+        tensors = state.versions(self.model)
         batch = self.example.copy()
         with stage(models.RUNNING, models.EXAMPLE_ADVICE):
             self.model(*batch.args, **batch.kwargs)
-            self.stateful = before.restore()
+            after = state.versions(self.model)
+            has_changed = before.restore()
+        # A write can leave the values as they were, as adding an example of zeros does. A custom
+        # operator can change the values and not the version. Either one makes a tensor state.
+        held = dict(state.named_tensors(self.model))
+        self.state_names = {
+            name
+            for name, tensor in held.items()
+            if after.get(name) != tensors[name] or state.address(tensor) in before.written
+        }
+        self.stateful = has_changed or bool(self.state_names)
+        written = {state.address(held[name]) for name in self.state_names}
         # The addresses of the parameters that running leaves alone, which is most often all.
-        self.constant = set(map(state.address, self.model.parameters())) - before.written
+        self.constant = set(map(state.address, self.model.parameters())) - written
         self._initial = self.snapshot(self.model)
+        self._after_last_batch: state.Snapshot | None = None
         self.writes_inputs = not all(map(state.equal, batch.tensors(), self.example.tensors()))
-        if self.stateful:
-            self.notes.append(
-                "The model keeps state. Errors are measured from its initial state on both sides."
-            )
 
     def snapshot(self, module: torch.nn.Module) -> state.Snapshot | None:
         """The state of the model, or of a graph that was made from it. None if it keeps none."""
@@ -65,17 +74,31 @@ class Subject:
             self._initial.restore()
 
     def outputs(self, batch: Batch) -> list[tuple[str, Any]]:
-        """The float model's outputs, flat and named, from its initial state."""
+        """The float model's outputs, flat and named.
+
+        Between calls the model is in its initial state, since its graph shares its buffers.
+        """
         batch = batch.copy()
-        with stage(models.RUNNING, "check that the model runs on every sample"):
-            result = self.model(*batch.args, **batch.kwargs)
-        # An output may be one of the model's buffers, which resetting writes to.
-        named = [
-            (name, value.clone() if torch.is_tensor(value) else value)
-            for name, value in inputs.named_leaves(result)
-        ]
-        self.reset()
-        return named
+        if batch.continues and self._after_last_batch:
+            self._after_last_batch.restore()
+        try:
+            with stage(models.RUNNING, "check that the model runs on every sample"):
+                result = self.model(*batch.args, **batch.kwargs)
+            self._after_last_batch = self.snapshot(self.model)
+            # An output may be one of the model's buffers, which resetting writes to.
+            return [
+                (name, value.clone() if torch.is_tensor(value) else value)
+                for name, value in inputs.named_leaves(result)
+            ]
+        finally:
+            self.reset()
+
+    def run_graph(
+        self, batch: Batch, visit: graph.Visit, around: graph.Around = nullcontext
+    ) -> None:
+        """Run the float graph from its initial state, as `graph.run` does."""
+        initial = graph.copy_weights(self.program, self.state_names)
+        graph.run(self.program, batch.flat(), visit, initial, around)
 
     def data(self, name: str, source: Any, dynamic: bool = False) -> Data:
         """The user's argument `name`, as batches that this model takes."""

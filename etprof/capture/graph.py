@@ -1,15 +1,16 @@
 """Live exported graphs: their nodes as records, each call's results, and running them."""
 
+import copy
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
@@ -257,23 +258,34 @@ def run(
     program: ExportedProgram,
     inputs: Sequence[Any],
     visit: Visit,
-    stateful: bool,
+    state: dict[str, torch.Tensor],
     around: Around = nullcontext,
 ) -> Any:
     """Run the graph, taking as each node's value what `visit` returns for it.
 
-    Each node runs inside `around(node)`. Neither the inputs nor the program's state change.
+    `state` has copies of the buffers that the graph writes to, and the run updates those. So
+    neither the inputs nor the program change. Each node runs inside `around(node)`.
     """
-    held = weights(program)
+    held, signature = weights(program) | state, program.graph_signature
     given = iter(inputs)
     arguments = []
-    for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes):
+    for spec, node in zip(signature.input_specs, program.graph.nodes):
         is_input = spec.kind == InputKind.USER_INPUT
         value = next(given) if is_input else held[spec.target]
         if is_input and torch.is_tensor(value):
             dtype = node.meta["val"].dtype
             value = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        elif stateful and spec.kind != InputKind.PARAMETER and torch.is_tensor(value):
-            value = value.clone()
         arguments.append(value)
-    return _Visitor(program.graph_module, visit, around).run(*arguments, enable_io_processing=False)
+    visitor = _Visitor(program.graph_module, visit, around)
+    results = visitor.run(*arguments, enable_io_processing=False)
+    # A graph that was made functional returns each buffer's new value instead of writing it.
+    for spec, value in zip(signature.output_specs, results):
+        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            state[spec.target] = value
+    return results
+
+
+def copy_weights(program: ExportedProgram, names: Collection[str]) -> dict[str, torch.Tensor]:
+    """Copies of the program's tensors with these names. Those that share memory still do."""
+    held = weights(program)
+    return copy.deepcopy({name: held[name].detach() for name in names if name in held})

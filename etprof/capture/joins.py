@@ -90,7 +90,7 @@ class Joins:
                 numbered[node] = torch.full_like(value, number, dtype=torch.int32)
             return value
 
-        graph.run(self._subject.program, batch.flat(), visit, self._subject.stateful)
+        self._subject.run_graph(batch, visit)
         return numbered, list(numbers)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -21,18 +21,8 @@ from etprof.capture.ranges import Ranges
 from etprof.formats import tensors
 from etprof.records.measurement import LayerError
 
-
-class CarriedState:
-    """Each reference's own copy of the buffers in `names`, which lasts from step to step."""
-
-    def __init__(self, names: Collection[str]) -> None:
-        self.names = names
-        self._copies: dict[tuple[str, str], torch.Tensor] = {}
-
-    def copy_for(self, against: str, name: str, initial: torch.Tensor) -> torch.Tensor:
-        if (against, name) not in self._copies:
-            self._copies[against, name] = initial.clone()
-        return self._copies[against, name]
+# For each reference, its own copies of the model's state, as the last batch left them.
+States = dict[str, dict[str, torch.Tensor]]
 
 
 class LayerErrors:
@@ -43,7 +33,7 @@ class LayerErrors:
     backend:  the layer as quantized, fed the runtime's inputs, so the error is the backend's.
 
     `built` is the graph as quantized. Without it the taps are too sparse to feed layers the
-    runtime's inputs, and there is only drift. Without `state`, each sample starts afresh.
+    runtime's inputs, and there is only drift. Pass `states` to go on from another phase.
     """
 
     def __init__(
@@ -52,9 +42,9 @@ class LayerErrors:
         taps: Sequence[Tap],
         built: ExportedProgram | None,
         ranges: Ranges | None,
-        state: CarriedState | None = None,
+        states: States | None = None,
     ) -> None:
-        self._state = state
+        self._states = {} if states is None else states
         self._subject = subject
         self._taps = taps
         self._built = built
@@ -78,11 +68,10 @@ class LayerErrors:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
         built_inputs = (self._built or program).graph_signature.user_inputs
         as_built = dict(zip(program.graph_signature.user_inputs, built_inputs))
-        state, buffers = self._state, program.graph_signature.inputs_to_buffers
+        if not batch.continues:
+            self._states[against] = graph.copy_weights(program, self._subject.state_names)
 
         def visit(node: Node, value: Any) -> Any:
-            if state and buffers.get(node.name) in state.names:
-                return state.copy_for(against, buffers[node.name], value)
             tap = taps.get(node.name)
             if against == "drift" and self._ranges:
                 self._ranges.see(tap.built if tap else as_built.get(node.name), value)
@@ -100,7 +89,7 @@ class LayerErrors:
             self.first.add(tap.call, (unrounded, actual))
             return value
 
-        graph.run(program, batch.flat(), visit, self._subject.stateful and not state)
+        graph.run(program, batch.flat(), visit, self._states[against])
 
     def result(self) -> tuple[LayerError, ...]:
         """Each call's errors. A call with several results has those of the worst."""

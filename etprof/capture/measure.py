@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from etprof.capture import accuracy, hosting, repair, speed, toolchain
+from etprof.capture import accuracy, hosting, interface, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Session
 from etprof.capture.inputs import Data
@@ -20,7 +20,8 @@ def measure(
     shipped: dict[str, accuracy.Shipped] = {}
 
     def run_samples(name: str, session: Session) -> None:
-        if plan.errors and accuracy.has_few_samples(workload, builds[name]):
+        can_run_samples = plan.errors and not accuracy.needs_this_machine(workload, plan)
+        if can_run_samples and accuracy.has_few_samples(workload, builds[name]):
             shipped[name] = accuracy.run_after_timing(workload, builds[name], session)
 
     results = speed.add_times(workload, builds, plan, baselines, run_samples)
@@ -82,5 +83,10 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
         notes.append(
             f"{workload.samples.dropped} sample rows did not fill a batch, and were left out."
         )
+    if built.graphs and built.measurement.method:
+        changes = interface.describe_changes(
+            built.graphs.blueprint.subject, built.measurement.method
+        )
+        built = built.with_fields(interface_changes=changes)
     environment = toolchain.environment(plan.threads) | built.measurement.environment
     return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

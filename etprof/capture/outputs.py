@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from etprof.analysis.metrics import Metric, OutputMetrics, PartNoise, Places
+from etprof.analysis.sample_noise import SampleNoise, held_to_target
 from etprof.capture.inputs import to_numpy
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Output
@@ -18,11 +19,14 @@ Named = Sequence[tuple[str, Any]]
 
 
 class Outputs:
-    def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        self._metrics = metrics
+    """`in_order` says that the samples are successive calls of a model with state."""
+
+    def __init__(self, metrics: Mapping[str, Metric], in_order: bool = False) -> None:
+        self._metrics, self._in_order = metrics, in_order
         self._sums: dict[str, OutputMetrics] = {}
         self._first: dict[str, np.ndarray] = {}
         self._parts: dict[str, PartNoise] = defaultdict(PartNoise)
+        self._samples: dict[str, SampleNoise] = defaultdict(SampleNoise)
 
     def add(
         self,
@@ -46,13 +50,19 @@ class Outputs:
                 classes = _class_indices(label, reference)
                 self._sums[name].add(reference, got.reshape(reference.shape), classes)
             self._parts[name].add(reference, got, places.get(name, {}))
+            self._samples[name].add(reference, got)
 
     def result(self) -> tuple[Output, ...]:
         outputs = []
         for name, first in self._first.items():
             metrics = {key: float(value) for key, value in self._sums[name].result().items()}
             parts = self._parts[name].result()
-            outputs.append(Output(name, first.shape, str(first.dtype), metrics, parts))
+            by_sample = self._samples[name].result()
+            if self._in_order:
+                # The sums are ruled by the calls with the largest values, and would hide the rest.
+                metrics["sqnr_db"] = held_to_target(metrics["sqnr_db"], by_sample, in_order=True)
+            form = first.shape, str(first.dtype)
+            outputs.append(Output(name, *form, metrics, parts, by_sample, self._in_order))
         return tuple(outputs)
 
 

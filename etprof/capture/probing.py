@@ -102,7 +102,10 @@ class Probing:
             return
         try:
             with stage("Comparing the layers", ""):
-                tapped = self._runner.spooled_outputs(self._probe.runnable.call(arrays_of(batch)))
+                if not batch.continues:
+                    self._runner.restart()
+                step = self._probe.runnable.call(arrays_of(batch))
+                tapped = self._runner.advance(step, spooled=True)
                 self._is_identical &= check_agreement(shipped, tapped)
                 self._errors.add(batch, tapped)
         except EtprofError as error:

@@ -10,6 +10,7 @@ from torch.fx import Interpreter, Node
 
 from etprof.analysis import calls, search
 from etprof.analysis.metrics import Noise, PartNoise
+from etprof.analysis.sample_noise import SampleNoise, held_to_target
 from etprof.capture import graph, inputs, recipes
 from etprof.capture.inputs import Batch
 from etprof.capture.joins import Joins
@@ -40,7 +41,7 @@ class Simulation(Interpreter):
             elif node.op == "call_function" and _is_annotated(node):
                 self._owners[node] = self._owner(node)
         self._active: Collection[str] = ()
-        self._reference = [self._outputs(batch) for batch in samples]
+        self._reference = self._run_samples()
         joins = Joins(blueprint.subject)
         self._joined = [joins.places(batch, blueprint.subject.outputs(batch)) for batch in samples]
 
@@ -69,27 +70,33 @@ class Simulation(Interpreter):
         self._active = quantized
         wholes: dict[int, Noise] = defaultdict(Noise)
         parts: dict[int, PartNoise] = defaultdict(PartNoise)
-        for batch, expected, joined in zip(self._samples, self._reference, self._joined):
-            for position, actual in self._outputs(batch).items():
+        samples: dict[int, SampleNoise] = defaultdict(SampleNoise)
+        for outputs, expected, joined in zip(self._run_samples(), self._reference, self._joined):
+            for position, actual in outputs.items():
                 wholes[position].add(expected[position], actual)
                 parts[position].add(expected[position], actual, joined.get(position, {}))
-        measured = [noise.sqnr_db for noise in wholes.values() if noise.count or noise.non_finite]
-        for each in parts.values():
-            measured += each.result().values()
+                samples[position].add(expected[position], actual)
+        measured = []
+        for position, whole in wholes.items():
+            if whole.count or whole.non_finite:
+                by_sample = samples[position].result()
+                measured.append(held_to_target(whole.sqnr_db, by_sample, bool(self._state)))
+            measured += parts[position].result().values()
         return min(measured, default=math.inf)
 
-    def _outputs(self, batch: Batch) -> dict[int, Any]:
-        """The tensors among the outputs, by position."""
-        flat = batch.copy(torch.contiguous_format).flat()
-        outputs = inputs.leaves(self.run(*flat, enable_io_processing=False))
-        arrays = {
-            position: inputs.to_numpy(each.clone())
-            for position, each in enumerate(outputs)
-            if torch.is_tensor(each)
-        }
+    def _run_samples(self) -> list[dict[int, Any]]:
+        """For each sample, the tensors among the outputs, by position."""
+        found = []
+        for batch in self._samples:
+            if self._state and not batch.continues:
+                self._state.restore_values()
+            flat = batch.copy(torch.contiguous_format).flat()
+            outputs = enumerate(inputs.leaves(self.run(*flat, enable_io_processing=False)))
+            tensors = {position: each for position, each in outputs if torch.is_tensor(each)}
+            found.append({place: inputs.to_numpy(each.clone()) for place, each in tensors.items()})
         if self._state:
             self._state.restore_values()
-        return arrays
+        return found
 
     def run_node(self, node: Node) -> Any:
         if node in self._observers:

@@ -218,6 +218,20 @@ def address(tensor: torch.Tensor) -> int:
     return 0 if storage.device.type == "meta" else storage.data_ptr()
 
 
+def named_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its parameters and buffers. One that is tied has several names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return [*parameters, *model.named_buffers(remove_duplicate=False)]
+
+
+def versions(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    """By name, a value that changes when a parameter or a buffer is replaced or written to."""
+    return {
+        name: (id(tensor), 0 if tensor.is_inference() else tensor._version)
+        for name, tensor in named_tensors(model)
+    }
+
+
 def equal(tensor: torch.Tensor, other: Any) -> bool:
     """Whether they hold the same values. A NaN equals a NaN."""
     if not torch.is_tensor(other) or not (address(tensor) and address(other)):

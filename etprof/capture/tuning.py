@@ -8,53 +8,86 @@ from dataclasses import replace
 from typing import Any
 
 from etprof.analysis import calls, quality, words
+from etprof.analysis.sample_noise import held_to_target
 from etprof.analysis.search import Search
 from etprof.analysis.tables import Tables
 from etprof.capture import accuracy, build, measure, recipes, repair
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
-from etprof.capture.inputs import Batch
+from etprof.capture.inputs import Batch, Data
 from etprof.capture.recipes import Blueprint
 from etprof.capture.simulation import Simulation
-from etprof.capture.workload import Workload
+from etprof.capture.workload import Workload, are_blank, example_batches, read_data
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
-from etprof.records.measurement import STARTING_POINT, Trial
+from etprof.records.measurement import CALIBRATION, EXAMPLE, SAMPLES, STARTING_POINT, Trial
+from etprof.records.recipe import Recipe
 
 _SEARCH_SAMPLES = 8
 _ATTEMPTS = 4  # builds, the last of which keeps everything in float
 _MARGIN_DB = 1  # between the simulation on one set of samples and the runtime on another
+BLANK_DATA = (
+    "an input holds one value throughout, as torch.zeros does, so it can neither set a scale nor "
+    "show what a number format loses"
+)
 
 Kept = tuple[str, ...]  # modules in float
 
 
 def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Workload, list[Batch]]:
     """The workload to confirm on, and the batches to search on."""
-    given = {"calibration": calibration, "samples": None if samples is calibration else samples}
-    data = {name: subject.data(name, each) for name, each in given.items() if each is not None}
+    given = {CALIBRATION: calibration, SAMPLES: None if samples is calibration else samples}
+    data = {
+        name: read_data(subject, name, each) for name, each in given.items() if each is not None
+    }
     for each in data.values():
         each.make_repeatable()
-    for_ranges: Iterable[Batch] = data.get("calibration") or [subject.example]
-    source = data.get("calibration") or data.get("samples") or for_ranges
-    pool = [batch.copy() for batch in itertools.islice(source, 2 * _SEARCH_SAMPLES)]
+    for_ranges: Iterable[Batch] = data.get(CALIBRATION) or example_batches(subject)
+    source = next(iter(data), EXAMPLE)
+    first = itertools.islice(data.get(source, for_ranges), 2 * _SEARCH_SAMPLES)
+    pool = [batch.copy() for batch in first]
 
     confirmed: Iterable[Batch]
     if len(data) == 2:
-        searched, confirmed = pool[:_SEARCH_SAMPLES], data["samples"]
+        searched, confirmed, source = pool[:_SEARCH_SAMPLES], data[SAMPLES], SAMPLES
         note = f"The search used {len(searched)} calibration batches, and did not see the samples."
-    elif len(pool) > 1:
-        searched, confirmed = pool[::2], pool[1::2]
-        note = (
-            f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} that "
-            "errors are from."
-        )
-    else:
+    elif not data or len(pool) == 1:
         searched = confirmed = pool
         note = (
             "With one batch, errors were measured on the batch that the search used. "
             "Pass more as calibration=."
         )
-    return Workload(subject.example, subject, for_ranges, confirmed, (note,)), searched
+    elif samples is not None or subject.stateful:
+        # Every sample that the user named counts. A sequence of calls cannot skip any.
+        searched, confirmed = pool[:_SEARCH_SAMPLES], data[source]
+        note = (
+            f"The search used the first {len(searched)} of the batches that errors are from. "
+            "Pass both calibration= and samples= to keep the two apart."
+        )
+    else:
+        searched, confirmed = pool[::2], pool[1::2]
+        note = (
+            f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} that "
+            "errors are from."
+        )
+    is_blank = are_blank(confirmed, is_given=bool(data))
+    workload = Workload(subject.example, subject, for_ranges, confirmed, (note,), source, is_blank)
+    return workload, searched
+
+
+def lacks_real_data(recipe: Recipe, workload: Workload) -> bool:
+    """On placeholders any number format looks accurate, and static scales fit no real input."""
+    if recipe.base == "fp32":
+        return False
+    if workload.is_blank:
+        return True
+    is_given = isinstance(workload.calibration, Data)
+    return recipes.calibrates(recipe) and are_blank(workload.calibration, is_given)
+
+
+def require_real_data(recipe: Recipe, workload: Workload) -> None:
+    if lacks_real_data(recipe, workload):
+        raise EtprofError("Reading the inputs", BLANK_DATA, "pass real data as calibration=")
 
 
 def start_search(blueprint: Blueprint, searched: list[Batch]) -> Search:
@@ -75,6 +108,7 @@ def tune(
     out: FilePath | None,
 ) -> Built:
     """The best build, measured. With no target it is the recipe as it is."""
+    require_real_data(blueprint.recipe, workload)
     plan.progress("Simulating")
     with stage("Simulating quantization", "etprof.profile, to see whether the recipe works at all"):
         search = start_search(blueprint, searched)
@@ -115,7 +149,7 @@ def tune(
     if target_db is None:
         return best
     trials = [_add_results(trial, results.get(repr(trial.keep_float)), chosen) for trial in trials]
-    return judge(best.with_fields(trials=_describe(trials)), target_db)
+    return judge(best.with_fields(trials=_describe(trials, best.is_simulated)), target_db)
 
 
 def _choose(
@@ -142,9 +176,12 @@ def _choose(
 
 
 def worst_sqnr_db(built: Built) -> float:
-    """Of the outputs, and of the parts of those that are joined."""
-    readings = quality.readings(built.measurement.outputs)
-    return min((each.sqnr_db for each in readings), default=math.inf)
+    """Of the outputs, the parts of those that are joined, and any sample that is far worse."""
+    outputs = built.measurement.outputs
+    found = [reading.sqnr_db for reading in quality.readings(outputs)]
+    for output in outputs:
+        found.append(held_to_target(output.metrics["sqnr_db"], output.by_sample, output.in_order))
+    return min((each for each in found if not math.isnan(each)), default=math.inf)
 
 
 def with_figures(trial: Trial, measured: Built) -> Trial:
@@ -159,13 +196,16 @@ def _add_results(trial: Trial, result: Built | EtprofError | None, chosen: Kept)
     return replace(with_figures(trial, result), chosen=trial.keep_float == chosen)
 
 
-def _describe(trials: list[Trial]) -> tuple[Trial, ...]:
-    """Each trial is a change of the first, which all the others were timed in turns with."""
+def _describe(trials: list[Trial], is_estimated: bool) -> tuple[Trial, ...]:
+    """Each trial is a change of the first, which all the others were timed in turns with.
+
+    An NPU's estimate leaves out the layers that moved to the CPU, so it gives no speed-up.
+    """
     first, *others = trials
     described = [replace(first, change=STARTING_POINT, kept=True)]
     for trial in others:
         change = f"keep {words.places(trial.keep_float)} in float"
-        speedup = first.et_ms / trial.et_ms if trial.et_ms else math.nan
+        speedup = first.et_ms / trial.et_ms if trial.et_ms and not is_estimated else math.nan
         described.append(replace(trial, change=change, kept=trial.chosen, speedup=speedup))
     return tuple(described)
 
@@ -177,6 +217,11 @@ def judge(best: Built, target_db: float) -> Built:
         notes.append(
             f"The target of {target_db:g} dB was not met. "
             f"This is the best found, at {sqnr_db:.1f} dB."
+        )
+    if sqnr_db < quality.weakest(best.measurement.outputs).sqnr_db:
+        notes.append(
+            f"One sample reads {sqnr_db:.1f} dB, far below the rest, so the target was judged by "
+            "that sample. `by_sample` shows which it is."
         )
     is_all_kept = best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement)
     if is_all_kept and best.measurement.sensitivity:

@@ -13,6 +13,8 @@ Fact = bool | int | float | str | None
 # Where times come from: this machine; a device that etprof ran the program on; a dump that was
 # made elsewhere; or a backend's compiler.
 HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
+# The arguments that errors can be measured on.
+EXAMPLE, CALIBRATION, SAMPLES = "example", "calibration", "samples"
 STARTING_POINT = "starting point"  # the change of a search's first trial
 
 
@@ -89,6 +91,8 @@ class Output:
     metrics: dict[str, float]
     # If it was joined from several tensors: the SQNR of each, by the call that made it.
     parts: dict[str, float] = field(default_factory=dict)
+    by_sample: Samples = ()  # the SQNR of each sample alone
+    in_order: bool = False  # the samples were successive calls of a model with state
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,7 @@ class Trial:
     kept: bool = False  # the search went on from it
     speedup: float = math.nan  # over the last trial that was kept, timed in turns with it
     reason: str = ""  # why it was kept or not
+    unmeasured: bool = False  # its runs were lost, for a reason that is not the recipe's
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,9 @@ class Measurement:
     device: Machine | None = None  # where etprof timed the program, unless on this machine
     # By call, a rewrite that can change it. None if the program was built elsewhere.
     rewritable: dict[str, str] | None = None
+    error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
+    # How the program is called differently from the model, such as in float16. One sentence each.
+    interface_changes: tuple[str, ...] = ()
 
     @property
     def method(self) -> Method | None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import listed
 from etprof.records.measurement import Trial
 from etprof.views.grids import Grid
 from etprof.views.wording import known, show
@@ -36,8 +37,21 @@ def of(tables: Tables) -> Gains | None:
         "SQNR": [show("db", trial.sqnr_db) for trial in both],
         "Size": [show("bytes", trial.pte_bytes) for trial in both],
     }
-    sentence = _sentence(tables, *both)
+    if tables.summary["estimated"] and chosen is not trials[0]:
+        figures[time][1] = f"≥ {figures[time][1]}"
+    parts = [*tables.measurement.interface_changes, _lost(trials), _sentence(tables, *both)]
+    sentence = " ".join(filter(None, parts))
     return Gains(sentence, Grid.of_texts(figures), _changes(trials), tables.recipe.code)
+
+
+def _lost(trials: tuple[Trial, ...]) -> str:
+    changes = [trial.change for trial in trials[1:] if trial.unmeasured]
+    if not changes:
+        return ""
+    return (
+        f"The search is incomplete: the runs of {listed(changes)} failed twice, so a faster "
+        "program may exist. Run it again."
+    )
 
 
 def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
@@ -45,22 +59,30 @@ def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
     if before.chosen:
         if not tables.summary.get("target_met"):
             return "No change came nearer the target, so this is the starting program."
+        if any(trial.unmeasured for trial in tables.measurement.trials):
+            return "This is the starting program."
         if is_optimized:
             return "There was little to gain: etprof found no change that wins beyond noise."
         return "The recipe meets the target as it is."
+    if before.unmeasured and known(before.sqnr_db):
+        return "The starting program's last runs failed, so the whole gain was not measured."
+    if tables.summary["estimated"] and known(before.et_ms):
+        return (
+            "The layers that stay in float moved to the CPU, whose time the NPU's estimate leaves "
+            "out. So the two times give no speed-up, and this program may be much slower."
+        )
     if not known(before.et_ms):
         return f"The starting recipe does not run, and this one does. {before.reason}".strip()
     speedup = before.et_ms / after.et_ms if after.et_ms else math.nan
     text = f"It is {speedup:.2f}× as fast as the starting point"
     if speedup < 1:
         text = f"It takes {1 / speedup:.2f}× as long as the starting point"
-    if tables.summary["estimated"]:
-        text += ", by an estimate"
-    elif tables.summary["emulated"]:
+    if tables.summary["emulated"]:
         text += ", on an emulator"
     if before.sqnr_db < tables.summary["min_sqnr_db"]:
         return f"{text}, which missed the target."
-    if is_optimized and speedup < _LITTLE:
+    is_complete = not any(trial.unmeasured for trial in tables.measurement.trials)
+    if is_optimized and is_complete and speedup < _LITTLE:
         return f"There was little to gain. {text}."
     return f"{text}."
 

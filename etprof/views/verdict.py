@@ -11,7 +11,7 @@ from etprof.analysis import clocks, quality
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count, listed
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE
+from etprof.records.measurement import CALIBRATION, DEVICE, ESTIMATE, EXAMPLE, HOST, REMOTE
 from etprof.views import coverage, rows, sources
 from etprof.views.rows import Row
 from etprof.views.wording import duration, known, label, show
@@ -19,6 +19,7 @@ from etprof.views.wording import duration, known, label, show
 RUINED = "The output is ruined."
 _SAME_SPEED = 1.05
 _NOTABLE_DB = 1  # by which a part must be worse than the whole to be named
+_LISTED_CALLS = 16
 _PLAIN_FIGURES = (
     "pte_bytes",
     "peak_rss_bytes",
@@ -100,6 +101,8 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
         "Accuracy": _accuracy(tables),
         "Target": _target(tables),
     }
+    if not tables.measurement.trials:  # a search's result leads with this
+        found["Interface"] = " ".join(tables.measurement.interface_changes)
     if tables.weakest.sqnr_db < quality.POOR_DB:
         found = {"Accuracy": found["Accuracy"]} | found
     return {topic: sentence for topic, sentence in found.items() if sentence}
@@ -180,11 +183,39 @@ def _accuracy(tables: Tables) -> str:
     sqnr = tables.weakest.sqnr_db
     if not known(sqnr):
         return "The output's error was not measured."
-    text = f"{closeness(tables)}{_grade(sqnr)}{_top1(tables)}"
+    text = f"{closeness(tables)}{_data(tables)}{_grade(sqnr)}{_top1(tables)}"
     if sqnr >= quality.ROUNDING_DB:
         return text
     lead = f"{RUINED} " if is_ruined(tables) else ""
     return f"{lead}{text}{quality.blame(tables.layers)}"
+
+
+def _data(tables: Tables) -> str:
+    """Which inputs the SQNR is from. For a model with state, also how it goes from call to call."""
+    measurement, summary = tables.measurement, tables.summary
+    output = next(each for each in measurement.outputs if each.name == tables.weakest.output)
+    number = int(output.metrics.get("samples", 1))
+    if summary.get("inputs_made_up") and measurement.error_source in ("", EXAMPLE):
+        inputs = "made-up inputs"
+    elif measurement.error_source == EXAMPLE:
+        inputs = "the example input alone"
+    elif measurement.error_source == CALIBRATION:
+        inputs = f"{number} calibration {'batch' if number == 1 else 'batches'}"
+    else:
+        inputs = count(number, "sample")
+    if summary.get("inputs_blank"):
+        inputs += ", where an input holds one value throughout"
+    if not output.in_order or number < 2:
+        return f" That is on {inputs}."
+
+    text = f" That is the worst of {number} calls in a row, with the state carried, on {inputs}."
+    if tables.weakest.sqnr_db >= quality.ROUNDING_DB:
+        return text
+    if number <= _LISTED_CALLS:
+        figures = [f"{each:z.0f}" for each in output.by_sample]
+        return f"{text} Call by call it reads {listed(figures)} dB."
+    first, last = (show("db", output.by_sample[place]) for place in (0, -1))
+    return f"{text} The first call reads {first} and the last {last}; `by_sample` has them all."
 
 
 def _grade(sqnr: float) -> str:

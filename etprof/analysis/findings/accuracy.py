@@ -103,6 +103,12 @@ def weak_reference(evidence: Evidence) -> Iterator[Finding]:
         message = "The inputs were made up, so the SQNR says little about real data."
         fix = "Pass real data as args=, and more of it as samples=."
         yield Finding("weak-reference", "warning", message, fix)
+    elif outputs and evidence.summary.get("inputs_blank") and evidence.recipe.base != "fp32":
+        message = (
+            "An input holds one value throughout, as torch.zeros does. So the SQNR says nothing "
+            "of real data, and any scale that was calibrated on it is wrong."
+        )
+        yield Finding("weak-reference", "warning", message, "Pass real data as calibration=.")
     for output in outputs:
         size = output.metrics.get("reference_rms", math.nan)
         if size < NEAR_ZERO and "float" in output.dtype:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from etprof.capture.devices.session import Runner, Scenario
+from etprof.capture.devices.session import Runner, Scenario, Step
 from etprof.capture.inputs import to_numpy
 from etprof.errors import stage
 
@@ -25,7 +25,7 @@ class KeptGraph:
         self.graph, self.module = Graph(), torch.nn.Module()
         self.graph.output(self.graph.graph_copy(program.graph, {}))
         self.input_specs = list(program.graph_signature.input_specs)
-        self.output_kinds = [spec.kind for spec in program.graph_signature.output_specs]
+        self.output_specs = list(program.graph_signature.output_specs)
         self.held = program.constants | program.state_dict
         for node in self.graph.find_nodes(op="get_attr"):
             # The branch of a `cond`; or a delegate, which only its backend can stand in for.
@@ -40,19 +40,30 @@ class GraphRunner(Interpreter, Runner):
     def __init__(self, kept: KeptGraph, doing: str) -> None:
         super().__init__(kept.module, graph=kept.graph)
         self.extra_traceback, self._kept, self._doing = False, kept, doing
+        self.restart()
+
+    def restart(self) -> None:
+        self._held = dict(self._kept.held)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
-        """It keeps no state, so it takes one step."""
-        ((_, inputs),) = scenario
-        given = iter(inputs)
+        self.restart()
+        return [self.advance(step) for step in scenario]
+
+    def advance(self, step: Step, spooled: bool = False) -> list[Any]:
+        given = iter(step[1])
         arguments = []
         for spec, node in zip(self._kept.input_specs, self.graph.nodes):
             is_input = spec.kind == InputKind.USER_INPUT
-            arguments.append(_for(node, next(given)) if is_input else self._kept.held[spec.target])
+            arguments.append(_for(node, next(given)) if is_input else self._held[spec.target])
         with stage(self._doing, ADVICE):
             values = self.run(*arguments, enable_io_processing=False)
-        pairs = zip(values, self._kept.output_kinds)
-        return [[to_numpy(value) for value, kind in pairs if kind != OutputKind.BUFFER_MUTATION]]
+        outputs = []
+        for value, spec in zip(values, self._kept.output_specs):
+            if spec.kind == OutputKind.BUFFER_MUTATION:
+                self._held[spec.target] = value
+            else:
+                outputs.append(to_numpy(value))
+        return outputs
 
 
 def _for(placeholder: Node, value: Any) -> Any:

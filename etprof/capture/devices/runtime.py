@@ -58,10 +58,9 @@ class RuntimeSession(Session):
             self._load(traced=False)
         return self._worker.call(_RUNNING, _RUN_ADVICE, "run", self._check(scenario))
 
-    def spooled_outputs(self, step: Step) -> Sequence[Any]:
-        if self._keeps_state([step]):
+    def restart(self) -> None:
+        if any(map(keeps_state, self._methods.values())):
             self._load(traced=False)
-        return self.advance(step, spooled=True)
 
     def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
         request = _RUNNING, _RUN_ADVICE, "run", self._check([step])

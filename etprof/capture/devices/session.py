@@ -43,8 +43,14 @@ class Runner:
         """Each step's outputs, starting from the program's initial state."""
         raise NotImplementedError
 
-    def spooled_outputs(self, step: Step) -> Sequence[Any]:
-        """One step's outputs from the initial state, kept on disk where that is possible."""
+    def restart(self) -> None:
+        """Put the program back in its initial state."""
+
+    def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
+        """One step's outputs, from the state that the last step left. See `Connection.can_step`.
+
+        With `spooled`, they are kept on disk where that is possible.
+        """
         return self.outputs([step])[0]
 
 
@@ -54,10 +60,6 @@ class Session(Runner):
     machine: Machine
     times_untraced = True  # whether what `time` gives is free of a tracer's cost
     traces = True
-
-    def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
-        """One step's outputs, from the state that the last step left. See `Connection.can_step`."""
-        raise NotImplementedError
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
         """Warm up, then run the scenario `runs` times. Gives each step's milliseconds.
@@ -91,7 +93,7 @@ class Connection:
 
     address = ""  # empty for this machine
     machine: Machine
-    can_step = False  # whether its sessions have `advance`
+    can_step = False  # whether its sessions keep a program's state from one `advance` to the next
 
     def has_llm_operators(self) -> bool:
         """Whether the runtime there can load ExecuTorch's own attention and cache kernels."""

@@ -12,10 +12,9 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from etprof.capture import probing
 from etprof.capture.built import Built, Plan
-from etprof.capture.export import Subject
 from etprof.capture.generation.convention import Convention
 from etprof.capture.inputs import Batch
-from etprof.capture.layer_errors import CarriedState, LayerErrors
+from etprof.capture.layer_errors import LayerErrors, States
 from etprof.capture.ranges import Ranges
 from etprof.errors import EtprofError, stage
 from etprof.records.generation import Tokens
@@ -59,14 +58,16 @@ def _compare(
     with stage("Building the probe", ""):
         probe = probing.build_probe(subject, prefill, graphs, stack)
     session = stack.enter_context(plan.connection.open(probe.runnable, plan.threads))
-    state, results = CarriedState(_cache_names(subject)), []
+    states: States = {}
+    results = []
     for (phase, steps), built in zip(phases.items(), (prefill, decode)):
         ranges, is_identical = Ranges(graphs.quantized, built.measurement.calls), True
-        errors = LayerErrors(subject, probe.taps, graphs.quantized, ranges, state)
+        errors = LayerErrors(subject, probe.taps, graphs.quantized, ranges, states)
         for step in steps:
             tapped = session.advance(step, spooled=True)
             is_identical &= probing.check_agreement(next(shipped), tapped)
-            errors.add(Batch(tuple(map(torch.from_numpy, step[1]))), tapped)
+            inputs = tuple(map(torch.from_numpy, step[1]))
+            errors.add(Batch(inputs, continues=bool(states)), tapped)
         built = probing.add_layer_errors(built, errors, f".{phase}.tensors.npz")
         built = built.with_fields(quantization=ranges.result())
         results.append(built.with_facts(probe_identical=is_identical))
@@ -75,10 +76,6 @@ def _compare(
         "steps after it."
     )
     return results[0].with_notes(note), results[1].with_notes(note)
-
-
-def _cache_names(subject: Subject) -> set[str]:
-    return {name for name, _ in subject.model.named_buffers(recurse=False)}
 
 
 def _limit_tokens(edge: ExportedProgram, most: int) -> None:

@@ -9,10 +9,9 @@ from etprof.capture.inputs.batch import (
     ordered,
     to_numpy,
 )
-from etprof.capture.inputs.data import DEFAULT_SAMPLES, Data
+from etprof.capture.inputs.data import Data
 
 __all__ = [
-    "DEFAULT_SAMPLES",
     "Batch",
     "Data",
     "example",

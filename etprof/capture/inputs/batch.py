@@ -46,6 +46,8 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     label: Any = None
+    # Whether a model with state goes on from the previous batch, instead of starting afresh.
+    continues: bool = False
 
     def flat(self) -> list[Any]:
         """In the order that export gives a program's inputs, which is not the signature's."""
@@ -60,7 +62,7 @@ class Batch:
     def map(self, change: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> "Batch":
         """This batch with `change` applied to each input of type `kind`."""
         args, kwargs = pytree.tree_map_only(kind, change, (self.args, self.kwargs))
-        return Batch(args, kwargs, self.label)
+        return replace(self, args=args, kwargs=kwargs)
 
     def copy(self, layout: torch.memory_format = torch.preserve_format) -> "Batch":
         """A copy, for a model that may write to its inputs."""

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_structure
 from etprof.capture.inputs.batch import Batch, as_tuple, leaves, to_numpy, to_tensor
 from etprof.errors import EtprofError, stage
 
-DEFAULT_SAMPLES = 4
 _LABEL = "#label"  # the key of a label that came with no name
 # Keys that name a label, the likeliest first. So does a key that ends in "_label" or "_labels".
 _LABEL_KEYS = (
@@ -55,6 +54,7 @@ class Data:
         self._spool: Any = None
         self._spooled = 0
         self.dropped = 0  # rows that did not fill a batch of the example's size
+        self.continuing: set[int] = set()  # the numbers of the batches that have `continues` set
 
     @property
     def notes(self) -> list[str]:
@@ -69,12 +69,12 @@ class Data:
             )
         return notes
 
-    def first(self) -> list[Batch]:
-        """The first few batches, which iterating still gives."""
-        if not self._head:
-            batches = itertools.islice(self._rest or self._read(), DEFAULT_SAMPLES)
-            self._head = [batch.copy() for batch in batches]
-        return self._head
+    def first(self, count: int) -> list[Batch]:
+        """The first `count` batches, which iterating still gives."""
+        batches = [batch.copy() for batch in itertools.islice(self, count)]
+        if len(batches) > len(self._head):
+            self._head = batches
+        return batches
 
     def make_repeatable(self) -> None:
         """Spool a one-shot iterator to a nameless file, so that memory stays flat."""
@@ -86,6 +86,10 @@ class Data:
             self._spool = spool
 
     def __iter__(self) -> Iterator[Batch]:
+        for number, batch in enumerate(self._batches()):
+            yield replace(batch, continues=number in self.continuing)
+
+    def _batches(self) -> Iterator[Batch]:
         if self._spool:
             self._spool.seek(0)
             return (pickle.load(self._spool) for _ in range(self._spooled))

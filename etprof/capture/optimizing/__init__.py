@@ -30,6 +30,7 @@ def optimize(
     plan: Plan,
     out: FilePath | None,
 ) -> Built:
+    tuning.require_real_data(blueprint.recipe, workload)
     contest = Contest(blueprint, workload, searched, target_db, plan)
     began = time.monotonic()
     contest.enter(STARTING_POINT, blueprint.recipe)
@@ -94,6 +95,9 @@ def _conclude(contest: Contest, out: FilePath | None) -> Built:
         if contest.start and chosen:
             builds["start"] = replace(contest.start, probed=False)
         results = measure.measure(contest.workload, builds, contest.plan)
+        if any(isinstance(each, EtprofError) for each in results.values()):
+            # Both programs have run before, so it is the worker or the connection that failed.
+            results = measure.measure(contest.workload, builds, contest.plan)
         best, start = results["best"], results.get("start")
         if isinstance(best, EtprofError):
             raise best
@@ -104,6 +108,8 @@ def _conclude(contest: Contest, out: FilePath | None) -> Built:
             if was_accurate and trials[chosen].et_ms >= trials[0].et_ms:
                 best.folder.discard()
                 return _start_over(contest, out)
+        elif start is not None:
+            trials[0] = replace(trials[0], unmeasured=True)
     trials[chosen] = replace(trials[chosen], chosen=True)
     best = best.with_fields(trials=tuple(trials)).with_facts(optimized=True)
     if Tables(best.measurement).summary["emulated"]:
@@ -112,9 +118,9 @@ def _conclude(contest: Contest, out: FilePath | None) -> Built:
 
 
 def _for_keeping(built: Built, out: FilePath | None, stack: ExitStack) -> Built:
-    """The program in the user's folder, and fit to be probed."""
+    """The program in the user's folder."""
     assert built.graphs
-    if out is None and built.probed:
+    if out is None:
         return built
     blueprint = built.graphs.blueprint
     folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
@@ -127,5 +133,5 @@ def _start_over(contest: Contest, out: FilePath | None) -> Built:
     for number, trial in enumerate(contest.trials):
         if number and trial.kept:
             contest.trials[number] = replace(trial, kept=False, reason=reason)
-    contest.best = replace(contest.start, probed=False)  # so that it is built anew
+    contest.best = contest.start
     return _conclude(contest, out)

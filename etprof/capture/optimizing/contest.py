@@ -12,13 +12,21 @@ from etprof.capture.optimizing.race import LEAST_GAIN, race
 from etprof.capture.recipes import Blueprint
 from etprof.capture.tuning import worst_sqnr_db
 from etprof.capture.workload import Workload
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, Kind
 from etprof.records.measurement import Trial
 from etprof.records.recipe import PLACES, Recipe
 
 _TRACED_RUNS = 2
 _BETTER_DB = 3  # by which a program that misses the target must beat another that does
 _UNEXPLAINED_DB = 6  # a runtime that is this far below the simulation may be computing wrongly
+
+
+def _was_interrupted(result: Built | repair.Failure) -> bool:
+    """Whether a build failed to run for a reason that is not its own."""
+    return isinstance(result, repair.Failure) and result.error.kind in (
+        Kind.KILLED,
+        Kind.CONNECTION,
+    )
 
 
 class Contest:
@@ -49,12 +57,15 @@ class Contest:
         trial = Trial(recipe.keep_float, math.nan, simulated_db, change=change)
         blueprint = replace(self.blueprint, recipe=recipe)
         built = repair.attempt(blueprint, self.plan)
+        if _was_interrupted(built):
+            built = repair.attempt(blueprint, self.plan)
         if isinstance(built, repair.Failure):
             mended = repair.mend(blueprint, built, self.plan)
             error = repair.explain(built, mended)
             self.first_error = self.first_error or error
             where = f" at {error.layer}" if error.layer else ""
-            self.trials.append(replace(trial, reason=f"{error.stage} failed{where}."))
+            reason = f"{error.stage} failed{where}."
+            self.trials.append(replace(trial, reason=reason, unmeasured=_was_interrupted(built)))
             if not mended.built:
                 return self.trials[-1]
             built = mended.built
@@ -93,15 +104,22 @@ class Contest:
         in_float = 100 - summary["quantized_macs_pct"]
         trial = replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float)
         try:
-            trial = self._weigh(replace(trial, sqnr_db=self._measure_sqnr_db(built)), built)
+            try:
+                trial = self._measure(trial, built)
+            except EtprofError:  # it has run once, so the fault may be the machine's
+                trial = self._measure(trial, built)
         except EtprofError as error:
             if not self.best:
                 raise
-            trial = replace(trial, reason=f"{error.stage} failed: {error.cause.splitlines()[0]}")
+            reason = f"{error.stage} failed twice: {error.cause.splitlines()[0]}"
+            trial = replace(trial, reason=reason, unmeasured=True)
         if trial.kept:
             self.best, self.best_db = built, trial.sqnr_db
         self.trials.append(trial)
         return trial
+
+    def _measure(self, trial: Trial, built: Built) -> Trial:
+        return self._weigh(replace(trial, sqnr_db=self._measure_sqnr_db(built)), built)
 
     def _measure_sqnr_db(self, built: Built) -> float:
         """On the samples that were held back, and on those of the search too."""
@@ -142,8 +160,6 @@ class Contest:
         if not trial.sqnr_db < foreseen or is_rejected_rewrite:
             return None
         probed = accuracy.add_errors(self.workload, self.trace(built), self.plan)
-        spent = replace(built, probed=False)  # a build's graph makes only one probe
-        self.best = spent if self.best is built else self.best
         findings = Tables(probed.measurement).findings
         for cure in findings.loc[findings["code"] == "backend-mismatch", "recipe"]:
             if cure and cure.keep_portable != recipe.keep_portable:

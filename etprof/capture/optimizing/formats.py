@@ -37,12 +37,24 @@ def try_formats(contest: Contest, patience_s: float) -> None:
     if not is_whole and min(linear_pct, convolution_pct) >= _LEAST_PCT:
         mixed = replace(plain, base="int8").adding(dynamic=[places[call.id] for call in linears])
         _try_quantized(contest, "static int8 with dynamic Linears", mixed, patience_s)
-    if contest.blueprint.recipe.base != "fp16":
-        contest.enter("fp16", replace(plain, base="fp16"))
+    halved = replace(plain, base="fp16")
+    if contest.blueprint.recipe.base != "fp16" and _has_data_for(contest, "fp16", halved):
+        contest.enter("fp16", halved)
+
+
+def _has_data_for(contest: Contest, name: str, recipe: Recipe) -> bool:
+    """If the data is only a placeholder, this records why the format was not tried."""
+    if not tuning.lacks_real_data(recipe, contest.workload):
+        return True
+    reason = f"Not tried: {tuning.BLANK_DATA}. Pass real data as calibration=."
+    contest.skip(Trial((), math.nan, math.nan, change=name, reason=reason))
+    return False
 
 
 def _try_quantized(contest: Contest, name: str, recipe: Recipe, patience_s: float) -> bool:
     """Whether all that the recipe quantizes could be, within the target."""
+    if not _has_data_for(contest, name, recipe):
+        return False
     contest.plan.progress(f"Simulating: {name}")
     blueprint = replace(contest.blueprint, recipe=recipe)
     try:

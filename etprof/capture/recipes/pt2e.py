@@ -85,11 +85,13 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
     initial = blueprint.subject.snapshot(module)
     prepared = prepare_pt2e(module, quantizer_of(blueprint))
     for batch in blueprint.calibration:
+        if initial and not batch.continues:
+            initial.restore_values()
         batch = batch.copy(torch.contiguous_format)
         with stage("Calibration", "pass batches of finite values, shaped like the example input"):
             prepared(*batch.args, **batch.kwargs)
-        if initial:
-            initial.restore_values()
+    if initial:
+        initial.restore_values()
     return prepared
 
 

@@ -56,7 +56,7 @@ def cut(program: ExportedProgram, nodes: Collection[Node], example: Sequence[Any
             values[node] = value.detach().clone() if torch.is_tensor(value) else value
         return value
 
-    graph.run(program, example, keep, stateful=True)
+    graph.run(program, example, keep, graph.copy_weights(program, graph.weights(program)))
     specs = zip(program.graph.nodes, program.graph_signature.input_specs)
     held = {node for node, spec in specs if spec.kind != InputKind.USER_INPUT}
 

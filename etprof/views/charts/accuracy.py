@@ -225,7 +225,8 @@ def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
     title, trials = "Speed against accuracy", tables.measurement.trials
     timed = [trial for trial in trials if known(trial.et_ms) and known(trial.sqnr_db)]
     if simulated is None:
-        simulated = len(timed) < 2
+        # An NPU's estimate falls as layers move to the CPU, since it leaves their time out.
+        simulated = len(timed) < 2 or tables.summary["estimated"]
 
     dots = []  # at their SQNR for now
     for trial in trials:
