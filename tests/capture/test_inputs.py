@@ -36,7 +36,7 @@ def test_a_larger_batch_is_cut_with_its_labels_and_the_remainder_is_counted():
 
 def test_a_generator_is_read_once_and_loses_no_batch():
     data = read((IDS * number, MASK) for number in range(6))
-    assert len(data.first()) == inputs.DEFAULT_SAMPLES
+    assert len(data.first(4)) == 4
     data.make_repeatable()
     assert [[int(batch.args[0][0, 0]) for batch in data] for _ in range(2)] == [list(range(6))] * 2
 

@@ -53,6 +53,8 @@ def test_tune_moves_the_block_with_the_outlier_to_the_cpu():
     on_cpu = computed(tuned).query("backend == 'portable'")
     assert tuned.summary["target_met"] and set(on_cpu["module"]) - {"1"} == {"1.widen", "1.narrow"}
     assert tuned.summary["et_cycles"] > 0
+    # The estimate fell only because it leaves out the layers that moved.
+    assert tuned.trials["speedup"].isna().all() and "as fast" not in repr(tuned)
 
 
 def test_a_branch_on_the_cpu_runs_between_two_partitions():
