@@ -21,7 +21,20 @@ _IMPORTING = "_find_and_load"  # importlib runs every import under this function
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """In this block, Stop waits for any import or cleanup that is under way, and no longer."""
+    """In this block, Stop waits for any import or cleanup that is under way, and no longer.
+
+    A notebook then shows one line in place of the traceback.
+    """
+    try:
+        with _held_back_while_fragile():
+            yield
+    except KeyboardInterrupt as stop:
+        show_briefly(stop, "etprof was stopped.")
+        raise
+
+
+@contextmanager
+def _held_back_while_fragile() -> Iterator[None]:
     previous = signal.getsignal(signal.SIGINT)
     main = threading.main_thread()
     if threading.current_thread() is not main or not callable(previous):
@@ -48,9 +61,6 @@ def deferred() -> Iterator[None]:
     signal.signal(signal.SIGINT, handle)
     try:
         yield
-    except KeyboardInterrupt as stop:
-        show_briefly(stop, "etprof was stopped.")
-        raise
     finally:
         is_pending = bool(retries)
         cancel_retries()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import needs_local_scope, no_var_expand
 
+from etprof import interrupts
 from etprof.errors import EtprofError, stage
 
 if TYPE_CHECKING:
@@ -45,11 +46,12 @@ def load_ipython_extension(shell: Any) -> None:
         if line.split()[:1] in (["--help"], ["-h"]):
             print(inspect.getdoc(etprof))
             return None
-        model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
-        # Imported late, so that a typo does not wait for it.
-        from etprof.workflows.profile import profile
+        with interrupts.deferred():
+            model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
+            # Imported late, so that a typo does not wait for it.
+            from etprof.workflows.profile import profile
 
-        return profile(model, args, kwargs, **options)
+            return profile(model, args, kwargs, **options)
 
     shell.register_magic_function(etprof, "line")
 

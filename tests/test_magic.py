@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -79,3 +81,18 @@ def test_help_is_printed_and_a_mistake_is_a_few_lines_until_more_is_asked_for(tm
     assert "no flag --recipie" in brief and len(brief.splitlines()) <= 4
     shell.run_cell("%tb")
     assert "magic.py" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["etprof.magic.parse", "etprof.capture.devices.connect", "etprof.capture.toolchain.version"],
+)
+def test_an_early_stop_is_two_lines(step, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(step, lambda *args: signal.raise_signal(signal.SIGINT))
+    shell = InteractiveShell(
+        ipython_dir=str(tmp_path), config=Config(HistoryManager={"enabled": False})
+    )
+    shell.user_ns |= NAMES
+    shell.run_cell("%load_ext etprof\n%etprof model(x)")
+    printed = capsys.readouterr().out.splitlines()
+    assert printed == ["etprof was stopped.", "Run %tb for the whole traceback."]

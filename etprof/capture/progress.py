@@ -38,6 +38,27 @@ class _CellLine:
             self._handle.update(line, raw=True)
 
 
+class _Bar(tqdm):
+    """A bar that is drawn only by `draw`.
+
+    tqdm's own `refresh` takes a lock that all bars share, and keeps it for good if Stop arrives
+    while it writes. Every later bar on another thread would then hang.
+    """
+
+    monitor_interval = 0  # no thread of tqdm's own
+
+    def __init__(self, **options: Any) -> None:
+        self._drawing = threading.RLock()
+        super().__init__(**options)
+
+    def refresh(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def draw(self) -> None:
+        with self._drawing:
+            super().refresh(nolock=True)
+
+
 @contextmanager
 def show(steps: int) -> Iterator[Progress]:
     """The bar counts finished steps, and is gone once the last one is."""
@@ -46,19 +67,21 @@ def show(steps: int) -> Iterator[Progress]:
         place = {"file": _CellLine(), "ncols": _CELL_COLUMNS}
     started, ended = ["Starting"], threading.Event()
 
-    with tqdm(desc=started[0], total=steps, leave=False, bar_format=_LAYOUT, **place) as bar:
+    with _Bar(desc=started[0], total=steps, leave=False, bar_format=_LAYOUT, **place) as bar:
 
         def start_step(name: str) -> None:
             bar.n = min(len(started), steps) - 1
             started.append(name)
             bar.set_description_str(name)
+            bar.draw()
 
         def tick() -> None:
             while not ended.wait(_TICK_SECONDS):
-                bar.refresh()
+                bar.draw()
 
         clock = threading.Thread(target=tick, name="etprof progress", daemon=True)
         try:
+            bar.draw()
             clock.start()
             yield start_step
         except KeyboardInterrupt as stop:
@@ -67,4 +90,4 @@ def show(steps: int) -> Iterator[Progress]:
         finally:
             ended.set()
             if clock.is_alive():
-                clock.join()
+                clock.join(_TICK_SECONDS)  # Stop is held back here, so the wait must end

@@ -3,6 +3,7 @@
 Neither is imported until `isolate` has checked that importing them will work.
 """
 
+import ctypes
 import gc
 import os
 import platform
@@ -11,9 +12,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from importlib import metadata
+from importlib import metadata, util
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from etprof.records.measurement import Fact
 # executorch 1.5 declares no torch, so a wrong pair installs in silence.
 TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}
 INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
+_RUNTIME_LIBRARY = "executorch.extension.pybindings._C"
 
 # The toolchain patches the whole process while it works, and so does `isolate`.
 _turn = threading.RLock()
@@ -104,6 +106,20 @@ def _commit() -> str | None:
         return None
 
 
+def _load_runtime_library() -> None:
+    """Load the runtime's shared library before anything can import the quantized kernels.
+
+    If `executorch.kernels.quantized` comes first, XNNPACK picks slower kernels for the rest of the
+    process. etprof's workers are not affected, but the user's own runs of a .pte would be. Lowering
+    imports those kernels, and so does Arm's quantizer. The library is only loaded and not imported,
+    because importing it reads settings that the user may still want to change.
+    """
+    with suppress(ImportError, OSError):  # a program can be lowered where none can run
+        spec = util.find_spec(_RUNTIME_LIBRARY)
+        if spec and spec.origin:
+            ctypes.CDLL(spec.origin)
+
+
 @contextmanager
 def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progress]:
     """Show a progress bar in place of the toolchain's noise, and put global state back after.
@@ -125,6 +141,7 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progres
             from etprof.capture import inductor
 
             inductor.postpone_import()
+        _load_runtime_library()
         # What is alive by now is mostly modules, which a collection need not visit.
         if not gc.get_freeze_count():
             gc.freeze()

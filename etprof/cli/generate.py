@@ -7,7 +7,7 @@ import etprof
 from etprof.cli import device, output, profile
 from etprof.cli.advice import flag_of
 from etprof.errors import stage
-from etprof.formats import files
+from etprof.formats import files, folder
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "tokenizer": (str, "its name or folder (default: the model's)"),
@@ -34,11 +34,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "skip the per-layer errors, which is quicker"
     parser.add_argument("--no-errors", action="store_true", help=text)
     device.add_flags(parser)
-    output.add_flag(parser, json="a saved result")
+    output.add_flag(parser, ".html, .csv or .json (a saved result)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
+    output.check(outputs, etprof.Generation)
+    folder.check_out(arguments.out)
     call = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     call |= {"device": device.read(arguments), "errors": not arguments.no_errors}
     call["recipe"] = profile.read_recipe(arguments, arguments.recipe)

@@ -32,7 +32,10 @@ def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
     given = _by_kind(arguments.files)
     if given.keys() == {"saved"}:
-        return output.show(etprof.load(given["saved"]), outputs)
+        result = etprof.load(given["saved"])
+        output.check(outputs, type(result))
+        return output.show(result, outputs)
+    output.check(outputs, etprof.Profile)
     buffer = arguments.debug_buffer or _take_debug_buffer(given)
     for kind in ("pt2", "saved", "unknown"):
         if kind in given:

@@ -6,10 +6,12 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from etprof.errors import EtprofError
+from etprof.formats import files
 
 # The first suffix that fits names the method of the result that writes it.
 _WRITERS = {
@@ -20,6 +22,15 @@ _WRITERS = {
     ".htm": "to_html",
     ".csv": "to_csv",
     ".md": "to_markdown",
+}
+_PROFILE_FORMATS = ".html, .csv, .json (a saved profile) or .trace.json (for Perfetto)"
+# The module whose `SIGNATURE` tells a file that each of those methods wrote from any other.
+_FORMATS = {
+    "to_chrome_trace": "etprof.views.chrome_trace",
+    "save": "etprof.formats.saved",
+    "to_html": "etprof.views.report",
+    "to_csv": "etprof.views.spreadsheet",
+    "to_markdown": "etprof.views.comparison.text",
 }
 
 # How the running command words the library's advice.
@@ -38,11 +49,8 @@ def say(text: str) -> None:
             raise EtprofError("Printing", str(error), "send the output elsewhere") from error
 
 
-def add_flag(parser: argparse.ArgumentParser, json: str = "a saved profile") -> None:
-    text = (
-        f"write .html, .csv, .json ({json}), .trace.json (for Perfetto) or, of a comparison, .md; "
-        "may be repeated"
-    )
+def add_flag(parser: argparse.ArgumentParser, formats: str = _PROFILE_FORMATS) -> None:
+    text = f"write {formats}; may be repeated"
     parser.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=text)
 
 
@@ -59,20 +67,36 @@ def _writer(path: str) -> str:
     raise EtprofError(f"Writing {path}", "its suffix names no format", advice)
 
 
+def check(outputs: dict[str, str], kind: type) -> None:
+    """Refuse any output that a result of this kind cannot write. Call it before the work."""
+    for path, method in outputs.items():
+        if not hasattr(kind, method):
+            suffixes = [suffix for suffix, each in _WRITERS.items() if hasattr(kind, each)]
+            cause = f"a {kind.__name__} has no such format"
+            raise EtprofError(f"Writing {path}", cause, f"one of {', '.join(suffixes)}")
+        files.check_writable(path, import_module(_FORMATS[method]).SIGNATURE)
+
+
 def show(result: Any, outputs: dict[str, str]) -> int:
     say(rewording.get()(str(result)))
     return write(result, outputs)
 
 
 def write(result: Any, outputs: dict[str, str]) -> int:
+    """An output that fails does not cost the others."""
+    failures = []
     for path, method in outputs.items():
-        if not hasattr(result, method):
-            cause = f"a {type(result).__name__} has no such format"
-            suffixes = [suffix for suffix in (".html", ".md") if hasattr(result, _WRITERS[suffix])]
-            raise EtprofError(f"Writing {path}", cause, f"use {' or '.join(suffixes)}")
-        with warnings.catch_warnings(record=True) as remarks:
-            getattr(result, method)(path)
+        try:
+            with warnings.catch_warnings(record=True) as remarks:
+                getattr(result, method)(path)
+        except EtprofError as error:
+            failures.append(error)
+            continue
         say(f"Wrote {path}")
         for remark in remarks:
             say(str(remark.message))
+    for failure in failures[:-1]:
+        print(rewording.get()(str(failure)), file=sys.stderr)
+    if failures:
+        raise failures[-1]
     return 0

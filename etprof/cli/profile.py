@@ -7,6 +7,7 @@ from typing import Any
 import etprof
 from etprof.cli import device, functions, output
 from etprof.cli.advice import flag_of
+from etprof.formats import folder
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic or 8da4w"),
@@ -76,6 +77,8 @@ def _option(text: str) -> tuple[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
+    output.check(outputs, etprof.Profile)
+    folder.check_out(arguments.out)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
     for name in _FLAGS:
         if (value := getattr(arguments, name)) is not None:

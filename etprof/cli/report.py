@@ -8,7 +8,7 @@ from etprof.cli import output
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("saved", metavar="PROFILE.json")
-    output.add_flag(parser, json="for Perfetto")
+    output.add_flag(parser, ".html, .csv, .json (for Perfetto) or, of a comparison, .md")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -22,4 +22,5 @@ def run(arguments: argparse.Namespace) -> int:
 
         markup.compile_report()  # first, so that loading can use the memory that this frees
     result = etprof.load(arguments.saved)
+    output.check(outputs, type(result))
     return output.write(result, outputs) if outputs else output.show(result, {})

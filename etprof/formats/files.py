@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -36,6 +37,36 @@ _MAGIC = {
 }
 _OLD_CHECKPOINT = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF"  # torch.save's, before it wrote zips
 _BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # and the zeros of UTF-16
+_WRITE_ADVICE = "choose a file in a folder that you can write to"
+_DOWNLOAD_AGAIN = (
+    "download the file itself. On Hugging Face its address has /resolve/ in place of /blob/, and a "
+    "gated model needs a login; on GitHub, use the Raw link"
+)
+# What is often found in a file's place: how its text starts, what it is, and what to do.
+_STAND_INS = (
+    (
+        rb"version https://(git-lfs|hawser)\.github\.com/spec/",
+        "a Git LFS pointer: a few lines of text that stand for a file that was not downloaded",
+        "`git lfs install` and then `git lfs pull` in its repository, or download the file itself",
+    ),
+    (
+        rb"(\.\./)*(\.git)?/annex/objects/",
+        "a git-annex pointer: a line of text that stands for a file that was not downloaded",
+        "`git annex get` in its repository",
+    ),
+    (
+        rb'(?s)<!doctype html.*<meta name="generator" content="etprof">',
+        "an etprof report, which is a page for a browser",
+        "pass the result's own files, or the .json that save() writes",
+    ),
+    (rb"<!doctype html|<html", "a web page (HTML), saved in the file's place", _DOWNLOAD_AGAIN),
+    (
+        rb'(<\?xml[^>]*>\s*)?<Error>|\{\s*"error"\s*:|(404: |Entry |Repository )?not found\s*$'
+        rb"|Invalid username or password|Access to model \S+ is restricted",
+        "a server's error message, saved by a download that failed",
+        _DOWNLOAD_AGAIN,
+    ),
+)
 
 
 def reading(
@@ -66,7 +97,7 @@ def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
             raise refusal(file, f"{file} {fault}", "check the path")
         size = file.stat().st_size
     if not size:
-        advice = "make it again, and check that the writer finished"
+        advice = "make or download it again, and check that this finishes"
         raise refusal(file, "the file is empty", advice)
     if size > limit:
         cause = f"it is too large: {size:,} bytes, and the limit is {limit:,}"
@@ -78,7 +109,7 @@ def kind_of(path: FilePath) -> str:
     """A key of `KINDS`, judged by content."""
     file = existing(path)
     with reading(file), file.open("rb") as stream:
-        head = stream.read(64)
+        head = stream.read(1024)
         for kind, magic in _MAGIC.items():
             if re.match(magic, head, re.DOTALL):
                 return kind
@@ -91,6 +122,9 @@ def kind_of(path: FilePath) -> str:
         is_log = file.stat().st_size <= MAX_JSON_BYTES and console.dumps(file)
     if is_log:
         return "etdump"
+    for start, what, advice in _STAND_INS:
+        if re.match(start, text, re.IGNORECASE):
+            raise refusal(file, f"it is {what}", advice)
     return "saved" if text.startswith(b"{") else "unknown"
 
 
@@ -156,13 +190,22 @@ def atomically(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_text(path: FilePath, text: str, signature: str) -> Path:
-    """Write `text` atomically. An existing file is replaced only if it is one of etprof's own.
+def check_can_create(path: Path) -> None:
+    """Raise an `OSError` unless something can be made at `path`. It leaves nothing behind."""
+    path = path.resolve()
+    nearest = next(folder for folder in path.parents if folder.exists())
+    try:
+        trial = tempfile.TemporaryDirectory(prefix=".etprof-", dir=nearest)
+    except OSError as error:  # its message would name the trial's folder
+        raise OSError(error.errno, error.strerror, str(nearest)) from None
+    with trial:
+        Path(trial.name, path.relative_to(nearest)).mkdir(parents=True)
 
-    `signature` is a pattern that the first kilobyte of every file of this kind matches.
-    """
+
+def check_writable(path: FilePath, signature: str) -> Path:
+    """`path`, once it is known that `write_text` may write there. It writes nothing."""
     writing = f"Writing {path}"
-    with stage(writing, "choose a file in a folder that you can write to"):
+    with stage(writing, _WRITE_ADVICE):
         file = expanded(path)
         if file.exists():
             if not file.is_file():
@@ -174,6 +217,17 @@ def write_text(path: FilePath, text: str, signature: str) -> Path:
                 raise EtprofError(
                     writing, cause, "choose another name, or remove that file yourself"
                 )
+        check_can_create(file)
+    return file
+
+
+def write_text(path: FilePath, text: str, signature: str) -> Path:
+    """Write `text` atomically. An existing file is replaced only if it is one of etprof's own.
+
+    `signature` is a pattern that the first kilobyte of every file of this kind matches.
+    """
+    file = check_writable(path, signature)
+    with stage(f"Writing {path}", _WRITE_ADVICE):
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomically(file.resolve()) as draft:
             draft.write_text(text, encoding="utf-8", newline="")

@@ -16,6 +16,19 @@ from etprof.formats import files, ownership
 from etprof.records.recipe import Recipe
 
 _temporary: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDictionary()
+_PREPARING = "Preparing the output folder"
+_OUT_ADVICE = "pass as out= a folder that you can write to"
+
+
+def check_out(out: files.FilePath | None) -> None:
+    """Refuse an `out` that cannot take files, before any work that would be lost with it."""
+    if out is None:
+        return
+    with stage(_PREPARING, _OUT_ADVICE):
+        folder = files.expanded(out)
+        if folder.exists() and not folder.is_dir():
+            raise EtprofError(_PREPARING, f"{folder} is a file, and not a folder", _OUT_ADVICE)
+        files.check_can_create(folder / "model.pte")
 
 
 class Folder:
@@ -29,7 +42,7 @@ class Folder:
         self, out: files.FilePath | None = None, stem: str = "model", only: str = ""
     ) -> None:
         """`only` is the suffix of the one file that will be written, if there is just one."""
-        with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
+        with stage(_PREPARING, _OUT_ADVICE):
             place = tempfile.mkdtemp(prefix="etprof-") if out is None else out
             self.path = files.expanded(place).resolve()
             self.path.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from etprof.records.measurement import Measurement
 from etprof.records.values import plain
 
 VERSION = 1
-_SIGNATURE = r'"format":\s*"etprof"'
+SIGNATURE = r'"format":\s*"etprof"'
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # as strict JSON has to spell them
 
 
@@ -78,7 +78,7 @@ def _restore_numbers(measurement: Measurement) -> None:
 
 
 def write(path: files.FilePath, document: Document) -> Path:
-    return files.write_text(path, dumps(document), _SIGNATURE)
+    return files.write_text(path, dumps(document), SIGNATURE)
 
 
 def read(path: files.FilePath) -> Document:

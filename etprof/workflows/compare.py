@@ -67,6 +67,7 @@ def compare(
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
+        out=out,
         metrics=metrics,
         clock_hz=clock_hz,
         sram_budget=sram_budget,

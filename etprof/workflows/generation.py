@@ -71,7 +71,7 @@ def profile_generation(
     _check_count("new_tokens", new_tokens, least=2)
     if max_length is not None:
         _check_count("max_length", max_length, least=3)
-    request = Request(threads=threads, runs=runs, device=device, errors=errors)
+    request = Request(threads=threads, runs=runs, out=out, device=device, errors=errors)
     with start(request, steps=5) as plan, ExitStack() as stack:
         from etprof.capture.generation import floating, measure, program
         from etprof.capture.generation import prompts as texts

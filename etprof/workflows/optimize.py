@@ -66,6 +66,7 @@ def optimize(
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
+        out=out,
         metrics=metrics,
         device=device,
     )

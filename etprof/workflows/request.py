@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from etprof import interrupts
 from etprof.analysis import words
 from etprof.analysis.metrics import Metric
 from etprof.capture import devices, timing, toolchain
 from etprof.capture.built import Plan
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
+from etprof.formats.folder import check_out
 from etprof.records.device import Device
 from etprof.workflows import arguments
 
@@ -56,7 +58,8 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
     toolchain.check_system()
     timing.check_counts(request.runs, request.threads)
     threads, metrics = request.threads or 1, _name_metrics(request.metrics)
-    with devices.connect(request.device) as connection:
+    check_out(request.out)
+    with interrupts.deferred(), devices.connect(request.device) as connection:
         connection.find_runtime()
         with toolchain.isolate(steps, threads) as progress:
             yield Plan(connection, threads, request.runs, metrics, progress, request.errors)

@@ -38,7 +38,9 @@ def generate_etrecord(
         >>> files = etprof.generate_etrecord(model, x, out="build")
         >>> files.pte, files.etrecord
     """
-    request = Request(args, kwargs, recipe=recipe, backend=backend, dynamic_shapes=dynamic_shapes)
+    request = Request(
+        args, kwargs, recipe=recipe, backend=backend, dynamic_shapes=dynamic_shapes, out=out
+    )
     with start(request, steps=2) as plan, ExitStack() as stack:
         from etprof.capture import build, recipes, workload
         from etprof.workflows import preparation
@@ -81,7 +83,7 @@ def generate_etdump(
         >>> dump = etprof.generate_etdump(files, x, runs=20)
         >>> etprof.inspect(dump, files.etrecord, files.pte)
     """
-    with start(Request(runs=runs, threads=threads, device=device), steps=1) as plan:
+    with start(Request(runs=runs, threads=threads, out=out, device=device), steps=1) as plan:
         from etprof.capture import dumping, inputs
 
         runnable = dumping.read_runnable(pte, ptd, method)

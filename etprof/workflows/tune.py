@@ -65,6 +65,7 @@ def tune(
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
+        out=out,
         metrics=metrics,
         device=device,
     )

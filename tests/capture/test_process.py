@@ -128,3 +128,84 @@ def test_the_call_after_a_stop_in_the_first_imports_works(tmp_path):
     file = tmp_path / "model.pt2"
     torch.export.save(torch.export.export(nn.Linear(4, 2), (X,)), file)
     subprocess.run([sys.executable, "-c", STOPPED_AT_IMPORTS, file], check=True, timeout=600)
+
+
+OWN_RUN_AFTER_A_PROFILE = """
+import sys, numpy, torch, etprof
+
+torch.manual_seed(0)
+model, x = torch.nn.Linear(256, 64).eval(), torch.randn(16, 256)
+etprof.generate_etrecord(model, x, recipe="int8", backend=sys.argv[1])
+assert "executorch.kernels.quantized" in sys.modules
+
+in_worker = []
+keep = lambda reference, actual: in_worker.append(numpy.array(actual)) or 0.0
+profile = etprof.profile(model, x, runs=1, metrics={"keep": keep})
+
+from executorch.runtime import Runtime
+program = Runtime.get().load_program(str(profile.artifacts.pte))
+(here,) = program.load_method("forward").execute([x])
+assert (here.numpy() == in_worker[0]).all(), "XNNPACK picked another kernel"
+"""
+
+
+@pytest.mark.parametrize(
+    "backend", ["xnnpack", pytest.param("ethos-u55-128", marks=pytest.mark.slow)]
+)
+def test_the_users_own_runtime_gets_the_kernels_that_were_timed(backend):
+    """XNNPACK's slower kernels have no fused multiply-add, so they round differently."""
+    if backend != "xnnpack":
+        pytest.importorskip("ethosu.vela")
+    command = [sys.executable, "-c", OWN_RUN_AFTER_A_PROFILE, backend]
+    subprocess.run(command, check=True, timeout=600)
+
+
+STOPPED_WHILE_DRAWING = """
+import io, sys, threading
+from tqdm import tqdm
+from etprof.capture import progress
+
+class Terminal(io.StringIO):
+    def __init__(self, stop_at):
+        super().__init__()
+        self.stop_at, self.ticked = stop_at, threading.Event()
+
+    def write(self, text):
+        if threading.current_thread() is not threading.main_thread():
+            self.ticked.set()
+        elif self.stop_at and self.stop_at in text:
+            self.stop_at = ""
+            raise KeyboardInterrupt
+        return super().write(text)
+
+progress._TICK_SECONDS = 0.01
+stops = []  # as a notebook keeps the last traceback
+for step in ("Starting", "Lowering"):
+    sys.stderr = Terminal(step)
+    try:
+        with progress.show(2) as start_step:
+            start_step("Lowering")
+    except KeyboardInterrupt as stop:
+        stops.append(stop)
+        print(stop._render_traceback_()[0])
+
+    sys.stderr = terminal = Terminal("")
+    with progress.show(2):
+        assert terminal.ticked.wait(20), "the next bar hangs"
+    assert "\\n" not in terminal.getvalue(), "the stopped bar still holds its line"
+    users = threading.Thread(target=lambda: list(tqdm(range(2))), daemon=True)
+    users.start()
+    users.join(20)
+    assert not users.is_alive(), "the user's own bar hangs"
+"""
+
+
+def test_stop_while_the_bar_is_drawn_leaves_later_bars_working(monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    command = [sys.executable, "-c", STOPPED_WHILE_DRAWING]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.splitlines() == [
+        "etprof was stopped at this step: Starting.",
+        "etprof was stopped at this step: Lowering.",
+    ]

@@ -11,6 +11,7 @@ OPTIONS = {
     "compute_unit": options.one_of("all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"),
     "deployment_target": options.one_of("iOS15", "iOS16", "iOS17", "iOS18", "iOS26"),
 }
+_TARGETS_WITHOUT_INT8 = ("iOS15", "iOS16")
 
 
 def backend(recipe: Recipe) -> Backend:
@@ -21,6 +22,13 @@ def backend(recipe: Recipe) -> Backend:
     if recipe.base in ("int8-dynamic", "8da4w"):
         cause = f"Core ML has no dynamic scales, so it cannot run {recipe.base}"
         raise EtprofError("Choosing the recipe", cause, "fp16, fp32, int8 or int8-per-tensor")
+    target = recipe.options.get("deployment_target")
+    if recipe.base in ("int8", "int8-per-tensor") and target in _TARGETS_WITHOUT_INT8:
+        cause = (
+            f"Core ML quantizes activations only from iOS17, so {target} cannot run {recipe.base}"
+        )
+        advice = "options={'deployment_target': 'iOS17'}, or recipe='fp16'"
+        raise EtprofError("Choosing the recipe", cause, advice)
 
     from etprof.capture.backends.coreml.lowering import CoreMl
 
