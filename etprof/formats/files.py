@@ -1,5 +1,6 @@
 """Telling files apart, refusing bad ones quickly, and writing without loss."""
 
+import codecs
 import mmap
 import os
 import re
@@ -102,14 +103,23 @@ def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
     if size > limit:
         cause = f"it is too large: {size:,} bytes, and the limit is {limit:,}"
         raise refusal(file, cause, "use a smaller file")
+    _refuse_stand_in(file)
     return file
+
+
+def _refuse_stand_in(file: Path) -> None:
+    with reading(file), file.open("rb") as stream:
+        text = stream.read(1024).removeprefix(codecs.BOM_UTF8).lstrip()
+    for start, what, advice in _STAND_INS:
+        if re.match(start, text, re.IGNORECASE):
+            raise refusal(file, f"it is {what}", advice)
 
 
 def kind_of(path: FilePath) -> str:
     """A key of `KINDS`, judged by content."""
     file = existing(path)
     with reading(file), file.open("rb") as stream:
-        head = stream.read(1024)
+        head = stream.read(64)
         for kind, magic in _MAGIC.items():
             if re.match(magic, head, re.DOTALL):
                 return kind
@@ -122,9 +132,6 @@ def kind_of(path: FilePath) -> str:
         is_log = file.stat().st_size <= MAX_JSON_BYTES and console.dumps(file)
     if is_log:
         return "etdump"
-    for start, what, advice in _STAND_INS:
-        if re.match(start, text, re.IGNORECASE):
-            raise refusal(file, f"it is {what}", advice)
     return "saved" if text.startswith(b"{") else "unknown"
 
 

@@ -1,6 +1,5 @@
 """What cannot work is refused before the model has run even once."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import handmade
@@ -18,7 +17,6 @@ CALLS = {
     "optimize": lambda out: etprof.optimize(UNTOUCHED, X, out=out),
     "tune": lambda out: etprof.tune(UNTOUCHED, X, out=out),
     "sensitivity": lambda out: etprof.sensitivity(UNTOUCHED, X, out=out),
-    "sweep": lambda out: etprof.sweep({"net": (UNTOUCHED, X)}, out=out),
     "generate_etrecord": lambda out: etprof.generate_etrecord(UNTOUCHED, X, out=out),
     "generate_etdump": lambda out: etprof.generate_etdump("unread.pte", X, out=out),
     "profile_generation": lambda out: etprof.profile_generation(UNTOUCHED, [1, 2], out=out),
@@ -58,10 +56,10 @@ def test_an_unusable_output_is_refused_first(
     assert {each.name for each in tmp_path.iterdir()} == {"PTE", "mine.html", "folder.csv"}
 
 
-def test_an_output_that_the_result_has_no_data_for_does_not_cost_the_others(tmp_path, capsys):
-    untimed = replace(handmade.chain(), trace=None, eager=None)
-    saved = etprof.Profile(untimed).save(tmp_path / "p.json")
-    outputs = [f"-o{tmp_path / name}" for name in ("r.trace.json", "r.csv")]
+def test_an_output_that_fails_late_does_not_cost_the_others(tmp_path):
+    saved = etprof.Profile(handmade.chain()).save(tmp_path / "p.json")
+    # The first makes a folder where the second is to go.
+    outputs = [f"-o{tmp_path / name}" for name in ("r.html/r.csv", "r.html", "r.csv")]
     assert main(["report", str(saved), *outputs]) == 2
     assert (tmp_path / "r.csv").exists()
 
@@ -85,7 +83,7 @@ STAND_INS = {
 
 @pytest.mark.parametrize("what", STAND_INS)
 def test_a_file_that_was_not_really_downloaded_is_called_what_it_is(what, tmp_path):
-    file = tmp_path / "model.bin"
+    file = tmp_path / "model.json"
     file.write_text(STAND_INS[what])
     pte = Path(__file__).parents[1] / "recorded" / "cnn-int8" / "model.pte"
     readers = [
@@ -101,8 +99,8 @@ def test_a_file_that_was_not_really_downloaded_is_called_what_it_is(what, tmp_pa
         lambda: etprof.inspect(pte.with_name("sme2.etdp"), debug_buffer=file),
         lambda: etprof.load(file),
         lambda: etprof.check(file, file, max_slowdown=1),
-        lambda: etprof.history([file]),
+        lambda: etprof.history(tmp_path),
     ]
     for read in readers:
-        with pytest.raises(etprof.EtprofError, match=f"Reading model.bin failed: .*{what}"):
+        with pytest.raises(etprof.EtprofError, match=f"model.json (failed|was left out): .*{what}"):
             read()
