@@ -1,8 +1,10 @@
-// A native runner on the wheel's C++ API, with the flags, files and log lines of ExecuTorch's
-// executor_runner. With -DNO_TRACER it lacks --etdump_path, as a build without the tracer does.
+// A native runner on the wheel's C++ API, with the flags, files, log lines and fixed memory pools of
+// ExecuTorch's executor_runner (examples/portable/executor_runner/executor_runner.cpp).
 #include <executorch/devtools/etdump/etdump_flatcc.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/platform/platform.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -12,7 +14,16 @@
 
 using namespace executorch::extension;
 using executorch::runtime::EValue;
+using executorch::runtime::MemoryAllocator;
 using executorch::runtime::Tag;
+
+// The build's options. conftest.py links them in, so that this file is compiled only once.
+extern bool has_tracer;  // without it there is no --etdump_path
+// "stderr"; "logcat", as with the android preset; or "nowhere", as in a plain Release build.
+extern const char* logs_to;
+
+static uint8_t method_allocator_pool[4 * 1024 * 1024];
+static uint8_t temp_allocator_pool[1024 * 1024];
 
 // The wheel has this class in a library, and no header for it.
 namespace executorch::extension::threadpool {
@@ -23,8 +34,24 @@ ThreadPool* get_threadpool();
 }  // namespace executorch::extension::threadpool
 
 [[noreturn]] static void fail(const std::string& message) {
-  std::fprintf(stderr, "%s\n", message.c_str());
+  ET_LOG(Fatal, "%s", message.c_str());
   std::abort();
+}
+
+// The stand-in for logcat reads the file in $DEVICE_LOG.
+static void log_to_logcat(et_timestamp_t, et_pal_log_level_t level, const char*, const char*,
+                          size_t, const char* message, size_t) {
+  std::ofstream(std::getenv("DEVICE_LOG"), std::ios::app)
+      << getpid() << " " << char(level) << "/ExecuTorch: " << message << "\n";
+}
+
+static void choose_log() {
+  using executorch::runtime::PalImpl;
+  if (logs_to == std::string("logcat")) {
+    register_pal(PalImpl::create(log_to_logcat, __FILE__));
+  } else if (logs_to == std::string("nowhere")) {
+    register_pal(PalImpl::create([](auto...) {}, __FILE__));
+  }
 }
 
 static std::string read_file(const std::string& path) {
@@ -38,14 +65,13 @@ static void write_file(const std::string& path, const void* data, size_t size) {
 }
 
 int main(int count, char** words) {
+  choose_log();
   std::map<std::string, std::string> flags = {
       {"model_path", "model.pte"}, {"data_path", ""},     {"method_name", "forward"},
       {"inputs", ""},              {"output_file", ""},   {"print_output", "summary"},
       {"num_executions", "1"},     {"cpu_threads", "-1"},
-#ifndef NO_TRACER
-      {"etdump_path", "model.etdump"},
-#endif
   };
+  if (has_tracer) flags["etdump_path"] = "model.etdump";
   for (int index = 1; index < count; index += 2) {
     const std::string name = words[index] + 2;
     if (name == "help") {
@@ -63,13 +89,17 @@ int main(int count, char** words) {
   }
 
   std::unique_ptr<executorch::etdump::ETDumpGen> owned;
-  if (flags.count("etdump_path")) owned = std::make_unique<executorch::etdump::ETDumpGen>();
+  if (has_tracer) owned = std::make_unique<executorch::etdump::ETDumpGen>();
   auto* tracer = owned.get();
   std::vector<std::string> weights;
   if (!flags["data_path"].empty()) weights.push_back(flags["data_path"]);
-  Module module(flags["model_path"], weights, Module::LoadMode::File, std::move(owned));
+  Module module(flags["model_path"], weights, Module::LoadMode::File, std::move(owned),
+                std::make_unique<MemoryAllocator>(sizeof method_allocator_pool, method_allocator_pool),
+                std::make_unique<MemoryAllocator>(sizeof temp_allocator_pool, temp_allocator_pool));
   const std::string name = flags["method_name"];
-  if (module.load_method(name) != executorch::runtime::Error::Ok) fail("Loading of method failed");
+  const auto loaded = module.load_method(name);
+  ET_CHECK_MSG(loaded == executorch::runtime::Error::Ok,
+               "Loading of method %s failed with status 0x%x", name.c_str(), unsigned(loaded));
 
   std::vector<std::string> contents;
   std::stringstream paths(flags["inputs"]);
@@ -105,8 +135,9 @@ int main(int count, char** words) {
     const auto start = std::chrono::steady_clock::now();
     const auto outputs = module.execute(name, inputs);
     const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
-    if (!outputs.ok()) fail("Execution of method failed");
-    std::fprintf(stderr, "Iteration %d of %d: %f ms\n", run, runs, took.count());
+    ET_CHECK_MSG(outputs.ok(), "Execution of method %s failed with status 0x%x", name.c_str(),
+                 unsigned(outputs.error()));
+    ET_LOG(Info, "Iteration %d of %d: %f ms", run, runs, took.count());
 
     for (size_t index = 0; run == runs && index < outputs->size(); ++index) {
       if (flags["output_file"].empty() || !outputs->at(index).isTensor()) continue;

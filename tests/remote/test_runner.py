@@ -52,7 +52,7 @@ def test_a_runner_that_is_already_on_the_device_is_used_there(board, runner):
 
 
 def test_a_runner_without_a_tracer_loses_only_the_times_by_layer(build_runner):
-    device = etprof.Device("adb", runner=build_runner("untraced", "-DNO_TRACER"))
+    device = etprof.Device("adb", runner=build_runner("untraced", has_tracer=False))
     profile = etprof.profile(*convnet(), runs=5, device=device)
     assert profile.summary["et_ms"] > 0 and profile.summary["runs"] == 5
     assert profile.layers["et_ms"].isna().all() and profile.summary["sqnr_db"] > 100

@@ -6,6 +6,7 @@ built in it traces every run, and without one it can only log their times.
 
 import io
 import os
+import posixpath
 import re
 import shlex
 import tarfile
@@ -18,8 +19,9 @@ from typing import Any
 
 from etprof.capture.devices import signature
 from etprof.capture.devices.process import RUN_TIMEOUT_S, with_last_words
-from etprof.capture.devices.remote import raw_tensors
+from etprof.capture.devices.remote import peak_memory, raw_tensors, runner_log
 from etprof.capture.devices.remote.connection import ShellConnection
+from etprof.capture.devices.remote.runner_log import BUILD_ADVICE
 from etprof.capture.devices.remote.shell import Outcome, Shell, quote_program
 from etprof.capture.devices.runtime import check_weights, split_dump
 from etprof.capture.devices.session import Recording, Runnable, Scenario, Session, Step
@@ -27,21 +29,31 @@ from etprof.errors import EtprofError
 from etprof.formats.files import expanded
 from etprof.records.measurement import Trace
 
-BUILD_ADVICE = (
-    "build it with cmake -DEXECUTORCH_BUILD_EXECUTOR_RUNNER=ON -DEXECUTORCH_ENABLE_EVENT_TRACER=ON "
-    "-DEXECUTORCH_BUILD_DEVTOOLS=ON -DEXECUTORCH_BUILD_EXTENSION_EVALUE_UTIL=ON "
-    "-DEXECUTORCH_BUILD_XNNPACK=ON -DEXECUTORCH_BUILD_KERNELS_QUANTIZED=ON"
-)
 _TRACER_FLAG = "etdump_path"
 # A build without the tracer lacks the first, and an older one the second. gflags then says so.
 _UNKNOWN_FLAG = re.compile(rf"(?i)unknown.*\b({_TRACER_FLAG}|print_output)\b")
-_LOGGED_RUN = re.compile(r"Iteration \d+ of \d+: ([\d.]+) ms")
-# What `time -v` prints: GNU's and busybox's, then Android's.
-_PEAK_KIB = re.compile(r"(?:Maximum resident set size \(kbytes\)|Max RSS \(KiB\)): *(\d+)")
 _ELF_MACHINES = {0x3E: "x86_64", 0x28: "arm", 0xB7: "aarch64"}
 _PLAUSIBLE_TIME = 10**9  # tar warns of a file from 1970, and of one from the device's future
 _LONGEST_WAIT_S = 7 * 24 * 3600  # `poll` overflows at 24 days
 _CANNOT_START = ("exit code 126", "exit code 127")
+
+# QNN loads its DSP's libraries from ADSP_LIBRARY_PATH, whose separator is a semicolon.
+# The tar of Android 9 and 10 tries to change each file's owner, and fails, unless it is given `o`.
+# A runner that was built with ExecuTorch's android preset logs only to logcat.
+_LAUNCH_SCRIPT = """\
+libraries={libraries}
+export LD_LIBRARY_PATH="$libraries${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+export ADSP_LIBRARY_PATH="$libraries${{ADSP_LIBRARY_PATH:+;$ADSP_LIBRARY_PATH}}"
+cd "$folder" && rm -rf in out && mkdir in out && tar -xof - || exit
+{command} < /dev/null >&2 &
+pid=$!
+wait $pid
+status=$?
+if command -v logcat > /dev/null; then
+    logcat -d -v tag --pid=$pid -s ExecuTorch 2> /dev/null | grep ExecuTorch >&2
+fi
+[ $status = 0 ] || exit $status
+tar -cf - out"""
 
 
 class RunnerConnection(ShellConnection):
@@ -72,22 +84,21 @@ class RunnerConnection(ShellConnection):
         return found if found.startswith("/") else f"{self.shell.ask('pwd').strip()}/{found}"
 
     def _push(self, runner: Path) -> str:
-        """The shared libraries beside it go along, if it or one of them names them."""
-        contents = [runner.read_bytes()]
-        beside = set(runner.parent.glob("lib*.so*"))
-        for content in contents:
-            for library in sorted(each for each in beside if each.name.encode() in content):
-                beside.remove(library)
-                contents.append(library.read_bytes())
-                self.shell.upload(library, library.name)
+        content = runner.read_bytes()
+        for library in _libraries_of(content, runner.parent):
+            self.shell.upload(library, library.name)
         path = self.shell.upload(runner, "runner")
         self.shell.ask(f"chmod +x {shlex.quote(path)}")
 
-        header = contents[0][:20]
+        header = content[:20]
         architecture = _ELF_MACHINES.get(header[-2]) if header.startswith(b"\x7fELF") else None
         if architecture and self.is_foreign(architecture):
             self.machine = replace(self.machine, processor=architecture, emulated=True)
         return path
+
+    @cached_property
+    def memory_unit(self) -> float | None:
+        return peak_memory.find_unit(self.shell)
 
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
@@ -101,11 +112,9 @@ class RunnerConnection(ShellConnection):
         for name, value in flags.items():
             if name not in self.unknown_flags:
                 words += [f"--{name}"] if value is None else [f"--{name}", str(value)]
-        script = (
-            'export LD_LIBRARY_PATH="$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n'
-            'cd "$folder" && rm -rf in out && mkdir in out && tar -xf - || exit\n'
-            f"{prefix} {shlex.join(words)} < /dev/null >&2 || exit\n"
-            "tar -cf - out"
+        script = _LAUNCH_SCRIPT.format(
+            libraries=shlex.quote(posixpath.dirname(self._runner)),
+            command=f"{prefix} {shlex.join(words)}",
         )
         outcome = self.shell.run(script, _pack(inputs), min(RUN_TIMEOUT_S * runs, _LONGEST_WAIT_S))
         lacking = set(_UNKNOWN_FLAG.findall(outcome.log)) - self.unknown_flags
@@ -113,6 +122,21 @@ class RunnerConnection(ShellConnection):
             self.unknown_flags |= lacking
             return self.launch(flags, inputs, runs, prefix)
         return outcome
+
+
+def _libraries_of(runner: bytes, folder: Path) -> list[Path]:
+    """The shared libraries in `folder` that the runner needs, directly or through one another."""
+    libraries: list[Path] = []
+    unread = [runner]
+    while unread:
+        content = unread.pop()
+        for library in sorted(folder.glob("lib*.so*")):
+            # QNN's backend puts its libraries' names together at run time, so no file names them.
+            is_for_qnn = library.name.startswith("libQnn") and b"QnnBackend" in content
+            if library not in libraries and (is_for_qnn or library.name.encode() in content):
+                libraries.append(library)
+                unread.append(library.read_bytes())
+    return libraries
 
 
 def _pack(files: Mapping[str, bytes]) -> io.BytesIO:
@@ -143,6 +167,7 @@ class RunnerSession(Session):
         self._connection = connection
         self._methods = {method.name: method for method in runnable.program.methods}
         self._recordings: dict[int, list[Recording]] = {}  # by step
+        self._logs_times = False
         self._flags: dict[str, object] = {
             "model_path": connection.shell.upload(runnable.pte),
             "cpu_threads": threads,
@@ -158,7 +183,7 @@ class RunnerSession(Session):
 
     @property
     def times_untraced(self) -> bool:  # type: ignore[override]
-        return not self.traces
+        return not self.traces and self._logs_times
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
         results = []
@@ -171,14 +196,15 @@ class RunnerSession(Session):
         return results
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
-        """On Android the log goes to logcat, so without a tracer there are no times."""
+        """A runner that has no tracer and logs nothing gives no times."""
         times = []
         for step in self._independent(scenario):
             files, log = self._run(step, runs + 1)
             if self.traces:
                 times.append(list(self._read_dump(files, runs).trace.totals))
             else:
-                times.append([float(ms) for ms in _LOGGED_RUN.findall(log)[1:]])
+                times.append(runner_log.run_times(log, runs))
+                self._logs_times = bool(times[-1])
         return times
 
     def trace(self, scenario: Scenario, runs: int) -> None:
@@ -199,12 +225,15 @@ class RunnerSession(Session):
 
     def peak_rss_bytes(self, scenario: Scenario) -> int | None:
         """The runner's peak, less that of a runner that only prints its help."""
-        timed = "env time -v"
-        idle = _PEAK_KIB.search(self._connection.launch({"help": None}, {}, 1, timed).log)
-        if not idle:
+        unit, timed = self._connection.memory_unit, peak_memory.TIME_COMMAND
+        if unit is None:
             return None
-        peaks = [_PEAK_KIB.search(self._run(step, 2, prefix=timed)[1]) for step in scenario]
-        return 1024 * max(max(int(peak[1]) for peak in peaks if peak) - int(idle[1]), 0)
+        idle = peak_memory.read_peak(self._connection.launch({"help": None}, {}, 1, timed).log)
+        logs = [self._run(step, 2, prefix=timed)[1] for step in scenario]
+        peaks = [peak for log in logs if (peak := peak_memory.read_peak(log))]
+        if idle is None or not peaks:
+            return None
+        return round(unit * max(max(peaks) - idle, 0))
 
     def _independent(self, scenario: Scenario) -> Scenario:
         keeps_state = any(signature.keeps_state(self._methods[name]) for name, _ in scenario)
@@ -229,17 +258,10 @@ class RunnerSession(Session):
         if len(self._methods) > 1:
             flags["method_name"] = method.name
         outcome = self._connection.launch(flags, inputs, runs, prefix)
-        if not outcome.failure:
-            return _unpack(outcome.output), outcome.log
-
-        delegates = sorted({each.name for each in method.instructions if each.delegated})
-        needs = " and ".join([*delegates, "the program's operators"])
-        advice = (
-            f"check that the runner has {needs}, and that the device has free space. "
-            "On Android, `adb logcat -d -s ExecuTorch` has the reason"
-        )
-        cause = with_last_words(f"the runner failed ({outcome.failure})", outcome.log)
-        raise EtprofError(f"Running the program on {self.machine.address}", cause, advice)
+        if outcome.failure:
+            address = self.machine.address
+            raise runner_log.explain_failure(outcome.failure, outcome.log, method, address)
+        return _unpack(outcome.output), outcome.log
 
     def _read_dump(self, files: Mapping[str, bytes], runs: int) -> Recording:
         """The runner has no warm-up, so its first run is dropped."""
