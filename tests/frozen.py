@@ -13,7 +13,17 @@ import etprof
 from etprof.cli import COMMANDS, main
 
 FOLDER = Path(__file__).parent / "released"
-KINDS = ["fp32", "int8", "tune", "comparison", "ethos-u", "dump"]
+KINDS = [
+    "fp32",
+    "int8",
+    "tune",
+    "comparison",
+    "ethos-u",
+    "dump",
+    "optimize",
+    "generation",
+    "device",
+]
 _TABLES = [
     "layers",
     "kernels",
@@ -25,21 +35,33 @@ _TABLES = [
     "trials",
 ]
 _ROLL_UPS = ["by_module", "by_op", "by_category"]
+_GENERATION_TABLES = ["text", "tokens", "steps", "kinds"]
 
 
 def tables_of(result):
     """Each table as a dict of columns. The sentences of findings are left out, and may improve."""
     if isinstance(result, etprof.Comparison):
         tables = {"table": _columns(result.table.reset_index()), "layers": _columns(result.layers)}
-        for variant in result.succeeded:
-            for name, table in tables_of(result[variant]).items():
-                tables[f"{variant}/{name}"] = table
-        return tables
-    frames = {name: getattr(result, name) for name in _TABLES}
-    frames |= {name: getattr(result, name)() for name in _ROLL_UPS}
+        return tables | _tables_of_parts({name: result[name] for name in result.succeeded})
+    if isinstance(result, etprof.Generation):
+        frames = {name: getattr(result, name) for name in _GENERATION_TABLES}
+        phases = {"prefill": result.prefill, "decode": result.decode}
+    else:
+        frames = {name: getattr(result, name) for name in _TABLES}
+        frames |= {name: getattr(result, name)() for name in _ROLL_UPS}
+        phases = {}
     frames["summary"] = pd.DataFrame([result.summary])
     frames["findings"] = result.findings.drop(columns=["message", "fix"])
-    return {name: _columns(frame) for name, frame in frames.items()}
+    return {name: _columns(frame) for name, frame in frames.items()} | _tables_of_parts(phases)
+
+
+def _tables_of_parts(profiles):
+    """With names such as "decode/layers"."""
+    return {
+        f"{part}/{name}": table
+        for part, profile in profiles.items()
+        for name, table in tables_of(profile).items()
+    }
 
 
 def _columns(frame):
@@ -50,12 +72,15 @@ def interface():
     """The parameters of every public function and method, and the flags of every command."""
     profile = etprof.load(FOLDER / "version-1" / "int8.json")
     comparison = etprof.load(FOLDER / "version-1" / "comparison.json")
+    generation = etprof.load(FOLDER / "version-1" / "generation.json")
     objects = {
         "etprof": etprof,
         "Profile": profile,
         "Profile.plot": profile.plot,
         "Comparison": comparison,
         "Comparison.plot": comparison.plot,
+        "Generation": generation,
+        "Generation.plot": generation.plot,
         "Recipe": etprof.Recipe(),
         "Artifacts": etprof.Artifacts(),
         "EtprofError": etprof.EtprofError("", ""),

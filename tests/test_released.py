@@ -51,10 +51,12 @@ def test_each_kind_of_result_has_the_tables_that_it_had(kind):
         pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=1e-12, obj=name)
 
 
-def test_every_public_name_parameter_and_flag_is_still_there():
+def test_every_documented_name_parameter_and_flag_is_still_there():
+    """interface.json holds what the release's README, user docs and notebooks show, and no more."""
     now = frozen.interface()
     for name, then in json.loads((frozen.FOLDER / "interface.json").read_text()).items():
         assert name in now
         positional = [each for each in then if each[0] not in "*-"]
         assert now[name][: len(positional)] == positional, name
-        assert {each for each in then if not each.startswith("**")} <= set(now[name]), name
+        by_name = {each.removeprefix("*") for each in then if not each.startswith("**")}
+        assert by_name <= {each.removeprefix("*") for each in now[name]}, name
