@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from etprof.analysis.comparison import variants
 from etprof.capture import job_settings, timing
-from etprof.capture.job_settings import MAKER, Settings
+from etprof.capture.fingerprint import fingerprint
+from etprof.capture.job_settings import DATA, MAKER, NO_OWN_SETTINGS, Settings
 from etprof.errors import EtprofError, stage
 from etprof.records.device import Device
 from etprof.records.recipe import Recipe
@@ -56,12 +57,23 @@ class Job:
         if self.earlier is None:
             return False
         if not _is_maker(self.source):
-            arguments = self._arguments(self.source)
-        elif self.earlier.get(MAKER) == job_settings.code_of(self.source):
-            arguments = dict(self.options)
-        else:
+            return self._holds_for(self._arguments(self.source))
+        if NO_OWN_SETTINGS in self.earlier and self._has_same_maker():
+            return self._holds_for(self.options, ignored=DATA.difference(self.options))
+        return False
+
+    def _has_same_maker(self) -> bool:
+        """Then its data count as the same, though it may draw other random weights each time."""
+        if self.earlier is None or MAKER not in self.earlier:
             return False
-        return job_settings.agree(self.earlier, job_settings.settings_of(arguments, self.recipe))
+        return self.earlier[MAKER] == fingerprint(self.source)
+
+    def _holds_for(
+        self, arguments: Mapping[str, Any], ignored: frozenset[str] = frozenset()
+    ) -> bool:
+        assert self.earlier is not None
+        settings = job_settings.settings_of(arguments, self.recipe)
+        return job_settings.agree(self.earlier, settings, ignored)
 
     def _arguments(self, source: Any) -> dict[str, Any]:
         arguments = {**self.options, **_read_model(source)}
@@ -77,15 +89,18 @@ class Job:
         with stage("Taking this host's turn", f"make {_LOCK} a file that every user can write"):
             turn = FileLock(_LOCK, mode=0o666).acquire()
         with turn:
+            has_same_maker = _is_maker(self.source) and self._has_same_maker()
             with stage("Making the model", _MODEL_ADVICE):
                 source = self.source() if _is_maker(self.source) else self.source
                 arguments = self._arguments(source)
             settings = job_settings.settings_of(arguments, self.recipe)
-            if self.earlier and job_settings.agree(self.earlier, settings):
+            ignored = DATA.intersection(_read_model(source)) if has_same_maker else frozenset()
+            if self.earlier and job_settings.agree(self.earlier, settings, ignored):
                 return None, settings
-            # A function that gives a tuple has no settings, so later sweeps need not call it.
-            if not isinstance(source, Mapping) and (code := job_settings.code_of(self.source)):
-                settings[MAKER] = code
+            if _is_maker(self.source):
+                settings[MAKER] = fingerprint(self.source)
+                if not isinstance(source, Mapping):  # so later sweeps need not call the function
+                    settings[NO_OWN_SETTINGS] = ""
             return profile(**arguments, recipe=self.recipe), settings
 
 

@@ -38,7 +38,7 @@ def sweep(
             a function that returns either and is called where the work runs.
         recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
         out: The folder that each result is saved in. One that is there already is made again only
-            if its recipe or a setting has changed, such as `backend` or `threads`.
+            if its model, data, recipe or a setting has changed.
         executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, work runs here.
         options: Keywords for every `etprof.profile` call.
 
