@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from etprof.analysis.check.changes import FAILED, Changes
+from etprof.analysis.check.changes import FAILED, UNDECIDED, Changes
 from etprof.analysis.check.slowdown import run_level
 from etprof.analysis.layers import NAN, Cells, scales
 from etprof.analysis.series import series_names
@@ -69,19 +69,21 @@ def _moves(new: Tables, old: Tables) -> Cells:
     """Which figures moved, and in which layers. The first of a series is its own `old`."""
     other_machine = old.clock != new.clock
     figures = [] if old is new else list(STEPS)
-    moved: dict[str, list[str]] = {"worse": [], "better": [], "layers": []}
-    directions = {"worse": Changes(new, old), "better": Changes(old, new)}
+    moved: dict[str, list[str]] = {"worse": [], "better": [], "cannot_tell": [], "layers": []}
+    forward, backward = Changes(new, old), Changes(old, new)
     for figure in figures:
         if figure == "et_ms" and (other_machine or new.unit != "ms"):
             continue
-        for direction, changes in directions.items():
-            try:
-                change = changes.of(figure, STEPS[figure])
-            except EtprofError:  # one of the two lacks this figure
-                break
-            if change.outcome(STEPS[figure]) == FAILED:
-                moved[direction].append(figure)
-                moved["layers"] += [layer for layer, part in change.layers.items() if part > 0][:1]
-                break
+        try:
+            worse, better = (each.of(figure, STEPS[figure]) for each in (forward, backward))
+        except EtprofError:  # one of the two lacks this figure
+            continue
+        outcomes = [change.outcome(STEPS[figure]) for change in (worse, better)]
+        if FAILED in outcomes:
+            direction, change = ("worse", worse) if outcomes[0] == FAILED else ("better", better)
+            moved[direction].append(figure)
+            moved["layers"] += [layer for layer, part in change.layers.items() if part > 0][:1]
+        elif UNDECIDED in outcomes:
+            moved["cannot_tell"].append(figure)
     cells: Cells = {column: tuple(dict.fromkeys(names)) for column, names in moved.items()}
     return cells | {"other_machine": other_machine}

@@ -19,7 +19,8 @@ _NOT_BUILT_IN = ("sram_budget", "clock_hz")  # options that leave the program as
 _SOURCES = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}
 # One model may gain or lose this share of its calls at a time, or a few: a conv, its norm and ReLU.
 _EDITED_SHARE, _FEW_CALLS = 0.35, 3
-_GROWTH = 2  # a layer whose weights grew or shrank by more is another layer
+_GROWTH = 3  # models whose layers mostly differ in size by more are two models
+_FEW_RESIZED = 2  # a layer that is widened takes the one that reads it along
 
 
 @dataclass
@@ -88,4 +89,12 @@ def _distance(old: Tables, new: Tables) -> float:
     unchanged = sum(small == large for small, large in sizes)
     if kept >= lighter / 2 or unchanged >= max(len(sizes) / 2, 1):
         return distance
+    # Or just one layer grew, by however much, in a model that takes the same inputs.
+    if len(sizes) - unchanged <= _FEW_RESIZED and _inputs(old) == _inputs(new):
+        return distance
     return math.inf
+
+
+def _inputs(profile: Tables) -> list[str]:
+    method = profile.measurement.method
+    return [str(each) for each in method.inputs] if method else []

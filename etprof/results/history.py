@@ -18,7 +18,8 @@ class History:
     """Saved profiles over time.
 
     `table` has a row for each, oldest first, and says which figures got `worse` or `better` than
-    in the row before it in its `series`. `notes` names the files that were left out.
+    in the row before it in its `series`. `cannot_tell` lists those that were too noisy to judge.
+    `notes` names the files that were left out.
     """
 
     def __init__(self, table: pd.DataFrame, notes: list[str]) -> None:

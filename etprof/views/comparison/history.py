@@ -34,11 +34,12 @@ _PANELS = {
     "sram_peak_bytes": "SRAM (KiB)",
 }
 _NAMED_MOVES = 4  # the latest
-_RINGS = {"worse": "local", "better": "drift"}
+_RINGS = {"worse": "local", "better": "drift", "cannot_tell": "overhead"}
 _CAPTION = (
     "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless "
     "the series says otherwise. A ring marks a move beyond the noise: red for the worse, green for "
-    "the better. A dotted step is a change of machine: its time is not judged."
+    "the better. A grey ring means that the times were too noisy to tell. A dotted step is a "
+    "change of machine: its time is not judged."
 )
 
 
@@ -62,6 +63,8 @@ def _moved(row: pd.Series) -> str:
             remarks.append(f"{way}: {', '.join(NAMES[figure] for figure in row[way])}")
     if row["layers"]:
         remarks.append(f"most at {', '.join(row['layers'])}")
+    if row["cannot_tell"]:
+        remarks.append(f"cannot tell: {', '.join(NAMES[figure] for figure in row['cannot_tell'])}")
     if row["other_machine"]:
         remarks.append("another machine")
     return "; ".join(remarks)
