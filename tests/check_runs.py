@@ -5,18 +5,21 @@ from dataclasses import replace
 import handmade
 
 import etprof
+from etprof.records.measurement import FixedWorkload
 
 MODULES = ("a", "b", "c", "d")  # 1, 2, 3 and 4 ms
 
 
-def run(et=1.0, torch=1.0, layers=None, grown=False, spikes=False, **environment):
-    """`et` and `torch` multiply one side's times, and `layers` single modules' on the runtime.
+def run(et=1.0, machine=1.0, layers=None, grown=False, spikes=False, torch=None, **environment):
+    """`et` multiplies the runtime's times, and `layers` single modules'. `machine` multiplies the
+    fixed workload's, and PyTorch's unless `torch` is given.
 
     Layers that have `grown` also have more MACs, and are as much slower in PyTorch. With `spikes`,
     two runs in three are interrupted.
     """
     m = handmade.chain(MODULES)
     factors = {handmade.layer_id(name): each for name, each in (layers or {}).items()}
+    torch = torch or machine
     work = factors if grown else {}
 
     def samples(ms):
@@ -42,6 +45,7 @@ def run(et=1.0, torch=1.0, layers=None, grown=False, spikes=False, **environment
             trace=replace(m.trace, events=tuple(events), totals=total(events)),
             eager=tuple(eager),
             timings={"et": total(events), "torch": total(eager)},
+            fixed_workload=FixedWorkload("fixed", samples(0.1 * machine)),
             environment=m.environment | environment,
         )
     )

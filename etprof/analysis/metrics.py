@@ -128,14 +128,19 @@ class OutputMetrics:
         self._right: Counter[str] = Counter()
         self._asked: Counter[str] = Counter()
         self._worst_db, self._worst_sample = math.inf, 0
+        self._shared_nan = 0
 
     def add(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None = None
     ) -> None:
         alone = Noise()
         alone.add(reference, actual)
-        if alone.sqnr_db < self._worst_db:
-            self._worst_db, self._worst_sample = alone.sqnr_db, self._samples
+        # Two sides that agree on NaN do not match: there is no result to compare.
+        shared_nan = int((np.isnan(_flat(reference)) & np.isnan(_flat(actual))).sum())
+        self._shared_nan += shared_nan
+        sample_db = -math.inf if shared_nan else alone.sqnr_db
+        if sample_db < self._worst_db:
+            self._worst_db, self._worst_sample = sample_db, self._samples
         self._samples += 1
         self._noise.add(reference, actual)
         expected, got, _ = _finite(*masks.drop(_flat(reference), _flat(actual)))
@@ -183,7 +188,8 @@ class OutputMetrics:
     def _classify(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None
     ) -> None:
-        hits = {"top1_agreement": reference.argmax(1) == actual.argmax(1)}
+        has_top_class = ~np.isnan(actual).any(1)  # argmax would pick the first NaN
+        hits = {"top1_agreement": has_top_class & (reference.argmax(1) == actual.argmax(1))}
         if label is not None and label.dtype.kind in "iu" and label.size == len(reference):
             for prefix, scores in (("", actual), ("float_", reference)):
                 best = np.argsort(-scores, axis=1, kind="stable")[:, :_TOP]
@@ -210,16 +216,17 @@ class OutputMetrics:
             "atol": max(rtol * self._scale, TOLERANCE_MARGIN * largest["unscaled"]),
             "rtol": rtol,
         }
-        if noise.non_finite or not noise.count:
+        if noise.non_finite or self._shared_nan or not noise.count:
             # A mean over the finite values alone would look healthy.
             errors = dict.fromkeys(errors, math.nan)
         elif largest["abs"] == math.inf:  # a mask that became infinite
             errors |= {"atol": math.nan, "rtol": math.nan}
         return {
-            "sqnr_db": noise.sqnr_db,
-            "max_abs_error": max(largest["abs"], 0.0),
+            "sqnr_db": -math.inf if self._shared_nan else noise.sqnr_db,
+            "max_abs_error": math.nan if self._shared_nan else max(largest["abs"], 0.0),
             **errors,
             "non_finite": noise.non_finite,
+            "shared_nan": self._shared_nan,
             "reference_rms": math.sqrt(noise.signal / count),
             "samples": self._samples,
             "worst_sample": self._worst_sample,

@@ -77,6 +77,18 @@ def _lowest(found: Iterable[Reading]) -> Reading:
     return min(found, key=lambda reading: reading.sqnr_db, default=Reading())
 
 
+def non_finite(outputs: Iterable[Output]) -> dict[str, int]:
+    """By output, how many values are NaN on either side, or infinite on one side only.
+
+    An output with none is left out. An infinity that both sides share is a legitimate mask.
+    """
+    counts = {
+        output.name: int(output.metrics.get("non_finite", 0) + output.metrics.get("shared_nan", 0))
+        for output in outputs
+    }
+    return {name: count for name, count in counts.items() if count}
+
+
 def is_quantized(measurement: Measurement) -> bool:
     """Whether any weight or activation of the program is."""
     weights = any(call.precision == "quantized" for call in measurement.calls)

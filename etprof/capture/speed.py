@@ -10,6 +10,7 @@ from etprof.capture import eager, timing
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.hardware import Conditions
 from etprof.capture.devices.session import Recording, Scenario, Session
+from etprof.capture.fixed_workload import FixedWorkloadTimer
 from etprof.capture.timing import Timer
 from etprof.capture.workload import Workload, arrays_of
 from etprof.errors import EtprofError
@@ -23,7 +24,8 @@ class Series(NamedTuple):
 
     variant: str
     # Its key in `Measurement.timings`, such as "et" or "torch". The timers "traced" and "profiled"
-    # run those two under their profilers, and give no times of their own.
+    # run those two under their profilers, and "fixed" runs the fixed workload. Those three keep
+    # their own records.
     side: str
 
 
@@ -93,6 +95,8 @@ def add_times(
             return results
 
         runs = runs or timing.default_runs(max(first_ms))
+        fixed = {name: FixedWorkloadTimer(session, runs) for name, session in sessions.items()}
+        timers |= {Series(name, "fixed"): timer for name, timer in fixed.items()}
         before = plan.connection.read_conditions()
         times, failures = timing.take_turns(timers, runs, plan.threads, at_once)
         conditions = describe_conditions(before, plan.connection.read_conditions())
@@ -108,6 +112,7 @@ def add_times(
                 if profiler:
                     built = built.with_fields(eager=profiler.operators(built.measurement.calls))
                 if name in sessions:
+                    built = built.with_fields(fixed_workload=fixed[name].result)
                     afterwards(name, sessions[name])
                 results[name] = built
             except EtprofError as error:

@@ -62,6 +62,17 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class FixedWorkload:
+    """Work that no edit of the model can change, timed between the program's runs.
+
+    Its time tells how fast the machine was then. Only two of the same name can be compared.
+    """
+
+    name: str
+    durations: Samples  # in milliseconds
+
+
+@dataclass(frozen=True)
 class EagerOp:
     """An outermost operator that the PyTorch profiler saw, in milliseconds."""
 
@@ -93,6 +104,7 @@ class Output:
     parts: dict[str, float] = field(default_factory=dict)
     by_sample: Samples = ()  # the SQNR of each sample alone
     in_order: bool = False  # the samples were successive calls of a model with state
+    class_scores: bool = False  # it is known to hold class scores, and not only presumed to
 
 
 @dataclass(frozen=True)
@@ -188,6 +200,7 @@ class Measurement:
     error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
     # How the program is called differently from the model, such as in float16. One sentence each.
     interface_changes: tuple[str, ...] = ()
+    fixed_workload: FixedWorkload | None = None
 
     @property
     def method(self) -> Method | None:

@@ -231,12 +231,12 @@ def _grade(sqnr: float) -> str:
 
 
 def _top1(tables: Tables) -> str:
-    """etprof cannot tell class scores from an embedding, so the sentence says what it assumes."""
-    outputs = tables.outputs
-    if "top1_agreement" not in outputs or outputs["top1_agreement"].isna().all():
+    """Only of the outputs that are known to be class scores."""
+    known_scores = [each.metrics for each in tables.measurement.outputs if each.class_scores]
+    if not known_scores:
         return ""
-    worst = outputs.loc[outputs["top1_agreement"].idxmin()]
-    text = f" Read as class scores, top-1 agreement is {show('agreement', worst['top1_agreement'])}"
+    worst = min(known_scores, key=lambda metrics: metrics["top1_agreement"])
+    text = f" Top-1 agreement is {show('agreement', worst['top1_agreement'])}"
     if "samples" in worst:
         text += f" on {count(worst['samples'], 'sample')}"
     return f"{text}."
@@ -255,6 +255,10 @@ def closeness(tables: Tables) -> str:
         return f"Every output equals that of {reference} exactly."
     if weakest.sqnr_db >= quality.ROUNDING_DB:
         return f"{output} matches {reference} to rounding ({show('db', sqnr)} SQNR)."
+    for each in measurement.outputs:
+        if each.metrics.get("shared_nan"):
+            subject = quality.Reading(each.name).subject
+            return f"{subject} holds NaN, both in {reference} and as run."
     if any(each.metrics.get("non_finite") for each in measurement.outputs):
         return f"{output} has NaN or infinity that {reference} does not."
     if sqnr == -math.inf:

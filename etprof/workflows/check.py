@@ -27,7 +27,8 @@ def check(
 ) -> CheckResult:
     """Hold a profile against a baseline. The result is true if every limit held.
 
-    A limit on a figure that either profile lacks raises `EtprofError`.
+    A limit on a figure that either profile lacks raises `EtprofError`. A new profile with NaN in
+    an output fails, whatever the limits.
 
     Args:
         new: The profile or the language model's `Generation` to judge, or the path of a saved one.
@@ -67,10 +68,12 @@ def check(
     if isinstance(now, Generation) and isinstance(was, Generation):
         both = GenerationChanges(now, was)
         judged = [(each, limit) for name, limit in wanted.items() for each in both.of(name, limit)]
+        judged += [(each, 0) for each in both.non_finite()]
         return CheckResult(judged, both.notes())
     if isinstance(now, Generation) or isinstance(was, Generation) or KL in wanted:
         cause = "a language model's limits need a Generation on both sides"
         raise EtprofError("Checking", cause, "results of etprof.profile_generation for both")
     changes = Changes(now, was)
     judged = [(changes.of(name, limit), limit) for name, limit in wanted.items()]
+    judged += [(each, 0) for each in changes.non_finite()]
     return CheckResult(judged, changes.notes())

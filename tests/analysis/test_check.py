@@ -6,7 +6,7 @@ import pytest
 from check_runs import changed, run
 
 import etprof
-from etprof.records.measurement import Output
+from etprof.records.measurement import FixedWorkload, Output
 
 
 @pytest.mark.parametrize(
@@ -14,9 +14,10 @@ from etprof.records.measurement import Output
     [
         {},
         {"et": 1.08},
-        {"et": 1.4, "torch": 1.4},
-        {"et": 1.3, "torch": 1.6},
+        {"et": 1.4, "machine": 1.4},
+        {"et": 1.3, "machine": 1.6},
         {"torch": 0.5},
+        {"et": 0.5, "machine": 0.5},
         {"spikes": True},
         {"layers": {"c": 0.4, "d": 0.4}},
     ],
@@ -47,14 +48,32 @@ def test_a_runtime_that_is_slower_throughout_fails():
         "et_ms", "change"
     ] == pytest.approx(20)
     assert not etprof.check(run(et=1.2), run(), max_slowdown=10)
-    assert not etprof.check(run(et=1.8, torch=1.4), run(), max_slowdown=10)
+    assert not etprof.check(run(et=1.8, machine=1.4), run(), max_slowdown=10)
 
 
 def test_a_model_that_grew_everywhere_is_not_excused_by_pytorch():
     verdict = etprof.check(
         run(layers=dict.fromkeys("abcd", 1.5), grown=True), run(), max_slowdown=10
     )
-    assert not verdict and "no PyTorch times for unchanged work" in str(verdict)
+    assert not verdict and verdict.table.loc["et_ms", "change"] == pytest.approx(50)
+
+
+def test_an_edit_that_slows_pytorch_as_much_fails_though_no_shape_changed():
+    verdict = etprof.check(run(et=2, torch=2), run(), max_slowdown=10)
+    assert not verdict and verdict.table.loc["et_ms", "change"] == pytest.approx(100)
+
+
+def test_a_slowdown_that_a_quieter_machine_may_hide_is_no_pass_and_no_failure():
+    verdict = etprof.check(run(et=1, machine=0.7), run(), max_slowdown=10)
+    assert not verdict and verdict.undecided
+
+
+@pytest.mark.parametrize("workload", [None, FixedWorkload("of another numpy", (0.1,) * 9)])
+def test_a_baseline_without_the_same_fixed_workload_gates_with_no_allowance(workload):
+    old = changed(run(), fixed_workload=workload)
+    assert etprof.check(run(), old, max_slowdown=10)
+    verdict = etprof.check(run(1.4, 1.4), old, max_slowdown=10)
+    assert not verdict and not verdict.undecided and "Profile the baseline again" in str(verdict)
 
 
 def test_a_slowdown_within_the_noise_passes_and_says_so():

@@ -157,3 +157,19 @@ def test_machines_that_do_not_name_their_processor_are_not_one_machine(cpu, tmp_
 
     in_turns = etprof.Comparison({"one": one, "other": run(et=2, cpu=cpu)})
     assert in_turns.table["speedup_vs_first"].tolist() == pytest.approx([1, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "layer"),
+    [
+        ((10,), (23,), "0"),
+        ((1, 100, 10), (1, 230, 23), "1"),  # a wider layer, and the one that reads it
+        ((100, 1, 10), (230, 2, 23), "0"),  # with a norm between them
+        ((100, 10), (800, 80), "0"),
+    ],
+)
+def test_a_layer_that_grew_severalfold_is_flagged_in_one_series(old, new, layer, tmp_path):
+    table = history_of(tmp_path, sequential(*old), sequential(*new)).table
+    assert table["series"].nunique() == 1
+    assert table["worse"][1] == ("et_ms", "pte_bytes")
+    assert table["layers"][1] == (f"{layer}:conv2d#0",)

@@ -57,13 +57,18 @@ def test_zeros():
     assert found["max_percentage_error"] == 0
 
 
-def test_a_nan_on_one_side_is_not_averaged_away_and_one_on_both_sides_agrees():
+def test_a_nan_on_one_side_is_not_averaged_away():
     found = metrics(([1, 2], [1, 2]), ([1, 2], [1, math.nan]))
     assert (found["sqnr_db"], found["non_finite"], found["worst_sample"]) == (-math.inf, 1, 1)
     assert math.isnan(found["mse"])
-    assert metrics(([math.nan, -math.inf, 10], [math.nan, -math.inf, 9]))[
-        "sqnr_db"
-    ] == pytest.approx(20)
+
+
+def test_a_nan_on_both_sides_is_no_match_and_a_shared_infinity_is():
+    found = metrics(([1, 2], [1, 2]), ([math.nan, 10], [math.nan, 10]))
+    assert (found["sqnr_db"], found["shared_nan"], found["worst_sample"]) == (-math.inf, 1, 1)
+    assert math.isnan(found["atol"])
+    found = metrics(([-math.inf, math.inf, 10], [-math.inf, math.inf, 9]))
+    assert (found["sqnr_db"], found["shared_nan"]) == (pytest.approx(20), 0)
 
 
 def test_logits_of_every_position_have_top1_agreement():

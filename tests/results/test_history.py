@@ -73,3 +73,13 @@ def test_the_environment_names_the_tag_and_says_when_files_changed(tmp_path, mon
     assert toolchain.environment(1)["commit"] == "v2"
     (tmp_path / "model.py").write_text("22")
     assert toolchain.environment(1)["commit"] == "v2-dirty"
+
+
+def test_a_time_that_is_too_noisy_to_judge_reads_cannot_tell(tmp_path):
+    for number, samples in enumerate([(10,) * 5, (10,) * 5, (40, 42, 60, 80, 94)]):
+        changed(run(), trace=None, timings={"et": samples}).save(tmp_path / f"{number}.json")
+    history = etprof.history(tmp_path)
+    assert history.table["cannot_tell"].tolist() == [(), (), ("et_ms",)]
+    assert history.table["worse"].tolist() == [()] * 3
+    assert repr(history).count("cannot tell: Time") == 1
+    history.plot().savefig(io.BytesIO())

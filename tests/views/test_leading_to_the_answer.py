@@ -43,12 +43,11 @@ def test_throughput_is_a_matrix_layers_macs_over_its_time():
 def test_the_verdict_spells_out_sqnr_and_grades_it(sqnr, grade):
     measurement = handmade.chain()
     metrics = {"sqnr_db": sqnr, "top1_agreement": 0.75, "samples": 4}
-    profile = Profile(
-        replace(measurement, outputs=(replace(measurement.outputs[0], metrics=metrics),))
-    )
+    output = replace(measurement.outputs[0], metrics=metrics, class_scores=True)
+    profile = Profile(replace(measurement, outputs=(output,)))
     sentence = verdict.sentences(profile, rows.of(profile))["Accuracy"]
     assert "signal-to-quantization-noise ratio" in sentence and f"is {grade}" in sentence
-    assert "top-1 agreement is 75.0% on 4 samples" in sentence
+    assert "Top-1 agreement is 75.0% on 4 samples" in sentence
 
 
 def test_the_error_chart_labels_the_culprit_and_is_level_between_layers():

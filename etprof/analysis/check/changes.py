@@ -25,6 +25,7 @@ FIGURES = {
     "max_rss_growth": "peak_rss_bytes",
     "max_kl_rise": "kl",
 }
+NON_FINITE = "non_finite"  # judged by every check, and so without a limit of its own
 _ADVICE = {
     "et_ms": "profile both so that they run, or give each a device's dump",
     "sqnr_db": "profile both with the float model, so that errors are measured",
@@ -140,16 +141,7 @@ class Changes:
         if not run_level(self._old).value:
             raise _refusal("the baseline's runs took no time", _ADVICE["et_ms"])
         found = slowdown(self._new, self._old)
-        if math.isnan(found.drift):
-            remark = (
-                "There are no PyTorch times for unchanged work, so a slower machine reads as a "
-                "slowdown."
-            )
-        else:
-            remark = (
-                f"PyTorch took {found.drift:.2f} times as long as in the baseline for the work "
-                "that did not change."
-            )
+        remark = self._describe_drift(found.drift)
         layers = _worst_first(found.layers)
         same_runs = run_level(self._old) == run_level(self._new)
         change = Change(key, was, now, 0, 0, layers, remark, found.drift, same_runs)
@@ -157,6 +149,30 @@ class Changes:
             replace(change, change=100 * reading.value, noise=100 * reading.noise)
             for reading in found.readings
         ]
+
+    def _describe_drift(self, drift: float) -> str:
+        if not math.isnan(drift):
+            return f"The machine took {drift:.2f} times as long as before for a fixed workload."
+        was, now = self._old.measurement.fixed_workload, self._new.measurement.fixed_workload
+        consequence = "so a slower machine reads as a slowdown"
+        if now is None or self._new.origin == DEVICE:
+            return f"No fixed workload was timed beside the new runs, {consequence}."
+        if was is None:
+            cause = "The baseline has no times of a fixed workload"
+        else:
+            cause = f"The fixed workloads differ ({was.name}; {now.name})"
+        return f"{cause}, {consequence}. Profile the baseline again to allow for the machine."
+
+    def non_finite(self) -> list[Change]:
+        """A change that fails any check, if the new outputs hold NaN or a wrong infinity."""
+        was, now = (quality.non_finite(each.measurement.outputs) for each in (self._old, self._new))
+        if not now:
+            return []
+        remark = (
+            f"The output {next(iter(now))!r} holds NaN, or infinity on one side only. That fails "
+            "every check, whatever its limits."
+        )
+        return [Change(NON_FINITE, sum(was.values()), sum(now.values()), math.inf, remark=remark)]
 
     def _sqnr(self, was: float, now: float) -> Change:
         """The output, or the part of one, that fell most. It need not be the worst one."""
@@ -166,6 +182,9 @@ class Changes:
             if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
                 was, now = before.sqnr_db, after.sqnr_db
                 remark = f"{after.subject} fared worst, so the SQNR shown is its own."
+        if lost := _lost_outputs(*outputs):
+            was, now = lost[0].sqnr_db, -math.inf
+            remark = f"{lost[0].subject} has no finite value left to compare."
         remark = f"{remark} {_describe_other_samples(*outputs)}".strip()
         return Change("sqnr_db", was, now, _drop(was, now), 0, self.local_drops(), remark)
 
@@ -232,6 +251,16 @@ class Changes:
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _lost_outputs(old: Sequence[Output], new: Sequence[Output]) -> list[quality.Reading]:
+    """The baseline's readings of the outputs that are no longer finite anywhere."""
+    lost = {
+        output.name
+        for output in new
+        if math.isnan(output.metrics["sqnr_db"]) and 0 not in output.shape
+    }
+    return [each for each in quality.readings(old) if each.output in lost and not each.part]
 
 
 def _describe_other_samples(old: Sequence[Output], new: Sequence[Output]) -> str:

@@ -36,6 +36,9 @@ class GenerationChanges:
             replace(self._prefill.of(figure, limit), figure="first_token_ms", remark=""),
         ]
 
+    def non_finite(self) -> list[Change]:
+        return self._prefill.non_finite() or self._decode.non_finite()
+
     def _values(self, name: str) -> tuple[float, float]:
         return self._old.summary[name], self._new.summary[name]
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import clocks
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
+from etprof.records.measurement import DEVICE
 
 FLOOR = 0.02  # no two runs are trusted to agree better than this
 _FEW = 5  # with fewer samples their spread says nothing
 _FEW_NOISE = 0.25
 _TICK_MS = 0.001  # a delegate may count whole microseconds
-_WITNESS = 0.25  # of the time: less unchanged work than this cannot speak for the machine
+_LEAST_UNCHANGED = 0.25  # of the time: less unchanged work than this cannot speak for the machine
 _NAMED_SHARE = 0.01  # a layer is named if it moves the whole by this much,
 _NAMED_CHANGE = 0.1  # and itself by this much
 
@@ -58,7 +58,7 @@ Levels = Mapping[str, Level]  # by merged layer; one that is not there takes no 
 @dataclass(frozen=True)
 class Slowdown:
     readings: list[Level]  # as shares of the baseline's time; the first is of the whole run
-    drift: float  # PyTorch's time for unchanged work, new over old; NaN where nothing tells
+    drift: float  # the fixed workload's time, new over old; NaN where nothing tells
     layers: dict[str, float]  # what each layer that moved adds, in percent
 
 
@@ -71,23 +71,15 @@ def run_level(tables: Tables) -> Level:
 
 
 def slowdown(new: Tables, old: Tables) -> Slowdown:
-    """Two readings: the whole run against PyTorch, and the layers against each other."""
+    """Two readings: the whole run against the fixed workload, and the layers against each other."""
     old_rows, new_rows = groups([old, new]).row_of
     before, after = _work(old, old_rows), _work(new, new_rows)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
-    drift = math.nan
-    if clocks.beside_pytorch(new.measurement):
-        # A layer that grew slows PyTorch too, so its total speaks only for an unchanged model.
-        drift = _whole_drift(new, old) if before == after else math.nan
-        if math.isnan(drift):
-            eager = _eager_levels(new, new_rows), _eager_levels(old, old_rows)
-            drift = _common_ratio(*eager, unchanged)
-    # PyTorch reacts to a busy machine more than the runtime does. So it can excuse a slowdown,
-    # but never make one.
-    slowest, fastest = (1.0, 1.0) if math.isnan(drift) else (max(drift, 1), min(drift, 1))
+    drift = _machine_drift(new, old)
+    assumed = drift or Level(1.0)
+    slowest, fastest = max(assumed.value, 1), min(assumed.value, 1)
 
-    was = run_level(old)
-    readings = [run_level(new).since(was, slowest).share_of(was.value)]
+    readings = [_whole_run(run_level(new), run_level(old), assumed)]
     moved = {}
     if old.measurement.trace and new.traced and before and after:
         olds, news = _kernel_levels(old, old_rows), _kernel_levels(new, new_rows)
@@ -100,7 +92,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
             least = max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value)
             if abs(change.value) - change.noise > least:
                 moved[layer] = 100 * change.value / total
-    return Slowdown(readings, drift, moved)
+    return Slowdown(readings, drift.value if drift else math.nan, moved)
 
 
 def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
@@ -111,14 +103,30 @@ def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
     return dict(found)
 
 
-def _whole_drift(new: Tables, old: Tables) -> float:
-    was, now = (Level.of(each.measurement.timings.get("torch", ())).value for each in (old, new))
-    return now / was if was and now else math.nan
+def _machine_drift(new: Tables, old: Tables) -> Level | None:
+    """The fixed workload's time, new over old. None unless both timed the same one."""
+    if DEVICE in (old.origin, new.origin):  # a dump's runs were not timed beside it
+        return None
+    was, now = old.measurement.fixed_workload, new.measurement.fixed_workload
+    if was is None or now is None or was.name != now.name:
+        return None
+    before, after = Level.of(was.durations), Level.of(now.durations)
+    if not (before.value and after.value):
+        return None
+    ratio = after.value / before.value
+    return Level(ratio, ratio * math.hypot(before.noise / before.value, after.noise / after.value))
 
 
-def _eager_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:
-    eager = tables.measurement.eager
-    return _levels((merged.get(op.call, op.module), op.durations) for op in eager)
+def _whole_run(now: Level, was: Level, drift: Level) -> Level:
+    """The slowdown of the whole run, had the machine's speed stayed the same."""
+    change = now.since(was, drift.value)
+    corrected = now.value / drift.value
+    noise = math.hypot(change.noise, corrected * drift.noise / drift.value)
+    if drift.value < 1:
+        # A program may gain less from a quieter machine than the fixed workload does. So the
+        # correction counts as noise: it can prevent a pass, but never cause a failure.
+        noise += corrected - now.value
+    return Level(change.value, noise).share_of(was.value)
 
 
 def _kernel_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:
@@ -140,7 +148,7 @@ def _common_ratio(news: Levels, olds: Levels, among: Sequence[str]) -> float:
     """The median of new over old, weighted by time."""
     timed = [layer for layer in among if olds[layer].value and news[layer].value]
     weights = [olds[layer].value for layer in timed]
-    if not timed or sum(weights) < _WITNESS * _sum(olds.values()).value:
+    if not timed or sum(weights) < _LEAST_UNCHANGED * _sum(olds.values()).value:
         return math.nan
     ratios = [news[layer].value / olds[layer].value for layer in timed]
     return float(np.quantile(ratios, 0.5, weights=weights, method="inverted_cdf"))

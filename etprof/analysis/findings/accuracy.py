@@ -68,6 +68,7 @@ def _is_miscomputed(evidence: Evidence, row: Any, error: LayerError) -> bool:
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
+    yield from _shared_nan(evidence)
     measurement = evidence.measurement
     counts = {
         evidence.layer_of(error.call): error.non_finite
@@ -95,6 +96,21 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     message = f"{where} NaN or infinity where the float model differs: {count:,} values."
     severity = "error" if outputs else "warning"
     yield Finding("non-finite", severity, message, fix, 300, layer, recipe)
+
+
+def _shared_nan(evidence: Evidence) -> Iterator[Finding]:
+    for output in evidence.measurement.outputs:
+        if count := int(output.metrics.get("shared_nan", 0)):
+            message = (
+                f"The output {output.name!r} holds NaN in the float model and as run: {count:,} "
+                "values. Nothing shows that the program is right."
+            )
+            fix = (
+                "Look for NaN in the weights and the inputs, then for a division by zero or the "
+                "root or log of a negative value. There is no recipe for this: the float model is "
+                "at fault too."
+            )
+            yield Finding("non-finite", "error", message, fix, 400)
 
 
 def weak_reference(evidence: Evidence) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """A session on the real runtime, through a worker process."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from etprof.capture.devices.signature import check_inputs, keeps_state
 from etprof.capture.devices.spool import Spool
 from etprof.errors import EtprofError, Kind, space_advice, stage
 from etprof.formats import etdump
-from etprof.records.measurement import HOST, REMOTE, Machine
+from etprof.records.measurement import HOST, REMOTE, FixedWorkload, Machine
 from etprof.records.program import Method
 
 LLM_PREFIX = "llama::"  # of ExecuTorch's operators for language models
@@ -51,6 +52,7 @@ class RuntimeSession(Session):
         self._traced_steps: list[int | None] = []
         # By whether it is traced: the scenario that was last timed, and its shortest step's time.
         self._last: dict[bool, tuple[Scenario, float]] = {}
+        self._fastest_run_ms = math.inf
         self._load(traced=False)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
@@ -75,6 +77,13 @@ class RuntimeSession(Session):
         attempts = self._repeat(scenario, runs, traced=False)
         whole = [attempt for attempt in attempts if len(attempt) == len(scenario)]
         return [list(step) for step in zip(*whole[-runs:])]
+
+    def time_fixed_workload(self, samples: int, longest_ms: float) -> FixedWorkload | None:
+        # A sample lasts as long as a run, so that other processes interrupt the two equally often.
+        sample_ms = min(self._fastest_run_ms, longest_ms)
+        request = "fixed_workload", self.machine.threads or 1, samples, sample_ms
+        name, times = self._worker.call("Timing the machine", "run etprof doctor", *request)
+        return FixedWorkload(name, tuple(times))
 
     def timed_outputs(self, step: Step) -> list[Any]:
         if self._keeps_state([step]):
@@ -122,6 +131,8 @@ class RuntimeSession(Session):
         request = "time", traced, self._check(scenario), runs, self._keeps_state(scenario)
         attempts = self._worker.call(_RUNNING, _RUN_ADVICE, *request, runs=runs)
         self._last[traced] = scenario, min(attempts[-1])
+        whole_runs = [sum(attempt) for attempt in attempts if len(attempt) == len(scenario)]
+        self._fastest_run_ms = min(self._fastest_run_ms, *whole_runs)
         return attempts
 
     def _check(self, scenario: Scenario) -> list[worker.Step]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from etprof.capture.devices.hardware import Conditions
-from etprof.records.measurement import Machine, Trace
+from etprof.records.measurement import FixedWorkload, Machine, Trace
 from etprof.records.program import Program
 
 Step = tuple[str, Sequence[Any]]  # a method's name, and its inputs as numpy arrays and scalars
@@ -67,6 +67,10 @@ class Session(Runner):
         Where several steps share state, each includes passing its inputs and fetching its outputs.
         """
         raise NotImplementedError
+
+    def time_fixed_workload(self, samples: int, longest_ms: float) -> FixedWorkload | None:
+        """Time work that never changes, where the program runs. None if this device cannot."""
+        return None
 
     def timed_outputs(self, step: Step) -> list[Any]:
         """The outputs of the step that `time` has run, which may still lie in the program's memory.

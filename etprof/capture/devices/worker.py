@@ -19,6 +19,7 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,24 @@ def reset_peak_memory() -> None:
     trim_heap()  # or a program could fill the free heap without seeming to grow
     with contextlib.suppress(OSError):  # only Linux can forget a peak
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def time_matmuls(samples: int, sample_ms: float) -> list[float]:
+    """The fixed workload: the mean time of one matrix product, over each span of `sample_ms`.
+
+    Saved profiles are compared by it, so any change here needs a new name in `fixed_workload`.
+    """
+    left, right = np.ones((256, 128), np.float32), np.ones((128, 128), np.float32)
+    product = left @ right  # this is the warm-up too
+    times = []
+    for _ in range(samples):
+        start, count, elapsed_ms = time.perf_counter_ns(), 0, 0.0
+        while count == 0 or elapsed_ms < sample_ms:
+            np.matmul(left, right, out=product)
+            count += 1
+            elapsed_ms = (time.perf_counter_ns() - start) / 1e6
+        times.append(elapsed_ms / count)
+    return times
 
 
 class Loaded:
@@ -206,6 +225,18 @@ class Worker:
         method.set_inputs(values)
         method.execute()
         return [self._to_numpy(output) for output in method.get_outputs()]
+
+    def fixed_workload(self, threads: int, samples: int, sample_ms: float) -> list[Any]:
+        """Its name and its times. Like a program, it is as slow as the slowest of its threads.
+
+        It uses numpy and not the runtime, so that a slower runtime cannot pass for a busy machine.
+        """
+        name = f"float32 matmul 256x128x128, numpy {np.__version__}, threads={threads}"
+        with ThreadPoolExecutor() as pool:
+            helpers = min(threads, os.cpu_count() or 1) - 1
+            others = [pool.submit(time_matmuls, samples, sample_ms) for _ in range(helpers)]
+            times = [time_matmuls(samples, sample_ms), *(each.result() for each in others)]
+        return [name, np.max(times, axis=0).tolist()]
 
     def dump(self) -> bytes:
         """Empty if there is no tracer. A second dump aborts, so the program goes with the first."""

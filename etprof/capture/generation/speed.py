@@ -13,6 +13,7 @@ from etprof.analysis import words
 from etprof.capture import eager, speed, timing
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Recording, Session
+from etprof.capture.fixed_workload import FixedWorkloadTimer
 from etprof.capture.generation.floating import FloatModel
 from etprof.capture.generation.program import LanguageProgram, has_modules_of
 from etprof.records.generation import Tokens
@@ -128,6 +129,7 @@ def time_phases(
         )
         before = plan.connection.read_conditions()
         runs = plan.runs or timing.default_runs(max(first_ms))
+        timers["fixed"] = fixed = FixedWorkloadTimer(session, runs)
         _, failures = timing.take_turns(timers, runs, plan.threads)
         for error in failures.values():
             raise error
@@ -135,7 +137,8 @@ def time_phases(
         recordings = runtime.recordings()
 
     environment = program.built.measurement.environment | conditions
-    program = replace(program, built=program.built.with_fields(environment=environment))
+    built = program.built.with_fields(environment=environment, fixed_workload=fixed.result)
+    program = replace(program, built=built)
     prefill = speed.add_trace(program.sized(len(prompt)), recordings[0], ".prefill.etdp")
     decode = speed.add_trace(program.sized(1), recordings[1], ".decode.etdp")
     times = {name: np.array(side.runs) for name, side in sides.items()}

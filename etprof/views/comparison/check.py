@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from etprof.analysis.check.changes import FAILED, PASSED, UNDECIDED, Change
+from etprof.analysis.check.changes import FAILED, NON_FINITE, PASSED, UNDECIDED, Change
 from etprof.analysis.words import count
 from etprof.views.wording import printable, show
 
@@ -18,6 +18,7 @@ NAMES = {
     "first_token_ms": "First token",
     "decode_tokens_per_s": "Decode",
     "kl": "KL divergence",
+    NON_FINITE: "NaN or infinite values",
 }
 _LAYERS = 5
 _MARKS = {PASSED: "ok  ", UNDECIDED: "?   ", FAILED: "FAIL"}
@@ -42,7 +43,10 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
     values = f"{show(figure, change.baseline)} to {show(figure, change.new)}"
     if change.noise:
         values = f"median {values}"
-    remark = {"sqnr_db": _decibels, "kl": _nats}.get(figure, _percent)(change, limit)
+    if figure == NON_FINITE:
+        remark = "none are allowed"
+    else:
+        remark = {"sqnr_db": _decibels, "kl": _nats}.get(figure, _percent)(change, limit)
     if change.change > limit and outcome != FAILED:
         remark += "; over it, but within the noise"
     yield f"  {_MARKS[outcome]}  {NAMES[figure]}: {values} ({remark})"
