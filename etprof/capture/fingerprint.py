@@ -12,6 +12,7 @@ import sysconfig
 import uuid
 from collections.abc import Mapping
 from enum import Enum
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -67,8 +68,8 @@ def _array_content(array: np.ndarray) -> bytes:
 def _file_version(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     """Any text may name a file, such as a model's or a checkpoint's."""
     try:
-        status = os.stat(os.path.expanduser(path))
-    except (OSError, ValueError):
+        status = Path(path).expanduser().stat()
+    except (OSError, RuntimeError, ValueError):
         return None
     return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
