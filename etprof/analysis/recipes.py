@@ -10,6 +10,10 @@ from etprof.records.graph import Call, Lowering
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, DEFAULT_BACKEND, THEN, Recipe
 
+CALIBRATE = (
+    "call the prepared model on real data between prepare_pt2e and convert_pt2e; dynamic "
+    "quantization needs one call too. Or pass the float model with recipe='int8' and calibration="
+)
 _LITTLE_PCT = 50
 # The first of these operators that a graph holds gives its recipe away.
 _SIGNS = {

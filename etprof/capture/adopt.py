@@ -8,7 +8,7 @@ from typing import Any
 
 from etprof.analysis import calls, sizes
 from etprof.analysis.recipes import likely_recipe
-from etprof.capture import inputs, lowering, program_files, weight_files
+from etprof.capture import initial_state, inputs, lowering, program_files, weight_files
 from etprof.capture.built import Built
 from etprof.capture.devices import local
 from etprof.capture.devices.runtime import stamp_of
@@ -101,6 +101,8 @@ def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
 
     Their sizes are those of `example`, which is taken to be what the program runs on.
     """
+    if subject and built.measurement.method:
+        built = built.with_fields(lost_state=initial_state.lost(built.measurement.method, subject))
     reference: tuple[GraphNode, ...] = ()
     try:
         reference = subject.nodes if subject else ()

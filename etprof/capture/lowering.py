@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.nn import Module
 
+from etprof.analysis.recipes import CALIBRATE
 from etprof.capture import graph, recipes, shortcuts, streaming
 from etprof.capture.backends.backend import Simulator
 from etprof.capture.devices import worker
@@ -50,6 +51,7 @@ class Graphs:
 def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs]:
     """The `ExecutorchProgramManager` is apart, since it holds copies of the weights."""
     source, backend = blueprint.source.nodes, blueprint.backend
+    _refuse_missing_scales(quantized)
     advice = _ADVICE
     if blueprint.subject.has_torchao_weights:
         advice = _TORCHAO_ADVICE
@@ -65,6 +67,17 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     if blueprint.recipe.passes:
         quantized = edge  # so that the backend is not blamed for what a pass changed
     return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
+
+
+def _refuse_missing_scales(program: ExportedProgram) -> None:
+    """A per-channel observer that has seen no data gives one scale, which no backend can lower."""
+    for node in program.graph.nodes:
+        if graph.target(node) != "quantized_decomposed.dequantize_per_channel.default":
+            continue
+        weight, scales, _, axis = node.args[:4]
+        if graph.shape_of(scales) == (1,) and weight.meta["val"].shape[axis] > 1:
+            cause = "the model was never calibrated, so its weights have no scale for each channel"
+            raise EtprofError("Reading the model", cause, f"to get a calibrated model, {CALIBRATE}")
 
 
 def _is_quantized(node: Any) -> bool:

@@ -49,6 +49,10 @@ def is_external(value: Table) -> bool:
     return bool(extra and extra.number(2, "b"))
 
 
+def _has_data(tensor: Table) -> bool:
+    return bool(tensor.table(1).number(5, "I")) or is_external(tensor)
+
+
 def scratch(buffer: Table, step: int) -> PlannedTensor:
     """Planned bytes that a delegate uses during one call."""
     place = _place(buffer.table(0), buffer.number(1, "Q"))
@@ -156,7 +160,10 @@ class Flow:
                 role = "output" if index in returned else "activation"
                 first, argument = self._writer.get(index, (0, None))
             last = end if role == "state" or index in returned else self._last_step.get(index, 0)
-            planned.append(PlannedTensor(self._tensors[index], *place, first, last, role, argument))
+            has_data = _has_data(self._values[index])
+            planned.append(
+                PlannedTensor(self._tensors[index], *place, first, last, role, argument, has_data)
+            )
         return sorted(planned, key=lambda tensor: (tensor.first, tensor.role != "input"))
 
 

@@ -201,6 +201,7 @@ class Measurement:
     # How the program is called differently from the model, such as in float16. One sentence each.
     interface_changes: tuple[str, ...] = ()
     fixed_workload: FixedWorkload | None = None
+    lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
 
     @property
     def method(self) -> Method | None:

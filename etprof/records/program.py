@@ -79,6 +79,7 @@ class PlannedTensor:
     last: int
     role: str  # "input", "state", "output", "activation" or a delegate's "scratch"
     argument: int | None = None  # its place among the arguments of `first`, which writes it
+    has_initial_value: bool = False  # of state: whether the .pte or its .ptd stores one
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from etprof.analysis.comparison.variants import DEFAULT
 from etprof.capture import job_settings, jobs
 from etprof.errors import EtprofError, stage
 from etprof.formats import files, saved
+from etprof.formats.folder import check_out
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison, profile_of
 from etprof.results.profile import Profile
@@ -48,6 +49,7 @@ def sweep(
     known = signature(profile).parameters.keys() - {"recipe", "out"}
     planned = jobs.list_jobs(models, recipes, options, known)
     executor = jobs.choose_executor(executor)
+    check_out(out)
     with stage("Preparing the output folder", "pass as out= a folder that you can write to"):
         folder = files.expanded(out)
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,10 +13,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from etprof.capture import backends, rewrites
+from etprof.capture.backends import options as backend_options
 from etprof.capture.backends.backend import Backend
 from etprof.capture.recipes import embeddings, fp16, int4, pt2e
 from etprof.capture.recipes.blueprint import Blueprint
 from etprof.capture.recipes.pt2e import calibrated, calibrates, quantizer_of
+from etprof.delegates import reader_for
 from etprof.errors import EtprofError, stage
 from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
 
@@ -29,6 +31,10 @@ RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
     "8da4w": int4.apply,
 }
 _OPTIONS = ("channels_last", "group_size", embeddings.OPTION)  # a backend adds its own
+_CHECKED_OPTIONS: dict[str, backend_options.Option] = {
+    "channels_last": backend_options.FLAG,
+    "group_size": (lambda size: type(size) is int and size > 0, "a whole number, such as 32"),
+}
 _STAGE = "Choosing the recipe"
 
 
@@ -57,6 +63,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
         raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
     _check_refinements(recipe)
+    backend_options.check(recipe, _CHECKED_OPTIONS)
     return recipe, builder
 
 
@@ -71,6 +78,13 @@ def _check_refinements(recipe: Recipe) -> None:
     if recipe.dynamic and not calibrates(recipe):
         cause = f"dynamic= refines a static recipe, and {recipe.base} is not one"
         raise EtprofError(_STAGE, cause, "'int8' as the base, or leave dynamic= out")
+    if (
+        recipe.dynamic
+        and isinstance(recipe.backend, str)
+        and reader_for(recipe.backend).fixed_scales
+    ):
+        cause = f"{recipe.backend} has no dynamic scales, which dynamic= asks for"
+        raise EtprofError(_STAGE, cause, "keep_float=[...] in its place")
 
 
 def _check_passes(recipe: Recipe) -> None:

@@ -12,6 +12,7 @@ OPTIONS = {
     "deployment_target": options.one_of("iOS15", "iOS16", "iOS17", "iOS18", "iOS26"),
 }
 _TARGETS_WITHOUT_INT8 = ("iOS15", "iOS16")
+_TARGETS_WITH_INT4 = ("iOS18", "iOS26")
 
 
 def backend(recipe: Recipe) -> Backend:
@@ -28,6 +29,12 @@ def backend(recipe: Recipe) -> Backend:
             f"Core ML quantizes activations only from iOS17, so {target} cannot run {recipe.base}"
         )
         advice = "options={'deployment_target': 'iOS17'}, or recipe='fp16'"
+        raise EtprofError("Choosing the recipe", cause, advice)
+    may_spare_embeddings = recipe.keep_float or recipe.keep_portable
+    has_4_bits = recipe.options.get("embedding_bits") == 4 and not may_spare_embeddings
+    if has_4_bits and target not in _TARGETS_WITH_INT4:
+        cause = "Core ML takes 4-bit embeddings only from iOS18"
+        advice = "options={'deployment_target': 'iOS18'}"
         raise EtprofError("Choosing the recipe", cause, advice)
 
     from etprof.capture.backends.coreml.lowering import CoreMl

@@ -1,5 +1,7 @@
 """Arm's Ethos-U, with no board: Vela estimates cycles, and TOSA's reference model gives tensors."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from etprof.capture import toolchain
@@ -46,6 +48,21 @@ def check_install() -> str:
     raise EtprofError("Checking the install", cause, INSTALL)
 
 
+def _check_sections(recipe: Recipe) -> None:
+    """Vela would report a name that its configuration lacks only after the whole lowering."""
+    from ethosu.vela.architecture_features import CONFIG_FILES_PATH, ArchitectureFeatures
+
+    config = recipe.options.get("vela_config", Path(CONFIG_FILES_PATH, "Arm/vela.ini"))
+    with files.reading(config, "check the path"):
+        text = files.expanded(config).read_text("utf-8-sig", errors="replace")
+    for option, section in {"memory_mode": "Memory_Mode", "system_config": "System_Config"}.items():
+        names = re.findall(rf"^\s*\[{section}\.(.+?)\]", text, re.MULTILINE)
+        if names:  # a file with none is damaged, which Vela explains better
+            options.check(
+                recipe, {option: options.one_of(*names, ArchitectureFeatures.DEFAULT_CONFIG)}
+            )
+
+
 def backend(recipe: Recipe) -> Backend:
     names = [f"ethos-{family}-{size}" for family, sizes in SIZES.items() for size in sizes]
     if recipe.backend not in names:
@@ -59,6 +76,7 @@ def backend(recipe: Recipe) -> Backend:
         advice = f"{', '.join(_RECIPES)}, or an EthosUQuantizer of your own"
         raise EtprofError("Choosing the recipe", cause, advice)
     options.check(recipe, OPTIONS)
+    _check_sections(recipe)
 
     from etprof.capture.backends.ethos_u.npu import EthosU
 
