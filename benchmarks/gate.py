@@ -1,8 +1,8 @@
-"""How often the gate fails an unchanged model, and how often it catches and names a grown layer.
+"""How often the gate fails an unchanged model, and how often it catches a slower one.
 
 Every profile comes from a process of its own. The pairs are not independent: they are all ordered
-pairs of the `--runs` unchanged runs, and each grown run against each unchanged one. Profiles that
-are already in `--folder` are used again.
+pairs of the `--runs` unchanged runs, and each edited run against each unchanged one. Profiles that
+are already in `--folder` are used again, so a second call judges them without measuring.
 """
 
 import argparse
@@ -13,47 +13,75 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 import etprof
 
 CONVS, CHANNELS, LIMIT_PCT = 8, 32, 10
+POOL_RUNS = 3
 
 
-def profile(path, grown):
+def convolutions(grown=None, height=48):
     """Eight equal convolutions. Tripling the kernel of one adds a quarter to the model's work."""
     import torch
     from torch import nn
 
-    torch.manual_seed(0)
     layers = []
     for index in range(CONVS):
         width = 9 if index == grown else 3
         layers += [nn.Conv2d(CHANNELS, CHANNELS, (3, width), padding=(1, width // 2)), nn.ReLU()]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(CHANNELS, 10))
-    etprof.profile(model.eval(), torch.randn(1, CHANNELS, 48, 48)).save(path)
+    return model, torch.randn(1, CHANNELS, height, 48)
 
 
-def collect(folder, runs, grown_runs):
-    """Grown runs are spread among the others, and each grows another layer."""
-    plan = [(number / runs, f"unchanged-{number}", -1) for number in range(runs)]
-    plan += [
-        ((number + 0.5) / grown_runs, f"grown-{number}", 3 * number % CONVS)
-        for number in range(grown_runs)
+def pooling(window):
+    """A larger window changes no shape and no count of MACs."""
+    import torch
+    from torch import nn
+
+    pool = nn.MaxPool2d(window, 1, window // 2)
+    return nn.Sequential(nn.Conv2d(3, 16, 1), pool, nn.Conv2d(16, 4, 1)), torch.randn(1, 3, 96, 96)
+
+
+def grown_layer(number):
+    return 3 * number % CONVS
+
+
+# By kind of run, what makes the model and the input of the run with a given number.
+MODELS = {
+    "unchanged": lambda number: convolutions(),
+    "grown": lambda number: convolutions(grown=grown_layer(number)),
+    "taller": lambda number: convolutions(height=60),  # a quarter more work in every layer
+    "pool3": lambda number: pooling(3),
+    "pool5": lambda number: pooling(5),
+}
+
+
+def profile(path):
+    kind, number = path.stem.split("-")
+    model, x = MODELS[kind](int(number))
+    etprof.profile(model.eval(), x, errors=False).save(path)
+
+
+def collect(folder, counts):
+    """The profiles of each kind. The kinds are interleaved, so they meet the same machine."""
+    plan = [
+        ((number + 0.5) / count, kind, number)
+        for kind, count in counts.items()
+        for number in range(count)
     ]
-    unchanged, grown = [], []
-    for _, name, layer in sorted(plan):
-        path = folder / f"{name}.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    profiles = {kind: [] for kind in counts}
+    for _, kind, number in sorted(plan):
+        path = folder / f"{kind}-{number}.json"
         if not path.exists():
-            command = [sys.executable, __file__, "--one", str(path), "--grow", str(layer)]
-            subprocess.run(command, check=True)
-        if layer < 0:
-            unchanged.append(etprof.load(path))
-        else:
-            grown.append((etprof.load(path), f"{2 * layer}:conv2d#0"))
-    return unchanged, grown
+            subprocess.run([sys.executable, __file__, "--one", str(path)], check=True)
+        profiles[kind].append(etprof.load(path))
+    return profiles
 
 
 def slowed(profile, factor):
-    """Not a measurement: the runtime's samples are multiplied, and PyTorch's are not."""
+    """Not a measurement: the runtime's samples are multiplied, and the fixed workload's are not."""
 
     def scaled(samples):
         return tuple(factor * each for each in samples)
@@ -66,72 +94,91 @@ def slowed(profile, factor):
     )
 
 
-def report(unchanged, grown):
-    def line(name, hits):
-        print(f"{name:<68}{sum(hits):>4} of {len(hits)}")
+def check(new, old):
+    return etprof.check(new, old, max_slowdown=LIMIT_PCT)
 
-    def check(new, old):
-        return etprof.check(new, old, max_slowdown=LIMIT_PCT)
 
-    def fails(verdict):
-        return not (verdict.passed or verdict.undecided)
+def fails(verdict):
+    return not (verdict.passed or verdict.undecided)
 
-    def plain(new, old):
-        return new.summary["et_ms"] > (1 + LIMIT_PCT / 100) * old.summary["et_ms"]
 
-    times, environment = [each.summary["et_ms"] for each in unchanged], unchanged[0].environment
-    more = 100 * (grown[0][0].layers["macs"].sum() / unchanged[0].layers["macs"].sum() - 1)
-    print(
-        f"{environment['cpu']}, {environment['cores']} cores; "
-        f"executorch {environment['executorch']}"
-    )
-    print(
-        f"{len(unchanged)} unchanged runs, "
-        f"with medians from {min(times):.2f} to {max(times):.2f} ms"
-    )
-    print(f"{len(grown)} grown runs, with {more:.1f}% more MACs. The limit is {LIMIT_PCT}%.\n")
-
-    pairs = list(itertools.permutations(unchanged, 2))
-    same = [check(new, old) for new, old in pairs]
-    line("Unchanged: the gate fails", [fails(verdict) for verdict in same])
-    line("Unchanged: the gate cannot tell", [verdict.undecided for verdict in same])
-    line("Unchanged: comparing the two medians would fail", [plain(new, old) for new, old in pairs])
-    verdicts = [(check(new, old), layer) for new, layer in grown for old in unchanged]
-    line("Grown: the gate fails", [fails(verdict) for verdict, _ in verdicts])
-    line("Grown: the gate cannot tell", [verdict.undecided for verdict, _ in verdicts])
-    named = [
-        fails(verdict) and list(verdict.layers["layer"][:1]) == [layer]
-        for verdict, layer in verdicts
+def print_row(name, pairs):
+    """Print how the pairs of (new, old) fare, and return their verdicts."""
+    pairs = list(pairs)
+    verdicts = [check(new, old) for new, old in pairs]
+    limit = 1 + LIMIT_PCT / 100
+    counts = [
+        len(pairs),
+        sum(map(fails, verdicts)),
+        sum(verdict.undecided for verdict in verdicts),
+        sum(verdict.passed for verdict in verdicts),
+        sum(new.summary["et_ms"] > limit * old.summary["et_ms"] for new, old in pairs),
     ]
-    line("Grown: the gate fails, and names that layer first", named)
-    line(
-        "Grown: comparing the two medians would fail",
-        [plain(new, old) for new, _ in grown for old in unchanged],
+    print(f"| {name} | {' | '.join(map(str, counts))} |", flush=True)
+    return verdicts
+
+
+def print_spread(name, series):
+    levels = [np.percentile(samples, 10) for samples in series]
+    print(f"{name}: 10th percentiles from {min(levels):.4g} to {max(levels):.4g} ms")
+
+
+def report(profiles):
+    unchanged = profiles["unchanged"]
+    environment = unchanged[0].environment
+    print(f"{environment['cpu']}, {environment['cores']} cores")
+    print(f"executorch {environment['executorch']}. The limit is {LIMIT_PCT}%.")
+    measurements = [each.measurement for each in unchanged]
+    print_spread("The unchanged program", [each.timings["et"] for each in measurements])
+    print_spread("The fixed workload", [each.fixed_workload.durations for each in measurements])
+
+    print("\n| Change | Pairs | Failed | Cannot tell | Passed | The medians would fail |")
+    print("|---|--:|--:|--:|--:|--:|")
+    same = list(itertools.permutations(unchanged, 2))
+    print_row("None", same)
+    grown = print_row(
+        "One layer grown by 25% of the model's work",
+        itertools.product(profiles["grown"], unchanged),
+    )
+    print_row("25% more work in every layer", itertools.product(profiles["taller"], unchanged))
+    print_row(
+        "A pool's window from 3 to 5", itertools.product(profiles["pool5"], profiles["pool3"])
     )
     for factor in (1.25, 1.5, 2):
         slow = {new: slowed(new, factor) for new in unchanged}
-        name = f"Simulated, every runtime sample times {factor}: the gate fails"
-        line(name, [fails(check(slow[new], old)) for new, old in pairs])
+        name = f"Simulated: every runtime sample times {factor}"
+        print_row(name, [(slow[new], old) for new, old in same])
+
+    named = 0
+    for place, verdict in enumerate(grown):
+        layer = f"{2 * grown_layer(place // len(unchanged))}:conv2d#0"
+        named += fails(verdict) and list(verdict.layers["layer"][:1]) == [layer]
+    print(f"\nThe gate failed and named the grown layer first in {named} of {len(grown)} pairs.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20, help="separate runs of the unchanged model")
     parser.add_argument(
-        "--grown-runs", type=int, default=CONVS, help="separate runs with one layer grown"
+        "--grown-runs", type=int, default=CONVS, help="separate runs of each slower model"
     )
     parser.add_argument("--folder", type=Path, help="where to keep the profiles")
     parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--grow", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one:
-        return profile(arguments.one, arguments.grow)
+        return profile(arguments.one)
     if arguments.runs < 2 or arguments.grown_runs < 1:
         parser.error("it takes at least two unchanged runs and one grown run")
+    pool_runs = min(POOL_RUNS, arguments.grown_runs)
+    counts = {
+        "unchanged": arguments.runs,
+        "grown": arguments.grown_runs,
+        "taller": arguments.grown_runs,
+        "pool3": pool_runs,
+        "pool5": pool_runs,
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        return report(
-            *collect(arguments.folder or Path(scratch), arguments.runs, arguments.grown_runs)
-        )
+        return report(collect(arguments.folder or Path(scratch), counts))
 
 
 if __name__ == "__main__":
