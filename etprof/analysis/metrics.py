@@ -41,6 +41,11 @@ def _finite(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return expected[finite], got[finite], int((~finite & ~agree).sum())
 
 
+def count_shared_nan(reference: np.ndarray, actual: np.ndarray) -> int:
+    """Two outputs that agree on NaN do not match: there is no result to compare."""
+    return int((np.isnan(reference) & np.isnan(actual)).sum())
+
+
 def _distance(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         error = expected - got
@@ -111,15 +116,11 @@ class PartNoise:
         }
 
 
-def _are_token_logits(output: np.ndarray) -> bool:
-    """Whether it could be (batch, position, vocabulary). Nothing tells logits from features."""
-    return output.ndim == 3 and output.shape[-1] > 1 and output.dtype.kind == "f"
-
-
 class OutputMetrics:
     """Every metric of one model output. docs/reference.md defines each."""
 
-    def __init__(self, custom: Mapping[str, Metric]) -> None:
+    def __init__(self, custom: Mapping[str, Metric], is_scores: bool = False) -> None:
+        self._is_scores = is_scores  # of classes, along its last axis
         self._custom, self._noise, self._samples = custom, Noise(), 0
         self._sums: dict[str, float] = defaultdict(float)
         self._largest: dict[str, float] = defaultdict(lambda: -math.inf)
@@ -135,8 +136,7 @@ class OutputMetrics:
     ) -> None:
         alone = Noise()
         alone.add(reference, actual)
-        # Two sides that agree on NaN do not match: there is no result to compare.
-        shared_nan = int((np.isnan(_flat(reference)) & np.isnan(_flat(actual))).sum())
+        shared_nan = count_shared_nan(reference, actual)
         self._shared_nan += shared_nan
         sample_db = -math.inf if shared_nan else alone.sqnr_db
         if sample_db < self._worst_db:
@@ -148,11 +148,10 @@ class OutputMetrics:
         self._add_tolerance(_flat(reference), _flat(actual))
         for name, metric in self._custom.items():
             self._custom_sums[name] += float(metric(reference, actual))
-        if reference.ndim == 2 and reference.shape[1] > 1 and reference.dtype.kind == "f":
-            self._classify(reference, actual, label)
-        elif _are_token_logits(reference):
+        if self._is_scores and reference.size:
             rows = -1, reference.shape[-1]
-            self._classify(reference.reshape(rows), actual.reshape(rows), None)
+            own_label = label if reference.ndim <= 2 else None  # a sequence's may be shifted
+            self._classify(reference.reshape(rows), actual.reshape(rows), own_label)
 
     def _add_errors(self, expected: np.ndarray, got: np.ndarray) -> None:
         error = expected - got

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from etprof.analysis.metrics import NEAR_ZERO, Noise, decibels
+from etprof.analysis.metrics import NEAR_ZERO, Noise, count_shared_nan, decibels
 
 _FEW_VALUES = 8
 _OUTLIER_DB = 6  # a sample this far below the whole has twice the relative error
@@ -18,6 +18,7 @@ class SampleNoise:
     def add(self, reference: np.ndarray, actual: np.ndarray) -> None:
         self._samples.append(Noise())
         self._samples[-1].add(reference, actual)
+        self._samples[-1].non_finite += count_shared_nan(reference, actual)
 
     def result(self) -> tuple[float, ...]:
         """Each sample's SQNR.

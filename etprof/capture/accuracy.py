@@ -10,6 +10,7 @@ from typing import Any
 
 from etprof.capture import debug_buffer, devices
 from etprof.capture.built import Built, Plan
+from etprof.capture.class_scores import ClassScores
 from etprof.capture.devices.session import Runner, Session
 from etprof.capture.inputs import Batch
 from etprof.capture.joins import Joins
@@ -29,7 +30,7 @@ def add_errors(
     if subject is None:
         return _run_bundled_cases(built, plan) if built.cases else built
     if built.artifacts.debug_buffer:
-        return debug_buffer.add_errors(subject, built, plan.metrics)
+        return debug_buffer.add_errors(subject, built, plan)
     if not built.artifacts.pte:
         return built.with_notes(
             "Pass pte= to run the program here, or debug_buffer=, to add the errors."
@@ -59,7 +60,8 @@ def add_errors(
             shipped = list(shipped)
             stack.close()
 
-        outputs, joins = Outputs(plan.metrics, subject.stateful), Joins(subject)
+        outputs = Outputs(plan.metrics, subject.stateful, ClassScores(plan.class_scores, subject))
+        joins = Joins(subject)
         can_probe = built.probed and (built.graphs or built.lowering)
         probing = Probing(subject, built, plan, stack) if can_probe else None
         for batch, actual in shipped:
@@ -101,7 +103,7 @@ def _run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
 
 
 def _run_bundled_cases(built: Built, plan: Plan) -> Built:
-    outputs = Outputs(plan.metrics)
+    outputs = Outputs(plan.metrics, class_scores=ClassScores(plan.class_scores))
     with built.open_runner(plan) as runner:
         results = runner.outputs([built.runnable.call(case.inputs) for case in built.cases])
     for case, actual in zip(built.cases, results):

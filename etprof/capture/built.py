@@ -27,6 +27,7 @@ class Plan:
     metrics: Mapping[str, Metric]
     progress: Progress
     errors: bool = True
+    class_scores: bool | tuple[str, ...] | None = None  # what the user said of the outputs
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etprof.analysis import attribution
-from etprof.analysis.metrics import Metric
 from etprof.capture import graph
-from etprof.capture.built import Built
+from etprof.capture.built import Built, Plan
+from etprof.capture.class_scores import ClassScores
 from etprof.capture.export import Subject
 from etprof.capture.joins import Joins
 from etprof.capture.layer_errors import LayerErrors
@@ -25,13 +25,13 @@ _NOTE = (
 )
 
 
-def add_errors(subject: Subject, built: Built, metrics: Mapping[str, Metric]) -> Built:
+def add_errors(subject: Subject, built: Built, plan: Plan) -> Built:
     """A tensor is compared only if it is certain whose result it is."""
     assert built.artifacts.etdump and built.artifacts.debug_buffer and built.measurement.trace
     with stage("Comparing the debug buffer", _ADVICE):
         dump, buffer = built.artifacts.etdump, built.artifacts.debug_buffer
         logged: Any = etdump.read_tensors(dump, buffer, built.measurement.trace.first_block)
-        outputs = Outputs(metrics)
+        outputs = Outputs(plan.metrics, class_scores=ClassScores(plan.class_scores, subject))
         if final := logged.pop(None, None):
             expected = subject.outputs(subject.example)
             outputs.add(expected, final, joined=Joins(subject).places(subject.example, expected))

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from etprof.analysis import calls, operators
 from etprof.analysis.metrics import Places
 from etprof.capture import graph
+from etprof.capture.class_scores import user_outputs
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
 from etprof.capture.outputs import Named
@@ -52,8 +52,7 @@ class Joins:
 
     def _find(self, batch: Batch, expected: list[Any]) -> dict[int, Places]:
         program = self._subject.program
-        returned = zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
-        outputs = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
+        outputs = user_outputs(program)
         tail = set().union(*map(_tail, outputs))
         if not tail or len(outputs) != len(expected):
             return {}

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from etprof.analysis.metrics import Metric, OutputMetrics, PartNoise, Places
 from etprof.analysis.sample_noise import SampleNoise, held_to_target
+from etprof.capture.class_scores import ClassScores, Scores
 from etprof.capture.inputs import to_numpy
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Output
@@ -21,7 +23,14 @@ Named = Sequence[tuple[str, Any]]
 class Outputs:
     """`in_order` says that the samples are successive calls of a model with state."""
 
-    def __init__(self, metrics: Mapping[str, Metric], in_order: bool = False) -> None:
+    def __init__(
+        self,
+        metrics: Mapping[str, Metric],
+        in_order: bool = False,
+        class_scores: ClassScores | None = None,
+    ) -> None:
+        self._class_scores = class_scores or ClassScores()
+        self._scores: Scores = {}
         self._metrics, self._in_order = metrics, in_order
         self._sums: dict[str, OutputMetrics] = {}
         self._first: dict[str, np.ndarray] = {}
@@ -37,7 +46,12 @@ class Outputs:
     ) -> None:
         """`joined` has the parts of each joined output, by its position in `expected`."""
         places = {expected[position][0]: parts for position, parts in (joined or {}).items()}
-        for name, reference, got in _pair(expected, actual):
+        pairs = _pair(expected, actual)
+        if not self._sums:
+            references = {name: reference for name, reference, _ in pairs}
+            has_labels = any(_are_labels_for(label, each) for each in references.values())
+            self._scores = self._class_scores.among(references, has_labels)
+        for name, reference, got in pairs:
             if reference.shape != got.shape and not reference.size == got.size == 1:
                 cause = (
                     f"output {name} is {list(reference.shape)} in the reference, "
@@ -45,7 +59,8 @@ class Outputs:
                 )
                 raise EtprofError("Comparing the outputs", cause, _ADVICE)
             if name not in self._sums:
-                self._sums[name], self._first[name] = OutputMetrics(self._metrics), got
+                self._sums[name] = OutputMetrics(self._metrics, name in self._scores)
+                self._first[name] = got
             with stage("Computing the metrics", _METRICS_ADVICE):
                 classes = _class_indices(label, reference)
                 self._sums[name].add(reference, got.reshape(reference.shape), classes)
@@ -62,8 +77,18 @@ class Outputs:
                 # The sums are ruled by the calls with the largest values, and would hide the rest.
                 metrics["sqnr_db"] = held_to_target(metrics["sqnr_db"], by_sample, in_order=True)
             form = first.shape, str(first.dtype)
-            outputs.append(Output(name, *form, metrics, parts, by_sample, self._in_order))
+            output = Output(name, *form, metrics, parts, by_sample, self._in_order)
+            is_known = self._scores.get(name, False) and "top1_agreement" in metrics
+            outputs.append(replace(output, class_scores=is_known))
         return tuple(outputs)
+
+
+def _are_labels_for(label: np.ndarray | None, output: np.ndarray) -> bool:
+    """Whether `label` gives one of the columns of `output` for each of its rows."""
+    classes = _class_indices(label, output) if output.ndim == 2 else None
+    if classes is None or classes.dtype.kind not in "iu" or classes.size != len(output):
+        return False
+    return bool((classes < output.shape[1]).all())
 
 
 def _class_indices(label: np.ndarray | None, scores: np.ndarray) -> np.ndarray | None:

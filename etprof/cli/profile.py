@@ -17,6 +17,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "etrecord": (str, "names the layers of a .pte"),
     "ptd": (str, "the weights of a .pte that keeps them apart"),
     "method": (str, "of a program with several"),
+    "class_scores": (str, "the name of the output that holds them, for top-1 figures"),
     "clock_hz": (float, "of an NPU"),
     "sram_budget": (int, "of an NPU, in bytes"),
     "out": (str, "a folder that keeps the .pte, ETRecord and ETDump"),

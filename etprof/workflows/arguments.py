@@ -26,4 +26,5 @@ Recipes: TypeAlias = "Iterable[str | Recipe | Quantizer] | Mapping[str, str | Re
 BackendChoice: TypeAlias = "str | Partitioner | Sequence[Partitioner] | None"
 Batches: TypeAlias = "Iterable[Tensor | Sequence[object] | Mapping[str, object]] | None"
 Shapes: TypeAlias = "Sequence[object] | Mapping[str, object] | None"
+ClassScores: TypeAlias = "bool | str | Sequence[str] | None"
 Metrics: TypeAlias = "Mapping[str, Metric] | Sequence[Metric] | Metric | None"

@@ -28,6 +28,7 @@ def compare(
     runs: int | None = None,
     out: FilePath | None = None,
     metrics: arguments.Metrics = None,
+    class_scores: arguments.ClassScores = None,
     clock_hz: float | None = None,
     sram_budget: int | None = None,
     torch_compile: bool = False,
@@ -49,6 +50,8 @@ def compare(
         runs: How many runs to time. The default is 50, or fewer of a slow model.
         out: A folder that keeps every variant's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
+            for none, or their names. By default, labels, names and the last layer decide.
         clock_hz: The clock of an NPU, for the variants that are for one.
         sram_budget: The bytes of SRAM that such an NPU may use.
         torch_compile: Whether to time the model under `torch.compile` too.
@@ -69,6 +72,7 @@ def compare(
         runs=runs,
         out=out,
         metrics=metrics,
+        class_scores=class_scores,
         clock_hz=clock_hz,
         sram_budget=sram_budget,
         device=device,

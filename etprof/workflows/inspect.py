@@ -29,6 +29,7 @@ def inspect(
     recipe: arguments.RecipeChoice = None,
     samples: arguments.Batches = None,
     metrics: arguments.Metrics = None,
+    class_scores: arguments.ClassScores = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
@@ -54,6 +55,8 @@ def inspect(
         recipe: How the program was built, if that was with a quantizer of your own.
         samples: Batches that errors are measured on. The default is the example.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
+            for none, or their names. By default, labels, names and the last layer decide.
         threads: For what runs here. The default is 1, or that of a dump from `generate_etdump`.
         runs: How many runs to time here.
         out: A folder that keeps the files that this call makes.
@@ -84,6 +87,7 @@ def inspect(
         recipe=recipe,
         samples=samples,
         metrics=metrics,
+        class_scores=class_scores,
         threads=program_files.recorded_threads(artifacts) if threads is None else threads,
         runs=runs,
         out=out,

@@ -31,6 +31,7 @@ def profile(
     ptd: FilePath | Sequence[FilePath] | None = None,
     method: str | None = None,
     metrics: arguments.Metrics = None,
+    class_scores: arguments.ClassScores = None,
     clock_hz: float | None = None,
     sram_budget: int | None = None,
     device: Device | str | None = None,
@@ -62,6 +63,8 @@ def profile(
         method: Which method of a lowered program to run. The default is "forward".
         metrics: Functions of (reference, actual) numpy arrays, by name. Each becomes a column of
             `outputs`.
+        class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
+            for none, or their names. By default, labels, names and the last layer decide.
         clock_hz: The clock of an NPU.
         sram_budget: The bytes of SRAM that an NPU may use.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
@@ -89,6 +92,7 @@ def profile(
         ptd=ptd,
         method=method,
         metrics=metrics,
+        class_scores=class_scores,
         clock_hz=clock_hz,
         sram_budget=sram_budget,
         device=device,

@@ -37,6 +37,7 @@ class Request:
     ptd: FilePath | Sequence[FilePath] | None = None
     method: str | None = None
     metrics: arguments.Metrics = None
+    class_scores: arguments.ClassScores = None
     clock_hz: float | None = None
     sram_budget: int | None = None
     device: Device | str | None = None
@@ -58,17 +59,28 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
     toolchain.check_system()
     timing.check_counts(request.runs, request.threads)
     threads, metrics = request.threads or 1, _name_metrics(request.metrics)
+    scores = _read_class_scores(request.class_scores)
     check_out(request.out)
     with interrupts.deferred(), devices.connect(request.device) as connection:
         connection.find_runtime()
         with toolchain.isolate(steps, threads) as progress:
-            yield Plan(connection, threads, request.runs, metrics, progress, request.errors)
+            yield Plan(connection, threads, request.runs, metrics, progress, request.errors, scores)
 
 
 def check_target(min_sqnr_db: object) -> None:
     if not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db):
         cause = f"min_sqnr_db is {min_sqnr_db!r}"
         raise EtprofError("Reading the arguments", cause, "a number of decibels, such as 25")
+
+
+def _read_class_scores(given: arguments.ClassScores) -> bool | tuple[str, ...] | None:
+    if given is None or isinstance(given, bool):
+        return given
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        advice = "True, False, or the names of outputs as in profile.outputs, such as '0'"
+        raise EtprofError("Reading the arguments", f"class_scores is {given!r}", advice)
+    return tuple(names) or False
 
 
 def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:

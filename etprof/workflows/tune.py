@@ -26,6 +26,7 @@ def tune(
     runs: int | None = None,
     out: FilePath | None = None,
     metrics: arguments.Metrics = None,
+    class_scores: arguments.ClassScores = None,
     device: Device | str | None = None,
 ) -> Profile:
     """Find a build that meets an accuracy target, with as few MACs in float as the search can.
@@ -48,6 +49,8 @@ def tune(
         runs: How many runs to time. The default is 50, or fewer of a slow model.
         out: A folder that keeps the chosen build's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
+        class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
+            for none, or their names. By default, labels, names and the last layer decide.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             The default is this machine.
 
@@ -67,6 +70,7 @@ def tune(
         runs=runs,
         out=out,
         metrics=metrics,
+        class_scores=class_scores,
         device=device,
     )
     with start(request, steps=8) as plan, ExitStack() as stack:

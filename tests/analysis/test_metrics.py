@@ -10,8 +10,8 @@ from etprof.analysis.metrics import OutputMetrics
 from etprof.capture.outputs import Outputs
 
 
-def metrics(*samples, custom=None):
-    sums = OutputMetrics(custom or {})
+def metrics(*samples, custom=None, is_scores=False):
+    sums = OutputMetrics(custom or {}, is_scores)
     for reference, actual, *label in samples:
         sums.add(np.array(reference, float), np.array(actual, float), *map(np.array, label))
     return sums.result()
@@ -73,12 +73,12 @@ def test_a_nan_on_both_sides_is_no_match_and_a_shared_infinity_is():
 
 def test_logits_of_every_position_have_top1_agreement():
     logits = np.eye(4).reshape(1, 4, 4)
-    assert metrics((logits, logits[:, [0, 1, 2, 0]]))["top1_agreement"] == 0.75
+    assert metrics((logits, logits[:, [0, 1, 2, 0]]), is_scores=True)["top1_agreement"] == 0.75
 
 
 def test_classifier_agreement_and_accuracy():
     scores = np.array([[6, 5, 4, 3, 2, 1]] * 4)
-    found = metrics((scores, [*scores[:3], scores[0][::-1]], [0, 4, 5, 5]))
+    found = metrics((scores, [*scores[:3], scores[0][::-1]], [0, 4, 5, 5]), is_scores=True)
     assert (found["top1_agreement"], found["top1_accuracy"], found["top5_accuracy"]) == (
         0.75,
         0.5,
