@@ -3,7 +3,9 @@
 import re
 import traceback
 from dataclasses import dataclass
+from types import FrameType
 
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etprof.analysis import operators
@@ -20,7 +22,7 @@ _MISSING = re.compile(r"Missing out variants: \{'(\w+::\w+)")
 @dataclass(frozen=True)
 class Culprit:
     layer: str = ""
-    is_portable: bool = False  # then no delegate is at fault, and no recipe goes round it
+    is_portable: bool = False  # then no delegate is at fault, and no recipe works around it
 
 
 def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
@@ -55,9 +57,26 @@ def _node_at_work(error: BaseException) -> Node | None:
     """The `node` that was passed to the innermost function that takes one."""
     while error.__cause__:
         error = error.__cause__
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        code = frame.f_code
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    for frame in frames:
+        if "node" not in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+            continue
         node = frame.f_locals.get("node")
-        if "node" in code.co_varnames[: code.co_argcount] and isinstance(node, Node):
+        if not isinstance(node, Node):
+            # A converter such as coremltools has nodes of its own, named after the graph's.
+            node = _find_node(getattr(node, "name", None), frames)
+        # A `call_module` node stands for a whole partition, and so names no one layer.
+        if node and node.op != "call_module":
             return node
+    return None
+
+
+def _find_node(name: object, frames: list[FrameType]) -> Node | None:
+    """The node of that name, in the innermost exported program that has one."""
+    for frame in frames:
+        for value in frame.f_locals.values():
+            if isinstance(value, ExportedProgram):
+                for node in value.graph.nodes:
+                    if node.name == name:
+                        return node
     return None

@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from etprof.analysis import sizes
 from etprof.capture import graph, inputs, models, state
+from etprof.capture.channels_last import allowing_views
 from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
 from etprof.records.graph import GraphNode
@@ -177,13 +178,14 @@ class Subject:
         example = self.tracing_example
         with state.preserved(self.model, self.constant):
             _make_weights_contiguous(self.model)
-            program = torch.export.export(
-                self.model,
-                example.args,
-                example.kwargs,
-                dynamic_shapes=self.dynamic_shapes,
-                strict=strict,
-            )
+            with allowing_views() if self.channels_last and not strict else nullcontext():
+                program = torch.export.export(
+                    self.model,
+                    example.args,
+                    example.kwargs,
+                    dynamic_shapes=self.dynamic_shapes,
+                    strict=strict,
+                )
             if self.stateful:
                 # Lowering starts with this. It fails if export took one tensor for two, as it does
                 # for a cache that transformers holds both in a buffer and in an object.
@@ -193,7 +195,8 @@ class Subject:
     def export(self, module: torch.nn.Module, example: Batch) -> ExportedProgram:
         """Export a graph that was made from the model's, with the same dynamic shapes."""
         shapes = _shapes_of(self.program, example) if self.dynamic else None
-        return torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes)
+        with allowing_views() if self.channels_last else nullcontext():
+            return torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes)
 
     @cached_property
     def nodes(self) -> tuple[GraphNode, ...]:

@@ -1,6 +1,7 @@
 """Measures programs against one float model: times in turns, then errors one program at a time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from etprof.capture import accuracy, hosting, interface, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
@@ -8,7 +9,7 @@ from etprof.capture.devices.session import Session
 from etprof.capture.inputs import Data
 from etprof.capture.speed import Baseline
 from etprof.capture.workload import Workload
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, Kind
 
 
 def measure(
@@ -30,7 +31,7 @@ def measure(
         if isinstance(built, Built):
             try:
                 if plan.errors and built.can_run:
-                    built = accuracy.add_errors(workload, built, plan, shipped.pop(name, None))
+                    built = _add_errors(workload, built, plan, shipped.pop(name, None))
                 results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
@@ -45,6 +46,21 @@ def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
     if isinstance(result, EtprofError):
         raise result
     return result
+
+
+def _add_errors(
+    workload: Workload, built: Built, plan: Plan, shipped: accuracy.Shipped | None
+) -> Built:
+    """If a backend's simulator fails, the program's sizes and estimates still stand."""
+    try:
+        return accuracy.add_errors(workload, built, plan, shipped)
+    except EtprofError as error:
+        if error.kind != Kind.SIMULATOR:
+            raise
+        return replace(built, can_run=False).with_notes(
+            "There are no error figures, and nothing has shown that the program runs. "
+            f"{error.stage} failed: {error.cause.rstrip('.')}."
+        )
 
 
 def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:

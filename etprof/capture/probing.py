@@ -38,7 +38,8 @@ def build_probe(subject: Subject, built: Built, graphs: lowering.Graphs, stack: 
     """The probe's file lasts until `stack` closes. `graphs` is left as it was."""
     calls = {call.id: call for call in built.measurement.calls}
     fused = attribute(built.measurement).groups.values()
-    groups = [[calls[member] for member in group] for group in fused]
+    unreadable = graphs.blueprint.backend.unreadable_calls(built.measurement.calls)
+    groups = [[calls[member] for member in group] for group in fused if group[-1] not in unreadable]
     edge = probe.copy_sharing_weights(graphs.edge)
     taps = probe.add_taps(edge, subject.program, graphs.quantized, groups)
 

@@ -1,4 +1,3 @@
-import pytest
 import torch
 from models import Lambda, batches, computed, finding, randn, spiked
 from torch import nn
@@ -20,7 +19,7 @@ def test_every_layer_on_both_sides_of_the_cpu_has_its_error(split_profile):
     )
 
 
-def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(monkeypatch):
+def test_the_tensors_come_from_the_reference_model_whose_failure_costs_only_the_errors(monkeypatch):
     from etprof.capture.devices.process import WorkerProcess
 
     call = WorkerProcess.call
@@ -32,8 +31,9 @@ def test_the_tensors_come_from_the_reference_model_whose_failure_is_an_error(mon
         return call(self, stage, advice, name, *arguments)
 
     monkeypatch.setattr(WorkerProcess, "call", cut_short)
-    with pytest.raises(etprof.EtprofError, match="Running the TOSA reference model failed"):
-        etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55, runs=1)
+    profile = etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55, runs=1)
+    assert any("Running the TOSA reference model failed" in note for note in profile.notes)
+    assert profile.outputs.empty and profile.summary["sram_peak_bytes"] > 0
 
 
 def test_an_outlier_channel_is_found_in_its_block():

@@ -1,12 +1,13 @@
 """What shared code asks of a backend. The defaults suit one whose programs a device runs."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from etprof.capture.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
+from etprof.records.graph import Call
 from etprof.records.measurement import Measurement
 
 
@@ -46,6 +47,10 @@ class Backend:
         """`partitioner`, or a copy, that does not take the nodes for which `kept` is true."""
         cause = f"keep_portable cannot make a {type(partitioner).__name__} leave a layer out"
         raise EtprofError("Lowering", cause, "exclude the layer in a partitioner of your own")
+
+    def unreadable_calls(self, calls: Sequence[Call]) -> set[str]:
+        """The ids of the calls whose results the probe cannot return without changing a kernel."""
+        return set()
 
     def take_shortcuts(self) -> AbstractContextManager[None]:
         """Around a lowering: skip work that cannot change the result."""

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from etprof.capture.devices.session import Runner, Scenario, Step
 from etprof.capture.inputs import to_numpy
-from etprof.errors import stage
+from etprof.errors import Kind, stage
 
 ADVICE = (
     "check the inputs; if they are right, keep_float=[...] with the module that the error names"
@@ -55,7 +55,7 @@ class GraphRunner(Interpreter, Runner):
         for spec, node in zip(self._kept.input_specs, self.graph.nodes):
             is_input = spec.kind == InputKind.USER_INPUT
             arguments.append(_for(node, next(given)) if is_input else self._held[spec.target])
-        with stage(self._doing, ADVICE):
+        with stage(self._doing, ADVICE, Kind.SIMULATOR):
             values = self.run(*arguments, enable_io_processing=False)
         outputs = []
         for value, spec in zip(values, self._kept.output_specs):

@@ -1,10 +1,11 @@
 """The backend itself. It has no partitioner: passes turn quantized operators into its own."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
@@ -24,6 +25,7 @@ from etprof.capture.devices.session import Runnable, Runner
 from etprof.delegates import backend_of_operator
 from etprof.errors import EtprofError
 from etprof.formats.etrecord import AFTER_BACKEND
+from etprof.records.graph import Call
 from etprof.records.measurement import Fact, Measurement
 from etprof.records.program import PORTABLE
 
@@ -57,6 +59,10 @@ class CortexM(Backend):
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """Arm's quantizer has no filter."""
         return passing_over(quantizer, kept, PatternMatcher.Q_PATTERN_MATCHED_KEY)
+
+    def unreadable_calls(self, calls: Sequence[Call]) -> set[str]:
+        """A hardswish gets integer kernels only while nothing else reads its input."""
+        return {source for call in calls if call.op == "hardswish" for source in call.inputs}
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
@@ -107,6 +113,24 @@ def _is_channels_last(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
+class _KernelRunner(GraphRunner):
+    def run_node(self, node: Node) -> Any:
+        if not graph.target(node).startswith("cortex_m."):
+            return super().run_node(node)
+        with mock.patch.object(torch.nn.functional, "conv2d", _integer_conv2d):
+            return super().run_node(node)
+
+
+def _integer_conv2d(
+    image: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, **settings: Any
+) -> torch.Tensor:
+    """The reference kernels convolve in int32, which PyTorch cannot do with a dilation.
+
+    float64 holds every int32 exactly, so the result is the same.
+    """
+    return torch.conv2d(image.double(), weight.double(), bias.double(), **settings).to(image.dtype)
+
+
 @dataclass(frozen=True)
 class _Simulator:
     kept: KeptGraph
@@ -114,7 +138,7 @@ class _Simulator:
     given: Mapping[str, Any]
 
     def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Runner]:
-        return nullcontext(GraphRunner(self.kept, "Running the reference kernels"))
+        return nullcontext(_KernelRunner(self.kept, "Running the reference kernels"))
 
     def estimate(self, measurement: Measurement) -> Measurement:
         """Nothing estimates its times, but the .pte states its memory."""

@@ -56,9 +56,13 @@ class ReferenceRunner(GraphRunner):
             self.env[each].permute(_order(each.meta["val"])).numpy() for each in node.args[1:]
         ]
         request = "function", "tosa_reference_model", "run", partition.graph, inputs
-        arrays, status = self._worker.call(_STAGE, ADVICE, *request)
+        try:
+            arrays, status = self._worker.call(_STAGE, ADVICE, *request)
+        except EtprofError as error:
+            error.kind = Kind.SIMULATOR  # this worker holds the reference model, not the runtime
+            raise
         if not status.endswith(".TOSA_VALID"):
-            raise EtprofError(_STAGE, f"it ended with {status}", ADVICE)
+            raise EtprofError(_STAGE, f"it ended with {status}", ADVICE, kind=Kind.SIMULATOR)
         return [_tensor(array, like) for array, like in zip(arrays, node.meta["val"], strict=True)]
 
 
