@@ -19,7 +19,7 @@ from etprof.capture import graph, recipes, shortcuts, streaming
 from etprof.capture.backends.backend import Simulator
 from etprof.capture.devices import worker
 from etprof.capture.recipes import Blueprint
-from etprof.errors import EtprofError, stage
+from etprof.errors import EtprofError, Kind, stage
 from etprof.formats import etrecord
 from etprof.formats.folder import Folder
 from etprof.records.graph import Lowering
@@ -55,7 +55,7 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     advice = _ADVICE
     if blueprint.subject.has_torchao_weights:
         advice = _TORCHAO_ADVICE
-    with stage("Lowering", advice), shortcuts.take():
+    with stage("Lowering", advice, Kind.LOWERING), shortcuts.take():
         if any(map(_is_quantized, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
@@ -246,7 +246,7 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
         advice = (
             "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
         )
-        raise EtprofError(error.stage, error.cause, advice) from error.__cause__
+        raise EtprofError(error.stage, error.cause, advice, kind=error.kind) from error.__cause__
     worker.trim_heap()
     return folder.file(".etrecord")
 

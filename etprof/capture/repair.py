@@ -55,7 +55,6 @@ def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | 
         with build.make_folder(blueprint, None).discarded_on_failure() as folder:
             built = build.build(blueprint, folder)
     except EtprofError as error:
-        _mark_lowering(error)
         return Failure(error, culprit.in_lowering(error, blueprint))
     if not must_run:
         built = hosting.check_host(built, plan)
@@ -63,11 +62,6 @@ def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | 
     if failure and failure.error.kind == Kind.SIMULATOR and not must_run:
         return replace(built, can_run=False)
     return failure or built
-
-
-def _mark_lowering(error: EtprofError) -> None:
-    if error.stage == "Lowering" and error.kind == Kind.OTHER:
-        error.kind = Kind.LOWERING
 
 
 def _example_call(built: Built, blueprint: Blueprint) -> Scenario:
@@ -89,7 +83,6 @@ def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
     try:
         yield
     except EtprofError as error:
-        _mark_lowering(error)
         if error.kind != Kind.LOWERING:
             raise
         failure = Failure(error, culprit.in_lowering(error, blueprint))
