@@ -9,6 +9,7 @@ from typing import NamedTuple
 from etprof.capture import eager, timing
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.hardware import Conditions
+from etprof.capture.devices.remote.runner_log import BUILD_ADVICE
 from etprof.capture.devices.session import Recording, Scenario, Session
 from etprof.capture.fixed_workload import FixedWorkloadTimer
 from etprof.capture.timing import Timer
@@ -63,7 +64,8 @@ def add_times(
             scenario = [built.runnable.call(arrays_of(workload.example))]
             try:
                 session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
-                (run_ms,) = time_one_step(session, scenario, 1)
+                # A runner may give no times. The profile then goes on without them.
+                run_ms = max(session.time(scenario, 1)[0], default=0.0)
                 first_ms.append(run_ms)
                 results[name] = describe_run(built, session, scenario)
             except EtprofError as error:
@@ -157,6 +159,9 @@ def describe_conditions(before: Conditions, after: Conditions) -> dict[str, Fact
 
 def time_one_step(session: Session, scenario: Scenario, runs: int) -> list[float]:
     (times,) = session.time(scenario, runs)
+    if not times:
+        cause = "the runner has no event tracer and logs no times"
+        raise EtprofError(f"Timing the program on {session.machine.address}", cause, BUILD_ADVICE)
     return times
 
 

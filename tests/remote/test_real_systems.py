@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from models import Lambda, convnet_profile, randn
+from models import Lambda, computed, convnet, convnet_profile, randn
 from torch import nn
 
 import etprof
@@ -51,6 +51,30 @@ def test_a_release_runner_with_the_tracer_gives_every_time(build_runner):
     device = phone(build_runner("release", logs_to="nowhere"))
     profile = etprof.profile(convnet_profile().artifacts, runs=3, device=device)
     assert (profile.summary["runs"], profile.summary["attributed_pct"]) == (3, 100)
+
+
+@pytest.fixture(scope="module")
+def silent_runner(build_runner):
+    return build_runner("silent", has_tracer=False, logs_to="nowhere")
+
+
+def test_a_release_runner_without_the_tracer_gives_errors_and_no_times(silent_runner):
+    profile = etprof.profile(*convnet(), runs=3, device=phone(silent_runner))
+    assert np.isnan(profile.summary["et_ms"]) and computed(profile)["sqnr_db"].min() > 100
+    assert "gave no times" in profile.timing_source
+    assert any("EVENT_TRACER=ON" in note for note in profile.notes)
+
+
+def test_a_comparison_with_no_times_states_no_lower_bound(silent_runner):
+    comparison = etprof.compare(nn.Linear(8, 8), randn(1, 8), device=phone(silent_runner))
+    assert comparison.table["et_ms"].isna().all() and "≥" not in repr(comparison)
+
+
+def test_optimize_refuses_a_runner_that_gives_no_times(silent_runner):
+    with pytest.raises(EtprofError, match=r"(?s)no event tracer and logs no times.*TRACER=ON"):
+        etprof.optimize(
+            nn.Linear(64, 64), randn(8, 64), min_sqnr_db=20, device=phone(silent_runner)
+        )
 
 
 def test_times_that_a_runner_writes_to_logcat_are_read(build_runner):

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from etprof.analysis import quality, words
 from etprof.analysis.tables import Tables
-from etprof.capture import build, measure, tuning
+from etprof.capture import build, measure, speed, tuning
 from etprof.capture.built import Built, Plan
 from etprof.capture.inputs import Batch
 from etprof.capture.optimizing import formats
 from etprof.capture.optimizing.contest import Contest
 from etprof.capture.recipes import Blueprint
-from etprof.capture.workload import Workload
+from etprof.capture.workload import Workload, arrays_of
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.records.measurement import STARTING_POINT
@@ -43,10 +43,20 @@ def optimize(
     if contest.first_error and not contest.best:
         raise contest.first_error
 
+    if plan.connection.address:
+        _check_device_gives_times(contest)
     _try_rewrites(contest)
     if target_db < quality.ROUNDING_DB:
         formats.try_formats(contest, patience_s=seconds_a_build)
     return tuning.judge(_conclude(contest, out), target_db)
+
+
+def _check_device_gives_times(contest: Contest) -> None:
+    """Raise if it does not. Otherwise every candidate would lose, as if there were no gain."""
+    assert contest.best
+    runnable, plan = contest.best.runnable, contest.plan
+    with plan.connection.open(runnable, plan.threads) as session:
+        speed.time_one_step(session, [runnable.call(arrays_of(contest.workload.example))], 1)
 
 
 def _try_rewrites(contest: Contest) -> None:

@@ -1,5 +1,6 @@
 """What every view of a comparison shows: the main table, and the layers that differ most."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import pandas as pd
@@ -67,7 +68,7 @@ def _remark(tables: Tables) -> str:
 
 def time_text(tables: Tables) -> str:
     text = duration(time_of(tables), tables.unit) + _remark(tables)
-    return f"≥ {text}" if is_lower_bound(tables) else text
+    return f"≥ {text}" if is_lower_bound(tables) and not math.isnan(time_of(tables)) else text
 
 
 def ruined(comparison: ComparisonTables) -> dict[str, str]:
