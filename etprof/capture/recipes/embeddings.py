@@ -1,12 +1,10 @@
 """Embeddings with int8 or int4 weights, on ExecuTorch's own quantized kernels."""
 
-import operator
-
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etprof.capture.rewrites import editing
+from etprof.capture.rewrites import editing, writes
 
 OPTION, BITS = "embedding_bits", (8, 4)
 _GROUP_SIZE = 32  # of int4. In int8 a whole row has one scale
@@ -17,10 +15,13 @@ def quantize(nodes: list[Node], bits: int) -> None:
     import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (the operators)
 
     tables: dict[str, tuple[Node, Node]] = {}  # by weight, its levels and their scales
+    changing = writes.written(nodes[0].graph) if nodes else set()
     for node in filter(_is_lookup, nodes):
         weight, indices = node.args[:2]
+        if weight in changing:
+            continue
         if weight.target not in tables:
-            table = operator.attrgetter(weight.target)(node.graph.owning_module)
+            table = editing.weight_of(weight)
             levels, scales = _round(table.detach().float(), bits)
             tables[weight.target] = (
                 editing.add_constant(node, levels),
@@ -34,8 +35,7 @@ def quantize(nodes: list[Node], bits: int) -> None:
 def _is_lookup(node: Node) -> bool:
     if node.target is not torch.ops.aten.embedding.default or not editing.is_float(node):
         return False
-    weight = node.args[0]
-    return weight.op == "get_attr" and not any(map(editing.writes, weight.users))
+    return node.args[0].op == "get_attr"
 
 
 def _round(table: Tensor, bits: int) -> tuple[Tensor, Tensor]:

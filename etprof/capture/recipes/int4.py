@@ -4,6 +4,7 @@ import torch
 from torch.export import ExportedProgram
 
 from etprof.capture.recipes.blueprint import Blueprint
+from etprof.capture.rewrites import writes
 
 _GROUP_SIZE = 32
 
@@ -19,9 +20,12 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
     )
     parameters = dict(module.named_parameters(remove_duplicate=False))
     nodes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    changing = writes.written(module.graph)
     for number, node in enumerate(nodes):
         activation, *operands = filter(None, node.args)
         if blueprint.kept(node) or not all(each.target in parameters for each in operands):
+            continue
+        if changing.intersection(operands):
             continue
         linear = _linear(*(parameters[each.target] for each in operands))
         if linear.in_features % group_size:

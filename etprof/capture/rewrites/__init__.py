@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 from etprof.capture import graph
-from etprof.capture.rewrites import attention, constants, forms, sharing, views
+from etprof.capture.rewrites import attention, constants, forms, layouts, sharing, views
 from etprof.records.recipe import FOLD_CONSTANTS
 
 UNSHARE = "unshared-weights"
@@ -19,13 +19,12 @@ UNSHARE = "unshared-weights"
 class Rewrite:
     find: Callable[[Graph], list[Node]]  # the calls that it can change
     change: Callable[[list[Node]], None]
-    caveat: Callable[[list[Node]], str] = lambda nodes: ""  # where it is not exact on those
 
 
 # In the order that they are applied. Folding comes early, so that it claims all that is constant;
 # but after attention, whose mask may be.
 REWRITES = {
-    "plain-attention": Rewrite(attention.find, attention.change, attention.caveat),
+    "plain-attention": Rewrite(attention.find, attention.change),
     FOLD_CONSTANTS: Rewrite(constants.find, constants.change),
     "pooled-mean": Rewrite(forms.find_means, forms.change_means),
     "last-axis-softmax": Rewrite(forms.find_softmaxes, forms.change_softmaxes),
@@ -38,9 +37,13 @@ REWRITES = {
 
 
 def apply(module: GraphModule, names: Collection[str]) -> None:
+    laid_out = layouts.at_risk(module.graph) if names else []
     for name, rewrite in REWRITES.items():
         if name in names and (nodes := rewrite.find(module.graph)):
             rewrite.change(nodes)
+    for node in laid_out:
+        if node.users:  # else it was folded
+            layouts.restore(node)
     for weight in module.graph.find_nodes(op="get_attr"):
         if not weight.users:
             module.graph.erase_node(weight)
@@ -57,12 +60,6 @@ def survey(module: GraphModule) -> dict[str, str]:
 
 
 def notes(module: GraphModule, names: Collection[str]) -> list[str]:
-    """On the rewrites that change nothing in this graph, or are not exact on it."""
-    found = []
-    for name in names:
-        nodes = REWRITES[name].find(module.graph)
-        if not nodes:
-            found.append(f"The rewrite {name} found nothing to change in this model.")
-        elif caveat := REWRITES[name].caveat(nodes):
-            found.append(caveat)
-    return found
+    """On the rewrites that change nothing in this graph."""
+    idle = [name for name in names if not REWRITES[name].find(module.graph)]
+    return [f"The rewrite {name} found nothing to change in this model." for name in idle]

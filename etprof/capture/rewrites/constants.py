@@ -7,19 +7,19 @@ import torch
 from torch.fx import Graph, Interpreter, Node
 
 from etprof.capture import graph as graphs
-from etprof.capture.rewrites import attention, editing
+from etprof.capture.rewrites import attention, editing, writes
 
 _FREE_BYTES = 1 << 20  # a larger result is stored only if what it is made from is as large
 
 
 def find(graph: Graph) -> list[Node]:
     """The calls whose results will be stored, and those that only they need."""
-    changing = editing.written(graph)
+    changing = writes.written(graph)
     made_from: dict[Node, set[Node]] = {}  # of each constant, the weights behind it
     for node in graph.nodes:
         if node in changing:
             continue
-        if node.op == "get_attr" and _is_plain_weight(node):
+        if node.op == "get_attr" and graphs.is_plain_tensor(editing.weight_of(node)):
             made_from[node] = {node}
         elif _is_pure(node) and all(source in made_from for source in node.all_input_nodes):
             made_from[node] = set().union(*(made_from[each] for each in node.all_input_nodes))
@@ -36,18 +36,15 @@ def find(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node in folded]
 
 
-def _is_plain_weight(node: Node) -> bool:
-    weight = operator.attrgetter(node.target)(node.graph.owning_module)
-    return graphs.is_plain_tensor(weight)
-
-
 def _is_pure(node: Node) -> bool:
     """Whether it gives the same result on every run. A quantized weight must stay quantized."""
     if node.op != "call_function":
         return False
-    if node.target in (operator.getitem, attention.bias_of):
+    if node.target in (operator.getitem, attention.bias_of, attention.has_key):
         return True
     if not graphs.target(node).startswith("aten.") or editing.value_of(node) is None:
+        return False
+    if writes.written_by(node):
         return False
     if graphs.op(node) == "dropout":
         return not editing.arguments(node)["train"]

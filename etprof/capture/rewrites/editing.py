@@ -5,6 +5,7 @@ traces descends from the node, so the layer keeps its id. Until then a quantizer
 call, and leaves it in float.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,16 @@ def arguments(node: Node) -> dict[str, Any]:
 def value_of(node: Node) -> Any:
     """A tensor with the node's shape and dtype, and no data."""
     return node.meta.get("val")
+
+
+def weight_of(node: Node) -> Any:
+    """What a `get_attr` node reads from the module."""
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """A size, or for a dynamic one the example's. Reading it does not constrain it."""
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def is_float(node: Node) -> bool:
@@ -60,34 +71,3 @@ def add_constant(owner: Node, tensor: torch.Tensor) -> Node:
     mode = value_of(owner).fake_mode
     node.meta["val"] = mode.from_tensor(getattr(module, name), static_shapes=True)
     return node
-
-
-def writes(node: Node) -> bool:
-    """Whether the call changes one of its arguments in place."""
-    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
-
-
-def written(graph: torch.fx.Graph) -> set[Node]:
-    """The nodes whose memory some call writes to, directly or through a view."""
-    bases = {node: node for node in graph.nodes}
-    changed = set()
-    for node in graph.nodes:
-        if _may_share_memory(node) and node.all_input_nodes:
-            bases[node] = bases[node.all_input_nodes[0]]
-        if writes(node):
-            given = arguments(node)
-            for argument in node.target._schema.arguments:
-                if argument.alias_info and argument.alias_info.is_write:
-                    torch.fx.map_arg(given[argument.name], lambda each: changed.add(bases[each]))
-    return {node for node, base in bases.items() if base in changed}
-
-
-def _may_share_memory(node: Node) -> bool:
-    """With its first input. In eval mode a dropout does, though its schema does not say so."""
-    if node.op != "call_function":
-        return False
-    if not hasattr(node.target, "_schema"):
-        return True
-    schema = node.target._schema
-    is_unmarked = "dropout" in schema.name or schema.name == "aten::type_as"
-    return is_unmarked or any(each.alias_info for each in schema.returns)

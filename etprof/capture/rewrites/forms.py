@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -56,19 +57,25 @@ def pooled_mean(x: Tensor, axes: list[int], shape: list[int]) -> Tensor:
 
 
 def find_softmaxes(graph: Graph) -> list[Node]:
-    softmaxes = calls_of(graph, aten.softmax.int)
-    return [node for node in softmaxes if node.args[1] not in (-1, value_of(node).ndim - 1)]
+    found = []
+    for node in calls_of(graph, aten.softmax.int):
+        rank = value_of(node).ndim
+        if rank and arguments(node)["dim"] % rank != rank - 1:
+            found.append(node)
+    return found
 
 
 def change_softmaxes(nodes: list[Node]) -> None:
     for node in nodes:
-        redirect(node, last_axis_softmax, *node.args[:2])
+        axis, dtype = arguments(node)["dim"], value_of(node).dtype
+        redirect(node, last_axis_softmax, node.args[0], axis, dtype)
 
 
-def last_axis_softmax(x: Tensor, axis: int) -> Tensor:
+def last_axis_softmax(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     """It is flattened, since XNNPACK may hold a 4-D tensor channels-last and take that axis."""
-    moved = x.transpose(axis, -1)
-    return moved.reshape(-1, x.shape[axis]).softmax(-1).reshape(moved.shape).transpose(axis, -1)
+    moved = x.to(dtype).transpose(axis, -1)
+    rows = moved.reshape(-1, x.shape[axis]).softmax(-1)
+    return rows.reshape(moved.shape).transpose(axis, -1).contiguous()
 
 
 def find_matmuls(graph: Graph) -> list[Node]:
@@ -97,8 +104,24 @@ def _factors(node: Node) -> list[float]:
 
 
 def find_upsamplings(graph: Graph) -> list[Node]:
-    upsamplings = calls_of(graph, aten.upsample_nearest2d.vec)
-    return [node for node in upsamplings if all(each % 1 == 0 for each in _factors(node))]
+    found = []
+    for node in calls_of(graph, aten.upsample_nearest2d.vec):
+        if all(map(_repeats_each_pixel, _factors(node), value_of(node).shape[2:])):
+            found.append(node)
+    return found
+
+
+def _repeats_each_pixel(factor: float, new_size: int) -> bool:
+    """Whether PyTorch's nearest upsampling copies every pixel exactly `factor` times.
+
+    It finds a pixel's source by multiplying with 1 / factor in float32. For some whole factors, such
+    as 41, the product falls just short and it takes the pixel before.
+    """
+    if factor % 1:
+        return False
+    places, step = np.arange(new_size), np.float32(1 / factor)
+    products = places.astype(np.float32) * step, places * np.float64(step)  # its kernels use both
+    return all(np.array_equal(np.floor(each), places // factor) for each in products)
 
 
 def change_upsamplings(nodes: list[Node]) -> None:
@@ -117,8 +140,12 @@ def broadcast_upsample(x: Tensor, ones: Tensor) -> Tensor:
 
 
 def find_powers(graph: Graph) -> list[Node]:
-    """XNNPACK takes only the whole number 2 as an exponent, and not even 2.0."""
-    powers = calls_of(graph, aten.pow.Tensor_Scalar)
+    """XNNPACK takes only the whole number 2 as an exponent, and not even 2.0.
+
+    A product needs no reshaping, so the size may be dynamic.
+    """
+    powers = graph.find_nodes(op="call_function", target=aten.pow.Tensor_Scalar)
+    powers = [node for node in powers if is_float(node) and is_float(node.args[0])]
     return [node for node in powers if repr(node.args[1]) in ("2.0", "3", "3.0", "4", "4.0")]
 
 

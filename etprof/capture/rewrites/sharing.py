@@ -3,16 +3,16 @@
 In static int8, XNNPACK cannot load a convolution with a batch norm that the model calls twice.
 """
 
-import operator
-
 from torch.fx import Graph, Node
 
 from etprof.capture import graph as graphs
-from etprof.capture.rewrites import editing
+from etprof.capture.rewrites import editing, writes
 
 
 def find(graph: Graph) -> list[Node]:
+    changing = writes.written(graph)
     convolutions = [node for node in graph.nodes if _is_convolution(node)]
+    convolutions = [node for node in convolutions if node.args[1] not in changing]
     weights = [node.args[1].target for node in convolutions]
     return [node for node in convolutions if weights.count(node.args[1].target) > 1]
 
@@ -23,9 +23,9 @@ def _is_convolution(node: Node) -> bool:
 
 
 def change(nodes: list[Node]) -> None:
-    module = nodes[0].graph.owning_module
+    changing = writes.written(nodes[0].graph)
     for node in nodes:
         for source in node.all_input_nodes[1:]:
-            if source.op == "get_attr":
-                weight = operator.attrgetter(source.target)(module)
-                node.replace_input_with(source, editing.add_constant(node, weight))
+            if source.op == "get_attr" and source not in changing:
+                copy = editing.add_constant(node, editing.weight_of(source))
+                node.replace_input_with(source, copy)

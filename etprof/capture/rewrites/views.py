@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from etprof.capture.rewrites import editing
+from etprof.capture.rewrites import editing, writes
 from etprof.capture.rewrites.editing import arguments, redirect, value_of
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ _MOST_AXES = 6  # XNNPACK's limit
 
 
 def find(graph: Graph) -> list[Node]:
-    changing = editing.written(graph)
+    changing = writes.written(graph)
     return [node for node in graph.nodes if _fits(node) and node not in changing]
 
 
@@ -32,6 +32,8 @@ def _fits(node: Node) -> bool:
         return False
     if node.target is aten.expand.default:
         return value_of(node).numel() == value_of(source).numel()
+    if node.target in _SPLITS:
+        return all(part.numel() for part in value_of(node))  # XNNPACK has no empty tensors
     return True
 
 

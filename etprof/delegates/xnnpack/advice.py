@@ -5,8 +5,8 @@ LOWERING = (
 )
 REWRITES = {
     "plain-attention": (
-        "ExecuTorch guards attention's softmax against a wholly masked row, on slow kernels. As "
-        "matmul and softmax alone it is delegated, and differs only on such a row."
+        "ExecuTorch searches attention's scores for wholly masked rows, on slow kernels. Written "
+        "as two matrix products and a softmax, it is delegated and gives the same result."
     ),
     "pooled-mean": "XNNPACK takes a mean only over the last two of four axes, with keepdim=True.",
     "last-axis-softmax": "XNNPACK takes a softmax over the last axis only.",
