@@ -53,14 +53,70 @@ def test_plain_attention(batch, groups, rows, columns, mask, scale):
     check("plain-attention", lambda m, *args: attend(*args, **options), *args)
 
 
-def test_a_wholly_masked_row_gives_the_mean_of_the_values_and_that_is_said():
+LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.mark.parametrize(
+    "row",
+    [[-torch.inf] * 3, [LOWEST] * 3, [LOWEST, -torch.inf, LOWEST], [LOWEST, LOWEST / 2, LOWEST]],
+    ids=["-inf", "lowest", "both", "two finite levels"],
+)
+def test_plain_attention_is_exact_on_a_row_with_every_key_masked(row):
+    mask = torch.tensor([[0, 0, -torch.inf], row, [0, 1, 0]])
+    check("plain-attention", lambda m, x, mask: attend(x, x, x, mask), randn(1, 3, 4), mask)
+
+
+def test_a_row_of_false_gives_zeros():
     x, mask = randn(1, 3, 4), torch.tensor([[True], [False], [True]]).expand(3, 3).contiguous()
-    model = Lambda(lambda m, x, mask: attend(x, x, x, mask))
-    notes = rewrites.notes(rewritten(model, (x, mask))[0], ["plain-attention", "pooled-mean"])
-    assert "wholly masked" in notes[0] and "found nothing to change" in notes[1]
-    module, _ = rewritten(model, (x, mask), "plain-attention")
-    torch.testing.assert_close(module(x, mask)[0, 1], x[0].mean(0))
-    assert not model(x, mask)[0, 1].any()
+    module = check("plain-attention", lambda m, x, mask: attend(x, x, x, mask), x, mask)
+    assert not module(x, mask)[0, 1].any()
+
+
+def test_float16_attention_keeps_scores_that_float16_cannot_hold():
+    x = (200 * randn(1, 3, 8)).half()
+    mask = torch.full((3, 3), torch.finfo(torch.float16).min).half().triu()
+    check("plain-attention", lambda m, x, mask: attend(x, x, x, mask), x, mask)
+
+
+def test_a_note_says_when_a_rewrite_finds_nothing():
+    module, _ = rewritten(Lambda(lambda m, x: x**3), (randn(3),))
+    (note,) = rewrites.notes(module, ["multiplied-power", "pooled-mean"])
+    assert "pooled-mean found nothing to change" in note
+
+
+def test_a_softmax_keeps_its_dtype():
+    check("last-axis-softmax", lambda m, x: x.softmax(0, dtype=torch.float32), randn(3, 4).half())
+
+
+@pytest.mark.parametrize(("factor", "applies"), [(3, True), (40, True), (41, False), (47, False)])
+def test_upsampling_is_left_alone_where_pytorch_does_not_repeat_each_pixel(factor, applies):
+    def upsample(m, x):
+        return functional.interpolate(x, scale_factor=factor)
+
+    check("broadcast-upsample", upsample, randn(1, 2, 5, 3), applies=applies)
+
+
+def upsample_channels_last(x):
+    return functional.interpolate(x.permute(0, 3, 1, 2), scale_factor=2)
+
+
+def write_to_a_reshaped_copy(m, x):
+    y = upsample_channels_last(x)
+    y.reshape(-1).add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: upsample_channels_last(x).permute(0, 2, 3, 1).view(-1),
+        lambda m, x: upsample_channels_last(x).as_strided((5, 2), (3, 1)),
+        write_to_a_reshaped_copy,
+    ],
+    ids=["view", "as_strided", "write"],
+)
+def test_a_layout_that_the_model_depends_on_is_kept(function):
+    check("broadcast-upsample", function, randn(1, 3, 4, 5))
 
 
 @settings(max_examples=15)
@@ -125,6 +181,67 @@ def test_what_changes_from_run_to_run_is_no_constant(function):
     model = Lambda(function, count=torch.zeros(3))
     module, changed = rewritten(model, (randn(3),), "fold-constants")
     assert not changed and not torch.equal(module(randn(3)), module(randn(3)))
+
+
+def under(context):
+    def write(m, x):
+        with context():
+            m.state.add_(x.mean())
+
+    return write
+
+
+def write_to_a_view_from_a_subgraph(m, x):
+    with torch.autocast("cpu", enabled=False):
+        row = m.state[0]
+    row.add_(x.mean())
+
+
+WRITES = {
+    "no_grad": under(torch.no_grad),
+    "autocast": under(lambda: torch.autocast("cpu", enabled=False)),
+    "view from a subgraph": write_to_a_view_from_a_subgraph,
+    "second name": lambda m, x: m.same.add_(x.mean()),
+    "buffer that is a view": lambda m, x: m.part.add_(x.mean()),
+    "part of a split": lambda m, x: m.state.chunk(2)[1].add_(x.mean()),
+    "unmarked view": lambda m, x: torch.broadcast_tensors(x[0, 0], m.state)[1].add_(x.mean()),
+    "out": lambda m, x: torch.add(m.state, x.mean(), out=m.state),
+    "foreach": lambda m, x: torch._foreach_add_([x.clone(), m.state], 0.5),
+}
+READS = {
+    "fold-constants": lambda m, x: x * m.state.exp().sum(),
+    "unshared-weights": lambda m, x: functional.conv1d(functional.conv1d(x, m.state), m.state),
+}
+
+
+def with_state(read, write):
+    def forward(m, x):
+        y = read(m, x)
+        write(m, x)
+        return y
+
+    state = randn(4, 4, 1)
+    return Lambda(forward, state=state, same=state, part=state[1:])
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", READS)
+def test_a_weight_that_is_written_to_is_not_frozen(name, write):
+    model, x = with_state(READS[name], WRITES[write]), randn(1, 4, 1) + 1
+    module = torch.export.export(with_state(READS[name], WRITES[write]), (x,)).module()
+    rewrites.apply(module, [name])
+    for _ in range(3):
+        torch.testing.assert_close(module(x), model(x))
+
+
+def test_a_weight_that_a_subgraph_only_reads_is_still_folded():
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            m.state.add_(m.table)
+        return x * m.table.exp()
+
+    module = check("fold-constants", forward, randn(3), state=randn(3), table=randn(3))
+    assert "aten.exp.default" not in operators(module)
 
 
 def test_every_rewrite_is_in_the_docs():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 from etprof.capture import graph
-from etprof.capture.rewrites import attention, constants, forms, layouts, sharing, views
+from etprof.capture.rewrites import attention, constants, forms, layouts, norms, padding, sharing, views
 from etprof.records.recipe import FOLD_CONSTANTS
 
 UNSHARE = "unshared-weights"
@@ -31,6 +31,10 @@ REWRITES = {
     "batched-matmul": Rewrite(forms.find_matmuls, forms.change_matmuls),
     "broadcast-upsample": Rewrite(forms.find_upsamplings, forms.change_upsamplings),
     "multiplied-power": Rewrite(forms.find_powers, forms.change_powers),
+    "sliced-padding": Rewrite(padding.find_pads, padding.change_pads),
+    "sliced-roll": Rewrite(padding.find_rolls, padding.change_rolls),
+    "padded-pool": Rewrite(padding.find_pools, padding.change_pools),
+    "pooled-norm": Rewrite(norms.find, norms.change),
     "plain-views": Rewrite(views.find, views.change),
     UNSHARE: Rewrite(sharing.find, sharing.change),
 }
@@ -51,10 +55,16 @@ def apply(module: GraphModule, names: Collection[str]) -> None:
 
 
 def survey(module: GraphModule) -> dict[str, str]:
-    """For each call that a rewrite can change, by its provenance's name, the first such rewrite."""
+    """For each call that a rewrite can change, by its provenance's name, the first such rewrite.
+
+    Folding also counts for the layers whose weights it computes, since it frees them.
+    """
     found: dict[str, str] = {}
     for name, rewrite in REWRITES.items():
-        for node in rewrite.find(module.graph):
+        nodes = rewrite.find(module.graph)
+        if name == FOLD_CONSTANTS:
+            nodes += constants.freed_layers(nodes)
+        for node in nodes:
             found.setdefault(graph.provenance(node).name, name)
     return found
 

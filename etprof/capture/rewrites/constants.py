@@ -28,12 +28,35 @@ def find(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if node.op != "call_function" or node not in made_from:
             continue
-        readers = [user for user in node.users if "_assert" not in graphs.target(user)]
+        readers = _readers(node)
         is_returned = any(reader.op == "output" for reader in readers)
         is_needed = not folded.issuperset(readers)
         if not is_needed or (_is_worth_storing(node, made_from[node]) and not is_returned):
             folded.add(node)
     return [node for node in graph.nodes if node in folded]
+
+
+def freed_layers(folded: list[Node]) -> list[Node]:
+    """The layers whose weights these calls compute. A delegate takes them once that is folded."""
+    results = set(folded)
+    readers = dict.fromkeys(user for node in folded for user in node.users if user not in results)
+    return [reader for reader in readers if results.intersection(editing.weights(reader))]
+
+
+def added_bytes(graph: Graph) -> int:
+    """How much more the program stores after folding: the results, less the weights they replace."""
+    folded = set(find(graph))
+
+    def is_still_read(node: Node) -> bool:
+        return not folded.issuperset(_readers(node))
+
+    sources = {source for node in folded for source in node.all_input_nodes}
+    dropped = [node for node in sources if node.op == "get_attr" and not is_still_read(node)]
+    return sum(map(_bytes, filter(is_still_read, folded))) - sum(map(_bytes, dropped))
+
+
+def _readers(node: Node) -> list[Node]:
+    return [user for user in node.users if "_assert" not in graphs.target(user)]
 
 
 def _is_pure(node: Node) -> bool:

@@ -10,7 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+
+# The operators that a delegate takes only with stored weights, and the arguments that hold those.
+_LAYERS = ("addmm", "batch_norm", "conv", "linear", "matmul", "mm", "prelu")
+_WEIGHTS = ("weight", "bias", "running_mean", "running_var", "mat2", "other")
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -44,6 +48,29 @@ def is_float(node: Node) -> bool:
 def has_fixed_shape(node: Node) -> bool:
     """Whether no size is dynamic, and none is zero."""
     return all(isinstance(size, int) and size > 0 for size in value_of(node).shape)
+
+
+def calls_of(graph: Graph, *targets: object) -> list[Node]:
+    """The calls of these operators on floats of a fixed shape, since XNNPACK reshapes no others."""
+    calls = [node for node in graph.nodes if node.target in targets]
+    return [node for node in calls if all(map(_is_plain, [node, *node.all_input_nodes]))]
+
+
+def _is_plain(node: Node) -> bool:
+    return is_float(node) and has_fixed_shape(node)
+
+
+def weights(node: Node) -> list[Node]:
+    """The operands that are the weights of a Linear, a convolution or a similar layer."""
+    if not hasattr(node.target, "_schema"):
+        return []
+    name = node.target._schema.name.removeprefix("aten::")
+    if not name.startswith(_LAYERS):
+        return []
+    given = arguments(node)
+    if name == "matmul" and value_of(given["other"]).ndim != 2:
+        return []  # a product of two batches of matrices
+    return [given[each] for each in _WEIGHTS if isinstance(given.get(each), Node)]
 
 
 def redirect(node: Node, function: Callable[..., Any], *args: Any) -> None:

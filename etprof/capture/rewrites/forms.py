@@ -10,23 +10,13 @@ from torch.fx import Graph, Node
 from etprof.capture.rewrites.editing import (
     add_constant,
     arguments,
-    has_fixed_shape,
+    calls_of,
     is_float,
     redirect,
     value_of,
 )
 
 aten = torch.ops.aten
-
-
-def calls_of(graph: Graph, *targets: object) -> list[Node]:
-    """Those on floats of a fixed shape, since XNNPACK reshapes no others."""
-    calls = [node for node in graph.nodes if node.target in targets]
-    return [node for node in calls if all(map(_is_plain, [node, *node.all_input_nodes]))]
-
-
-def _is_plain(node: Node) -> bool:
-    return is_float(node) and has_fixed_shape(node)
 
 
 def _mean_axes(node: Node) -> list[int]:
