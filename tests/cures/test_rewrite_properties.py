@@ -209,13 +209,12 @@ def random_case(seed):
     return model.to(dtype), name, (({2: rows}, {0: rows}),) if is_dynamic else None, make_inputs
 
 
-def build(model, example, recipe, dynamic_shapes=None, calibration=()):
+def build(model, example, recipe, dynamic_shapes):
     """The bytes of the .pte, and the rewrites that have something to change in the model."""
     with torch.no_grad():
         example = inputs.example(example, None)
         with export.subject(model, example, dynamic_shapes=dynamic_shapes) as subject:
-            batches = [inputs.example(each, None) for each in calibration]
-            blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), batches)
+            blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [])
             graph = subject.program.module(check_guards=False).graph
             applied = [name for name in recipe.rewrites if rewrites.REWRITES[name].find(graph)]
             return lowering.lower(blueprint, recipes.apply(blueprint))[0].buffer, applied
@@ -260,3 +259,44 @@ def test_a_rewritten_program_computes_the_model_on_other_inputs(seed):
 @pytest.mark.parametrize("seed", range(200))
 def test_200_rewritten_programs_compute_their_models(seed):
     check(seed)
+
+
+def read_and_write(read, write):
+    def forward(m, x):
+        y = read(m, x)
+        write(m, x.mean())
+        return y
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("recipe", "read", "write"),
+    [
+        (Recipe("int8"), lambda m, x: x + m.state, WRITES[1]),
+        (Recipe("int8"), lambda m, x: x + m.state, write_in_a_block),
+        (Recipe("int8"), lambda m, x: functional.conv1d(x[..., None], m.state[..., None]), WRITES[1]),
+        (Recipe("int8-dynamic"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
+        (Recipe("8da4w"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
+        (
+            Recipe(options={"embedding_bits": 8}),
+            lambda m, x: functional.embedding(x.argmax(-1) * 0, m.state),
+            WRITES[2],
+        ),
+    ],
+    ids=["int8 state", "int8 state in a block", "int8 weight", "dynamic", "8da4w", "embedding"],
+)
+def test_quantizing_does_not_freeze_a_tensor_that_is_written_to(recipe, read, write):
+    torch.manual_seed(0)
+    model = Lambda(read_and_write(read, write), state=torch.randn(32, 32) / 8)
+    if recipe.base == "8da4w":  # which takes only parameters
+        model.state = nn.Parameter(model._buffers.pop("state"), requires_grad=False)
+    calls = [(torch.randn(32, 32) + 0.5,) for _ in range(3)]
+    with torch.no_grad(), export.subject(model, inputs.example(calls[0], None)) as subject:
+        wide = inputs.example(3 * calls[0][0], None)
+        blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [wide])
+        quantized = copy.deepcopy(recipes.apply(blueprint).module())
+        subject.reset()
+        for args in calls:
+            expected = model(*args)
+            assert (quantized(*args) - expected).norm() < 0.1 * expected.norm()

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etprof.capture import graph
+from etprof.capture.recipes import mutable_weights
 from etprof.capture.recipes.blueprint import Blueprint
 from etprof.errors import EtprofError, stage
 from etprof.records.recipe import Recipe
@@ -83,7 +84,9 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
         raise EtprofError("Quantization", "the model is already quantized", "pass its float model")
     module = blueprint.module()
     initial = blueprint.subject.snapshot(module)
-    prepared = prepare_pt2e(module, quantizer_of(blueprint))
+    mutable_weights.keep_float(module)
+    with mutable_weights.preserving_writes():
+        prepared = prepare_pt2e(module, quantizer_of(blueprint))
     for batch in blueprint.calibration:
         if initial and not batch.continues:
             initial.restore_values()
@@ -100,4 +103,7 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
 
     if is_done(blueprint):
         return blueprint.unquantized()
-    return blueprint.export(convert_pt2e(calibrated(blueprint)))
+    prepared = calibrated(blueprint)
+    with mutable_weights.preserving_writes():
+        converted = convert_pt2e(prepared)
+    return blueprint.export(converted)
