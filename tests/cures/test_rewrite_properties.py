@@ -288,10 +288,10 @@ def read_and_write(read, write):
 )
 def test_quantizing_does_not_freeze_a_tensor_that_is_written_to(recipe, read, write):
     torch.manual_seed(0)
-    model = Lambda(read_and_write(read, write), state=torch.randn(32, 32) / 8)
+    model = Lambda(read_and_write(read, write), state=torch.randn(32, 32))
     if recipe.base == "8da4w":  # which takes only parameters
         model.state = nn.Parameter(model._buffers.pop("state"), requires_grad=False)
-    calls = [(torch.randn(32, 32) + 0.5,) for _ in range(3)]
+    calls = [(torch.randn(32, 32) + 0.3,) for _ in range(3)]
     with torch.no_grad(), export.subject(model, inputs.example(calls[0], None)) as subject:
         wide = inputs.example(3 * calls[0][0], None)
         blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [wide])
@@ -299,4 +299,24 @@ def test_quantizing_does_not_freeze_a_tensor_that_is_written_to(recipe, read, wr
         subject.reset()
         for args in calls:
             expected = model(*args)
-            assert (quantized(*args) - expected).norm() < 0.1 * expected.norm()
+            assert (quantized(*args) - expected).norm() < 0.08 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda m, x: functional.conv1d(functional.conv1d(x, m.state), m.state),
+        lambda m, x: functional.linear(x, m.matrix),
+    ],
+    ids=["shared convolution", "linear"],
+)
+def test_a_layer_whose_weights_are_written_to_follows_them_on_the_runtime(read):
+    def write(m, change):
+        m.state.add_(change)
+        m.matrix.add_(change)
+
+    torch.manual_seed(0)
+    model = Lambda(read_and_write(read, write), state=torch.randn(2, 2, 3), matrix=torch.randn(4, 9))
+    calls = [(torch.randn(1, 2, 9) + 1,) for _ in range(3)]
+    pte, _ = build(model, calls[0], Recipe(rewrites=["unshared-weights"]), None)
+    assert min(sqnr_by_call(model, pte, calls)) > 90

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from etprof.capture import graph
 from etprof.capture.rewrites import editing, writes
@@ -17,11 +17,28 @@ from etprof.capture.rewrites import editing, writes
 
 def keep_float(module: GraphModule) -> None:
     """Hide from the quantizer each layer whose weights change, since no scale would fit them."""
-    changing = writes.written(module.graph)
+    changing = _made_from_state(module.graph)
     for node in module.graph.nodes:
-        if any(weight.op == "get_attr" and weight in changing for weight in editing.weights(node)):
+        if changing.intersection(editing.weights(node)):
             node.target, node.args = call_unquantized, (node.target, *node.args)
     module.recompile()
+
+
+def _made_from_state(fx_graph: Graph) -> set[Node]:
+    """The weights that are written to, their views, and what is computed from weights with them."""
+    written, aliases = writes.written(fx_graph), writes.aliases(fx_graph)
+    state: set[Node] = set()
+    for weight in written.intersection(fx_graph.find_nodes(op="get_attr")):
+        state |= aliases[weight]
+    activations = set(fx_graph.find_nodes(op="placeholder"))
+    for node in fx_graph.nodes:
+        if node in state:
+            continue
+        if activations.intersection(node.all_input_nodes):
+            activations.add(node)
+        elif state.intersection(node.all_input_nodes):
+            state.add(node)
+    return state
 
 
 def call_unquantized(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

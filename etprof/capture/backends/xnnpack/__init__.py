@@ -9,7 +9,7 @@ from unittest import mock
 from etprof.capture import graph
 from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend
-from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts
+from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts, written_weights
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
@@ -59,7 +59,7 @@ class Xnnpack(Portable):
     def partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        return [XnnpackPartitioner()]
+        return [written_weights.refuse(XnnpackPartitioner())]
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         quantizer = super().quantizer(per_channel, dynamic)

@@ -1,0 +1,42 @@
+"""Keeps a layer out of XNNPACK if the model writes to its weights.
+
+XNNPACK packs weights once, when the program loads. Its partitioner takes any buffer for a constant,
+so such a layer would fail to lower, or crash when it runs.
+"""
+
+import logging
+from functools import partial
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+# By the partitioner's name for an operator, the place of its input. The other operands are weights.
+_INPUT_PLACES = {
+    "linear.default": 0,
+    "convolution.default": 0,
+    "addmm.default": 1,
+    "mm.default": 0,
+    "prelu.default": 0,
+    "_native_batch_norm_legit_no_training.default": 0,
+}
+
+
+def refuse(partitioner: Any) -> Any:
+    for name, config in partitioner.target_partitioner_configs.items():
+        if name in _INPUT_PLACES:
+            config.check_constraints = partial(_takes, config.check_constraints, _INPUT_PLACES[name])
+    return partitioner
+
+
+def _takes(stock_check: Any, input_place: int, node: Node, program: ExportedProgram) -> bool:
+    from executorch.exir.backend.utils import WhyNoPartition
+
+    signature = program.graph_signature
+    if written := set(signature.buffers_to_mutate.values()):
+        buffers = signature.inputs_to_buffers
+        weights = [each for place, each in enumerate(node.args) if place != input_place]
+        if any(isinstance(each, Node) and buffers.get(each.name) in written for each in weights):
+            WhyNoPartition(logging.getLogger(__name__))(node, "the model writes to its weights")
+            return False
+    return stock_check(node, program)
