@@ -96,28 +96,10 @@ def pad(draw):
     return step
 
 
-def roll(draw):
-    axes = draw.sample([1, 2, -1], draw.randint(1, 2))
-    shifts = [draw.randint(-9, 9) for _ in axes]
-    return lambda m, x, keep: x.roll(shifts, axes)
-
-
 def pool(draw):
     window = draw.choice([(3, 3), (3, 5), (1, 3)])
     padding = [size // 2 for size in window]
     return lambda m, x, keep: functional.avg_pool2d(x, window, 1, padding)
-
-
-def norm(draw):
-    groups, is_affine = draw.choice([0, 1, 2, 4]), draw.random() < 0.5
-
-    def step(m, x, keep):
-        weight, bias = (m.gain, m.conv.bias) if is_affine else (None, None)
-        if groups:
-            return functional.group_norm(x + 3, groups, weight, bias)
-        return functional.instance_norm(x + 3, weight=weight, bias=bias)
-
-    return step
 
 
 def views(draw):
@@ -150,9 +132,7 @@ STEPS = {
     "broadcast-upsample": upsample,
     "multiplied-power": power,
     "sliced-padding": pad,
-    "sliced-roll": roll,
     "padded-pool": pool,
-    "pooled-norm": norm,
     "plain-views": views,
     "unshared-weights": shared,
 }
@@ -179,8 +159,7 @@ def random_case(seed):
     torch.manual_seed(seed)
     name = list(STEPS)[seed % len(STEPS)]
     is_dynamic = name in TAKE_DYNAMIC_SIZES and draw.random() < 0.4
-    can_be_half = name != "pooled-norm"
-    dtype = torch.float16 if can_be_half and draw.random() < 0.25 else torch.float32
+    dtype = torch.float16 if draw.random() < 0.25 else torch.float32
     other = draw.choice(TAKE_DYNAMIC_SIZES if is_dynamic else list(STEPS))
     steps = [STEPS[name](draw), STEPS[other](draw)]
     draw.shuffle(steps)
@@ -202,7 +181,6 @@ def random_case(seed):
         forward,
         conv=nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1),
         table=nn.Parameter(torch.randn(WIDTH, WIDTH) / 3),
-        gain=nn.Parameter(torch.randn(CHANNELS)),
         state=torch.randn(2, 3),
     )
     rows = torch.export.Dim("rows", min=3, max=12)
@@ -249,7 +227,7 @@ def test_every_rewrite_has_a_random_step():
     assert list(STEPS) == list(rewrites.REWRITES)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 6, 7, 10, 13])
+@pytest.mark.parametrize("seed", [0, 1, 6, 7, 11])
 def test_a_rewritten_program_computes_the_model_on_other_inputs(seed):
     check(seed)
 
@@ -275,7 +253,11 @@ def read_and_write(read, write):
     [
         (Recipe("int8"), lambda m, x: x + m.state, WRITES[1]),
         (Recipe("int8"), lambda m, x: x + m.state, write_in_a_block),
-        (Recipe("int8"), lambda m, x: functional.conv1d(x[..., None], m.state[..., None]), WRITES[1]),
+        (
+            Recipe("int8"),
+            lambda m, x: functional.conv1d(x[..., None], m.state[..., None]),
+            WRITES[1],
+        ),
         (Recipe("int8-dynamic"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
         (Recipe("8da4w"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
         (
@@ -316,7 +298,9 @@ def test_a_layer_whose_weights_are_written_to_follows_them_on_the_runtime(read):
         m.matrix.add_(change)
 
     torch.manual_seed(0)
-    model = Lambda(read_and_write(read, write), state=torch.randn(2, 2, 3), matrix=torch.randn(4, 9))
+    model = Lambda(
+        read_and_write(read, write), state=torch.randn(2, 2, 3), matrix=torch.randn(4, 9)
+    )
     calls = [(torch.randn(1, 2, 9) + 1,) for _ in range(3)]
     pte, _ = build(model, calls[0], Recipe(rewrites=["unshared-weights"]), None)
     assert min(sqnr_by_call(model, pte, calls)) > 90

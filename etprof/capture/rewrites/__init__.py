@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 from etprof.capture import graph
-from etprof.capture.rewrites import attention, constants, forms, layouts, norms, padding, sharing, views
+from etprof.capture.rewrites import attention, constants, forms, layouts, padding, sharing, views
 from etprof.records.recipe import FOLD_CONSTANTS
 
 UNSHARE = "unshared-weights"
@@ -32,9 +32,7 @@ REWRITES = {
     "broadcast-upsample": Rewrite(forms.find_upsamplings, forms.change_upsamplings),
     "multiplied-power": Rewrite(forms.find_powers, forms.change_powers),
     "sliced-padding": Rewrite(padding.find_pads, padding.change_pads),
-    "sliced-roll": Rewrite(padding.find_rolls, padding.change_rolls),
     "padded-pool": Rewrite(padding.find_pools, padding.change_pools),
-    "pooled-norm": Rewrite(norms.find, norms.change),
     "plain-views": Rewrite(views.find, views.change),
     UNSHARE: Rewrite(sharing.find, sharing.change),
 }

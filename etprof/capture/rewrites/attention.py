@@ -96,7 +96,7 @@ def has_key(mask: Tensor) -> Tensor:
 def bias_of(mask: Tensor, kept_rows: Tensor) -> Tensor:
     """What to add to the scores. A wholly masked row is finite, so that its softmax is not NaN."""
     if mask.dtype == torch.bool:
-        return (mask.float() - 1) * -_HIDDEN
+        return torch.where(mask, 0.0, _HIDDEN)
     floor = torch.where(kept_rows > 0, -math.inf, 0.0)
     return torch.maximum(mask.float(), floor)
 
@@ -111,7 +111,8 @@ def attend(
 ) -> Tensor:
     """The products are of 3-D tensors, since any other `matmul` expands its operands first.
 
-    It computes in float32, as PyTorch does: in float16 a score can overflow, or be lost in its mask.
+    It computes in float32, as PyTorch does. In float16 a score can overflow, or be rounded away
+    when its mask is added.
     """
     *heads, rows, width = query.shape
     columns, pairs = key.shape[-2], math.prod(key.shape[:-2])

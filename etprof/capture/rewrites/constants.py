@@ -44,7 +44,7 @@ def freed_layers(folded: list[Node]) -> list[Node]:
 
 
 def added_bytes(graph: Graph) -> int:
-    """How much more the program stores after folding: the results, less the weights they replace."""
+    """How much more is stored after folding: the results, less the weights that they replace."""
     folded = set(find(graph))
 
     def is_still_read(node: Node) -> bool:

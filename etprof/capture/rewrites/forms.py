@@ -104,8 +104,8 @@ def find_upsamplings(graph: Graph) -> list[Node]:
 def _repeats_each_pixel(factor: float, new_size: int) -> bool:
     """Whether PyTorch's nearest upsampling copies every pixel exactly `factor` times.
 
-    It finds a pixel's source by multiplying with 1 / factor in float32. For some whole factors, such
-    as 41, the product falls just short and it takes the pixel before.
+    It finds a pixel's source by multiplying with 1 / factor in float32. For some whole factors,
+    such as 41, the product falls just short and it takes the pixel before.
     """
     if factor % 1:
         return False

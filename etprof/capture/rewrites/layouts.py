@@ -71,7 +71,9 @@ def _is_contiguous(node: Node) -> bool:
 def restore(node: Node) -> None:
     """Give the node's readers its value in the layout that it had before any rewrite."""
     readers = list(node.users)
-    restored = editing.add_call(node.next, editing.value_of(node), laid_out, node, _axis_order(node))
+    restored = editing.add_call(
+        node.next, editing.value_of(node), laid_out, node, _axis_order(node)
+    )
     restored.meta = dict(node.meta)  # it is part of the same layer
     for reader in readers:
         reader.replace_input_with(node, restored)

@@ -1,4 +1,4 @@
-"""Padding and rolling as slices and a `cat`, and a padded average pool as two steps.
+"""Padding as slices and a `cat`, and a padded average pool as two steps.
 
 ExecuTorch computes these element by element on portable kernels. XNNPACK takes the parts.
 """
@@ -51,26 +51,6 @@ def _source_of(place: int, size: int, mode: str) -> int:
     if mode == "replicate":
         return 0 if place < 0 else size - 1
     return -place if place < 0 else 2 * (size - 1) - place
-
-
-def find_rolls(graph: Graph) -> list[Node]:
-    return [node for node in calls_of(graph, aten.roll.default) if arguments(node)["dims"]]
-
-
-def change_rolls(nodes: list[Node]) -> None:
-    for node in nodes:
-        given = arguments(node)
-        redirect(node, sliced_roll, node.args[0], given["shifts"], given["dims"])
-
-
-def sliced_roll(x: Tensor, shifts: list[int], axes: list[int]) -> Tensor:
-    rolled = x
-    for shift, axis in zip(shifts, axes):
-        if moved := shift % x.shape[axis]:
-            staying = x.shape[axis] - moved
-            parts = [rolled.narrow(axis, staying, moved), rolled.narrow(axis, 0, staying)]
-            rolled = torch.cat(parts, axis)
-    return x.clone() if rolled is x else rolled
 
 
 def find_pools(graph: Graph) -> list[Node]:

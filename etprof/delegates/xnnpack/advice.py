@@ -14,9 +14,7 @@ REWRITES = {
     "broadcast-upsample": "XNNPACK has no nearest upsampling, but takes a product with ones.",
     "multiplied-power": "XNNPACK takes no power but the square, and takes repeated products.",
     "sliced-padding": "XNNPACK pads only with a constant, but takes slices and a cat.",
-    "sliced-roll": "XNNPACK has no roll, but takes slices and a cat.",
     "padded-pool": "XNNPACK's average pool cannot count its padding, but it can pad first.",
-    "pooled-norm": "XNNPACK has no instance or group norm, but takes the means that make one.",
     "fold-constants": (
         "XNNPACK takes this layer only with stored weights, and not with ones that are computed, "
         "sliced or transposed on every run."

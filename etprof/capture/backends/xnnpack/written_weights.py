@@ -25,7 +25,9 @@ _INPUT_PLACES = {
 def refuse(partitioner: Any) -> Any:
     for name, config in partitioner.target_partitioner_configs.items():
         if name in _INPUT_PLACES:
-            config.check_constraints = partial(_takes, config.check_constraints, _INPUT_PLACES[name])
+            config.check_constraints = partial(
+                _takes, config.check_constraints, _INPUT_PLACES[name]
+            )
     return partitioner
 
 
