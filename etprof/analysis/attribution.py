@@ -4,9 +4,10 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from etprof.analysis import operators
+from etprof.analysis.dynamic_views import DynamicViews
 from etprof.delegates import READERS, backend_of_operator, reader_for
 from etprof.delegates.reader import Kernel, Partition
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
@@ -45,11 +46,12 @@ def attribute(measurement: Measurement) -> Attribution:
     calls = {call.id: call for call in measurement.calls}
     instructions = dict(enumerate(method.instructions if method else ()))
     branches = _branches(measurement)
+    views = DynamicViews(measurement).find_calls(partial(writer, measurement))
     kernels: list[Kernel] = []
     untimed: dict[str, str] = {}
     for index, events in _events(measurement).items():
         instruction = instructions.get(index) or _guess(index, events, links)
-        covered = _covered(measurement, index, instruction)
+        covered = (views[index],) if index in views else _covered(measurement, index, instruction)
         if any(event.call or event.overhead for event in events):
             found = [_stated(event, instruction) for event in events]
         elif instruction.delegated:

@@ -36,9 +36,11 @@ def link(
     `reference` is a fresh export of the float model. It knows calls that quantization has folded
     away, so it is preferred; but only if every call that the lowering names is in it.
     """
-    by_key = _calls(lowering.source, lowering.edge)
+    # Only the edge graph says which buffers are written: the others write to them in place.
+    state = {node.name for node in lowering.edge if node.is_state}
+    by_key = _calls(_with_state(lowering.source, state), lowering.edge)
     calls = list(by_key.values())
-    fresh = {_identity(call): call for call in calls_of(reference)}
+    fresh = {_identity(call): call for call in calls_of(_with_state(reference, state))}
     same = bool(fresh) and all(_identity(call) in fresh for call in calls if call.node)
     if same:
         calls = list(fresh.values())
@@ -75,6 +77,10 @@ def link(
 
 def calls_of(graph: Sequence[GraphNode]) -> tuple[Call, ...]:
     return tuple(_calls(graph, ()).values())
+
+
+def _with_state(graph: Sequence[GraphNode], state: set[str]) -> list[GraphNode]:
+    return [replace(node, is_state=True) if node.name in state else node for node in graph]
 
 
 def _identity(call: Call) -> tuple[str, str, str]:
@@ -164,7 +170,8 @@ def _connect(
     for key, nodes in parts.items():
         read = [makers[name] for node in nodes for name in node.inputs]
         inputs = [calls[each].id for each in map(_key, read) if each != key and each in calls]
-        weights = {node for node in read if node.target == "weight"} - counted
+        weights = {node for node in read if node.target == "weight" and not node.is_state}
+        weights -= counted
         counted |= weights
         work = [_macs(node, shapes, calls[key]) for node in nodes]
         is_sized = not any(node.formulas and node.shape is None for node in (*nodes, *read))

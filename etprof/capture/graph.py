@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -146,6 +147,9 @@ def _flatten(
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = zip(placeholders, program.graph_signature.input_specs)
     user_inputs = [node.name for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    signature = program.graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    state = {name for name, buffer in signature.inputs_to_buffers.items() if buffer in written}
     # For each node, the name of the record that writes its value. A delegate has a list of them.
     writers: dict[str, Any] = dict(zip(user_inputs, arguments))
     for node in program.graph.nodes:
@@ -168,7 +172,8 @@ def _flatten(
             if node.op == "placeholder":
                 kind = "input" if node.name in user_inputs else "weight"
             writers[node.name] = name
-            records.append(_record(node, name, kind, inputs))
+            record = _record(node, name, kind, inputs)
+            records.append(replace(record, is_state=node.name in state))
     return []
 
 

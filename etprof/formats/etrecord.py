@@ -159,9 +159,11 @@ class _Graph:
         specs = [spec.get("user_input") for spec in signature.get("input_specs", [])]
         given = signature.get("user_inputs") or _names(specs)
         self.writers |= dict(zip(given, arguments or ()))
+        state = _written_buffers(signature)
         for name in _names(graph["inputs"]):
             if name not in self.writers:
                 self._add(name, "input" if name in given else "weight", [name], [], {})
+                self.nodes[-1] = replace(self.nodes[-1], is_state=name in state)
         for index, node in enumerate(graph["nodes"]):
             self._node(node, node.get("name") or f"node_{index}")
         self.outputs = [self.writers.get(name, "") for name in _names(graph["outputs"])]
@@ -219,6 +221,14 @@ class _Graph:
             node = replace(node, shape=shape, dtype=dtype, formulas=_formulas(value["sizes"]))
         self.nodes.append(node)
         self.writers |= dict.fromkeys(outputs, node.name)
+
+
+def _written_buffers(signature: Json) -> list[str]:
+    """The names of the inputs that are buffers, and that the graph gives a new value."""
+    mutations = [spec.get("buffer_mutation") for spec in signature.get("output_specs", [])]
+    written = {each["buffer_name"] for each in mutations if each}
+    buffers = [spec.get("buffer") for spec in signature.get("input_specs", [])]
+    return _names([each for each in buffers if each and each["buffer_name"] in written])
 
 
 def _names(argument: Any) -> list[str]:

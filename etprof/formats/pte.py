@@ -1,13 +1,14 @@
 """A .pte's methods, delegates and instructions. Field positions follow schema/program.fbs."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etprof.formats import files, memory_plan
-from etprof.formats.flatbuffer import Table
+from etprof.formats.flatbuffer import ELEMENT_BYTES, Table
 from etprof.records.program import Instruction, Method, PlannedTensor, Program
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 ReaderFor = Callable[[str], "DelegateReader"]
 
 _KERNEL, _DELEGATE, _MOVE, _JUMP = 1, 2, 3, 4
+# With a method's name, the constant method that says which of its outputs is the first parameter.
+_PARAMETERS_INDEX = "__et_training_parameters_index_"
 _EXPORT_AGAIN = "export the model again with a current ExecuTorch"
 
 
@@ -63,7 +66,27 @@ class _ProgramFile:
         if constants and constants.numbers(1, "Q") and self.segments:
             held.add(constants.number(0, "I"))
         weights = sum(len(self.segments[index]) for index in held) + sum(self.blob_weights.values())
+        weights += self._trained_weight_bytes(methods)
         return Program(len(self.root.data), weights, methods, self.needs_ptd)
+
+    def _trained_weight_bytes(self, methods: tuple[Method, ...]) -> int:
+        """The parameters of a training program, which are its last outputs.
+
+        They are mutable, so they lie in one segment with the initial values of state.
+        """
+        stated = {method.name: method.outputs for method in methods}
+        sizes = {}  # by place in the segment, which equal tensors share
+        for plan in self.root.tables(1):
+            first_parameter = stated.get(_PARAMETERS_INDEX + plan.text(0))
+            if not first_parameter:
+                continue
+            values = plan.tables(2)
+            for index in plan.numbers(4, "i")[first_parameter[0].frozen :]:
+                if not memory_plan.is_external(values[index]):
+                    tensor = memory_plan.read_value(values[index])
+                    place = values[index].table(1).number(5, "I")
+                    sizes[place] = math.prod(tensor.shape or ()) * ELEMENT_BYTES[tensor.dtype]
+        return sum(sizes.values())
 
     def _delegate(self, delegate: Table) -> Instruction:
         name, reference = delegate.text(0), delegate.table(1)

@@ -31,6 +31,7 @@ class GraphNode:
     handle: int | None = None
     quantization: tuple[float, int] | None = None  # a static conversion's scale and zero point
     formulas: tuple[str, ...] = ()  # each dimension as text, if any is dynamic
+    is_state: bool = False  # a buffer that the graph is known to write to, such as a KV cache
 
 
 @dataclass(frozen=True)

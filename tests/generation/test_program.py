@@ -32,6 +32,25 @@ def test_the_memory_is_what_the_shapes_say(llama_run, gpt2_run):
         assert run.summary["peak_rss_bytes"] > cache + run.summary["weight_bytes"]
 
 
+def test_the_cache_is_no_layers_weight(gpt2, gpt2_run):
+    weights = 4 * sum(each.numel() for each in gpt2.parameters())
+    assert gpt2_run.decode.layers["weight_bytes"].sum() == weights
+
+
+def test_each_view_of_a_decode_step_is_tied_to_a_layer(llama_run, gpt2_run):
+    def views(run):
+        kernels = run.decode.kernels
+        return kernels.loc[kernels["name"].str.contains("et_view"), "layer"].tolist()
+
+    # The attention views its queries, keys and values by head, and reshapes its result.
+    calls = ["reshape#0", "view#0", "view#1", "view#2"]
+    assert sorted(views(llama_run)) == [f"model.layers.0.self_attn:{call}" for call in calls]
+    assert views(gpt2_run).count("transformer.h.1.attn:split#0") == 3
+    for run in (llama_run, gpt2_run):
+        unmatched = run.decode.layers.query("kind == 'unmatched'")
+        assert unmatched["op"].tolist() == ["sym_size"]  # it only reads the number of tokens
+
+
 def test_each_phase_has_the_users_modules_at_its_own_size(llama, llama_run, gpt2, gpt2_run):
     for model, run in ((llama, llama_run), (gpt2, gpt2_run)):
         for phase in run.phases.values():
@@ -134,7 +153,7 @@ def mamba():
         ({"model": lambda: torch.nn.Linear(2, 2)}, "it is a Linear, and no transformers model"),
         ({"model": lambda: tiny("llama").model}, "LlamaModel has no head"),
         ({"model": lambda: convnet_profile("fp32").artifacts.pte}, "it is no language model"),
-        ({"model": lambda: "an-owner/a-model"}, "AutoModelForCausalLM"),
+        ({"model": lambda: "an-owner/a-model"}, "decoder-only .*AutoModelForCausalLM"),
         ({"max_length": 16}, "prompt 0 has 7 tokens, .* 32 new ones .* the max_length of 16"),
         ({"max_length": 600}, "the model has 512 positions"),
         ({"prompts": [1] * 500}, "more than the max_length of 512"),

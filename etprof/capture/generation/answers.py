@@ -1,15 +1,18 @@
 """The stage that compares what the runtime and the float model make of each prompt."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from etprof.analysis.generation.divergence import score
+from etprof.analysis.words import listed
 from etprof.capture.devices.session import Session
 from etprof.capture.generation.convention import Convention
 from etprof.capture.generation.floating import FloatModel
+from etprof.capture.generation.greedy import Chooser
+from etprof.capture.generation.prompts import Task
 from etprof.capture.outputs import Outputs
 from etprof.records.generation import Answer, Tokens
 
@@ -18,28 +21,54 @@ class Writer:
     """Runs prompts one by one, and holds only one position's logits at a time."""
 
     def __init__(
-        self, session: Session, convention: Convention, floating: FloatModel | None, new_tokens: int
+        self,
+        session: Session,
+        convention: Convention,
+        floating: FloatModel | None,
+        task: Task,
+        is_given: bool,
     ) -> None:
         self._session, self._convention = session, convention
-        self._floating, self._new_tokens = floating, new_tokens
-        self._ends: Collection[int] = floating.end_tokens if floating else convention.end_tokens
+        self._floating, self._new_tokens = floating, task.new_tokens
+        self._et_ends = set(convention.end_tokens)
+        self._float_ends = set(floating.end_tokens if floating else ())
+        if is_given and not self._et_ends:
+            # ExecuTorch's runner then takes the tokenizer's, and transformers takes the model's.
+            self._float_ends |= task.end_tokens
+            self._et_ends = self._float_ends
+        self._penalties: set[str] = set()
         self.prefill_errors, self.decode_errors = Outputs({}), Outputs({})
 
+    def notes(self) -> list[str]:
+        notes = []
+        if self._penalties:
+            notes.append(
+                f"Both sides choose tokens with {listed(sorted(self._penalties))}, as the model's "
+                "generation_config asks. That is no part of the .pte: your runner must do the same."
+            )
+        if self._floating and self._et_ends != self._float_ends:
+            notes.append(
+                f"The program's end tokens are {sorted(self._et_ends)}, and the reference's are "
+                f"{sorted(self._float_ends)}. Each side stops at its own."
+            )
+        return notes
+
     def answer(self, prompt: Tokens) -> Answer:
-        answer = Answer(prompt, self._greedy(self._write(prompt)))
+        answer = Answer(prompt, self._write_alone(prompt))
         if not self._floating:
             return answer
 
         fed: list[int] = []  # the float model's tokens, which both sides go on from
         tops, scores = [], []
-        sides = zip(self._floating.write(prompt), self._write(prompt, fed))
+        float_chooser, et_chooser = self._chooser(prompt), self._chooser(prompt)
+        sides = zip(self._floating.write(prompt, fed), self._write(prompt, fed))
         for expected, actual in itertools.islice(sides, self._new_tokens):
             errors = self.decode_errors if fed else self.prefill_errors
             errors.add([("logits", expected[None])], [actual[None]])
-            fed.append(int(expected.argmax()))
-            tops.append(int(actual.argmax()))
+            tops.append(et_chooser.choose(actual, fed))
+            fed.append(float_chooser.choose(expected, fed))
             scores.append(score(expected, actual, fed[-1]))
-            if fed[-1] in self._ends:
+            if fed[-1] in self._float_ends:
                 break
         kl, nll, float_nll = zip(*scores)
         return replace(
@@ -51,21 +80,27 @@ class Writer:
             float_nll=float_nll,
         )
 
-    def _write(self, prompt: Tokens, fed: Sequence[int] | None = None) -> Iterator[np.ndarray]:
-        """The runtime's logits for each new token. It goes on from its own, or the last `fed`."""
+    def _chooser(self, prompt: Tokens) -> Chooser:
+        """Each answer needs a new one, since a logits processor may keep state."""
+        chooser = Chooser(self._floating, prompt, self._new_tokens)
+        self._penalties.update(type(each).__name__ for each in chooser.processors)
+        return chooser
+
+    def _write(self, prompt: Tokens, fed: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the runtime's logits of each new token, as `FloatModel.write` does."""
         for step in self._convention.steps(prompt, 0):
             outputs = self._session.advance(step)
         for position in itertools.count(len(prompt)):
-            logits = self._convention.last_logits(outputs)
-            yield logits
-            token = int(logits.argmax()) if fed is None else fed[-1]
-            outputs = self._session.advance(self._convention.step([token], position))
+            yield self._convention.last_logits(outputs)
+            outputs = self._session.advance(self._convention.step(fed[-1:], position))
 
-    def _greedy(self, written: Iterable[np.ndarray]) -> Tokens:
-        tokens = []
-        for logits in itertools.islice(written, self._new_tokens):
-            tokens.append(int(logits.argmax()))
-            if tokens[-1] in self._ends:
+    def _write_alone(self, prompt: Tokens) -> Tokens:
+        """The runtime's answer when it goes on from its own tokens."""
+        chooser = self._chooser(prompt)
+        tokens: list[int] = []
+        for logits in itertools.islice(self._write(prompt, tokens), self._new_tokens):
+            tokens.append(chooser.choose(logits, tokens))
+            if tokens[-1] in self._et_ends:
                 break
         return tuple(tokens)
 

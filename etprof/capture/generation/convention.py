@@ -16,6 +16,7 @@ from etprof.records.program import Method, Program, Value
 
 # The methods in which ExecuTorch's LLM runner looks for these.
 MAX_LENGTH, LONGEST_STEP, END_TOKENS = "get_max_context_len", "get_max_seq_len", "get_eos_ids"
+_END_TOKEN = "get_eos_id"  # optimum-executorch writes this one
 _ADVICE = (
     "a .pte from ExecuTorch's export_llm with a KV cache, or from transformers' "
     "TorchExportableModuleForDecoderOnlyLM. etprof.profile takes any other"
@@ -87,7 +88,7 @@ def read(program: Program) -> Convention:
     is_transformers = positions[0].dynamic or all(shape[2] > shape[1] for shape in shapes)
     if max_length is None and is_transformers:
         max_length = min(shape[2] for shape in shapes)
-    ends = stated.get(END_TOKENS, ())
+    ends = stated.get(END_TOKENS) or stated.get(_END_TOKEN, ())
     return Convention(method, tokens[0], positions[0], logits[0], max_length, ends)
 
 

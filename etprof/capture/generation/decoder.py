@@ -8,11 +8,14 @@ from transformers.cache_utils import Cache
 from transformers.pytorch_utils import Conv1D
 
 from etprof.analysis.metrics import Noise
-from etprof.capture.generation import attention
-from etprof.capture.generation.floating import FloatModel, copy_in_float32
+from etprof.capture.generation import attention, rope
+from etprof.capture.generation.floating import ONE_PASS_ADVICE, SAME_DB, FloatModel, copy_in_float32
 from etprof.errors import EtprofError, stage
 
-_SAME_DB = 70  # float32 sums in another order agree better than this, through any depth
+# Late in the cache the bar is lower, since over many tokens a mixture of experts meets a tie that
+# rounding decides.
+_SAME_LATER_DB = 50
+_CHECKED_POSITIONS, _CHECKED_STEP = 2048, 128
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
@@ -26,6 +29,7 @@ class Decoder(torch.nn.Module):
         super().__init__()
         model = copy_in_float32(floating.module)
         _use_linears(model)
+        rope.freeze(model)
         if fast:
             model.config._attn_implementation = attention.FAST
         for name, child in model.named_children():
@@ -94,13 +98,12 @@ def make_decoder(
         except EtprofError as error:
             reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
             notes.append(f"The model does not allow ExecuTorch's fast attention: {reason}.")
-    advice = "etprof.profile(model, token_ids), which profiles one pass with no cache"
-    with stage("Giving the model a cache of fixed size", advice):
+    with stage("Giving the model a cache of fixed size", ONE_PASS_ADVICE):
         return _checked(Decoder(floating, max_length, False, last), floating, prompt), notes
 
 
 def _refuse_windows(floating: FloatModel, max_length: int) -> None:
-    """A short trial would not show that the operator attends beyond the window."""
+    """The operator attends beyond the window, which may be longer than what `_checked` runs."""
     for name in _WINDOWS:
         window = getattr(floating.config, name, None)
         if window and window < max_length:
@@ -108,15 +111,35 @@ def _refuse_windows(floating: FloatModel, max_length: int) -> None:
 
 
 def _checked(decoder: Decoder, floating: FloatModel, prompt: Sequence[int]) -> Decoder:
-    """Run the prompt and one more token on both."""
-    noise, cache, start = Noise(), None, 0
-    for tokens in (prompt, prompt[:1]):
-        expected, cache = floating.step(tokens, cache)
-        actual = decoder.eval()(torch.tensor([list(tokens)]), torch.tensor([start]))
-        noise.add(expected.numpy(), actual[0, -1].numpy())
-        start += len(tokens)
-    if not noise.sqnr_db >= _SAME_DB:
-        raise NotImplementedError(f"it then gives other logits ({noise.sqnr_db:.0f} dB)")
+    """Run both on the prompt, on one more token, and then on random tokens that fill the cache.
+
+    A window or a change of scale shows only at later positions.
+    """
+    early_steps = [prompt, prompt[:1]]
+    later_steps = _filling_steps(len(prompt) + 1, decoder.max_length, floating.vocabulary)
+    cache, length = None, 0
+    for steps, least_db in ((early_steps, SAME_DB), (later_steps, _SAME_LATER_DB)):
+        for tokens in steps:
+            expected, cache = floating.step(tokens, cache)
+            actual = decoder.eval()(torch.tensor([list(tokens)]), torch.tensor([length]))
+            length += len(tokens)
+            noise = Noise()
+            noise.add(expected.numpy(), actual[0, -1].numpy())
+            if not noise.sqnr_db >= least_db:
+                raise NotImplementedError(
+                    f"it then gives other logits after {length} tokens ({noise.sqnr_db:.0f} dB)"
+                )
     for name, buffer in decoder.named_buffers(recurse=False):
         decoder.register_buffer(name, torch.zeros_like(buffer), persistent=False)
     return decoder
+
+
+def _filling_steps(start: int, max_length: int, vocabulary: int) -> list[Sequence[int]]:
+    """Random tokens for the positions from `start` on. The last has a step of its own."""
+    count = min(max_length, _CHECKED_POSITIONS) - start
+    if count <= 0:
+        return []
+    generator = torch.Generator().manual_seed(0)
+    *tokens, last = torch.randint(vocabulary, (count,), generator=generator).tolist()
+    offsets = range(0, len(tokens), _CHECKED_STEP)
+    return [*(tokens[offset : offset + _CHECKED_STEP] for offset in offsets), [last]]

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from etprof.capture import quiet, state
+from etprof.capture.generation import supported
 from etprof.errors import EtprofError, stage
 
+SAME_DB = 70  # float32 sums in another order agree better than this, through any depth
+ONE_PASS_ADVICE = "etprof.profile(model, token_ids), which profiles one pass with no cache"
 _READING = "Reading the model"
-_ADVICE = "a model from transformers.AutoModelForCausalLM, or the path of a .pte"
 # What ExecuTorch's attention operator prints on each call from PyTorch.
 _OPERATOR_LOG = rb"No temp allocator provided"
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
@@ -58,14 +60,14 @@ class FloatModel:
         result = self.module(input_ids=torch.tensor([list(tokens)]), return_dict=True, **keywords)
         return result.logits[0, -1], getattr(result, self.cache_keyword, None)
 
-    def write(self, prompt: Sequence[int]) -> Iterator[np.ndarray]:
-        """Decode greedily and without end. Yields the logits that each token is chosen by."""
+    def write(self, prompt: Sequence[int], fed: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the logits of each new token. The caller appends the one it chooses to `fed`."""
         tokens, cache = prompt, None
         while True:
             with stage("Running the model in PyTorch", "check that model.generate works"):
                 logits, cache = self.step(tokens, cache)
             yield logits.numpy()
-            tokens = [int(logits.argmax())]
+            tokens = fed[-1:]
 
     def _find_cache_shapes(self) -> list[tuple[torch.Size, torch.Size]]:
         """Of each block's keys and values, as (batch, heads, tokens, size), after one token."""
@@ -80,14 +82,13 @@ class FloatModel:
             held.pop()  # the blocks were cut, and the configuration still counts them
         if not held or not all(torch.is_tensor(keys) and keys.ndim == 4 for keys, _ in held):
             cause = f"{type(self.module).__name__} does not keep a KV cache for each of its blocks"
-            advice = "etprof.profile(model, token_ids), which profiles one pass with no cache"
-            raise EtprofError(_READING, cause, advice)
+            raise EtprofError(_READING, cause, ONE_PASS_ADVICE)
         return [(keys.shape, values.shape) for keys, values in held]
 
 
 def open_model(model: Any, stack: ExitStack) -> FloatModel:
     """Running the copy could write to a weight that it shares. Closing `stack` undoes that."""
-    _check_kind(model)
+    supported.check_model(model)
     stack.enter_context(state.preserved(model))
     stack.enter_context(quiet.native_lines(_OPERATOR_LOG))
     return FloatModel(model)
@@ -95,18 +96,6 @@ def open_model(model: Any, stack: ExitStack) -> FloatModel:
 
 def _is_attention(cache_layer: Any) -> bool:
     return hasattr(cache_layer, "keys")
-
-
-def _check_kind(model: Any) -> None:
-    name = type(model).__name__
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "get_output_embeddings"):
-        raise EtprofError(_READING, f"it is a {name}, and no transformers model", _ADVICE)
-    if model.config.is_encoder_decoder:
-        raise EtprofError(_READING, f"{name} has an encoder, and is no causal model", _ADVICE)
-    if model.get_output_embeddings() is None:
-        raise EtprofError(_READING, f"{name} has no head that gives a token's logits", _ADVICE)
-    if any(type(each).__module__.startswith("torchao.") for each in model.parameters()):
-        raise EtprofError(_READING, "it is quantized already", "the float model, with recipe=")
 
 
 def copy_in_float32(model: torch.nn.Module) -> Any:

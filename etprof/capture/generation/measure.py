@@ -2,10 +2,10 @@
 
 from etprof.capture import toolchain
 from etprof.capture.built import Built, Plan
-from etprof.capture.generation import answers, layer_errors, speed
+from etprof.capture.generation import answers, greedy, layer_errors, speed
 from etprof.capture.generation import prompts as texts
 from etprof.capture.generation.floating import FloatModel
-from etprof.capture.generation.program import LanguageProgram
+from etprof.capture.generation.program import LanguageProgram, check_rope
 from etprof.errors import EtprofError
 from etprof.records.generation import Transcript
 
@@ -25,9 +25,13 @@ def measure(
     convention = program.convention
     _check_vocabulary(program, floating)
     task.check_fit(convention.max_length, convention.vocabulary)
+    is_given = program.built.graphs is None
+    if is_given and floating:  # for a program that etprof builds, these come before the build
+        check_rope(floating, task)
+        greedy.check_against_generate(floating, max(task.prompts, key=len), task.new_tokens)
     plan.progress("Writing the answers")
     with plan.connection.open(program.built.runnable, plan.threads) as session:
-        writer = answers.Writer(session, convention, floating, task.new_tokens)
+        writer = answers.Writer(session, convention, floating, task, is_given)
         written = [texts.with_texts(writer.answer(each), task.tokenizer) for each in task.prompts]
 
     plan.progress("Timing")
@@ -36,7 +40,7 @@ def measure(
     prefill = timed.prefill.with_fields(outputs=writer.prefill_errors.result())
     decode = timed.decode.with_fields(outputs=writer.decode_errors.result())
 
-    notes = list(floating.notes) if floating else []
+    notes = [*(floating.notes if floating else []), *writer.notes()]
     if not plan.errors:
         notes.append("No per-layer error was measured, as asked.")
     elif program.built.graphs:
@@ -48,7 +52,6 @@ def measure(
         notes.append("There are no per-layer errors for a given .pte. Pass the model in its place.")
 
     pieces = texts.pieces(written, task.tokenizer)
-    is_given = program.built.graphs is None
     transcript = Transcript(
         tuple(written), timed.token_times, convention.max_length, pieces, is_given
     )

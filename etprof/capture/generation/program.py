@@ -13,7 +13,7 @@ from etprof.capture import adopt, build, recipes
 from etprof.capture.backends.backend import Backend
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
-from etprof.capture.generation import convention
+from etprof.capture.generation import convention, greedy, rope
 from etprof.capture.generation.convention import Convention
 from etprof.capture.generation.floating import FloatModel
 from etprof.capture.generation.prompts import Task
@@ -27,9 +27,7 @@ from etprof.records.measurement import Measurement
 from etprof.records.recipe import Recipe
 
 DEFAULT_RECIPE = Recipe("8da4w", options={"embedding_bits": 8})
-# As in ExecuTorch's own export. The arena grows with the longest step, and a runner cuts a longer
-# prompt into several.
-_USUAL_LENGTH = 128
+_USUAL_LENGTH = 128  # of the cache, as in ExecuTorch's own export
 _WRAPPER = "model."  # under which transformers' exportable module holds the user's
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # torch's, on the checks that it adds
 
@@ -72,11 +70,17 @@ def _resolve_recipe(given: Any) -> tuple[Recipe, Backend]:
     return replace(recipe, options={**recipe.options, **own}), backend
 
 
+def check_rope(floating: FloatModel, task: Task) -> None:
+    rope.check_length(floating.config, task.longest_text, "the longest prompt with its answer")
+
+
 def _choose_max_length(given: int | None, needed: int, floating: FloatModel) -> int:
     """By default the next multiple of 128, as far as the model has positions."""
     most = getattr(floating.config, "max_position_embeddings", None) or math.inf
     if given is None:
-        return int(min(_USUAL_LENGTH * math.ceil(needed / _USUAL_LENGTH), most))
+        rounded = _USUAL_LENGTH * math.ceil(needed / _USUAL_LENGTH)
+        return int(min(rounded, most, rope.find_switch(floating.config) or math.inf))
+    rope.check_length(floating.config, given, "max_length")
     if given > most:
         cause = f"max_length is {given}, and the model has {most} positions"
         raise EtprofError("Reading the arguments", cause, f"at most {most}")
@@ -97,15 +101,16 @@ def _open_decoder(
         )
     last = recipe.options.get(LAST_LOGITS, True)
     decoder, refusals = make_decoder(floating, prompts[0], max_length, fast, last)
-    longest = min(max(_USUAL_LENGTH, *map(len, prompts)), max_length - 1)
     # Export takes a size of 1 for a constant.
     example = _batch(prompts[0] if len(prompts[0]) > 1 else prompts[0] * 2)
-    shapes = {1: torch.export.Dim("tokens", min=1, max=longest)}, None
+    shapes = {1: torch.export.Dim("tokens", min=1, max=max_length - 1)}, None
     subject = Subject(decoder, example, floating.title, shapes)
     subject.notes[:] = notes + refusals  # its own is on state, which here lasts from step to step
     subject.constant_methods = {
         convention.MAX_LENGTH: max_length,
-        convention.LONGEST_STEP: longest,
+        # If this were less, ExecuTorch's runner would take the cache for a ring, and write past
+        # its end. So the runner passes any prompt that leaves room for an answer in one step.
+        convention.LONGEST_STEP: max_length,
         "get_vocab_size": floating.vocabulary,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": decoder.is_fast,
@@ -132,8 +137,10 @@ def build_program(
     """A recipe with static scales is calibrated on the prompts."""
     recipe, backend = _resolve_recipe(given_recipe)
     prompts = task.prompts
-    max_length = _choose_max_length(max_length, max(map(len, prompts)) + task.new_tokens, floating)
+    check_rope(floating, task)
+    max_length = _choose_max_length(max_length, task.longest_text, floating)
     task.check_fit(max_length, floating.vocabulary)
+    greedy.check_against_generate(floating, max(prompts, key=len), task.new_tokens)
     plan.progress("Exporting")
     subject = _open_decoder(floating, recipe, prompts, max_length, plan)
     calibration = subject.data("prompts", [_batch(prompt).args for prompt in prompts], dynamic=True)
@@ -153,7 +160,8 @@ def build_program(
 def is_program(model: Any) -> bool:
     if adopt.is_path(model) and not str(model).endswith(".pte") and not expanded(model).is_file():
         advice = (
-            f"the model itself: transformers.AutoModelForCausalLM.from_pretrained({str(model)!r})"
+            "the model itself. If it is a decoder-only language model, that is "
+            f"transformers.AutoModelForCausalLM.from_pretrained({str(model)!r})"
         )
         raise EtprofError("Reading the model", f"{model} is no .pte file", advice)
     return adopt.is_lowered(model)

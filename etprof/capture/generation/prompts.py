@@ -22,6 +22,17 @@ class Task:
     tokenizer: Any
     new_tokens: int
 
+    @property
+    def longest_text(self) -> int:
+        """The tokens of the longest prompt and of its answer."""
+        return max(map(len, self.prompts)) + self.new_tokens
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokenizer's end token, if there is one."""
+        end = getattr(self.tokenizer, "eos_token_id", None)
+        return set() if end is None else {end}
+
     def check_fit(self, max_length: int | None, vocabulary: int) -> None:
         """The runtime aborts on a token or a position that it does not have."""
         for number, prompt in enumerate(self.prompts):
