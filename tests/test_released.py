@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import etprof
+from etprof.analysis.dynamic_views import DynamicViews
 from etprof.formats import saved
 
 VERSIONS = range(1, saved.VERSION + 1)
@@ -40,8 +41,10 @@ def corrected(kind, name, columns):
 
 
 @pytest.mark.parametrize("kind", frozen.KINDS)
-def test_each_kind_of_result_has_the_tables_that_it_had(kind):
+def test_each_kind_of_result_has_the_tables_that_it_had(kind, monkeypatch):
     """Columns may be added. Attribution runs again on loading, so this holds it too."""
+    # The release tied no `et_view` kernel to a layer. The next test covers those.
+    monkeypatch.setattr(DynamicViews, "find_calls", lambda *_: {})
     folder = frozen.FOLDER / "version-1"
     then = json.loads((folder / f"{kind}.tables.json").read_text())
     now = frozen.tables_of(etprof.load(folder / f"{kind}.json"))
@@ -49,6 +52,12 @@ def test_each_kind_of_result_has_the_tables_that_it_had(kind):
         columns = corrected(kind, name, columns)
         kept = pd.DataFrame(now[name])[list(columns)]
         pd.testing.assert_frame_equal(kept, pd.DataFrame(columns), rtol=1e-9, atol=1e-12, obj=name)
+
+
+def test_a_released_language_model_gains_the_layers_of_its_views():
+    decode = etprof.load(frozen.FOLDER / "version-1" / "generation.json").decode
+    assert decode.summary["attributed_pct"] >= 98
+    assert "et_view" not in set(decode.layers["op"])
 
 
 def test_every_documented_name_parameter_and_flag_is_still_there():
