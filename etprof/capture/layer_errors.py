@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.fx import Node
 from etprof.analysis import operators
 from etprof.analysis.metrics import Noise
 from etprof.capture import graph, probe
+from etprof.capture.dynamic_scales import DynamicScales
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch, to_numpy
 from etprof.capture.probe import Tap
@@ -34,6 +35,7 @@ class LayerErrors:
 
     `built` is the graph as quantized. Without it the taps are too sparse to feed layers the
     runtime's inputs, and there is only drift. Pass `states` to go on from another phase.
+    `scaled_by_token` names the layers whose dynamic scales differ from those that `built` states.
     """
 
     def __init__(
@@ -43,7 +45,9 @@ class LayerErrors:
         built: ExportedProgram | None,
         ranges: Ranges | None,
         states: States | None = None,
+        scaled_by_token: Collection[str] = (),
     ) -> None:
+        self._scales = DynamicScales(built, scaled_by_token) if built else None
         self._states = {} if states is None else states
         self._subject = subject
         self._taps = taps
@@ -89,7 +93,13 @@ class LayerErrors:
             self.first.add(tap.call, (unrounded, actual))
             return value
 
-        graph.run(program, batch.flat(), visit, self._states[against])
+        def visit_as_built(node: Node, value: Any) -> Any:
+            assert self._scales
+            return self._scales.visit(node, visit(node, value))
+
+        is_as_built = program is self._built and against != "drift"
+        visitor = visit_as_built if is_as_built else visit
+        graph.run(program, batch.flat(), visitor, self._states[against])
 
     def result(self) -> tuple[LayerError, ...]:
         """Each call's errors. A call with several results has those of the worst."""

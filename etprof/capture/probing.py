@@ -13,6 +13,7 @@ from etprof.capture import lowering, probe, rebuild
 from etprof.capture.backends.backend import Simulator
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Runnable
+from etprof.capture.dynamic_scales import find_layers_scaled_by_token
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
 from etprof.capture.layer_errors import LayerErrors
@@ -95,7 +96,10 @@ class Probing:
         place = self._probe.simulator or plan.connection
         self._runner = stack.enter_context(place.open(self._probe.runnable, plan.threads))
         self._ranges = Ranges(graphs.quantized, built.measurement.calls)
-        self._errors = LayerErrors(subject, self._probe.taps, graphs.quantized, self._ranges)
+        by_token = find_layers_scaled_by_token(built.measurement)
+        self._errors = LayerErrors(
+            subject, self._probe.taps, graphs.quantized, self._ranges, scaled_by_token=by_token
+        )
 
     def add(self, batch: Batch, shipped: list[Any]) -> None:
         """`shipped` are the shipped program's outputs for `batch`."""

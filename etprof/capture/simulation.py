@@ -12,6 +12,7 @@ from etprof.analysis import calls, search
 from etprof.analysis.metrics import Noise, PartNoise
 from etprof.analysis.sample_noise import SampleNoise, held_to_target
 from etprof.capture import graph, inputs, recipes
+from etprof.capture.dynamic_scales import round_dynamically
 from etprof.capture.inputs import Batch
 from etprof.capture.joins import Joins
 
@@ -128,16 +129,12 @@ class Simulation(Interpreter):
             return value  # a bias, held in 32 bits
         low, high = observer.quant_min, observer.quant_max
         if getattr(observer, "is_dynamic", False):
-            least = value.amin(-1, keepdim=True).clamp(max=0)
-            most = value.amax(-1, keepdim=True).clamp(min=0)
-            scale = ((most - least) / (high - low)).clamp(min=1e-12)
-            zero_point = (low - least / scale).round()
-        else:
-            if node not in self._scales:
-                self._scales[node] = observer.calculate_qparams()
-            channel_axis = getattr(observer, "ch_axis", None)
-            shape = [-1 if axis == channel_axis else 1 for axis in range(value.ndim)]
-            scale, zero_point = (each.reshape(shape) for each in self._scales[node])
+            return round_dynamically(value, next(iter(node.users)), low, high)
+        if node not in self._scales:
+            self._scales[node] = observer.calculate_qparams()
+        channel_axis = getattr(observer, "ch_axis", None)
+        shape = [-1 if axis == channel_axis else 1 for axis in range(value.ndim)]
+        scale, zero_point = (each.reshape(shape) for each in self._scales[node])
         level = ((value / scale).round_() + zero_point).clamp_(low, high)
         result = (level - zero_point) * scale
         if node.args[0].op == "get_attr" and not self._state:

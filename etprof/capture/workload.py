@@ -121,10 +121,11 @@ def choose_workload(
             "Errors were measured on the example input alone. Pass samples= for more data."
         )
 
-    if builds > 1 or for_ranges is for_errors:
-        for data in (for_ranges, for_errors):
-            if isinstance(data, Data):
-                data.make_repeatable()
+    for data in (for_ranges, for_errors):
+        if isinstance(data, Data) and (builds > 1 or for_ranges is for_errors):
+            data.make_repeatable()
+        elif isinstance(data, Data) and data.is_one_shot:
+            data.first(_DEFAULT_SAMPLES)  # they are kept, to try the findings' recipes on
     is_blank = isinstance(for_errors, list) and are_blank(for_errors, source != EXAMPLE)
     return Workload(
         subject.example, subject, for_ranges, for_errors, tuple(notes), source, is_blank

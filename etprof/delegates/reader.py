@@ -43,6 +43,7 @@ class DelegateReader:
     fallback_cures: Mapping[str, str] = {}  # by operator, the one of those that most often does
     is_built = False  # etprof has a backend that builds for it
     fixed_scales = False  # it has no dynamic quantization
+    scales_each_token = False  # its dynamic int8 has a scale for each token, not one for the tensor
     leaves_layers_out = False  # a recipe's `keep_portable` works on its partitioner
 
     def read_blob(self, blob: memoryview) -> Blob:

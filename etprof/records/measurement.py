@@ -132,6 +132,8 @@ class QuantizedTensor:
     joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
     masked: bool = False  # it holds a mask, which is in its range and in none of its SQNRs
     widest_channel: int | None = None  # holds the largest magnitude; None without channels
+    # The worst output's, simulated with only this tensor rounded. Set for `uneven-channels`.
+    alone_sqnr_db: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,15 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class SimulatedRecipe:
+    """A recipe that a finding would offer, tried on the model without lowering it."""
+
+    code: str  # as in `Recipe.code`
+    sqnr_db: float = math.nan  # of the worst output, or part of one
+    failure: str = ""  # why there is no SQNR, in words that follow "because"
+
+
+@dataclass(frozen=True)
 class Measurement:
     title: str
     recipe: Recipe = field(default_factory=Recipe)
@@ -202,6 +213,7 @@ class Measurement:
     interface_changes: tuple[str, ...] = ()
     fixed_workload: FixedWorkload | None = None
     lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
+    simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # the program's own recipe among them
 
     @property
     def method(self) -> Method | None:

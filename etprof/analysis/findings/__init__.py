@@ -1,10 +1,16 @@
 """What is wrong with a model, and what to change. A rule is a function of the evidence."""
 
+import math
+from dataclasses import replace
+
 import pandas as pd
 
+from etprof.analysis import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import accuracy, fallback, npu, outputs, ranges, speed, weights
 from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
+from etprof.analysis.findings.trials import Trials
+from etprof.analysis.findings.uneven_channels import uneven_channels
 from etprof.analysis.layers import frame
 
 # Rules whose errors explain a poor output.
@@ -35,6 +41,7 @@ _BLANK = {
     "cost": 0.0,
     "recipe": None,
     "layers": (),
+    "expected_sqnr_db": math.nan,
 }
 # Why a finding has no recipe, where it has none and its rule does not say so itself.
 _NO_RECIPE = {
@@ -49,22 +56,35 @@ _NO_RECIPE = {
 }
 
 
+def accuracy_findings(evidence: Evidence, trials: Trials) -> list[Finding]:
+    """The causes of a poor output, each with the recipe that its trials chose.
+
+    The more general findings come in only where the specific ones do not account for the output.
+    """
+    found = [trials.settle(finding) for rule in CAUSES for finding in rule(evidence)]
+    errors = [finding for finding in found if finding.severity == "error"]
+    if all(each.is_refuted or each.expected_sqnr_db < quality.POOR_DB for each in errors):
+        found += map(trials.settle, uneven_channels(evidence))
+    if all(finding.is_refuted for finding in found if finding.severity == "error"):
+        found += map(trials.settle, outputs.low_accuracy(evidence))
+    return found
+
+
 def finding_table(evidence: Evidence) -> pd.DataFrame:
     """The gravest first, and among equals the costliest."""
-    found = [finding for rule in CAUSES for finding in rule(evidence)]
-    if not any(finding.severity == "error" for finding in found):
-        found += outputs.low_accuracy(evidence)
+    found = accuracy_findings(evidence, Trials(evidence, evidence.measurement.simulated_recipes))
     found += [finding for rule in RULES for finding in rule(evidence)]
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))
     modules = dict(zip(evidence.layers["layer"], evidence.layers["module"]))
     rows = [
-        finding.as_row() | {"module": modules.get(finding.layer, ""), "fix": _whole_fix(finding)}
+        _say_why_no_recipe(finding).as_row() | {"module": modules.get(finding.layer, "")}
         for finding in found
     ]
     return frame(rows, _BLANK)
 
 
-def _whole_fix(finding: Finding) -> str:
+def _say_why_no_recipe(finding: Finding) -> Finding:
     if finding.recipe or finding.code not in _NO_RECIPE or "no recipe" in finding.fix:
-        return finding.fix
-    return f"{finding.fix} There is no recipe for this: {_NO_RECIPE[finding.code]}."
+        return finding
+    reason = _NO_RECIPE[finding.code]
+    return replace(finding, fix=f"{finding.fix} There is no recipe for this: {reason}.".lstrip())

@@ -1,5 +1,6 @@
 """What a rule finds, and the parts that rules build their findings from."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,11 @@ SEVERITIES = ("error", "warning", "info")
 WORTH_PCT, _LARGE_PCT = 5, 15  # of the traced run
 
 
+class Cure(NamedTuple):
+    fix: str
+    recipe: Recipe | None = None
+
+
 @dataclass(frozen=True)
 class Finding:
     code: str
@@ -26,6 +32,14 @@ class Finding:
     layer: str = ""  # "" for a finding about the whole model
     recipe: Recipe | None = None  # the profile's own, with the fix applied
     others: tuple[str, ...] = ()  # the other layers that it is about
+    # The rest is for findings about accuracy, whose recipes are simulated. See trials.py.
+    alternatives: tuple[Cure, ...] = ()  # to try if `recipe` falls short, the cheapest first
+    otherwise: str = ""  # advice that holds whichever recipe is offered, and if none is
+    expected_sqnr_db: float = math.nan  # of the worst output, simulated with `recipe`
+    is_refuted: bool = False  # its recipes were simulated, and gained nothing
+
+    def trying(self, alternatives: Iterable[Cure], otherwise: str = "") -> "Finding":
+        return replace(self, alternatives=tuple(alternatives), otherwise=otherwise)
 
     def naming(self, others: Iterable[str]) -> "Finding":
         return replace(self, others=tuple(others))
@@ -33,13 +47,10 @@ class Finding:
     def as_row(self) -> dict[str, Any]:
         """In the table, `layers` holds every layer that it is about, its main one first."""
         row = dict(vars(self))
+        del row["alternatives"], row["is_refuted"]
         layers = filter(None, (self.layer, *row.pop("others")))
-        return row | {"layers": tuple(dict.fromkeys(layers))}
-
-
-class Cure(NamedTuple):
-    fix: str
-    recipe: Recipe | None = None
+        fix = " ".join(filter(None, (self.fix, row.pop("otherwise"))))
+        return row | {"fix": fix, "layers": tuple(dict.fromkeys(layers))}
 
 
 Rule = Callable[[Evidence], Iterable[Finding]]
@@ -75,6 +86,10 @@ def tune_code(evidence: Evidence) -> str:
     return f"etprof.tune(model, args, calibration=data, recipe={recipe})"
 
 
+def tune_advice(evidence: Evidence) -> str:
+    return f"{tune_code(evidence)} searches for the modules to keep in float."
+
+
 def _readers(evidence: Evidence) -> list[delegates.DelegateReader]:
     names = sorted(set(evidence.kernels["backend"]) - {PORTABLE})
     return [delegates.reader_for(name) for name in names]
@@ -99,6 +114,22 @@ def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
             f"{foreign[0]} without your partitioner."
         )
     return Cure(f"{before}recipe={recipe.code}{after}", recipe)
+
+
+def dynamic_scales(evidence: Evidence) -> list[Cure]:
+    """Dynamic int8, if it suits the model and the backend. It is meant for Linears."""
+    macs = evidence.layers.groupby("op")["macs"].sum()
+    mostly_linear = macs.get("linear", 0) > macs.sum() / 2
+    if evidence.recipe.base == "int8-dynamic" or not mostly_linear or has_fixed_scales(evidence):
+        return []
+    return [cured(evidence, "Use scales that follow each input: {}.", base="int8-dynamic")]
+
+
+def kept_macs_pct(evidence: Evidence, recipe: Recipe) -> float:
+    """The percentage of the model's MACs that the recipe's `keep_float` names."""
+    calls = [call for call in evidence.measurement.calls if call.macs > 0]
+    kept = sum(call.macs for call in calls if recipe.keeps(call.module, call.id))
+    return 100 * kept / sum(call.macs for call in calls) if kept else 0.0
 
 
 def places_of(evidence: Evidence, calls: Iterable[str]) -> list[str]:

@@ -9,13 +9,14 @@ from etprof.analysis.findings.finding import (
     Cure,
     Finding,
     cured,
-    has_fixed_scales,
+    dynamic_scales,
     places_of,
-    tune_code,
+    tune_advice,
 )
 from etprof.records.program import PORTABLE
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
+_NOT_TUNABLE = (None, "fp32", "fp16", "8da4w")
 
 
 def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
@@ -39,33 +40,47 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
     culprit = quality.steepest(layers) or quality.noisiest(layers)
     cost = min(quality.POOR_DB - weakest.sqnr_db, 200)
     layer = culprit.layer if culprit else ""
-    fix, recipe = _next_step(evidence)
+    (fix, recipe), *alternatives = _next_steps(evidence)
     finding = Finding("low-accuracy", severity, message, fix, cost, layer, recipe)
-    yield finding.naming(quality.culprits(layers))
+    can_tune = evidence.recipe.base not in _NOT_TUNABLE
+    otherwise = tune_advice(evidence) if can_tune else ""
+    yield finding.naming(quality.culprits(layers)).trying(alternatives, otherwise)
 
 
-def _next_step(evidence: Evidence) -> Cure:
-    """What to build next, to find the cause or to go round it."""
-    recipe = evidence.measurement.recipe
+def _next_steps(evidence: Evidence) -> list[Cure]:
+    """What to build next, to find the cause or to work around it. The cheapest comes first."""
+    base = evidence.recipe.base
     if draws := [call.id for call in evidence.calls.values() if call.op.startswith(_RANDOM)]:
-        return Cure(
-            f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
-        )
-    if recipe.base == "8da4w":
-        return cured(evidence, "Try 8-bit weights: {}.", base="int8-dynamic")
-    if recipe.base == "fp16":
-        named = quality.noisiest(evidence.layers), quality.steepest(evidence.layers)
-        if kept := places_of(evidence, [row.layer for row in named if row]):
-            return cured(evidence, "Keep those layers in float32: {}.", keep_float=kept)
-        return cured(evidence, "Use {}.", base="fp32")
-    if recipe.base is None:
+        fix = f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
+        return [Cure(fix)]
+    if base in (None, "fp32"):
+        return [_without_quantization(evidence)]
+    if base == "fp16":
+        return [*_keeping_culprits(evidence), cured(evidence, "Use {}.", base="fp32")]
+    if base == "8da4w":
+        eight_bits = cured(evidence, "Use 8-bit weights: {}.", base="int8-dynamic")
+        return [eight_bits, *_keeping_culprits(evidence)]
+
+    cures = []
+    if base == "int8-per-tensor":
+        cures.append(cured(evidence, "Give each channel's weights a scale: {}.", base="int8"))
+    cures += dynamic_scales(evidence)
+    # Keeping a layer or two in float seldom helps, so it is offered only once it was seen to.
+    return [*(cures or [Cure("")]), *_keeping_culprits(evidence)]
+
+
+def _keeping_culprits(evidence: Evidence) -> list[Cure]:
+    named = quality.noisiest(evidence.layers), quality.steepest(evidence.layers)
+    kept = places_of(evidence, [row.layer for row in named if row])
+    return [cured(evidence, "Keep those layers in float32: {}.", keep_float=kept)] if kept else []
+
+
+def _without_quantization(evidence: Evidence) -> Cure:
+    if evidence.recipe.base is None:
         return Cure(
             "Check that the program was made from this very model, with the same weights. If it "
             "was, pass etrecord=, its ETRecord, to find the layer."
         )
-    if recipe.base != "fp32":
-        return _after_quantizing(evidence)
-
     step = "Check that the reference is this very model, with the same weights."
     if any(backend != PORTABLE for backend in evidence.kernels["backend"]):
         step = (
@@ -76,14 +91,3 @@ def _next_step(evidence: Evidence) -> Cure:
         f"{step} If the model was quantized beforehand, try its float original with "
         "recipe='int8-dynamic'."
     )
-
-
-def _after_quantizing(evidence: Evidence) -> Cure:
-    search = f"{tune_code(evidence)} finds the modules to keep in float."
-    macs = evidence.layers.groupby("op")["macs"].sum()
-    mostly_linear = macs.get("linear", 0) > macs.sum() / 2
-    is_static = evidence.recipe.base != "int8-dynamic"
-    if is_static and mostly_linear and not has_fixed_scales(evidence):
-        cure = cured(evidence, "Try scales that follow each input: {}.", base="int8-dynamic")
-        return cure._replace(fix=f"{cure.fix} Or {search}")
-    return Cure(search)

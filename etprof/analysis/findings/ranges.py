@@ -13,10 +13,12 @@ from etprof.analysis.findings.finding import (
     Finding,
     costliest,
     cured,
+    dynamic_scales,
     has_fixed_scales,
     places_of,
-    tune_code,
+    tune_advice,
 )
+from etprof.analysis.findings.wide_channels import WideChannels, layers_around, peak_of
 from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits
@@ -24,6 +26,7 @@ _STARVED_DB = 30
 _OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
 _MOST = 4  # findings of one code
+_FEW_LINEARS = 4  # keeping more than this in float costs more time than dynamic scales do
 
 TensorRow = Any  # of `Evidence.quantization`, as `itertuples` gives it
 
@@ -84,41 +87,63 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
         )
         if others:
             message += f" That starves {count(len(others), 'more tensor')}."
-        fix, recipe = _unsharing(evidence, join, wide, sharing)
+        (fix, recipe), otherwise = _unsharing(evidence, join, wide, sharing)
         severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
         cost = 20 * math.log10(ratio)
         finding = Finding("shared-observer", severity, message, fix, cost, row.layer, recipe)
-        found.append(finding.naming([join, wide.layer, *(other.layer for other in others)]))
-    return costliest(found, _MOST)
+        finding = finding.naming([join, wide.layer, *(other.layer for other in others)])
+        found.append(finding.trying([], otherwise))
+    return _with_joint_recipe(evidence, found)
 
 
-def _unsharing(evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]) -> Cure:
-    """The quantizers have a cat's inputs share their scale, unless the cat stays in float."""
+def _unsharing(
+    evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]
+) -> tuple[Cure, str]:
+    """The cure, and advice on how the model itself can be changed instead.
+
+    The quantizers have a cat's inputs share their scale, unless the cat stays in float.
+    """
     rescale = f"scale the values of {wide.tensor} down so that the ranges match"
     if _op(join) not in operators.JOINS:
-        return Cure(
+        fix = (
             f"In the quantizer, give each input of {join} an observer of its own; or {rescale}. "
             "There is no recipe for this: it is the quantizer that makes them share."
         )
+        return Cure(fix), ""
     readings = quality.readings(evidence.measurement.outputs)
     parts = {evidence.attribution.row(reading.part) for reading in readings if reading.part}
     if parts.intersection(row.layer for row in sharing):
         other = f"return the inputs of {join} as separate outputs, and join them outside the model"
     else:
         other = f"{rescale} in the model, and scale up the weights that read them"
-    kept = places_of(evidence, _joined_readers(sharing))
+    kept = places_of(evidence, _joined_readers(evidence, sharing))
     advice = "Keep the join, and any layer that reads it, in float: {}."
-    cure = cured(evidence, advice, keep_float=kept)
-    return cure._replace(fix=f"{cure.fix} Or {other}.")
+    return cured(evidence, advice, keep_float=kept), f"You can also {other}."
 
 
-def _joined_readers(sharing: list[TensorRow]) -> list[str]:
+def _joined_readers(evidence: Evidence, sharing: list[TensorRow]) -> list[str]:
     """The joins, and the layers that would round a joined tensor to one scale again."""
     found = [join for row in sharing for join in row.joins if _op(join) in operators.JOINS]
-    for row in sharing:  # in graph order
-        if row.layer in found:
-            found += row.readers
+    joined = [row.Index for row in sharing if row.layer in found]
+    found += layers_around(evidence, WideChannels(evidence).follow(joined))
     return list(dict.fromkeys(found))
+
+
+def _with_joint_recipe(evidence: Evidence, found: list[Finding]) -> list[Finding]:
+    """The costliest findings. Where their own recipe falls short, they try all of them together.
+
+    Faults hide each other: with two ruined tensors, curing either one alone gains nothing.
+    """
+    recipes = [finding.recipe for finding in found if finding.recipe]
+    kept = [place for recipe in recipes for place in recipe.keep_float]
+    advice = (
+        f"The model has this fault in {len(recipes)} places. Keep them all in float, with {{}}."
+    )
+    together = [cured(evidence, advice, keep_float=kept)] if len(recipes) > 1 else []
+    return [
+        finding.trying([*finding.alternatives, *together], finding.otherwise)
+        for finding in costliest(found, _MOST)
+    ]
 
 
 def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
@@ -134,31 +159,35 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
     )
     if len(lost) > 1:
         message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
-    search = f"{tune_code(evidence)} finds the modules to keep in float."
     if has_fixed_scales(evidence):
-        fix = f"{search} There is no recipe for this: the backend has no dynamic scales."
+        fix = "There is no recipe for this: the backend has no dynamic scales."
         recipe = None
     else:
         fix, recipe = cured(evidence, "Use {}, which leaves masks in float.", base="int8-dynamic")
-        fix += f" Or {search}"
     cost = quality.ROUNDING_DB - max(row.sqnr_db, 0)
     severity = _severity(evidence, True)
     finding = Finding("quantized-mask", severity, message, fix, cost, row.layer, recipe)
-    yield finding.naming(lost["layer"])
+    yield finding.naming(lost["layer"]).trying([], tune_advice(evidence))
 
 
 def outlier_range(evidence: Evidence) -> list[Finding]:
+    """One finding for each wide channel, at the first tensor that it harms."""
     explained = {row.tensor for each in _starvations(evidence) for row in each.sharing}
     drops = dict(zip(evidence.layers["layer"], quality.later_drops(evidence.layers).fillna(0)))
+    table, channels = evidence.quantization, WideChannels(evidence)
     found = []
-    for row in evidence.quantization.itertuples():
-        peak = min(max(-row.seen_low, row.seen_high), max(-row.low, row.high))
-        drop, reader = max(((drops.get(each, 0), each) for each in row.readers), default=(0, ""))
+    for row, tensor in zip(table.itertuples(), evidence.measurement.quantization):
+        peak = peak_of(tensor)
         has_outliers = peak >= _OUTLIER_RATIO * row.bulk and row.levels_used >= 3
-        crushed = row.bulk_sqnr_db < _CRUSHED_DB or drop > _LARGE_DROP_DB
-        if not (has_outliers and crushed) or row.masked or row.tensor in explained:
+        if not has_outliers or row.masked or row.tensor in explained:
             continue
-        explained.update(row.shares_with)  # the same values, reshaped
+        carriers = channels.follow([row.Index])
+        readers = list(dict.fromkeys(table["readers"].iloc[carriers].sum()))
+        drop, reader = max(((drops.get(each, 0), each) for each in readers), default=(0, ""))
+        if not (row.bulk_sqnr_db < _CRUSHED_DB or drop > _LARGE_DROP_DB):
+            continue
+        explained.update(row.shares_with, table["tensor"].iloc[carriers])
+
         after = f", and the SQNR falls by {drop:.1f} dB at {reader}" if drop > 1 else ""
         message = (
             f"A few channels or values of {row.tensor} reach {peak:.3g}, while the rest stay under "
@@ -167,14 +196,26 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
         )
         if not math.isnan(row.widest_channel):
             message += f" The widest is channel {row.widest_channel:.0f}."
-        advice = "Keep both sides of this tensor in float, with {}; or let etprof.tune choose."
-        kept = places_of(evidence, filter(None, (row.layer, *row.readers)))
-        fix, recipe = cured(evidence, advice, keep_float=kept)
+        if len(carriers) > 1:
+            message += f" They also set the range of {count(len(carriers) - 1, 'more tensor')}."
+        (fix, recipe), *alternatives = _outlier_cures(evidence, carriers)
         severity = _severity(evidence, drop > _LARGE_DROP_DB)
         cost = max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0)
         finding = Finding("outlier-range", severity, message, fix, cost, row.layer, recipe)
-        found.append(finding.naming(row.readers))
-    return costliest(found, _MOST)
+        found.append(finding.naming(readers).trying(alternatives, tune_advice(evidence)))
+    return _with_joint_recipe(evidence, found)
+
+
+def _outlier_cures(evidence: Evidence, carriers: list[int]) -> list[Cure]:
+    """The cheapest first."""
+    layers = layers_around(evidence, carriers)
+    advice = "Keep the layers from where those values arise to where they end in float, with {}."
+    keeping = cured(evidence, advice, keep_float=places_of(evidence, layers))
+    if evidence.weakest.sqnr_db >= quality.GOOD_DB:
+        return [keeping]  # dynamic scales would gain a little, whether this fault matters or not
+    if sum(_op(layer) == "linear" for layer in layers) > _FEW_LINEARS:
+        return [*dynamic_scales(evidence), keeping]
+    return [keeping, *dynamic_scales(evidence)]
 
 
 def clipping(evidence: Evidence) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from etprof.capture import probing
 from etprof.capture.built import Built, Plan
+from etprof.capture.dynamic_scales import find_layers_scaled_by_token
 from etprof.capture.generation.convention import Convention
 from etprof.capture.inputs import Batch
 from etprof.capture.layer_errors import LayerErrors, States
@@ -62,7 +63,8 @@ def _compare(
     results = []
     for (phase, steps), built in zip(phases.items(), (prefill, decode)):
         ranges, is_identical = Ranges(graphs.quantized, built.measurement.calls), True
-        errors = LayerErrors(subject, probe.taps, graphs.quantized, ranges, states)
+        by_token = find_layers_scaled_by_token(built.measurement)
+        errors = LayerErrors(subject, probe.taps, graphs.quantized, ranges, states, by_token)
         for step in steps:
             tapped = session.advance(step, spooled=True)
             is_identical &= probing.check_agreement(next(shipped), tapped)

@@ -69,6 +69,11 @@ class Data:
             )
         return notes
 
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether reading it a second time gives only the batches that `first` kept."""
+        return bool(self._rest and not self._spool)
+
     def first(self, count: int) -> list[Batch]:
         """The first `count` batches, which iterating still gives."""
         batches = [batch.copy() for batch in itertools.islice(self, count)]

@@ -29,6 +29,7 @@ class XnnpackReader(DelegateReader):
     rewrites = advice.REWRITES
     fallback_cures = advice.FALLBACK_CURES
     leaves_layers_out = True
+    scales_each_token = True
 
     read_blob = staticmethod(read_blob)
     node_calls = staticmethod(owners.node_calls)
