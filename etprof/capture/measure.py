@@ -104,5 +104,6 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
             built.graphs.blueprint.subject, built.measurement.method
         )
         built = built.with_fields(interface_changes=changes)
+    built = built.with_fields(input_shapes=tuple(workload.example.shapes()))
     environment = toolchain.environment(plan.threads) | built.measurement.environment
     return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

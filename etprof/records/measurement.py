@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from etprof.records.graph import Call, Links
+from etprof.records.graph import Call, Links, Shape
 from etprof.records.program import Method, Program
 from etprof.records.recipe import Recipe
 
@@ -214,6 +214,7 @@ class Measurement:
     fixed_workload: FixedWorkload | None = None
     lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
     simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # the program's own recipe among them
+    input_shapes: tuple[Shape, ...] = ()  # of the example's tensors
 
     @property
     def method(self) -> Method | None:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from etprof.analysis import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import accuracy, fallback, npu, outputs, ranges, speed, weights
+from etprof.analysis.findings import accuracy, arena, fallback, npu, outputs, ranges, speed, weights
 from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
 from etprof.analysis.findings.trials import Trials
 from etprof.analysis.findings.uneven_channels import uneven_channels
@@ -29,6 +29,7 @@ RULES: list[Rule] = [
     npu.sram_over_budget,
     npu.arena_over_budget,
     npu.cpu_io_quantization,
+    arena.large_arena,
     fallback.fallback,
     speed.constant_work,
     speed.conversion_overhead,
@@ -48,6 +49,7 @@ _NO_RECIPE = {
     "clipping": "the ranges come from the calibration data",
     "conversion-overhead": "etprof knows no setting that saves these",
     "heating": "the cause is in the device",
+    "large-arena": "the tensors' sizes come from the model and its dynamic shapes",
     "low-accuracy": "no single change is known to mend it",
     "noisy-timing": "the cause is in the measurement",
     "non-finite": "etprof cannot tell which value is at fault",
