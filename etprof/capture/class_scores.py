@@ -3,11 +3,8 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from etprof.capture import graph
@@ -67,17 +64,11 @@ class ClassScores:
         nodes: list[Node] = []
         if self._subject:
             with suppress(EtprofError), stage("Finding the outputs' layers", ""):
-                returned = user_outputs(self._subject.program)
+                returned = graph.user_outputs(self._subject.program)
                 nodes = [node for node in returned if isinstance(node, Node)]
         if len(nodes) != len(names):
             return {}
         return {name: _before_reshaping(node) for name, node in zip(names, nodes)}
-
-
-def user_outputs(program: ExportedProgram) -> list[Any]:
-    """The nodes that the model returns, without the buffers and inputs that it writes to."""
-    returned = zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
-    return [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
 
 
 def _could_be_scores(output: np.ndarray) -> bool:

@@ -79,6 +79,12 @@ def weights(program: ExportedProgram) -> dict[str, Any]:
     return program.constants | program.state_dict
 
 
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    """The nodes that the model returns, without the buffers and inputs that it writes to."""
+    returned = zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
+    return [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
+
+
 def is_plain_tensor(value: Any) -> bool:
     """A fake or a quantized tensor is not: each is a subclass, with its own way to hold values."""
     return type(value) in (torch.Tensor, torch.nn.Parameter)

@@ -13,7 +13,6 @@ from torch.fx import Node
 from etprof.analysis import calls, operators
 from etprof.analysis.metrics import Places
 from etprof.capture import graph
-from etprof.capture.class_scores import user_outputs
 from etprof.capture.export import Subject
 from etprof.capture.inputs import Batch
 from etprof.capture.outputs import Named
@@ -52,7 +51,7 @@ class Joins:
 
     def _find(self, batch: Batch, expected: list[Any]) -> dict[int, Places]:
         program = self._subject.program
-        outputs = user_outputs(program)
+        outputs = graph.user_outputs(program)
         tail = set().union(*map(_tail, outputs))
         if not tail or len(outputs) != len(expected):
             return {}

@@ -72,7 +72,8 @@ def changed(run, prefill=1.0, decode=1.0, kl=0.0):
 
     def timed(phase, factor):
         timings = {"et": (factor,) * 20, "torch": (1.0,) * 20}
-        return etprof.Profile(replace(phase.measurement, timings=timings, trace=None))
+        steady = replace(phase.measurement, timings=timings, trace=None, fixed_workload=None)
+        return etprof.Profile(steady)
 
     answers = [replace(a, kl=tuple(each + kl for each in a.kl)) for a in run.transcript.answers]
     transcript = replace(run.transcript, answers=tuple(answers))
@@ -132,3 +133,9 @@ def test_the_shell_generates_reports_and_checks(llama, llama_run, tokenizer, tmp
     better = str(changed(llama_run, kl=-0.02).save(tmp_path / "better.json"))
     assert main(["check", saved, "--baseline", saved, "--max-kl-rise", "0"]) == 0
     assert main(["check", saved, "--baseline", better, "--max-kl-rise", "0.01"]) == 1
+
+
+def test_check_allows_for_the_machine_in_both_phases(llama_run):
+    workload = llama_run.decode.measurement.fixed_workload
+    assert workload.durations and workload == llama_run.prefill.measurement.fixed_workload
+    assert str(etprof.check(llama_run, llama_run, max_slowdown=10)).count("for the machine") == 2

@@ -34,6 +34,7 @@ def test_the_table_is_the_one_from_this_machine_and_every_view_names_the_device(
     assert summary["attributed_pct"] == 100 and summary["load_ms"] > 0 and not summary["emulated"]
     assert summary["et_ms"] == np.median(there.measurement.timings["et"]) and summary["runs"] == 10
     assert np.isnan(summary["speedup"]) and summary["torch_ms"] > 0
+    assert len(there.measurement.fixed_workload.durations) >= 10
     assert summary["peak_rss_bytes"] > 0 and there.environment["device_cores"] == os.cpu_count()
 
     there = etprof.load(there.save(tmp_path / "saved.json"))
