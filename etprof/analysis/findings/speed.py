@@ -62,10 +62,18 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
     )
     calls, recipe = evidence.calls, evidence.measurement.recipe
     at_input = any(layer in calls and not calls[layer].inputs for layer in near)
-    if at_input and recipe.base and not recipe.options.get("channels_last"):
+    can_change_layout = not (recipe.options.get("channels_last") or _has_gray_image(evidence))
+    if at_input and recipe.base and can_change_layout:
         advice = fix + " To save the input's, use {}."
         return cured(evidence, advice, options={"channels_last": True})
     return Cure(fix)
+
+
+def _has_gray_image(evidence: Evidence) -> bool:
+    """XNNPACK fails on a channels_last input with one channel."""
+    method = evidence.measurement.method
+    shapes = [value.shape or () for value in method.inputs] if method else []
+    return any(len(shape) == 4 and shape[1] == 1 for shape in shapes)
 
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
