@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etprof.capture import accuracy, hosting, interface, repair, speed, toolchain
+from etprof.capture import accuracy, cures, hosting, interface, repair, speed, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Session
 from etprof.capture.inputs import Data
@@ -32,7 +32,10 @@ def measure(
             try:
                 if plan.errors and built.can_run:
                     built = _add_errors(workload, built, plan, shipped.pop(name, None))
-                results[name] = _annotate(built, workload, plan)
+                built = _annotate(built, workload, plan)
+                if built.probed:  # a search's other candidates are not, and no user sees them
+                    built = cures.add_simulated_recipes(workload, built, plan)
+                results[name] = built
             except EtprofError as error:
                 results[name] = error
     for name, result in results.items():

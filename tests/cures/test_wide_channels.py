@@ -1,0 +1,77 @@
+"""A wide channel is followed to the layer that scales it back, whatever lies between."""
+
+import pytest
+import torch
+from models import Lambda, batches, codes, finding, randn
+from planted import planted
+from torch import nn
+
+import etprof
+
+THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
+SEEDS = [*range(3), *(pytest.param(seed, marks=THOROUGH) for seed in range(3, 40))]
+
+
+def int8(model, data, recipe="int8"):
+    return etprof.profile(model, data[0], recipe=recipe, calibration=data, runs=1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_first_recipe_brings_a_planted_network_within_3_db_of_the_unplanted_one(seed):
+    model, between, data = planted(seed)
+    healthy_db = int8(planted(seed, is_wide=False)[0], data).summary["sqnr_db"]
+    ruined = int8(model, data)
+    assert ruined.summary["sqnr_db"] < healthy_db - 6, between
+    first = ruined.findings.dropna(subset="recipe").iloc[0]
+    cured_db = int8(model, data, first["recipe"]).summary["sqnr_db"]
+    assert cured_db > healthy_db - 3, between
+    assert first["expected_sqnr_db"] == pytest.approx(cured_db, abs=1), between
+    assert not {"0", "6"} & set(first["recipe"].keep_float), "the stem and the head are healthy"
+
+
+def test_a_wide_input_of_a_cat_is_followed_past_a_depthwise_convolution():
+    torch.manual_seed(0)
+    model = Lambda(
+        lambda m, x: m.head(m.mix(m.spread(torch.cat([m.quiet(x), m.loud(x)], 1))).relu()),
+        quiet=nn.Conv2d(4, 8, 1),
+        loud=nn.Conv2d(4, 8, 1, bias=False),
+        spread=nn.Conv2d(16, 16, 3, groups=16, bias=False),
+        mix=nn.Conv2d(16, 8, 1),
+        head=nn.Conv2d(8, 4, 1, bias=False),
+    )
+    with torch.no_grad():
+        model.loud.weight *= 200
+        model.mix.weight[:, 8:] /= 200
+    data = batches(randn(1, 4, 12, 12))
+    recipe = finding(int8(model, data), "shared-observer")["recipe"]
+    assert set(recipe.keep_float) == {":cat#0", "spread", "mix"}
+    assert int8(model, data, recipe).summary["sqnr_db"] > 30
+
+
+def uneven():
+    """In blocks 1 and 3 the channels' ranges fall evenly, by 400 times from first to last."""
+    torch.manual_seed(0)
+    blocks = [
+        nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.Conv2d(32, 32, 1, bias=False))
+        for _ in range(5)
+    ]
+    gains = torch.logspace(0, 2.6, 32)[:, None, None]
+    with torch.no_grad():
+        for number, (first, second) in enumerate(blocks):
+            nn.init.orthogonal_(first.weight)
+            nn.init.orthogonal_(second.weight)
+            if number in (1, 3):
+                first.weight *= gains[..., None]
+                second.weight /= gains
+    return nn.Sequential(*blocks).eval(), batches(randn(1, 32, 8, 8))
+
+
+def test_many_uneven_channels_are_named_with_their_tensors_and_cured():
+    model, data = uneven()
+    ruined = int8(model, data)
+    found = ruined.findings.iloc[0]
+    assert found["code"] == "uneven-channels" and "low-accuracy" not in codes(ruined)
+    assert set(found["layers"]) == {"1.0:conv2d#0", "3.0:conv2d#0"}
+    assert all(layer in found["message"] for layer in found["layers"])
+    assert set(found["recipe"].keep_float) == {"1.0", "1.1", "3.0", "3.1"}
+    assert int8(model, data, found["recipe"]).summary["sqnr_db"] > 25 > 15 > ruined.weakest.sqnr_db
