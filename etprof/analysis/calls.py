@@ -67,12 +67,22 @@ def link(
         lowering.delegate_events,
         edge_nodes=partitions.edge_nodes(lowering, handles),
         library_operators=partitions.library_operators(lowering),
+        has_default_scales=_has_default_scales(lowering.edge),
     )
     precision = _precisions(lowering.edge, ids)
     for index in partitions.halved(lowering):
         in_float = [call for call in links.calls_at(index) if precision.get(call) == "float32"]
         precision |= dict.fromkeys(in_float, "float16")
     return tuple(replace(call, precision=precision.get(call.id, "")) for call in calls), links, same
+
+
+def _has_default_scales(nodes: Sequence[GraphNode]) -> bool:
+    """An observer that has seen no data gives a scale of 1 and a zero point of 0.
+
+    Not every tensor has an observer: a sigmoid's output, for one, may have a fixed scale.
+    """
+    static = [node.quantization for node in nodes if node.quantization]
+    return static.count((1.0, 0)) > len(static) / 2
 
 
 def calls_of(graph: Sequence[GraphNode]) -> tuple[Call, ...]:
@@ -147,7 +157,7 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, 
                 node=oldest.name if oldest.graph == main else "",
                 shape=last.shape,
                 dtype=last.dtype,
-                source=_source(first),
+                source=source_line(first.stack_trace),
             )
             numbers[name] += 1
         _connect(graph, calls, parts)
@@ -215,12 +225,12 @@ def _moves_data(node: GraphNode) -> bool:
     return operators.category(operators.short_name(node.target)) == "data movement"
 
 
-def _source(node: GraphNode) -> str:
+def source_line(stack_trace: str) -> str:
     """The innermost line of the model's own code, as in "net.py:12: x = self.stem(x)".
 
     It has no folder, so a report names no one's disk.
     """
-    own = [frame for frame in _FRAME.findall(node.stack_trace) if not _LIBRARY.search(frame[0])]
+    own = [frame for frame in _FRAME.findall(stack_trace) if not _LIBRARY.search(frame[0])]
     if not own:
         return ""
     file, line, text = own[-1]

@@ -3,26 +3,20 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import InitVar, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 
 from etprof.analysis import sizes
-from etprof.capture import graph, inputs, models, state
+from etprof.capture import export_errors, graph, inputs, lost_writes, models, state
 from etprof.capture.channels_last import allowing_views
 from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
 from etprof.records.graph import GraphNode
-
-_EXPORT_ADVICE = (
-    "make torch.export.export(model, args, kwargs) succeed. Replace Python branches on tensor "
-    "values with torch.cond or torch.where, and return tensors, tuples or dicts (for transformers "
-    "models, pass use_cache=False)"
-)
 
 
 @dataclass
@@ -160,19 +154,22 @@ class Subject:
         return program
 
     def _export_model(self) -> ExportedProgram:
-        with stage("Export", _EXPORT_ADVICE):
-            try:
-                return self._trace(strict=False)
-            except Exception:
-                # If this fails too, the first error says more: it is raised by the user's code.
-                with suppress(Exception):
-                    program = self._trace(strict=True)
-                    self.notes.append(
-                        "The model exports only with torch.export.export(strict=True), so that "
-                        "was used."
-                    )
-                    return program
-                raise
+        try:
+            return self._trace(strict=False)
+        except (Exception, SystemExit) as error:
+            failure = error
+        # If a strict export fails too, the first error says more: the user's own code raised it.
+        try:
+            program = self._trace(strict=True)
+        except EtprofError:
+            raise
+        except (Exception, SystemExit):
+            again = partial(self._trace, strict=False)
+            raise export_errors.explain(failure, self.model, again) from failure
+        self.notes.append(
+            "The model exports only with torch.export.export(strict=True), so that was used."
+        )
+        return program
 
     def _trace(self, strict: bool) -> ExportedProgram:
         example = self.tracing_example
@@ -186,6 +183,7 @@ class Subject:
                     dynamic_shapes=self.dynamic_shapes,
                     strict=strict,
                 )
+            lost_writes.check(program)
             if self.stateful:
                 # Lowering starts with this. It fails if export took one tensor for two, as it does
                 # for a cache that transformers holds both in a buffer and in an object.
@@ -245,6 +243,7 @@ def subject(
     notes = []
     given = model if isinstance(model, ExportedProgram) else None
     if given:
+        lost_writes.check(given)
         if example is None and given.example_inputs:
             example = inputs.example(*given.example_inputs)
             notes.append("No inputs were given, so the exported program's own example was used.")
@@ -265,6 +264,7 @@ def subject(
     if example is None:
         advice = "pass args=, as in profile(model, (x,))"
         raise EtprofError("Reading the inputs", "there is no example input", advice)
+    lost_writes.check_assignments(model)
     with state.preserved(model) as snapshot:
         if not given:
             model, notes = models.make_plain(model, example)

@@ -91,6 +91,7 @@ class Links:
     edge_nodes: dict[int, tuple[EdgeNode, ...]] = field(default_factory=dict)
     # By instruction: the operators under its handles that a backend's library of kernels runs.
     library_operators: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    has_default_scales: bool = False  # as a model has that was quantized without calibration
 
     def call_of(self, handle: int | None) -> str:
         """The call behind a debug handle, or ""."""

@@ -17,6 +17,7 @@ CALLS = {
     "optimize": lambda out: etprof.optimize(UNTOUCHED, X, out=out),
     "tune": lambda out: etprof.tune(UNTOUCHED, X, out=out),
     "sensitivity": lambda out: etprof.sensitivity(UNTOUCHED, X, out=out),
+    "sweep": lambda out: etprof.sweep({"net": (UNTOUCHED, X)}, out=out),
     "generate_etrecord": lambda out: etprof.generate_etrecord(UNTOUCHED, X, out=out),
     "generate_etdump": lambda out: etprof.generate_etdump("unread.pte", X, out=out),
     "profile_generation": lambda out: etprof.profile_generation(UNTOUCHED, [1, 2], out=out),
@@ -104,3 +105,25 @@ def test_a_file_that_was_not_really_downloaded_is_called_what_it_is(what, tmp_pa
     for read in readers:
         with pytest.raises(etprof.EtprofError, match=f"model.json (failed|was left out): .*{what}"):
             read()
+
+
+@pytest.mark.parametrize(
+    ("base", "backend", "more", "message"),
+    [
+        ("8da4w", "portable", {}, "no kernels for 8da4w"),
+        ("8da4w", "xnnpack", {"options": {"group_size": 16}}, "multiple of 32"),
+        ("8da4w", ["xnnpack", "portable"], {"options": {"group_size": 48}}, "multiple of 32"),
+        ("8da4w", "xnnpack", {"options": {"group_size": 0}}, "group_size is 0"),
+        ("fp32", "xnnpack", {"options": {"channels_last": "no"}}, "True or False"),
+        ("fp16", "coreml", {"options": {"embedding_bits": 4}}, "from iOS18"),
+        ("int8", "coreml", {"dynamic": ["head"]}, "no dynamic scales"),
+        ("int8", "ethos-u55-128", {"dynamic": ["head"]}, "no dynamic scales"),
+        ("int8", "ethos-u55-128", {"options": {"memory_mode": "Shared"}}, "Shared_Sram"),
+        ("int8", "ethos-u55-128", {"options": {"system_config": "U55"}}, "U55_Deep_Embedded"),
+    ],
+)
+def test_a_recipe_that_the_backend_cannot_build_is_refused_first(base, backend, more, message):
+    if package := {"coreml": "coremltools", "ethos-u55-128": "ethosu.vela"}.get(str(backend)):
+        pytest.importorskip(package)
+    with pytest.raises(etprof.EtprofError, match=f"(?s)Choosing the recipe.*{message}"):
+        etprof.profile(UNTOUCHED, X, recipe=etprof.Recipe(base, backend, **more))

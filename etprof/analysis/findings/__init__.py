@@ -7,7 +7,17 @@ import pandas as pd
 
 from etprof.analysis import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import accuracy, arena, fallback, npu, outputs, ranges, speed, weights
+from etprof.analysis.findings import (
+    accuracy,
+    arena,
+    fallback,
+    given_program,
+    npu,
+    outputs,
+    ranges,
+    speed,
+    weights,
+)
 from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
 from etprof.analysis.findings.trials import Trials
 from etprof.analysis.findings.uneven_channels import uneven_channels
@@ -15,6 +25,8 @@ from etprof.analysis.layers import frame
 
 # Rules whose errors explain a poor output.
 CAUSES: list[Rule] = [
+    given_program.never_calibrated,
+    given_program.lost_state,
     accuracy.backend_mismatch,
     accuracy.non_finite,
     ranges.quantized_mask,
@@ -50,7 +62,9 @@ _NO_RECIPE = {
     "conversion-overhead": "etprof knows no setting that saves these",
     "heating": "the cause is in the device",
     "large-arena": "the tensors' sizes come from the model and its dynamic shapes",
+    "lost-state": "the program was lowered elsewhere",
     "low-accuracy": "no single change is known to mend it",
+    "never-calibrated": "the scales are part of the model that was given",
     "noisy-timing": "the cause is in the measurement",
     "non-finite": "etprof cannot tell which value is at fault",
     "sram-over-budget": "the tensors' sizes come from the model",

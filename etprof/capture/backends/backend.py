@@ -9,6 +9,7 @@ from etprof.capture.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement
+from etprof.records.recipe import Recipe
 
 
 class Simulator(Protocol):
@@ -26,6 +27,9 @@ class Backend:
     default_options: Mapping[str, Any] = {}  # those that it needs, unless the recipe sets them
     own_recipes: tuple[str, ...] = ()  # those that its compiler applies to the float graph itself
     preserved_ops: tuple[Any, ...] = ()  # ATen operators to keep whole, with no partitioner to ask
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Refuse a recipe that is sure to fail here. Of several backends, the first is asked."""
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError

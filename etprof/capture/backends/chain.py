@@ -9,6 +9,7 @@ from typing import Any
 from etprof.capture.backends.backend import Backend, Simulator
 from etprof.delegates import reader_for
 from etprof.errors import EtprofError
+from etprof.records.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Chain(Backend):
 
     def partitioners(self) -> list[Any]:
         return [partitioner for partitioner, _ in self._partitioners]
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        self._first.check_recipe(recipe)
 
     def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
         return self._first.quantizer(per_channel, dynamic)

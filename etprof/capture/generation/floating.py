@@ -14,7 +14,9 @@ from etprof.capture.generation import supported
 from etprof.errors import EtprofError, stage
 
 SAME_DB = 70  # float32 sums in another order agree better than this, through any depth
-ONE_PASS_ADVICE = "etprof.profile(model, token_ids), which profiles one pass with no cache"
+ONE_PASS_ADVICE = (
+    "etprof.profile(model, token_ids, {'use_cache': False}), which profiles one pass with no cache"
+)
 _READING = "Reading the model"
 # What ExecuTorch's attention operator prints on each call from PyTorch.
 _OPERATOR_LOG = rb"No temp allocator provided"

@@ -64,6 +64,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
     _check_passes(recipe)
     _check_refinements(recipe)
     backend_options.check(recipe, _CHECKED_OPTIONS)
+    builder.check_recipe(recipe)
     return recipe, builder
 
 

@@ -10,11 +10,21 @@ from etprof.capture import graph
 from etprof.capture.backends.annotating import passing_over
 from etprof.capture.backends.backend import Backend
 from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts, written_weights
+from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
+_GROUP_MULTIPLE = 32  # XNNPACK's 4-bit kernels work on blocks of this many weights
+
 
 class Portable(Backend):
+    def check_recipe(self, recipe: Recipe) -> None:
+        if recipe.base == "8da4w":
+            cause = "the portable backend has no kernels for 8da4w"
+            raise EtprofError(
+                "Choosing the recipe", cause, "backend='xnnpack', or recipe='int8-dynamic'"
+            )
+
     def partitioners(self) -> list[Any]:
         return []
 
@@ -55,6 +65,12 @@ class Portable(Backend):
 class Xnnpack(Portable):
     def __init__(self, recipe: Recipe) -> None:
         self._has_users_passes = bool(recipe.passes)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        size = recipe.options.get("group_size", _GROUP_MULTIPLE)
+        if recipe.base == "8da4w" and size % _GROUP_MULTIPLE:
+            cause = f"group_size is {size}, and XNNPACK needs a multiple of {_GROUP_MULTIPLE}"
+            raise EtprofError("Choosing the recipe", cause, "options={'group_size': 32}")
 
     def partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

@@ -1,0 +1,65 @@
+"""Refuses an exported graph that has lost a write which the model makes.
+
+`torch.export` does not follow `Tensor.data`. It drops `tensor.data = value` without a word. For any
+other use it records a constant that has no memory, and lowering that crashes the process.
+"""
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etprof.capture import graph, user_code
+from etprof.errors import EtprofError
+
+DATA_ADVICE = (
+    "leave `.data` out. Keep state in a buffer (register_buffer) and write to that directly, as in "
+    "`self.state.add_(1)` or `self.state.copy_(value)`. To only read a tensor, use `.detach()`"
+)
+BUFFER_ADVICE = "make that tensor a buffer, with register_buffer, so that the program can keep it"
+# All that is left of `tensor.data = value`, in a non-strict export and in a strict one.
+_ASSIGNMENTS = ("aten._has_compatible_shallow_copy_type.", "aten.shallow_copy_data_.")
+
+
+class UsesDataError(EtprofError):
+    """The model reads or assigns a tensor's `.data`."""
+
+
+def data_error(place: user_code.Place) -> UsesDataError:
+    cause = f"torch.export cannot follow a tensor's `.data`, which the model uses{place}"
+    return UsesDataError("Export", cause, DATA_ADVICE)
+
+
+def check(program: ExportedProgram) -> None:
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    for node in program.graph.nodes:
+        if node.name in names and node.users:
+            _check_constant(node, program.constants[names[node.name]])
+    check_assignments(program.graph_module)
+
+
+def check_assignments(model: torch.nn.Module) -> None:
+    """Look for `tensor.data = value` in every graph that the model holds."""
+    for module in model.modules():  # a `no_grad` block is a graph of its own
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
+            if graph.target(node).startswith(_ASSIGNMENTS):
+                raise data_error(user_code.of_node(node))
+
+
+def _check_constant(node: Node, value: torch.Tensor) -> None:
+    writer = next((user for user in node.users if _writes_to(user, node)), None)
+    if is_fake(value):
+        place = user_code.of_node(writer or next(iter(node.users)))
+        raise data_error(place)
+    if writer:
+        cause = f"the model writes to a tensor that is not a buffer{user_code.of_node(writer)}"
+        raise EtprofError("Export", cause, BUFFER_ADVICE)
+
+
+def _writes_to(user: Node, tensor: Node) -> bool:
+    if not isinstance(user.target, torch._ops.OpOverload) or not user.args:
+        return False
+    alias = user.target._schema.arguments[0].alias_info
+    return user.args[0] is tensor and alias is not None and alias.is_write
