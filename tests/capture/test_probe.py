@@ -4,19 +4,19 @@ from contextlib import ExitStack
 
 from models import convnet
 
-from etprof.capture import accuracy, graph, probe
+from etprof.capture import graph, measure, probe
 from etprof.workflows import preparation
 from etprof.workflows.request import Request, start
 
 
 def test_a_build_can_be_probed_again_and_its_graph_stays_as_it_was():
     model, x = convnet()
-    request = Request(x, None, recipe="int8")
+    request = Request(x, None, recipe="int8", runs=1)
     with start(request, steps=4) as plan, ExitStack() as stack:
         workload, built = preparation.prepare(model, request, plan, stack)
         edge = built.graphs.edge
         before = str(edge.graph), str(edge.graph_signature)
-        first, second = (accuracy.add_errors(workload, built, plan) for _ in range(2))
+        first, second = (measure.measure_one(workload, built, plan) for _ in range(2))
         copied = probe.copy_sharing_weights(edge)
 
     assert (str(edge.graph), str(edge.graph_signature)) == before
