@@ -2,7 +2,8 @@
 
 A PT2E graph states one dynamic scale for a whole tensor, and the portable kernels compute that.
 XNNPACK ignores it. It gives each token of a Linear's input a scale of its own, and each image of a
-convolution's (`num_nonbatch_dims` is 1 and 3, in ExecuTorch's `quant_params.py`).
+convolution's (`num_nonbatch_dims` is 1 and 3, in ExecuTorch's `quant_params.py`). It runs a
+pointwise convolution as a Linear, whose tokens are the pixels.
 """
 
 from collections.abc import Collection
@@ -31,13 +32,35 @@ def find_layers_scaled_by_token(measurement: Measurement) -> set[str]:
 
 def round_dynamically(value: torch.Tensor, reader: Node, lowest: int, highest: int) -> torch.Tensor:
     """`value`, rounded with a scale for each token or image that `reader` takes."""
-    axes = (-3, -2, -1) if graph.op(reader).startswith("conv") else (-1,)
+    axes = _axes_of_one_scale(reader)
     least = value.amin(axes, keepdim=True).clamp(max=0)
     most = value.amax(axes, keepdim=True).clamp(min=0)
     scale = ((most - least) / (highest - lowest)).clamp(min=torch.finfo(value.dtype).tiny)
     zero_point = (lowest - least / scale).round()
     level = ((value / scale).round_() + zero_point).clamp_(lowest, highest)
     return (level - zero_point) * scale
+
+
+def _axes_of_one_scale(reader: Node) -> tuple[int, ...]:
+    if not graph.op(reader).startswith("conv"):
+        return (-1,)
+    return (-3,) if _is_pointwise(reader) else (-3, -2, -1)
+
+
+def _is_pointwise(conv: Node) -> bool:
+    """Whether it is a 1×1 convolution with no stride, padding or groups."""
+    if graph.op(conv) != "conv2d":
+        return False
+    arguments = conv.normalized_arguments(
+        conv.graph.owning_module, normalize_to_only_use_kwargs=True
+    ).kwargs
+    weight = arguments["weight"]
+    while graph.shape_of(weight) is None:  # an observer has no shape
+        weight = weight.args[0]
+    is_one_by_one = (graph.shape_of(weight) or ())[2:] == (1, 1)
+    has_stride = any(step > 1 for step in arguments["stride"])
+    has_padding = not isinstance(arguments["padding"], str) and any(arguments["padding"])
+    return is_one_by_one and arguments["groups"] == 1 and not has_stride and not has_padding
 
 
 class DynamicScales:

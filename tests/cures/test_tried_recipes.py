@@ -114,9 +114,9 @@ def tokens_of_different_range():
     return model, x
 
 
-def images_of_different_range():
+def images_of_different_range(kernel=3, **options):
     torch.manual_seed(0)
-    model, x = nn.Conv2d(8, 4, 3), randn(3, 8, 6, 6)
+    model, x = nn.Conv2d(8, 4, kernel, **options), randn(3, 8, 6, 6)
     x[0, 0] *= 3000
     model.weight.data[:, 0] /= 3000
     return model, x
@@ -128,10 +128,20 @@ def images_of_different_range():
         (tokens_of_different_range, "xnnpack"),
         (tokens_of_different_range, "portable"),
         (images_of_different_range, "xnnpack"),
+        (functools.partial(images_of_different_range, 1), "xnnpack"),
+        (functools.partial(images_of_different_range, 1, stride=2), "xnnpack"),
     ],
 )
 def test_the_reference_takes_dynamic_scales_as_the_runtime_does(case, backend):
     profile = etprof.profile(*case(), recipe="int8-dynamic", backend=backend, runs=1)
     (layer,) = computed(profile).itertuples()
     assert layer.precision == "quantized" and layer.local_sqnr_db < 15
-    assert layer.backend_sqnr_db > 50 and "backend-mismatch" not in codes(profile)
+    assert layer.backend_sqnr_db > 60 and "backend-mismatch" not in codes(profile)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_search_takes_a_convolutions_dynamic_scales_as_the_runtime_does(kernel):
+    model, x = images_of_different_range(kernel)
+    result = etprof.sensitivity(nn.Sequential(model), x, recipe="int8-dynamic", runs=1)
+    (simulated_db,) = result.sensitivity["alone_sqnr_db"]
+    assert simulated_db == pytest.approx(result.weakest.sqnr_db, abs=0.1)
