@@ -48,7 +48,7 @@ def _axes_of_one_scale(reader: Node) -> tuple[int, ...]:
 
 
 def _is_pointwise(conv: Node) -> bool:
-    """Whether it is a 1×1 convolution with no stride, padding or groups."""
+    """Whether it is a 1x1 convolution with no stride, padding or groups."""
     if graph.op(conv) != "conv2d":
         return False
     arguments = conv.normalized_arguments(
