@@ -37,6 +37,7 @@ def test_profiles_are_in_date_order_and_marked_where_they_moved(history):
     assert history.table["layers"][2] == ("b:conv2d#0",)
     assert history.table["other_machine"].tolist() == [False] * 4 + [True, False]
     assert history.table["series"].nunique() == 2
+    assert "worse: Time; most at b:conv2d#0" in " ".join(repr(history).split())
     assert "package.json was left out" in repr(history)
 
 

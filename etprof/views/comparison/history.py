@@ -50,10 +50,19 @@ def text(table: pd.DataFrame, notes: Sequence[str]) -> str:
         for figure in _FIGURES:
             if own[figure].notna().any():
                 columns[_HEADINGS[figure]] = [show(figure, value) for value in own[figure]]
-        columns["Moved"] = [_moved(row) for _, row in own.iterrows()]
-        blocks.append([name, *aligned(Grid.of_texts(columns, last_is_text=True))])
+        columns["Moved"] = [_mark(row) for _, row in own.iterrows()]
+        lines = [name, *aligned(Grid.of_texts(columns, last_is_text=True))]
+        # Under the table, since a cell would cut off the layers' names.
+        for _, row in own.iterrows():
+            if details := _moved(row):
+                lines += wrapped(f"{row['label']}: {details}")
+        blocks.append(lines)
     blocks.append([line for note in notes for line in wrapped(f"Note: {note}")])
     return joined(blocks)
+
+
+def _mark(row: pd.Series) -> str:
+    return ", ".join(way.replace("_", " ") for way in _RINGS if row[way])
 
 
 def _moved(row: pd.Series) -> str:
