@@ -3,7 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etprof.capture import accuracy, cures, hosting, interface, repair, speed, toolchain
+from etprof.capture import (
+    accuracy,
+    cures,
+    hosting,
+    interface,
+    repair,
+    rewrite_checks,
+    speed,
+    toolchain,
+)
 from etprof.capture.built import Built, Plan
 from etprof.capture.devices.session import Session
 from etprof.capture.inputs import Data
@@ -35,6 +44,7 @@ def measure(
                 built = _annotate(built, workload, plan)
                 if built.probed:  # a search's other candidates are not, and no user sees them
                     built = cures.add_simulated_recipes(workload, built, plan)
+                    built = rewrite_checks.add_checks(built)
                 results[name] = built
             except EtprofError as error:
                 results[name] = error

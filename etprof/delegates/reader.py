@@ -40,7 +40,6 @@ class DelegateReader:
     edge_ops: Mapping[str, set[str]] = {}  # by kind of node, the operators that it can come from
     lowering_advice = ""  # how users lower to it in an export of their own
     rewrites: Mapping[str, str] = {}  # those that bring work into the delegate, each with why
-    fallback_cures: Mapping[str, str] = {}  # by operator, the one of those that most often does
     is_built = False  # etprof has a backend that builds for it
     fixed_scales = False  # it has no dynamic quantization
     scales_each_token = False  # its dynamic int8 has a scale for each token, not one for the tensor
@@ -136,6 +135,10 @@ class DelegateReader:
 
     def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
         """A sentence on where the delegate does less than the recipe's name promises, or ""."""
+        return ""
+
+    def likely_rewrite(self, op: str, all_ops: Collection[str]) -> str:
+        """The rewrite that most often frees this operator, in a program of `all_ops`; or ""."""
         return ""
 
     def sram_advice(self, recipe: Recipe, budget: int) -> str:

@@ -158,6 +158,14 @@ class Sensitivity:
 
 
 @dataclass(frozen=True)
+class RewriteCheck:
+    """What came of trying a rewrite on the layer that a speed finding names."""
+
+    frees: bool  # the delegate took the layer's work, or the layer no longer runs
+    added_bytes: int = 0  # that the whole model then stores, before any quantization
+
+
+@dataclass(frozen=True)
 class Trial:
     """One recipe that `tune` or `optimize` tried. Without `sqnr_db` it did not run."""
 
@@ -208,6 +216,7 @@ class Measurement:
     device: Machine | None = None  # where etprof timed the program, unless on this machine
     # By call, a rewrite that can change it. None if the program was built elsewhere.
     rewritable: dict[str, str] | None = None
+    rewrite_checks: dict[str, RewriteCheck] = field(default_factory=dict)  # by layer
     error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
     # How the program is called differently from the model, such as in float16. One sentence each.
     interface_changes: tuple[str, ...] = ()

@@ -99,7 +99,10 @@ def pad(draw):
 def pool(draw):
     window = draw.choice([(3, 3), (3, 5), (1, 3)])
     padding = [size // 2 for size in window]
-    return lambda m, x, keep: functional.avg_pool2d(x, window, 1, padding)
+    ceil_mode, counts_padding = draw.choice([(False, True), (True, True), (True, False)])
+    return lambda m, x, keep: functional.avg_pool2d(
+        x, window, 1, padding, ceil_mode, counts_padding
+    )
 
 
 def views(draw):

@@ -170,7 +170,7 @@ def test_left_in_float_names_convolutions_under_a_dynamic_recipe():
 
 def test_fallback_gives_the_partitioners_reason_and_the_layer_loses_to_pytorch():
     def pooled(**options):
-        model = nn.Sequential(nn.Conv2d(8, 16, 1), nn.AvgPool2d(8, 2, **options)).eval()
+        model = nn.Sequential(nn.Conv2d(8, 16, 1), nn.AvgPool2d(7, 2, **options)).eval()
         return etprof.profile(model, randn(1, 8, 64, 64), runs=9)
 
     refused, taken = pooled(ceil_mode=True), pooled(count_include_pad=False)

@@ -29,6 +29,8 @@ from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS, covers
 
 _MOST = 3
 _KERNELS = 4  # named in one finding
+_CURABLE_PCT = 2  # of the run. From here on `optimize` tries a rewrite
+_NOTABLE_BYTES = 10 * 1024
 # ExecuTorch's own fast kernels for language models. They belong outside the delegate.
 _FAST = ("custom_sdpa", "custom_quantized_sdpa", "sdpa_with_kv_cache", "update_cache")
 
@@ -81,7 +83,15 @@ def _nothing_delegated(evidence: Evidence) -> Finding:
             f"The model computes in {min(dtypes)}. Profile model.float(), with float32 inputs. "
             "There is no recipe for this: the cause is in the model."
         )
+    elif layer := _slowest_with_rewrite(evidence):
+        fix, recipe = cure(evidence, layer)
+        return Finding("fallback", "warning", message, fix, 100, layer, recipe)
     return Finding("fallback", "warning", message, fix, 100)
+
+
+def _slowest_with_rewrite(evidence: Evidence) -> str:
+    layers = evidence.layers.sort_values(f"et_{evidence.unit}", ascending=False)["layer"]
+    return next((layer for layer in layers if open_rewrite(evidence, layer)), "")
 
 
 def _delegating(evidence: Evidence) -> Cure:
@@ -108,7 +118,7 @@ def _outside_kernels(evidence: Evidence) -> pd.DataFrame:
 def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
     """`kernels` are those that ran outside the delegate for the layers of one operator."""
     times = kernels["time"]
-    worst = kernels[kernels["layer"] == times.groupby(kernels["layer"]).sum().idxmax()].iloc[0]
+    worst = kernels[kernels["layer"] == _layer_to_name(evidence, kernels)].iloc[0]
     layer, subject = "", op
     if worst["kind"] == "layer":
         layer, subject = worst["layer"], name_layers(kernels["layer"].drop_duplicates(), op)
@@ -135,6 +145,15 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
     return finding.naming(kernels["layer"])
 
 
+def _layer_to_name(evidence: Evidence, kernels: pd.DataFrame) -> str:
+    """The slowest layer that a rewrite reaches, if those are worth a cure; or else the slowest."""
+    times = kernels.groupby("layer")["time"].sum()
+    curable = times[[bool(open_rewrite(evidence, layer)) for layer in times.index]]
+    if share_of_run(evidence, curable) >= _CURABLE_PCT:
+        return curable.idxmax()
+    return times.idxmax()
+
+
 def _stated_reason(evidence: Evidence, layer: str) -> str:
     refusals = evidence.measurement.links.refusals
     calls = [layer, *evidence.attribution.groups.get(layer, ())]
@@ -144,14 +163,11 @@ def _stated_reason(evidence: Evidence, layer: str) -> str:
 def cure(evidence: Evidence, layer: str) -> Cure:
     """What to do about a layer's time outside the delegate, or that etprof knows of nothing."""
     row, recipe = evidence.layers.set_index("layer").loc[layer], evidence.measurement.recipe
-    rewritable = evidence.measurement.rewritable
-    rewrite = (rewritable or {}).get(layer, "")
-    if rewrite in recipe.rewrites:
-        rewrite = ""
-    if rewrite == FOLD_CONSTANTS:
-        advice = "Compute it once, when the program is built: {}."
-        return cured(evidence, advice, rewrites=[rewrite])
+    rewrite = open_rewrite(evidence, layer)
     if layer in evidence.calls and evidence.calls[layer].constant:
+        if rewrite == FOLD_CONSTANTS:
+            advice = "Compute it once, when the program is built: {}."
+            return cured(evidence, advice + _growth_at(evidence, layer), rewrites=[rewrite])
         return Cure(
             "No input reaches this layer. Compute its result once, and keep it in a buffer. There "
             f"is no recipe for this: the rewrite {FOLD_CONSTANTS} is not known to reach it."
@@ -171,17 +187,62 @@ def cure(evidence: Evidence, layer: str) -> Cure:
 
     for reader in map(delegates.reader_for, sorted(backends) or [recipe.backend]):
         if rewrite in reader.rewrites:
-            return cured(evidence, reader.rewrites[rewrite] + " Use {}.", rewrites=[rewrite])
+            return _rewriting(evidence, layer, reader.rewrites[rewrite])
         # Of a program that etprof built, it would know if a rewrite reached the layer.
-        if row["op"] in reader.fallback_cures and rewritable is None:
-            known = reader.fallback_cures[row["op"]]
-            advice = f"{reader.rewrites[known]} Profile the model itself, with {{}}."
+        known = reader.likely_rewrite(row["op"], set(evidence.layers["op"]))
+        if known and evidence.measurement.rewritable is None:
+            advice = (
+                f"{reader.rewrites[known]} If that is the cause here, the rewrite {known} mends "
+                "it. A rewrite needs the model, so it was not tried on this program: profile the "
+                "model itself, with {}."
+            )
             return cured(evidence, advice, rewrites=[known])
+    # An NPU takes only quantized layers, and a rewritten one stays in float.
+    if rewrite and not has_fixed_scales(evidence):
+        return _rewriting(evidence, layer, f"The rewrite {rewrite} gives it another form.")
     if row["backend"] == "mixed":
         return Cure(f"etprof knows no cure. The rest of this {row['op']} is delegated already.")
     if _stated_reason(evidence, layer):
         return Cure("etprof knows no cure, but to change what the reason names.")
     return Cure(f"etprof knows no cure: none of its rewrites changes this {row['op']}.")
+
+
+def open_rewrite(evidence: Evidence, layer: str) -> str:
+    """The rewrite that reaches the layer and is not in the recipe yet, or ""."""
+    rewrite = (evidence.measurement.rewritable or {}).get(layer, "")
+    return "" if rewrite in evidence.measurement.recipe.rewrites else rewrite
+
+
+def _rewriting(evidence: Evidence, layer: str, explanation: str) -> Cure:
+    """Offer the layer's rewrite, unless it was tried and the layer stayed outside the delegate."""
+    rewrite, check = open_rewrite(evidence, layer), evidence.measurement.rewrite_checks.get(layer)
+    if check is None:
+        advice = f"{explanation} Use {{}}. It was not tried on this layer."
+    elif check.frees:
+        advice = (
+            f"{explanation} Use {{}}. The delegate took this layer when it was tried with that."
+        )
+    else:
+        return Cure(
+            f"etprof knows no cure. It tried the rewrite {rewrite} on this layer, and most of the "
+            "work stayed outside the delegate."
+        )
+    return cured(evidence, advice + _growth_at(evidence, layer), rewrites=[rewrite])
+
+
+def _growth_at(evidence: Evidence, layer: str) -> str:
+    check = evidence.measurement.rewrite_checks.get(layer)
+    return f" {file_growth(check.added_bytes)}".rstrip() if check else ""
+
+
+def file_growth(added_bytes: int) -> str:
+    """A sentence on how much larger folding makes the file, or "" if it is next to nothing."""
+    if added_bytes < _NOTABLE_BYTES:
+        return ""
+    return (
+        f"With {FOLD_CONSTANTS} the file grows: it stores {added_bytes / 2**20:,.2f} MiB more, "
+        "counted before any quantization."
+    )
 
 
 def _kernel_op(name: str) -> str:

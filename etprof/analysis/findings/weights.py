@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import Cure, Finding, cured
 from etprof.analysis.words import count
+from etprof.records.recipe import FOLD_CONSTANTS
 
 _HEAVY_PCT = 10  # of the MACs
 _BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
@@ -37,7 +39,7 @@ def left_in_float(evidence: Evidence) -> Iterator[Finding]:
         layers = count(len(rows), f"{op} layer")
         message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
         heaviest = rows.sort_values("macs")["layer"].iloc[-1]
-        fix, recipe = _covering(evidence, op)
+        fix, recipe = _covering(evidence, op, heaviest)
         finding = Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
         yield finding.naming(rows["layer"])
 
@@ -58,14 +60,21 @@ def float_weights(evidence: Evidence) -> Iterator[Finding]:
             f"{size / 2**20:,.1f} MiB they are {share:.0f}% of the .pte."
         )
         largest = rows.sort_values("weight_bytes")["layer"].iloc[-1]
-        fix, recipe = _covering(evidence, op)
+        fix, recipe = _covering(evidence, op, largest)
         finding = Finding("float-weights", "warning", message, fix, share, largest, recipe)
         yield finding.naming(rows["layer"])
 
 
-def _covering(evidence: Evidence, op: str) -> Cure:
+def _covering(evidence: Evidence, op: str, layer: str) -> Cure:
     """How to have an operator quantized that the recipe left in float."""
     base = evidence.measurement.recipe.base
+    if _multiplies_activations(evidence, op, layer):
+        return _for_activations(evidence, layer)
+    if fallback.open_rewrite(evidence, layer) == FOLD_CONSTANTS:
+        advice = (
+            "Its weights are computed on every run, and only stored ones are quantized. Use {}."
+        )
+        return cured(evidence, advice, rewrites=[FOLD_CONSTANTS])
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
         return cured(evidence, "Store them in int8, with {}.", options={"embedding_bits": 8})
     if op in ("conv1d", "conv2d") and base in ("int8-dynamic", "8da4w"):
@@ -81,3 +90,23 @@ def _covering(evidence: Evidence, op: str) -> Cure:
         "If the layer multiplies by a fixed weight, write it as an nn.Linear or an nn.Conv2d with "
         "a plain parameter. There is no recipe for this: the quantizer gave no reason."
     )
+
+
+def _multiplies_activations(evidence: Evidence, op: str, layer: str) -> bool:
+    """Whether it is attention: as one call, or written out as products of two activations."""
+    if op == "scaled_dot_product_attention":
+        return True
+    if op not in ("matmul", "bmm", "baddbmm", "einsum") or layer not in evidence.calls:
+        return False
+    call = evidence.calls[layer]
+    activations = [each for each in call.inputs if not evidence.calls[each].constant]
+    return len(activations) + call.reads_input > 1
+
+
+def _for_activations(evidence: Evidence, layer: str) -> Cure:
+    cause = "It multiplies activations with each other, so it has no weights to quantize."
+    if fallback.open_rewrite(evidence, layer):
+        fix, recipe = fallback.cure(evidence, layer)
+        if recipe:
+            return Cure(f"{cause} It can be made faster in float. {fix}", recipe)
+    return Cure(f"{cause} There is no recipe for this: the quantizer leaves it in float.")

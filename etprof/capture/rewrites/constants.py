@@ -40,7 +40,10 @@ def freed_layers(folded: list[Node]) -> list[Node]:
     """The layers whose weights these calls compute. A delegate takes them once that is folded."""
     results = set(folded)
     readers = dict.fromkeys(user for node in folded for user in node.users if user not in results)
-    return [reader for reader in readers if results.intersection(editing.weights(reader))]
+    freed = [reader for reader in readers if results.intersection(editing.weights(reader))]
+    # A delegate takes a batch norm only together with the layer before it.
+    norms = [user for layer in freed for user in layer.users if graphs.op(user) == "batch_norm"]
+    return freed + norms
 
 
 def added_bytes(graph: Graph) -> int:

@@ -1,4 +1,4 @@
-"""Padding as slices and a `cat`, and a padded average pool as two steps.
+"""Padding as slices and a `cat`, and an average pool without the options XNNPACK refuses.
 
 ExecuTorch computes these element by element on portable kernels. XNNPACK takes the parts.
 """
@@ -54,28 +54,41 @@ def _source_of(place: int, size: int, mode: str) -> int:
 
 
 def find_pools(graph: Graph) -> list[Node]:
-    """XNNPACK leaves the padding out of an average, where PyTorch by default counts it as zeros."""
+    """XNNPACK refuses an average that counts its padding, and `ceil_mode` even where it is idle."""
     found = []
     for node in calls_of(graph, aten.avg_pool2d.default):
         given = arguments(node)
-        counts_padding = given["count_include_pad"] and any(given["padding"])
-        is_usual = not given["ceil_mode"] and given["divisor_override"] is None
-        if counts_padding and is_usual and value_of(node).ndim == 4:
+        if given["divisor_override"] is not None or value_of(node).ndim != 4:
+            continue
+        is_refused = given["ceil_mode"] or (given["count_include_pad"] and any(given["padding"]))
+        if is_refused and _has_only_whole_windows(node):
             found.append(node)
     return found
 
 
+def _geometry(node: Node) -> list[list[int]]:
+    """The pool's window, stride and padding, each for the height and the width."""
+    given = arguments(node)
+    window, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
+    return [[sizes[0], sizes[-1]] for sizes in (window, stride, given["padding"])]
+
+
+def _has_only_whole_windows(node: Node) -> bool:
+    axes = zip(value_of(node.args[0]).shape[2:], *_geometry(node))
+    whole = [(size + 2 * padding - window) // stride + 1 for size, window, stride, padding in axes]
+    return whole == list(value_of(node).shape[2:])
+
+
 def change_pools(nodes: list[Node]) -> None:
     for node in nodes:
-        given = arguments(node)
-        window, padding = _pair(given["kernel_size"]), _pair(given["padding"])
-        redirect(node, padded_pool, node.args[0], window, _pair(given["stride"] or window), padding)
+        counts_padding = arguments(node)["count_include_pad"]
+        redirect(node, plain_pool, node.args[0], *_geometry(node), counts_padding)
 
 
-def _pair(sizes: list[int]) -> list[int]:
-    return [sizes[0], sizes[-1]]
-
-
-def padded_pool(x: Tensor, window: list[int], stride: list[int], padding: list[int]) -> Tensor:
-    down, across = padding
-    return functional.avg_pool2d(functional.pad(x, [across, across, down, down]), window, stride)
+def plain_pool(
+    x: Tensor, window: list[int], stride: list[int], padding: list[int], counts_padding: bool
+) -> Tensor:
+    if counts_padding and any(padding):
+        down, across = padding
+        x, padding = functional.pad(x, [across, across, down, down]), [0, 0]
+    return functional.avg_pool2d(x, window, stride, padding, count_include_pad=False)

@@ -27,13 +27,13 @@ class XnnpackReader(DelegateReader):
     edge_ops = names.EDGE_OPS
     lowering_advice = advice.LOWERING
     rewrites = advice.REWRITES
-    fallback_cures = advice.FALLBACK_CURES
     leaves_layers_out = True
     scales_each_token = True
 
     read_blob = staticmethod(read_blob)
     node_calls = staticmethod(owners.node_calls)
     is_matrix = staticmethod(names.is_matrix)
+    likely_rewrite = staticmethod(advice.likely_rewrite)
     is_integer = staticmethod(names.is_integer)
 
     def recognizes(self, event: str) -> bool:

@@ -1,5 +1,7 @@
 """What users can do about work that XNNPACK does not run. A test applies each."""
 
+from collections.abc import Collection
+
 LOWERING = (
     "In your own export, pass partitioner=[XnnpackPartitioner()] to to_edge_transform_and_lower."
 )
@@ -13,16 +15,44 @@ REWRITES = {
     "batched-matmul": "A matmul first expands its operands outside the delegate; bmm does not.",
     "broadcast-upsample": "XNNPACK has no nearest upsampling, but takes a product with ones.",
     "multiplied-power": "XNNPACK takes no power but the square, and takes repeated products.",
-    "sliced-padding": "XNNPACK pads only with a constant, but takes slices and a cat.",
-    "padded-pool": "XNNPACK's average pool cannot count its padding, but it can pad first.",
+    "sliced-padding": "XNNPACK pads only with a constant, but takes a border of slices and a cat.",
+    "padded-pool": (
+        "XNNPACK refuses an average pool that counts its padding, or that has a ceil_mode which "
+        "changes nothing. It takes the same pool without them, after a pad."
+    ),
     "fold-constants": (
         "XNNPACK takes this layer only with stored weights, and not with ones that are computed, "
         "sliced or transposed on every run."
     ),
     "plain-views": "XNNPACK takes this as a slice or a view, though not as it is written.",
 }
-FALLBACK_CURES = {
-    "scaled_dot_product_attention": "plain-attention",
-    "softmax": "last-axis-softmax",
-    "mean": "pooled-mean",
+# For a program that comes without its model. The names are of layers and of the runtime's kernels.
+_OPERATORS = {
+    "plain-attention": "scaled_dot_product_attention",
+    "fold-constants": "conv1d conv2d convolution linear addmm mm",
+    "pooled-mean": "mean",
+    "last-axis-softmax": "softmax",
+    "batched-matmul": "matmul expand_copy",
+    "broadcast-upsample": "upsample_nearest2d",
+    "multiplied-power": "pow",
+    "sliced-padding": "pad reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d",
+    "padded-pool": "avg_pool2d",
+    "plain-views": (
+        "select select_copy squeeze squeeze_copy unsqueeze unsqueeze_copy split split_copy chunk "
+        "split_with_sizes split_with_sizes_copy unbind unbind_copy expand"
+    ),
 }
+_REWRITE_OF = {op: rewrite for rewrite, ops in _OPERATORS.items() for op in ops.split()}
+# These are common by themselves. They point to a rewrite only beside the rest of a decomposition.
+_DECOMPOSITIONS = [
+    ("plain-attention", {"eq", "logical_not", "any", "full_like", "where"}),
+    ("sliced-padding", {"arange", "abs", "index"}),
+    ("sliced-padding", {"arange", "clamp", "index"}),
+]
+
+
+def likely_rewrite(op: str, all_ops: Collection[str]) -> str:
+    for rewrite, parts in _DECOMPOSITIONS:
+        if op in parts and parts.issubset(all_ops):
+            return rewrite
+    return _REWRITE_OF.get(op, "")
