@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,31 @@ def test_a_result_from_before_recipes_were_tried_says_so():
 
 def test_nothing_is_simulated_for_a_healthy_model():
     assert convnet_profile("int8").measurement.simulated_recipes == ()
+
+
+def test_nothing_is_simulated_for_the_candidates_of_a_search():
+    """The search starts from a ruined build, and ends with a healthy one."""
+    model, x = spiked(2)
+    simulator = cures._Simulator
+    with mock.patch.object(
+        simulator, "try_recipe", autospec=True, side_effect=simulator.try_recipe
+    ) as spy:
+        best = etprof.tune(model, x, calibration=batches(x), runs=1)
+    assert best.trials["sqnr_db"].iloc[0] < 15 and best.summary["target_met"]
+    assert spy.call_count == 0
+
+
+def test_a_model_with_state_is_simulated_over_successive_calls():
+    blocks, x = spiked(2)
+    model = Lambda(
+        lambda m, x: m.level.copy_(0.9 * m.level + m.block(x)) + 1,
+        block=blocks[2],
+        level=torch.zeros(40, 48),
+    )
+    found = finding(int8(model, x), "outlier-range")
+    measured_db = int8(model, x, recipe=found["recipe"]).weakest.sqnr_db
+    assert found["expected_sqnr_db"] == pytest.approx(measured_db, abs=0.5)
+    assert not model.level.any()
 
 
 def test_no_recipe_is_simulated_once_the_time_is_up(monkeypatch):

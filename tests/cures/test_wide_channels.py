@@ -16,11 +16,21 @@ def int8(model, data, recipe="int8"):
     return etprof.profile(model, data[0], recipe=recipe, calibration=data, runs=1)
 
 
+def healthy_profile(seed):
+    """XNNPACK cannot load a few of the networks with a quantized pad. The error has the way out."""
+    model, _, data = planted(seed, is_wide=False)
+    try:
+        return int8(model, data)
+    except etprof.EtprofError as error:
+        assert ":pad#" in error.layer
+        return int8(model, data, error.recipe)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_first_recipe_brings_a_planted_network_within_3_db_of_the_unplanted_one(seed):
     model, between, data = planted(seed)
-    healthy_db = int8(planted(seed, is_wide=False)[0], data).summary["sqnr_db"]
-    ruined = int8(model, data)
+    healthy = healthy_profile(seed)
+    healthy_db, ruined = healthy.summary["sqnr_db"], int8(model, data, healthy.recipe)
     assert ruined.summary["sqnr_db"] < healthy_db - 6, between
     first = ruined.findings.dropna(subset="recipe").iloc[0]
     cured_db = int8(model, data, first["recipe"]).summary["sqnr_db"]
