@@ -1,5 +1,6 @@
 """What a release saved still opens with the same tables, and programs written for it still run."""
 
+import itertools
 import json
 import math
 
@@ -29,6 +30,10 @@ def corrected(kind, name, columns):
         # All above rounding is equal, so a step from 139 dB to 132 dB is no drop.
         drops = [drop if math.isnan(drop) else 0.0 for drop in columns["sqnr_drop_db"]]
         return columns | {"sqnr_drop_db": drops}
+    if kind == "generation" and name.endswith("/findings"):
+        # A language model is judged by KL alone, so its phases have no verdict by SQNR.
+        kept = [code != "low-accuracy" for code in columns["code"]]
+        return {key: list(itertools.compress(cells, kept)) for key, cells in columns.items()}
     if name == "int8-dynamic/findings":
         # Its output reads 11.1 dB, and no finding said so.
         return {

@@ -8,13 +8,15 @@ from etprof.analysis import rollups
 from etprof.analysis.blocks import Blocks
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import finding_table
+from etprof.analysis.generation import phase
 
 
 class Tables(Evidence):
     @cached_property
     def findings(self) -> pd.DataFrame:
         """What is wrong with the model and what to change, the gravest first."""
-        return finding_table(self)
+        table = finding_table(self)
+        return phase.adapt_findings(table, self) if phase.is_phase(self) else table
 
     @cached_property
     def blocks(self) -> Blocks:

@@ -59,7 +59,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     refused = [call for call in found if call.node in graphs.refusals]
     links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
 
-    recipe = blueprint.recipe
+    recipe = blueprint.applied_recipe()
     if pt2e.is_done(blueprint):
         notes.append(
             f"The model is already quantized, so the recipe {recipe.base} changed nothing."
@@ -68,7 +68,9 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
     with shortcuts.compare_names_quickly():
         float_graph = blueprint.subject.program.module(check_guards=False)
-    notes += rewrites.notes(float_graph, recipe.rewrites)
+    for name in blueprint.recipe.rewrites:
+        if name not in recipe.rewrites:
+            notes.append(f"The rewrite {name} found nothing to change in this model.")
     survey = rewrites.survey(float_graph)
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
     facts: dict[str, Fact] = {}

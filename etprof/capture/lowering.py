@@ -234,7 +234,7 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
     record, subject = graphs.record, graphs.blueprint.source
     record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
     record.update_representative_inputs(graphs.blueprint.subject.tracing_example.flat())
-    comment = etrecord.COMMENT_PREFIX + graphs.blueprint.recipe.to_json().encode()
+    comment = etrecord.COMMENT_PREFIX + graphs.blueprint.applied_recipe().to_json().encode()
     try:
         with folder.create(".etrecord") as path:
             with streaming.weights_to_file():

@@ -12,6 +12,7 @@ CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the use
 DEFAULT_BACKEND = "xnnpack"
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS = "fold-constants"
+EMBEDDING_BITS = "embedding_bits"
 # The fields that list modules and layers, and what each makes of them.
 PLACES = {"keep_float": "in float", "dynamic": "dynamic", "keep_portable": "portable"}
 LISTS = ("rewrites", *PLACES)
@@ -92,6 +93,8 @@ class Recipe:
     def label(self) -> str:
         """A few words for a title, as in "int8, 2 modules in float"."""
         parts = [_name(self.base) or "unknown recipe"]
+        if bits := self.options.get(EMBEDDING_BITS):
+            parts.append(f"{EMBEDDING_BITS}={bits}")
         for name, fate in PLACES.items():
             if places := getattr(self, name):
                 parts.append(f"{count_places(places)} {fate}")

@@ -1,9 +1,11 @@
 """A language model's result: both phases, and its answers. Views are imported when first used."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from etprof.analysis.generation.evidence import answer_quality
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.formats import files, saved
 from etprof.formats.folder import Artifacts
@@ -33,6 +35,8 @@ class Generation(GenerationTables):
     decode: Profile
 
     def __init__(self, prefill: Profile, decode: Profile, transcript: Transcript) -> None:
+        kl = answer_quality(transcript.answers)["kl"]
+        prefill, decode = _as_phase(prefill, "prefill", kl), _as_phase(decode, "decode", kl)
         super().__init__(prefill, decode, transcript)
 
     @property
@@ -113,6 +117,14 @@ class Generation(GenerationTables):
         from etprof.views.generation import report
 
         return report.cell(self)
+
+
+def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
+    """With these facts, a phase's own views and findings judge it by the answers."""
+    facts = profile.measurement.facts | {"phase": name}
+    if not math.isnan(kl):
+        facts["kl"] = kl
+    return Profile(replace(profile.measurement, facts=facts), profile.artifacts)
 
 
 def restore(entry: saved.SavedProfile, path: files.FilePath) -> Profile | Generation:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from etprof.analysis import clocks, quality
+from etprof.analysis.generation import phase
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count, listed
@@ -70,6 +71,7 @@ def headline(tables: Tables) -> list[Figure]:
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
         "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
         "speedup": ("Speed-up", f"over {_eager_name(tables)}"),
+        "kl": ("KL divergence", "nats a token, over both phases"),
         "sqnr_db": ("Output SQNR", output),
         "part_sqnr_db": ("Worst part", "of a joined output"),
         "delegated_pct": ("Delegated", "of kernel time"),
@@ -81,7 +83,7 @@ def headline(tables: Tables) -> list[Figure]:
         wanted["peak_rss_bytes"] = (label("peak_rss_bytes"), f"on {where}")
     if is_ruined(tables):
         wanted["speedup"] = ("Speed-up", "with a ruined output")
-        accuracy = {key: wanted[key] for key in ("sqnr_db", "part_sqnr_db")}
+        accuracy = {key: wanted[key] for key in ("kl", "sqnr_db", "part_sqnr_db")}
         wanted = accuracy | wanted
     if tables.origin in (ESTIMATE, REMOTE):
         del wanted["torch_ms"], wanted["speedup"]
@@ -103,7 +105,7 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
     }
     if not tables.measurement.trials:  # a search's result leads with this
         found["Interface"] = " ".join(tables.measurement.interface_changes)
-    if tables.weakest.sqnr_db < quality.POOR_DB:
+    if _is_poor(tables):
         found = {"Accuracy": found["Accuracy"]} | found
     return {topic: sentence for topic, sentence in found.items() if sentence}
 
@@ -175,7 +177,15 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     return text
 
 
+def _is_poor(tables: Tables) -> bool:
+    if phase.is_phase(tables):
+        return phase.kl_of(tables) >= phase.HURT_KL
+    return tables.weakest.sqnr_db < quality.POOR_DB
+
+
 def is_ruined(tables: Tables) -> bool:
+    if phase.is_phase(tables):
+        return phase.kl_of(tables) >= phase.RUINED_KL
     return tables.weakest.sqnr_db < quality.RUINED_DB
 
 
@@ -183,11 +193,25 @@ def _accuracy(tables: Tables) -> str:
     sqnr = tables.weakest.sqnr_db
     if not known(sqnr):
         return "The output's error was not measured."
+    if phase.is_phase(tables):
+        return _accuracy_of_phase(tables)
     text = f"{closeness(tables)}{_data(tables)}{_grade(sqnr)}{_top1(tables)}"
     if sqnr >= quality.ROUNDING_DB:
         return text
     lead = f"{RUINED} " if is_ruined(tables) else ""
     return f"{lead}{text}{quality.blame(tables.layers)}"
+
+
+def _accuracy_of_phase(tables: Tables) -> str:
+    """A language model has one verdict, by KL. The SQNR only helps to find the layer."""
+    kl, sqnr = phase.kl_of(tables), tables.weakest.sqnr_db
+    text = (
+        f"{phase.grade(kl)} Over both phases, the KL divergence from float is {show('kl', kl)} "
+        f"nats a token. The logits of {tables.summary['phase']} have an SQNR of {show('db', sqnr)}."
+    )
+    if sqnr < quality.ROUNDING_DB:
+        text += quality.blame(tables.layers)
+    return text.strip()
 
 
 def _data(tables: Tables) -> str:

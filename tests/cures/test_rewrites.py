@@ -78,12 +78,6 @@ def test_float16_attention_keeps_scores_that_float16_cannot_hold():
     check("plain-attention", lambda m, x, mask: attend(x, x, x, mask), x, mask)
 
 
-def test_a_note_says_when_a_rewrite_finds_nothing():
-    module, _ = rewritten(Lambda(lambda m, x: x**3), (randn(3),))
-    (note,) = rewrites.notes(module, ["multiplied-power", "pooled-mean"])
-    assert "pooled-mean found nothing to change" in note
-
-
 def test_a_softmax_keeps_its_dtype():
     check("last-axis-softmax", lambda m, x: x.softmax(0, dtype=torch.float32), randn(3, 4).half())
 

@@ -14,6 +14,7 @@ from etprof.analysis.findings.finding import (
     tune_advice,
 )
 from etprof.records.program import PORTABLE
+from etprof.records.recipe import EMBEDDING_BITS
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
 _NOT_TUNABLE = (None, "fp32", "fp16", "8da4w")
@@ -53,6 +54,8 @@ def _next_steps(evidence: Evidence) -> list[Cure]:
     if draws := [call.id for call in evidence.calls.values() if call.op.startswith(_RANDOM)]:
         fix = f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
         return [Cure(fix)]
+    if _is_from_4_bit_embedding(evidence):
+        return _wider_embedding(evidence)
     if base in (None, "fp32"):
         return [_without_quantization(evidence)]
     if base == "fp16":
@@ -67,6 +70,23 @@ def _next_steps(evidence: Evidence) -> list[Cure]:
     cures += dynamic_scales(evidence)
     # Keeping a layer or two in float seldom helps, so it is offered only once it was seen to.
     return [*(cures or [Cure("")]), *_keeping_culprits(evidence)]
+
+
+def _is_from_4_bit_embedding(evidence: Evidence) -> bool:
+    if evidence.recipe.options.get(EMBEDDING_BITS) != 4:
+        return False
+    source = quality.noisiest(evidence.layers)
+    # Without per-layer errors, or with nothing else quantized, it is the likeliest cause.
+    return source is None or source.op == "embedding" or evidence.recipe.base in ("fp32", "fp16")
+
+
+def _wider_embedding(evidence: Evidence) -> list[Cure]:
+    options = {EMBEDDING_BITS: 8}
+    cures = [cured(evidence, "Use an 8-bit embedding: {}.", options=options)]
+    if evidence.recipe.base not in ("fp32", "fp16", "int8-dynamic"):
+        advice = "Use an 8-bit embedding, and dynamic int8 for the rest: {}."
+        cures.append(cured(evidence, advice, base="int8-dynamic", options=options))
+    return cures
 
 
 def _keeping_culprits(evidence: Evidence) -> list[Cure]:

@@ -119,7 +119,7 @@ class GenerationEvidence:
         rows = []
         for answer in self.transcript.answers:
             differs = answer.float_tokens and answer.float_tokens != answer.et_tokens
-            quality = _quality([answer])
+            quality = answer_quality([answer])
             row = {
                 "prompt": answer.prompt_text,
                 "float_text": answer.float_text,
@@ -159,7 +159,7 @@ class GenerationEvidence:
             **self._speed("torch_ms", "torch_"),
             "early_step_ms": float(step_ms.head(some).median()),
             "late_step_ms": float(step_ms.tail(some).median()),
-            **_quality(answers),
+            **answer_quality(answers),
             **{name: self.decode.summary[name] for name in _OF_THE_PROGRAM},
             "kv_cache_bytes": self.traits.kv_cache_bytes,
             "logits_bytes": self.traits.logits_bytes,
@@ -201,7 +201,7 @@ class GenerationEvidence:
         return [note.replace("the float model, and args=", "the float model,") for note in notes]
 
 
-def _quality(answers: Sequence[Answer]) -> dict[str, float]:
+def answer_quality(answers: Sequence[Answer]) -> dict[str, float]:
     """Every token counts alike, whichever prompt it follows."""
 
     def joined(name: str) -> np.ndarray:

@@ -14,12 +14,12 @@ from etprof.analysis.findings.finding import (
     time_severity,
 )
 from etprof.analysis.generation.evidence import GenerationEvidence
+from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
 from etprof.analysis.words import listed
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
 from etprof.records.recipe import Recipe
 
-HURT_KL, RUINED_KL = 0.05, 1.0  # in nats a token
 _LARGE_EMBEDDING_PCT = 20  # of the file
 _CACHE_WRITES = ("index_copy", "index_put")
 _MIB = 1 << 20
@@ -44,14 +44,14 @@ def hurt_answers(run: GenerationEvidence) -> Iterator[Finding]:
     layer = ""
     if not run.kinds.empty:
         worst = run.kinds.iloc[0]
-        layer, median = worst["worst_layer"], "median " if worst["layers"] > 1 else ""
+        layer = worst["worst_layer"]
         message += (
-            f" {worst['module'] or layer} is the kind of layer that adds the most error of its own "
-            f"({median}local SQNR {worst['local_sqnr_db']:z.1f} dB)."
+            f" Of all kinds of layer, {worst['module'] or layer} has the lowest median local SQNR "
+            f"in decode ({worst['local_sqnr_db']:z.1f} dB)."
         )
-    severity = "error" if summary["kl"] >= RUINED_KL else "warning"
     fix, recipe = _gentler(run)
-    yield Finding("hurt-answers", severity, message, fix, summary["kl"], layer, recipe)
+    kl = summary["kl"]
+    yield Finding("hurt-answers", severity(kl), message, fix, kl, layer, recipe)
 
 
 def _gentler(run: GenerationEvidence) -> Cure:
@@ -69,6 +69,8 @@ def _gentler(run: GenerationEvidence) -> Cure:
             return _without_the_worst(run)
         return _trying("an 8-bit embedding", recipe)
     what = "8-bit weights" if recipe.base == "8da4w" else "scales that follow each token"
+    if recipe != run.recipe:
+        what += " and an 8-bit embedding"
     return _trying(what, replace(recipe, base="int8-dynamic", dynamic=()))
 
 
@@ -185,10 +187,10 @@ def finding_table(run: GenerationEvidence) -> pd.DataFrame:
 
 
 def _is_replaced(run: GenerationEvidence, row: dict, said: set[str]) -> bool:
-    """Whether one of the rules above says it better. The SQNR of logits says little of answers."""
+    """Whether one of the rules above says it better."""
     call = run.decode.calls.get(row["layer"])
     if row["code"] == "float-weights":
         return "float-embedding" in said and bool(call and call.op == "embedding")
     if row["code"] == "fallback":
         return "slow-attention" in said and bool(call and _is_attention(call.op))
-    return row["code"] == "low-accuracy"
+    return False

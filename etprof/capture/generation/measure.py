@@ -1,6 +1,6 @@
 """Measures a language model's program: its answers, then its times, then its layers' errors."""
 
-from etprof.capture import toolchain
+from etprof.capture import repair, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.generation import answers, greedy, layer_errors, speed
 from etprof.capture.generation import prompts as texts
@@ -30,9 +30,12 @@ def measure(
         check_rope(floating, task)
         greedy.check_against_generate(floating, max(task.prompts, key=len), task.new_tokens)
     plan.progress("Writing the answers")
-    with plan.connection.open(program.built.runnable, plan.threads) as session:
-        writer = answers.Writer(session, convention, floating, task, is_given)
-        written = [texts.with_texts(writer.answer(each), task.tokenizer) for each in task.prompts]
+    try:
+        with plan.connection.open(program.built.runnable, plan.threads) as session:
+            writer = answers.Writer(session, convention, floating, task, is_given)
+            written = [texts.with_texts(writer.answer(p), task.tokenizer) for p in task.prompts]
+    except EtprofError as error:
+        raise repair.explain_run(error, program.built, plan) from error.__cause__
 
     plan.progress("Timing")
     prompt, fed = task.prompts[0], answers.tokens_to_time(written[0], task.new_tokens)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from etprof.analysis import calls, sizes
-from etprof.capture import adopt, build, recipes
+from etprof.capture import adopt, build, recipes, repair
 from etprof.capture.backends.backend import Backend
 from etprof.capture.built import Built, Plan
 from etprof.capture.export import Subject
@@ -24,6 +24,7 @@ from etprof.formats.folder import Folder
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS, Tokens
 from etprof.records.graph import Call, Lowering
 from etprof.records.measurement import Measurement
+from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 
 DEFAULT_RECIPE = Recipe("8da4w", options={"embedding_bits": 8})
@@ -147,14 +148,28 @@ def build_program(
     blueprint = recipes.Blueprint(subject, recipe, backend, calibration)
     folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
     plan.progress("Lowering")
-    built = build.build(blueprint, folder).with_notes(*subject.notes)
+    built = _build(blueprint, folder, plan).with_notes(*subject.notes)
     if recipes.calibrates(recipe):
         built = built.with_notes("Quantization ranges were calibrated on the prompts.")
     assert built.graphs
     if built.graphs.simulator:
         cause = f"programs for {recipe.backend} cannot be run here, so they cannot write text"
-        raise EtprofError("Choosing the backend", cause, "backend='xnnpack'")
+        raise EtprofError(
+            "Choosing the backend", cause, "a recipe with no backend, which is XNNPACK's"
+        )
     return LanguageProgram(built, convention.read(built.runnable.program), built.graphs.lowering)
+
+
+def _build(blueprint: recipes.Blueprint, folder: Folder, plan: Plan) -> Built:
+    """A failure names its layer, and advises only what `profile_generation` takes."""
+    try:
+        with repair.naming_layer(blueprint, plan):
+            return build.build(blueprint, folder)
+    except EtprofError as error:
+        if error.advice.startswith("backend="):
+            portable = replace(blueprint.recipe, base="fp32", backend=PORTABLE, dynamic=())
+            error.advice = f"recipe={portable.code}, to tell the backend's faults from the model's"
+        raise
 
 
 def is_program(model: Any) -> bool:

@@ -1,7 +1,7 @@
 """Everything that one build is made from."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,6 +25,8 @@ class Blueprint:
     calibration: Iterable[Batch]
     reference: Subject | None = None  # the model that it is compared with, if not the subject
     is_tied: bool = False  # whether the subject's nodes descend from the reference's
+    # What `module` did to the graph, which may be less than the recipe asks for.
+    _applied: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def title(self) -> str:
@@ -42,10 +44,22 @@ class Blueprint:
         """
         module = self.subject.program.module(check_guards=False)
         if bits := self.recipe.options.get(embeddings.OPTION):
-            embeddings.quantize([node for node in module.graph.nodes if not self.kept(node)], bits)
+            nodes = [node for node in module.graph.nodes if not self.kept(node)]
+            self._applied["bits"] = embeddings.quantize(nodes, bits)
         if self.changes_graph:
-            rewrites.apply(module, self.recipe.rewrites)
+            self._applied["rewrites"] = rewrites.apply(module, self.recipe.rewrites)
         return module
+
+    def applied_recipe(self) -> Recipe:
+        """After the build: the recipe without the rewrites and options that changed nothing."""
+        options = dict(self.recipe.options)
+        if bits := self._applied.get("bits"):
+            options[embeddings.OPTION] = bits
+        else:
+            options.pop(embeddings.OPTION, None)
+        changed = self._applied.get("rewrites", ())
+        applied = tuple(name for name in self.recipe.rewrites if name in changed)
+        return replace(self.recipe, options=options, rewrites=applied)
 
     @property
     def changes_graph(self) -> bool:

@@ -5,16 +5,21 @@ from torch import Tensor
 from torch.fx import Node
 
 from etprof.capture.rewrites import editing, writes
+from etprof.records.recipe import EMBEDDING_BITS
 
-OPTION, BITS = "embedding_bits", (8, 4)
+OPTION, BITS = EMBEDDING_BITS, (8, 4)
 _GROUP_SIZE = 32  # of int4. In int8 a whole row has one scale
 
 
-def quantize(nodes: list[Node], bits: int) -> None:
-    """Change those of `nodes` that look up rows of a fixed table of floats."""
+def quantize(nodes: list[Node], bits: int) -> int | None:
+    """Change those of `nodes` that look up rows of a fixed table of floats.
+
+    Returns the fewest bits that a table got, or None if there is no such table.
+    """
     import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (the operators)
 
     tables: dict[str, tuple[Node, Node]] = {}  # by weight, its levels and their scales
+    given_bits = set()
     changing = writes.written(nodes[0].graph) if nodes else set()
     for node in filter(_is_lookup, nodes):
         weight, indices = node.args[:2]
@@ -23,6 +28,7 @@ def quantize(nodes: list[Node], bits: int) -> None:
         if weight.target not in tables:
             table = editing.weight_of(weight)
             levels, scales = _round(table.detach().float(), bits)
+            given_bits.add(4 if levels.dtype == torch.uint8 else 8)
             tables[weight.target] = (
                 editing.add_constant(node, levels),
                 editing.add_constant(node, scales),
@@ -30,6 +36,7 @@ def quantize(nodes: list[Node], bits: int) -> None:
         editing.redirect(
             node, look_up, *tables[weight.target], indices, editing.value_of(node).dtype
         )
+    return min(given_bits, default=None)
 
 
 def _is_lookup(node: Node) -> bool:

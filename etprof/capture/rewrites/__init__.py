@@ -38,11 +38,14 @@ REWRITES = {
 }
 
 
-def apply(module: GraphModule, names: Collection[str]) -> None:
+def apply(module: GraphModule, names: Collection[str]) -> list[str]:
+    """Apply the named rewrites, and return those that changed something."""
+    applied = []
     laid_out = layouts.at_risk(module.graph) if names else []
     for name, rewrite in REWRITES.items():
         if name in names and (nodes := rewrite.find(module.graph)):
             rewrite.change(nodes)
+            applied.append(name)
     for node in laid_out:
         if node.users:  # else it was folded
             layouts.restore(node)
@@ -50,6 +53,7 @@ def apply(module: GraphModule, names: Collection[str]) -> None:
         if not weight.users:
             module.graph.erase_node(weight)
     module.recompile()
+    return applied
 
 
 def survey(module: GraphModule) -> dict[str, str]:
@@ -65,9 +69,3 @@ def survey(module: GraphModule) -> dict[str, str]:
         for node in nodes:
             found.setdefault(graph.provenance(node).name, name)
     return found
-
-
-def notes(module: GraphModule, names: Collection[str]) -> list[str]:
-    """On the rewrites that change nothing in this graph."""
-    idle = [name for name in names if not REWRITES[name].find(module.graph)]
-    return [f"The rewrite {name} found nothing to change in this model." for name in idle]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
-from etprof.analysis.generation.findings import HURT_KL
+from etprof.analysis.generation.phase import HURT_KL
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST
 from etprof.views import verdict

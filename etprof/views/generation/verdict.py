@@ -1,7 +1,10 @@
 """What a reader should know first of a language model: its speed, its answers and its memory."""
 
-from etprof.analysis.generation.findings import HURT_KL, RUINED_KL
+from dataclasses import replace
+
+from etprof.analysis.generation import phase
 from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.layers import UNACCOUNTED
 from etprof.analysis.words import count, listed
 from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
@@ -10,6 +13,7 @@ from etprof.views.verdict import Figure
 from etprof.views.wording import known, number, show
 
 _COSTLIEST = 3
+_NOTABLE_SHARE = 0.1
 _FEW_STEPS = 8  # of fewer, the first and the last say little of growth
 
 
@@ -57,16 +61,19 @@ def _cost(run: GenerationTables) -> str:
     kinds = [row for row in rows.grouped(table, "layer") if row.kind == "layer" and row.time > 0]
     costliest = rows.ranked(kinds, "time")[:_COSTLIEST]
     parts = [f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in costliest]
-    return f"The costliest in a traced decode step: {listed(parts)}." if parts else ""
+    if not parts:
+        return ""
+    text = f"The costliest in a traced decode step: {listed(parts)}."
+    unaccounted = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
+    if unaccounted > _NOTABLE_SHARE:
+        text += f" {unaccounted:.0%} of the step is outside any timed kernel."
+    return text
 
 
 def answers(run: GenerationTables) -> str:
     summary = run.summary
     if not known(summary["kl"]):
         return ""
-    lead = ""
-    if summary["kl"] >= HURT_KL:
-        lead = f"The answers are {'ruined' if summary['kl'] >= RUINED_KL else 'hurt'}. "
     same = int(run.text["first_difference"].isna().sum())
     texts = f"{same} of the {len(run.text)} texts {'is' if same == 1 else 'are'} the float model's"
     if not same:
@@ -76,10 +83,11 @@ def answers(run: GenerationTables) -> str:
             "The text is the float model's" if same else "The text differs from the float model's"
         )
     return (
-        f"{lead}Over {count(summary['compared_tokens'], 'token')}, the KL divergence from float is "
+        f"{phase.grade(summary['kl'])} "
+        f"Over {count(summary['compared_tokens'], 'token')}, the KL divergence from float is "
         f"{number(summary['kl'])} nats a token, and {show('agreement', summary['top1_agreement'])} "
         f"of the top tokens agree. {texts}."
-    )
+    ).strip()
 
 
 def _memory(run: GenerationTables) -> str:
@@ -103,7 +111,7 @@ def applied(run: GenerationTables) -> str:
         parts.append(f"{kind} embedding")
     parts.append("the last position's logits" if traits.last_logits else "every position's logits")
     parts.append("ExecuTorch's fast attention" if traits.fast_attention else "plain attention")
-    recipe = run.recipe.named()
+    recipe = replace(run.recipe.named(), options={})  # `parts` has the options
     if recipe.base:
         return f"It is {recipe.label}, with {listed(parts)}."
     return f"It has {listed(parts)}."

@@ -1,0 +1,86 @@
+"""A phase of a language model is a profile, with two differences in its findings.
+
+Its quality is judged by the KL divergence of the answers, since the SQNR of logits says little of
+which token wins. And its advice must run for `profile_generation`, which takes other arguments
+than `profile` and cannot be tuned.
+"""
+
+import math
+import re
+from dataclasses import replace
+
+import pandas as pd
+
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.finding import SEVERITIES
+
+HURT_KL, RUINED_KL = 0.05, 1.0  # in nats a token
+# These findings are errors where the output's SQNR is poor.
+_GRADED_BY_SQNR = (
+    "quantized-mask",
+    "shared-observer",
+    "outlier-range",
+    "uneven-channels",
+    "clipping",
+)
+_OTHER_BACKEND = re.compile(r"etprof\.profile\(model, args, backend='([^']+)'\)")
+_METHOD_OF_PROFILE = re.compile(r"(?<![\w.])profile\.(?=\w+\()")
+# The calls and arguments that have no counterpart for a language model.
+_UNAVAILABLE = re.compile(
+    r"etprof\.(profile|tune|optimize|compare|sensitivity)\b"
+    r"|\b(args|samples|calibration|dynamic_shapes)=|(^| )backend='[^']+' "
+)
+_SENTENCE_END = re.compile(r"(?<=\.) ")
+# These take the place of a profile's whole fix.
+_OWN_FIXES = {
+    "clipping": "The ranges come from the prompts. Pass more, or use recipe='int8-dynamic'.",
+    "large-arena": "The cache and the longest step grow with max_length, so build with less.",
+    "conversion-overhead": "To see whether the recipe pays, run again with recipe='fp32'.",
+}
+
+
+def is_phase(evidence: Evidence) -> bool:
+    return "phase" in evidence.measurement.facts
+
+
+def kl_of(evidence: Evidence) -> float:
+    """Of the answers that this phase helped to write; NaN if it was not measured."""
+    return evidence.summary.get("kl", math.nan)
+
+
+def grade(kl: float) -> str:
+    """The sentence that leads every verdict on the answers, or "" if they are close to float."""
+    if kl >= RUINED_KL:
+        return "The answers are ruined."
+    if kl >= HURT_KL:
+        return "The answers are hurt."
+    return ""
+
+
+def severity(kl: float) -> str:
+    if kl >= RUINED_KL:
+        return "error"
+    return "warning" if kl >= HURT_KL else "info"
+
+
+def adapt_findings(findings: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
+    """A profile's findings as those of a phase. `hurt-answers` replaces `low-accuracy`."""
+    table = findings[findings["code"] != "low-accuracy"].copy()
+    table.loc[table["code"].isin(_GRADED_BY_SQNR), "severity"] = severity(kl_of(evidence))
+    for index, row in table.iterrows():
+        table.at[index, "fix"] = _reword(row["fix"], row["code"], evidence)
+    gravest_first = table["severity"].map(SEVERITIES.index).argsort(kind="stable")
+    return table.iloc[gravest_first].reset_index(drop=True)
+
+
+def _reword(fix: str, code: str, evidence: Evidence) -> str:
+    if code in _OWN_FIXES:
+        return _OWN_FIXES[code]
+
+    def with_backend(match: re.Match[str]) -> str:
+        recipe = replace(evidence.recipe, base=evidence.recipe.base or "fp32", backend=match[1])
+        return f"etprof.profile_generation(model, prompts, recipe={recipe.code})"
+
+    fix = _OTHER_BACKEND.sub(with_backend, fix)
+    fix = _METHOD_OF_PROFILE.sub(f"run.{evidence.summary['phase']}.", fix)
+    return " ".join(each for each in _SENTENCE_END.split(fix) if not _UNAVAILABLE.search(each))
