@@ -67,6 +67,7 @@ def test_nan_on_both_sides_is_an_error_and_fails_every_check(healthy, scale):
     for baseline in (healthy, broken):
         for limit in ({"max_sqnr_drop": 1}, {"max_size_growth": 100}):
             assert str(etprof.check(broken, baseline, **limit)).startswith("FAILED")
+    assert not etprof.check(broken, broken, max_sqnr_drop=1).table["passed"].any()
     assert etprof.check(healthy, broken, max_sqnr_drop=1)
 
 

@@ -186,7 +186,9 @@ class Changes:
             was, now = lost[0].sqnr_db, -math.inf
             remark = f"{lost[0].subject} has no finite value left to compare."
         remark = f"{remark} {_describe_other_samples(*outputs)}".strip()
-        return Change("sqnr_db", was, now, _drop(was, now), 0, self.local_drops(), remark)
+        # NaN is no better for having been in the baseline too.
+        drop = math.inf if quality.non_finite(outputs[1]) else _drop(was, now)
+        return Change("sqnr_db", was, now, drop, 0, self.local_drops(), remark)
 
     def local_drops(self) -> dict[str, float]:
         """The layers whose own SQNR moved, with how far it fell."""
