@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from etprof.analysis import sizes
-from etprof.capture import export_errors, graph, inputs, lost_writes, models, state
+from etprof.capture import export_errors, graph, inputs, lost_writes, models, state, unkept_state
 from etprof.capture.channels_last import allowing_views
 from etprof.capture.inputs import Batch, Data
 from etprof.errors import EtprofError, stage
@@ -38,10 +38,12 @@ class Subject:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""
         before = state.Snapshot(self.model, earlier=as_found)
         tensors = state.versions(self.model)
+        others = unkept_state.read(self.model)
         batch = self.example.copy()
         with stage(models.RUNNING, models.EXAMPLE_ADVICE):
             self.model(*batch.args, **batch.kwargs)
             after = state.versions(self.model)
+            self._unkept = unkept_state.changes(others, self.model)
             has_changed = before.restore()
         # A write can leave the values as they were, as adding an example of zeros does. A custom
         # operator can change the values and not the version. Either one makes a tensor state.
@@ -139,6 +141,7 @@ class Subject:
             program = copy.deepcopy(self.given, {id(weight): weight for weight in weights})
         else:
             program = self._export_model()
+        unkept_state.check(self.model, self.example, self._unkept, self.constant)
         graph.claim_branches(program)
         if any(map(_is_unbounded, inputs.leaves(self.dynamic_shapes))):
             self.notes.append(
@@ -158,6 +161,8 @@ class Subject:
             return self._trace(strict=False)
         except (Exception, SystemExit) as error:
             failure = error
+        if self.dynamic_shapes:
+            export_errors.refuse_missing_axis(failure, self.model)
         # If a strict export fails too, the first error says more: the user's own code raised it.
         try:
             program = self._trace(strict=True)

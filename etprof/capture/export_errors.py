@@ -134,6 +134,14 @@ def explain(error: BaseException, model: torch.nn.Module, trace: Callable[[], An
     return _error(error, "torch.export cannot trace the model", place, _UNKNOWN_ADVICE)
 
 
+def refuse_missing_axis(error: BaseException, model: torch.nn.Module) -> None:
+    """A strict export would ignore such an axis, and give a program of fixed size."""
+    place = user_code.of_frames(traceback.walk_tb(error.__traceback__), model)
+    if isinstance(error, IndexError) and place.module is None:
+        cause = "dynamic_shapes names an axis that its input does not have"
+        raise EtprofError("Export", cause, _SPEC_ADVICE) from error
+
+
 def _error(error: BaseException, meaning: str, place: Place, advice: str) -> EtprofError:
     lines = [f"{meaning}{place}.", _BOILERPLATE.sub("", cause_of(error))]
     fixes = _SUGGESTED_FIXES.search(str(error))

@@ -34,7 +34,8 @@ def check(program: ExportedProgram) -> None:
     names = program.graph_signature.inputs_to_lifted_tensor_constants
     for node in program.graph.nodes:
         if node.name in names and node.users:
-            _check_constant(node, program.constants[names[node.name]])
+            name = names[node.name]
+            _check_constant(node, name, program.constants[name])
     check_assignments(program.graph_module)
 
 
@@ -48,18 +49,24 @@ def check_assignments(model: torch.nn.Module) -> None:
                 raise data_error(user_code.of_node(node))
 
 
-def _check_constant(node: Node, value: torch.Tensor) -> None:
-    writer = next((user for user in node.users if _writes_to(user, node)), None)
-    if is_fake(value):
-        place = user_code.of_node(writer or next(iter(node.users)))
-        raise data_error(place)
+def _check_constant(node: Node, name: str, value: torch.Tensor) -> None:
+    writer = _writer_of(node)
+    # A .pt2 holds zeros in place of such a constant, under the name that export made up.
+    if is_fake(value) or (writer and name.rpartition(".")[2].startswith("lifted_tensor_")):
+        raise data_error(user_code.of_node(writer or next(iter(node.users))))
     if writer:
         cause = f"the model writes to a tensor that is not a buffer{user_code.of_node(writer)}"
         raise EtprofError("Export", cause, BUFFER_ADVICE)
 
 
-def _writes_to(user: Node, tensor: Node) -> bool:
-    if not isinstance(user.target, torch._ops.OpOverload) or not user.args:
-        return False
-    alias = user.target._schema.arguments[0].alias_info
-    return user.args[0] is tensor and alias is not None and alias.is_write
+def _writer_of(tensor: Node) -> Node | None:
+    """The first operator that writes to the tensor, or to a part of it as in `tensor[0] += 1`."""
+    for user in tensor.users:
+        if not isinstance(user.target, torch._ops.OpOverload) or user.args[:1] != (tensor,):
+            continue
+        alias = user.target._schema.arguments[0].alias_info
+        if alias and alias.is_write:
+            return user
+        if graph.op(user) in ("select", "slice") and (writer := _writer_of(user)):
+            return writer
+    return None

@@ -92,9 +92,10 @@ class Counter(nn.Module):
 
 
 @pytest.mark.parametrize(("assigns", "strict"), [(False, True), (True, True), (True, False)])
-def test_a_given_program_that_lost_a_write_is_refused_with_its_line(assigns, strict):
+def test_a_given_program_that_lost_a_write_is_refused_with_its_line(assigns, strict, tmp_path):
     program = torch.export.export(Counter(assigns), (X,), strict=strict)
-    for given in (program, program.module()):
+    torch.export.save(program, tmp_path / "model.pt2")
+    for given in (program, program.module(), tmp_path / "model.pt2"):
         assert re.search(rf"`\.data`.* \({THIS_FILE}self\.state\.data", refusal(given).cause)
 
 
@@ -113,12 +114,50 @@ def test_the_writes_that_are_advised_reach_the_program():
 
 
 def test_a_write_to_a_plain_attribute_is_refused_with_its_line():
-    model = Lambda(lambda m, x: x + m.count.add_(x.sum()))
-    model.count = torch.zeros(1)
+    model = Lambda(lambda m, x: x + m.count[:1].add_(x.sum()))
+    model.count = torch.zeros(2)
     error = refusal(model)
     assert (
         re.search(f"not a buffer .{THIS_FILE}", error.cause) and "register_buffer" in error.advice
     )
+
+
+def accumulate(m, x):
+    m.state = x.sum() if m.state is None else m.state + x.sum()
+    return x + m.state
+
+
+def count_calls(m, x):
+    m.state += 1
+    return x * m.state
+
+
+@pytest.mark.parametrize(
+    ("forward", "initial"),
+    [
+        (accumulate, None),
+        (accumulate, torch.ones(8)),
+        (count_calls, 0),
+        (lambda m, x: x + m.state.add_(1), nn.Parameter(torch.ones(8))),
+    ],
+)
+def test_state_outside_a_buffer_is_named(forward, initial):
+    inner = Lambda(forward)
+    inner.state = initial
+    error = refusal(nn.Sequential(inner).eval())
+    assert "changes '0.state'" in error.cause and "register_buffer" in error.advice
+    assert inner.state is initial
+
+
+def test_a_change_that_later_calls_do_not_depend_on_is_no_state():
+    def forward(m, x):
+        if m.table is None:
+            m.table = torch.arange(8.0)
+        m.last_input = x
+        return x * m.weight.clamp_(max=0.5) + m.table
+
+    model = Lambda(forward, table=None, weight=nn.Parameter(torch.ones(8)))
+    assert etprof.profile(model, X, runs=1).summary["sqnr_db"] > 100
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -188,6 +227,7 @@ FAILURES = {
         None,
     ),
     "a wrong name": ((lambda m, x: x + 1, {"y": LENGTH[0]}), "does not fit the inputs", None),
+    "no such axis": ((lambda m, x: x + 1, ({5: Dim("length")},)), "does not have", None),
     "no Dim": ((lambda m, x: x + 1, ({1: "length"},)), "does not fit the inputs", None),
     "a packed sequence": ((packed, None), f"PackedSequence.*{THIS_FILE}.*padded", None),
 }

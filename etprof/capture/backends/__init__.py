@@ -7,7 +7,8 @@ from typing import Any
 
 from etprof.capture.backends.backend import Backend
 from etprof.capture.backends.chain import Chain, Foreign, Link
-from etprof.delegates import reader_for
+from etprof.delegates import READERS, reader_for
+from etprof.delegates.reader import DelegateReader
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, THEN, Recipe
@@ -41,6 +42,12 @@ def _module_of(name: str) -> str | None:
     return next((module for names, module in BACKENDS.items() if re.fullmatch(names, name)), None)
 
 
+def reader_of(name: str) -> DelegateReader:
+    """For a backend's name as users give it, which may end in a size, as "ethos-u55-128" does."""
+    families = (reader for reader in READERS.values() if name.startswith(reader.backend))
+    return next(families, reader_for(name))
+
+
 def _named(name: str, recipe: Recipe) -> Backend:
     if name == CUSTOM:
         cause = "the recipe had partitioners of your own, and a profile keeps only that it did"
@@ -53,7 +60,7 @@ def _named(name: str, recipe: Recipe) -> Backend:
 
 def _link(part: Any, recipe: Recipe) -> Link:
     if isinstance(part, str):
-        if reader_for(part).needs_simulator:
+        if reader_of(part).needs_simulator:
             cause = f"{part} is simulated here, so it cannot share a program with another backend"
             raise EtprofError(_STAGE, cause, f"backend={part!r} alone")
         return Link(part, _named(part, recipe))

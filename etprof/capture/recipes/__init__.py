@@ -18,7 +18,6 @@ from etprof.capture.backends.backend import Backend
 from etprof.capture.recipes import embeddings, fp16, int4, pt2e
 from etprof.capture.recipes.blueprint import Blueprint
 from etprof.capture.recipes.pt2e import calibrated, calibrates, quantizer_of
-from etprof.delegates import reader_for
 from etprof.errors import EtprofError, stage
 from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
 
@@ -82,7 +81,7 @@ def _check_refinements(recipe: Recipe) -> None:
     if (
         recipe.dynamic
         and isinstance(recipe.backend, str)
-        and reader_for(recipe.backend).fixed_scales
+        and backends.reader_of(recipe.backend).fixed_scales
     ):
         cause = f"{recipe.backend} has no dynamic scales, which dynamic= asks for"
         raise EtprofError(_STAGE, cause, "keep_float=[...] in its place")
