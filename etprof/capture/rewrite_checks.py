@@ -92,7 +92,8 @@ def _with_sources(node: Node, among: set[Node]) -> set[Node]:
 
 def _excerpt(module: GraphModule, calls: set[Node], result: Node) -> GraphModule:
     """A graph of these calls alone. What they read from other calls becomes its inputs."""
-    excerpt, copies = Graph(), {}
+    excerpt = Graph()
+    copies: dict[Node, Node] = {}
     sources = {source for call in calls for source in call.all_input_nodes} - calls
     for node in module.graph.nodes:
         if node in sources and node.op != "get_attr":

@@ -242,6 +242,13 @@ def test_200_rewritten_programs_compute_their_models(seed):
     check(seed)
 
 
+def test_a_float16_pool_of_large_values_does_not_overflow():
+    model = Lambda(lambda m, x: functional.avg_pool2d(x, 7, 1, 3))
+    args = (torch.full((1, 4, 16, 16), 5000.0).half(),)
+    pte, applied = build(model, args, Recipe(rewrites=["padded-pool"]), None)
+    assert applied and sqnr_by_call(model, pte, [args])[0] > 60
+
+
 def read_and_write(read, write):
     def forward(m, x):
         y = read(m, x)

@@ -88,7 +88,9 @@ def change_pools(nodes: list[Node]) -> None:
 def plain_pool(
     x: Tensor, window: list[int], stride: list[int], padding: list[int], counts_padding: bool
 ) -> Tensor:
+    """It computes in float32, as PyTorch does. XNNPACK's float16 sum of a window can overflow."""
+    wide = x.float()
     if counts_padding and any(padding):
         down, across = padding
-        x, padding = functional.pad(x, [across, across, down, down]), [0, 0]
-    return functional.avg_pool2d(x, window, stride, padding, count_include_pad=False)
+        wide, padding = functional.pad(wide, [across, across, down, down]), [0, 0]
+    return functional.avg_pool2d(wide, window, stride, padding, count_include_pad=False).to(x.dtype)
