@@ -67,6 +67,7 @@ class DynamicScales:
     """Pass `visit` to `graph.run`. `layers` are from `find_layers_scaled_by_token`."""
 
     def __init__(self, program: ExportedProgram, layers: Collection[str]) -> None:
+        self._layers = layers
         self._readers: dict[Node, Node] = {}  # by dequantize node, the layer that reads it
         self._waiting: dict[Node, torch.Tensor] = {}  # by dequantize node, its float tensor
         for quantize in program.graph.nodes:
@@ -76,6 +77,10 @@ class DynamicScales:
                 for reader in dequantize.users:
                     if graph.provenance(reader).name in layers:
                         self._readers[dequantize] = reader
+
+    def applies_to(self, layer: str) -> bool:
+        """Whether the graph has dynamic scales, and this layer runs where they are known."""
+        return bool(self._readers) and layer in self._layers
 
     def visit(self, node: Node, value: Any) -> Any:
         """The value to go on with, in place of the `value` that the graph gave `node`."""

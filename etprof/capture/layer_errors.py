@@ -123,6 +123,7 @@ class LayerErrors:
                 backend.sqnr_db,
                 steps,
                 drift.non_finite,
+                bool(self._scales and self._scales.applies_to(tap.reference)),
             )
         return tuple(worst.values())
 

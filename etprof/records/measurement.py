@@ -92,6 +92,7 @@ class LayerError:
     backend_sqnr_db: float = math.nan
     backend_steps: float = math.nan  # the RMS of the backend's error, in quantization steps
     non_finite: int = 0  # values that are NaN or infinite in the runtime alone
+    has_runtime_scales: bool = False  # `backend_sqnr_db` took dynamic scales as the delegate does
 
 
 @dataclass(frozen=True)

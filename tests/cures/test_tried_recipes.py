@@ -165,6 +165,15 @@ def test_the_reference_takes_dynamic_scales_as_the_runtime_does(case, backend):
     assert layer.backend_sqnr_db > 60 and "backend-mismatch" not in codes(profile)
 
 
+def test_a_dynamic_layer_that_is_a_tenth_off_is_a_mismatch_only_if_its_scales_are_known():
+    profile = etprof.profile(*tokens_of_different_range(), recipe="int8-dynamic", runs=1)
+    off = replace(profile.measurement.errors[0], backend_sqnr_db=20.0)
+    as_saved_before = replace(off, has_runtime_scales=False)
+    assert "backend-mismatch" in codes(Tables(replace(profile.measurement, errors=(off,))))
+    older = replace(profile.measurement, errors=(as_saved_before,))
+    assert "backend-mismatch" not in codes(Tables(older))
+
+
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_a_search_takes_a_convolutions_dynamic_scales_as_the_runtime_does(kernel):
     model, x = images_of_different_range(kernel)

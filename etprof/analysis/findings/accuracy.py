@@ -12,7 +12,7 @@ from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
 
 # Below these, a layer's agreement with its own definition is more than rounding explains.
-_FLOAT32_DB, _HALF_DB, _INTEGER_DB, _DYNAMIC_DB = 40, 15, 30, 10
+_FLOAT32_DB, _HALF_DB, _INTEGER_DB, _UNKNOWN_SCALES_DB = 40, 15, 30, 10
 _STEPS = 2
 _HALVES = {"float16", "bfloat16"}
 # Operators that may rightly give another result each time, or break ties another way.
@@ -60,10 +60,10 @@ def _is_miscomputed(evidence: Evidence, row: Any, error: LayerError) -> bool:
         return False
     if not math.isnan(error.backend_steps):
         return error.backend_steps > _STEPS and row.backend_sqnr_db < _INTEGER_DB
-    # A backend picks dynamic scales its own way, so it is wrong only if it is also far from float.
+    # A backend may round in its own way, so it is wrong only if it is also far from float.
     agreement = max(row.backend_sqnr_db, row.local_sqnr_db)
     if row.precision == "quantized":
-        return agreement < _DYNAMIC_DB
+        return agreement < (_INTEGER_DB if error.has_runtime_scales else _UNKNOWN_SCALES_DB)
     return agreement < (_HALF_DB if half else _FLOAT32_DB)
 
 

@@ -66,7 +66,7 @@ def _candidates(evidence: Evidence, harm_db: pd.Series) -> list[Cure]:
     """From the cheapest to the most thorough. `harm_db` has the most harmful tensor first."""
     noise = 10 ** (-harm_db / 10)
     noise_from_here_on = noise[::-1].cumsum()[::-1]
-    cures = []
+    cures: list[Cure] = []
     for aim_db in _AIMS_DB:
         tensors = sorted(harm_db.index[noise_from_here_on > 10 ** (-aim_db / 10)])
         if not tensors:
