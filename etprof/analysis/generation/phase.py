@@ -21,6 +21,7 @@ _GRADED_BY_SQNR = (
     "shared-observer",
     "outlier-range",
     "uneven-channels",
+    "uneven-channels",
     "clipping",
 )
 _OTHER_BACKEND = re.compile(r"etprof\.profile\(model, args, backend='([^']+)'\)")
