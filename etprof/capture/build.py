@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from etprof.analysis import calls
+from etprof.analysis.findings.fallback import file_growth
 from etprof.analysis.recipes import likely_recipe, shortfalls
 from etprof.capture import counterparts, lowering, recipes, rewrites, shortcuts
 from etprof.capture.built import Built
@@ -15,6 +16,7 @@ from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering
 from etprof.records.measurement import Fact, Measurement
+from etprof.records.recipe import FOLD_CONSTANTS
 
 
 def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
@@ -71,6 +73,9 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     for name in blueprint.recipe.rewrites:
         if name not in recipe.rewrites:
             notes.append(f"The rewrite {name} found nothing to change in this model.")
+    if FOLD_CONSTANTS in recipe.rewrites:
+        growth = file_growth(rewrites.constants.added_bytes(float_graph.graph))
+        notes += [growth] if growth else []
     survey = rewrites.survey(float_graph)
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
     facts: dict[str, Fact] = {}

@@ -83,7 +83,9 @@ def test_masked_attention_is_rewritten_at_every_length_and_precision(base):
         runs=1,
     )
     assert profile.summary["sqnr_db"] > {"fp32": 100, "fp16": 45}.get(base, 15)
-    assert not profile.kernels["name"].str.contains("any|where").any()
+    # The one mask is searched for wholly masked rows, and the scores of neither attention are.
+    names = profile.kernels["name"]
+    assert names.str.contains("any").sum() == 1 and not names.str.contains("logical_not").any()
 
 
 def test_a_comparison_says_when_only_some_variants_fold_a_constant():

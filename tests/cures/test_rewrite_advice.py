@@ -79,11 +79,17 @@ def test_the_rewrite_that_is_offered_frees_the_layer(case, op, rewrite):
 
     grows = case is tied_head  # by a transposed copy of its table, which is 1 MiB
     assert ("1.00 MiB more" in found["fix"]) == grows
+    assert any("1.00 MiB more" in note for note in after.notes) == grows
     assert (after.program.bytes > profile_of(case).program.bytes + 2**19) == grows
 
 
 def test_optimize_folds_weights_for_the_layers_that_it_frees():
     assert "fold-constants" in etprof.optimize(*normalized(), runs=3).recipe.rewrites
+
+
+@pytest.mark.slow
+def test_optimize_says_when_folding_makes_the_file_larger():
+    assert "1.00 MiB more" in " ".join(str(etprof.optimize(*tied_head(), runs=3)).split())
 
 
 def test_a_saved_profile_keeps_what_was_tried(tmp_path):

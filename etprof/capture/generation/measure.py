@@ -1,6 +1,6 @@
 """Measures a language model's program: its answers, then its times, then its layers' errors."""
 
-from etprof.capture import repair, toolchain
+from etprof.capture import repair, rewrite_checks, toolchain
 from etprof.capture.built import Built, Plan
 from etprof.capture.generation import answers, greedy, layer_errors, speed
 from etprof.capture.generation import prompts as texts
@@ -54,6 +54,7 @@ def measure(
     elif floating:
         notes.append("There are no per-layer errors for a given .pte. Pass the model in its place.")
 
+    prefill, decode = rewrite_checks.add_checks(prefill), rewrite_checks.add_checks(decode)
     pieces = texts.pieces(written, task.tokenizer)
     transcript = Transcript(
         tuple(written), timed.token_times, convention.max_length, pieces, is_given
