@@ -24,9 +24,13 @@ def read(model: torch.nn.Module) -> Values:
     for path, module in model.named_modules():
         for name, value in (vars(module) | module._parameters).items():
             if value is None or isinstance(value, torch.Tensor | int | float | tuple):
-                is_counted = torch.is_tensor(value) and not value.is_inference()
-                found[f"{path}.{name}".lstrip(".")] = value, value._version if is_counted else 0
+                found[f"{path}.{name}".lstrip(".")] = value, _version(value)
     return found
+
+
+def _version(value: Any) -> int:
+    is_counted = torch.is_tensor(value) and not value.is_inference()
+    return value._version if is_counted else 0
 
 
 def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
