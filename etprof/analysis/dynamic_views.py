@@ -18,7 +18,7 @@ class DynamicViews:
         self._links = measurement.links
         self._calls = {call.id: call for call in measurement.calls}
         self._instructions = measurement.method.instructions if measurement.method else ()
-        self._with_handles = set()  # the calls that some instruction is known to compute
+        self._with_handles: set[str] = set()  # the calls that an instruction is known to compute
         self._readers = defaultdict(list)  # by instruction, those that read what it writes
         for index, instruction in enumerate(self._instructions):
             self._with_handles.update(self._links.calls_at(index))

@@ -77,11 +77,12 @@ class _ProgramFile:
         stated = {method.name: method.outputs for method in methods}
         sizes = {}  # by place in the segment, which equal tensors share
         for plan in self.root.tables(1):
-            first_parameter = stated.get(_PARAMETERS_INDEX + plan.text(0))
-            if not first_parameter:
+            returned = stated.get(_PARAMETERS_INDEX + plan.text(0))
+            first_parameter = returned[0].frozen if returned else None
+            if not isinstance(first_parameter, int):
                 continue
             values = plan.tables(2)
-            for index in plan.numbers(4, "i")[first_parameter[0].frozen :]:
+            for index in plan.numbers(4, "i")[first_parameter:]:
                 if not memory_plan.is_external(values[index]):
                     tensor = memory_plan.read_value(values[index])
                     place = values[index].table(1).number(5, "I")

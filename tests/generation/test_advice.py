@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from executorch.exir.backend.partitioner import Partitioner
 from language_models import PROMPTS, tiny
 
 import etprof
@@ -88,6 +89,19 @@ def test_a_failed_build_names_its_layer(activation, op, stage):
     assert failure.value.stage == stage
     assert failure.value.layer == f"model.layers.0.mlp.act_fn:{op}#0"
     assert failure.value.layer in str(failure.value) and "backend=" not in failure.value.advice
+
+
+class Broken(Partitioner):
+    def partition(self, exported_program):
+        raise RuntimeError("it fails on every graph")
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_failure_at_no_layer_runs(llama):
+    with pytest.raises(etprof.EtprofError, match="it fails on every graph") as failure:
+        profiled(llama, etprof.Recipe("fp32", backend=[Broken()]))
+    code = re.match(r"recipe=(etprof\.Recipe\(.*?\))", failure.value.advice)[1]
+    assert profiled(llama, eval(code), errors=False).summary["kl"] < 1e-6
 
 
 @pytest.mark.slow
