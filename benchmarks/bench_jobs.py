@@ -105,10 +105,10 @@ def timing():
     from stock import lowered, runtime_module
 
     import etprof
-    from etprof.capture import timing
+    from etprof.measure.time import interleaving
 
     model, x = resnet("resnet18", 96)
-    module, take_turns = runtime_module(lowered(model, (x,)).buffer), timing.take_turns
+    module, take_turns = runtime_module(lowered(model, (x,)).buffer), interleaving.take_turns
     plain = {}
 
     def loop(function):
@@ -128,7 +128,7 @@ def timing():
         plain.update({key: statistics.median(times.pop(key)) for key in loops})
         return times, failures
 
-    timing.take_turns = with_plain_loops
+    interleaving.take_turns = with_plain_loops
     summary = etprof.profile(model, x, runs=200).summary
     print(*(100 * (summary[key] / value - 1) for key, value in plain.items()))
 

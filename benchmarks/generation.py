@@ -25,7 +25,7 @@ import torch
 from bench_jobs import cpu_seconds
 
 import etprof
-from etprof.capture import timing
+from etprof.measure.time import interleaving
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import language_models as lm
@@ -104,7 +104,7 @@ def stock(folder, _layers):
 
 def beside_plain_loop(loop, pte, record, prompt):
     """The loop takes its turns among etprof's timers, so that the machine's drift falls on both."""
-    take_turns, speeds = timing.take_turns, []
+    take_turns, speeds = interleaving.take_turns, []
 
     def time_loop(count):
         _warm_up, *timed = (loop.tokens_per_s(prompt, NEW_TOKENS) for _ in range(count + 1))
@@ -113,7 +113,7 @@ def beside_plain_loop(loop, pte, record, prompt):
     def with_loop(timers, *arguments):
         return take_turns(timers | {"plain": time_loop}, *arguments)
 
-    with mock.patch.object(timing, "take_turns", with_loop):
+    with mock.patch.object(interleaving, "take_turns", with_loop):
         run = etprof.profile_generation(pte, prompt, etrecord=record, runs=30)
     speed = run.summary["decode_tokens_per_s"]
     in_calls, in_loop = map(statistics.median, zip(*speeds))

@@ -14,9 +14,7 @@ import transformers
 from bench_jobs import cpu_seconds
 
 import etprof
-from etprof.capture import inductor, shortcuts
-from etprof.capture.backends.xnnpack import graph_shortcuts
-from etprof.capture.backends.xnnpack import shortcuts as xnnpack_shortcuts
+from etprof.upstream import graph_shortcuts, inductor, shortcuts, xnnpack_shortcuts
 
 SHORTCUTS = {  # each with its module
     "list_operators_once": shortcuts,

@@ -16,7 +16,7 @@ from swaps import swaps
 from torch import nn
 
 import etprof
-from etprof.capture import toolchain
+from etprof.upstream import toolchain
 
 TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
 MARK = "<!-- `make zoo` writes what follows -->"

@@ -14,8 +14,8 @@ _START = re.compile(r"(?<![\w./$-])(?:(?P<keyword>[a-z_][a-z_0-9]*)=(?!=)|[A-Za-
 _END = re.compile(r"""[)\]}'"]|\b(?:True|False|None|BLANK|\d[\d.e+-]*\d|\d)\b""")
 # Their strings are shell scripts, markup, generated code, or patterns for rewording advice.
 _NOT_PROSE = (
-    "capture/devices/remote/peak_memory.py",
-    "capture/reproducing/excerpt.py",
+    "devices/remote/peak_memory.py",
+    "lowering/reproducer/excerpt.py",
     "cli/advice.py",
     "records/recipe.py",
 )

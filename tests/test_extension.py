@@ -5,8 +5,8 @@ from models import Lambda, computed, randn
 from toys import device, reader
 
 import etprof
-from etprof import delegates
-from etprof.capture import backends, devices
+from etprof import delegates, devices
+from etprof.lowering import backends
 
 
 @pytest.fixture

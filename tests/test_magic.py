@@ -85,7 +85,7 @@ def test_help_is_printed_and_a_mistake_is_a_few_lines_until_more_is_asked_for(tm
 
 @pytest.mark.parametrize(
     "step",
-    ["etprof.magic.parse", "etprof.capture.devices.connect", "etprof.capture.toolchain.version"],
+    ["etprof.magic.parse", "etprof.devices.connect", "etprof.upstream.toolchain.version"],
 )
 def test_an_early_stop_is_two_lines(step, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(step, lambda *args: signal.raise_signal(signal.SIGINT))

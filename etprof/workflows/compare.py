@@ -9,8 +9,8 @@ from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison
 from etprof.results.profile import Profile
-from etprof.workflows import arguments
-from etprof.workflows.request import Request, start
+from etprof.workflows.setup import arguments
+from etprof.workflows.setup.request import Request, start
 
 
 @takes_numpy_numbers
@@ -79,15 +79,16 @@ def compare(
         errors=errors,
     )
     with start(request, steps=2 * len(recipes) + 3) as plan, ExitStack() as stack:
-        from etprof.capture import variants, workload
-        from etprof.workflows import preparation
+        from etprof.model import workload
+        from etprof.workflows import compare_variants
+        from etprof.workflows.setup import preparation
 
-        variants.refuse_lowered(model)
-        choices = variants.resolve(recipes, backend, request.options)
-        first_recipe, _ = next(iter(variants.survivors(choices).values()))
+        compare_variants.refuse_lowered(model)
+        choices = compare_variants.resolve(recipes, backend, request.options)
+        first_recipe, _ = next(iter(compare_variants.survivors(choices).values()))
         subject = preparation.open_model(model, request, first_recipe, plan, stack)
         work = workload.choose_workload(subject, calibration, samples, builds=len(recipes))
-        results = variants.build_and_measure(work, choices, plan, out, torch_compile)
+        results = compare_variants.build_and_measure(work, choices, plan, out, torch_compile)
     variants_by_name: dict[str, Profile | EtprofError] = {}
     for name, result in results.items():
         if isinstance(result, EtprofError):

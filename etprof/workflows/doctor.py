@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from etprof.capture import devices, toolchain
-from etprof.capture.backends import ethos_u
-from etprof.capture.devices import local
+from etprof import devices
+from etprof.devices import local
 from etprof.errors import EtprofError
+from etprof.lowering.backends import ethos_u
 from etprof.records.device import Device, as_device
+from etprof.upstream import toolchain
 from etprof.workflows.inspect import inspect
 from etprof.workflows.steps import generate_etdump, generate_etrecord
 

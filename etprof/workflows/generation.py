@@ -10,8 +10,8 @@ from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.generation import Generation
 from etprof.results.profile import Profile
-from etprof.workflows import arguments
-from etprof.workflows.request import Request, start
+from etprof.workflows.setup import arguments
+from etprof.workflows.setup.request import Request, start
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -73,8 +73,9 @@ def profile_generation(
         _check_count("max_length", max_length, least=3)
     request = Request(threads=threads, runs=runs, out=out, device=device, errors=errors)
     with start(request, steps=5) as plan, ExitStack() as stack:
-        from etprof.capture.generation import floating, measure, program
-        from etprof.capture.generation import prompts as texts
+        from etprof.scenarios.generation import float_model as floating
+        from etprof.scenarios.generation import measure, program
+        from etprof.scenarios.generation import prompts as texts
 
         measure.check_device(plan)
         is_given = program.is_program(model)

@@ -1,14 +1,14 @@
 """`etprof.inspect`: the layer table from files. Only with a reference does anything run."""
 
 from etprof.analysis.runs import RunChoice
-from etprof.capture import program_files
 from etprof.errors import EtprofError
 from etprof.formats.etdump import Dump
 from etprof.formats.files import FilePath
+from etprof.lowering.given import program_files
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
-from etprof.workflows import arguments
+from etprof.workflows.setup import arguments
 
 
 @takes_numpy_numbers
@@ -78,7 +78,7 @@ def inspect(
         return Profile(given.described(), artifacts)
 
     from etprof.workflows import profile
-    from etprof.workflows.request import Request
+    from etprof.workflows.setup.request import Request
 
     request = Request(
         args,

@@ -6,8 +6,8 @@ from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
-from etprof.workflows import arguments
-from etprof.workflows.request import Request, check_target, start
+from etprof.workflows.setup import arguments
+from etprof.workflows.setup.request import Request, check_target, start
 
 
 @takes_numpy_numbers
@@ -75,9 +75,9 @@ def optimize(
         device=device,
     )
     with start(request, steps=24) as plan, ExitStack() as stack:
-        from etprof.capture import optimizing
-        from etprof.workflows import preparation
+        from etprof.search import run
+        from etprof.workflows.setup import preparation
 
         search = preparation.prepare_search(model, request, calibration, samples, plan, stack)
-        best = optimizing.optimize(*search, min_sqnr_db, plan, out)
+        best = run.optimize(*search, min_sqnr_db, plan, out)
     return Profile(best.measurement, best.artifacts)

@@ -8,8 +8,8 @@ from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
-from etprof.workflows import arguments
-from etprof.workflows.request import Request, start
+from etprof.workflows.setup import arguments
+from etprof.workflows.setup.request import Request, start
 
 
 @takes_numpy_numbers
@@ -103,9 +103,9 @@ def profile(
 
 def run(model: Any, request: Request) -> Profile:
     with start(request, steps=4) as plan, ExitStack() as stack:
-        from etprof.capture import measure
-        from etprof.workflows import preparation
+        from etprof.measure import programs
+        from etprof.workflows.setup import preparation
 
         workload, built = preparation.prepare(model, request, plan, stack)
-        built = measure.measure_one(workload, built, plan)
+        built = programs.measure_one(workload, built, plan)
     return Profile(built.measurement, built.artifacts)

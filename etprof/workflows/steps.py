@@ -7,8 +7,8 @@ from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
-from etprof.workflows import arguments
-from etprof.workflows.request import Request, start
+from etprof.workflows.setup import arguments
+from etprof.workflows.setup.request import Request, start
 
 
 def generate_etrecord(
@@ -42,8 +42,9 @@ def generate_etrecord(
         args, kwargs, recipe=recipe, backend=backend, dynamic_shapes=dynamic_shapes, out=out
     )
     with start(request, steps=2) as plan, ExitStack() as stack:
-        from etprof.capture import build, recipes, workload
-        from etprof.workflows import preparation
+        from etprof.lowering import build, recipes
+        from etprof.model import workload
+        from etprof.workflows.setup import preparation
 
         whole_recipe, builder = preparation.resolve_recipe(request)
         subject = preparation.open_model(model, request, whole_recipe, plan, stack)
@@ -84,7 +85,8 @@ def generate_etdump(
         >>> etprof.inspect(dump, files.etrecord, files.pte)
     """
     with start(Request(runs=runs, threads=threads, out=out, device=device), steps=1) as plan:
-        from etprof.capture import dumping, inputs
+        from etprof.measure.time import etdump_only
+        from etprof.model import inputs
 
-        runnable = dumping.read_runnable(pte, ptd, method)
-        return dumping.write_dump(runnable, inputs.example(args, kwargs), plan, out)
+        runnable = etdump_only.read_runnable(pte, ptd, method)
+        return etdump_only.write_dump(runnable, inputs.example(args, kwargs), plan, out)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etprof.analysis.comparison.variants import DEFAULT
-from etprof.capture import job_settings, jobs
 from etprof.errors import EtprofError, stage
 from etprof.formats import files, saved
 from etprof.formats.folder import check_out
@@ -16,8 +15,9 @@ from etprof.records.values import takes_numpy_numbers
 from etprof.results.comparison import Comparison, profile_of
 from etprof.results.profile import Profile
 from etprof.results.sweep import Sweep
-from etprof.workflows import arguments
 from etprof.workflows.profile import profile
+from etprof.workflows.setup import arguments
+from etprof.workflows.sweeps import job_settings, jobs
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etprof.analysis.metrics import OutputMetrics
-from etprof.capture.outputs import Outputs
+from etprof.measure.error.output_errors import Outputs
 
 
 def metrics(*samples, custom=None, is_scores=False):

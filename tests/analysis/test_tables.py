@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from etprof.analysis.search import Search
 from etprof.analysis.tables import Tables
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import HOST, EagerOp, Event, LayerError, Measurement, Trace
 from etprof.records.program import DelegateNode, Instruction, Method, Program
+from etprof.search.float_selection import Search
 
 CALLS = (
     Call("layer1:linear#0", "layer1", "linear", "a"),

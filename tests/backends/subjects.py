@@ -5,7 +5,7 @@ import torch
 from models import Lambda, randn, stock_program
 from torch import nn
 
-from etprof.capture import toolchain
+from etprof.upstream import toolchain
 
 needs_coreml = pytest.mark.skipif(not toolchain.version("coremltools"), reason="no coremltools")
 needs_1_6 = pytest.mark.skipif(
@@ -64,7 +64,7 @@ def partitioner(backend):
 
 
 def stock_files(model, x, backend, folder):
-    from etprof.capture.backends.vulkan import reuse_patterns
+    from etprof.lowering.backends.vulkan import reuse_patterns
 
     with reuse_patterns():  # which only saves time
         program = stock_program(model, (x,), [partitioner(backend)], generate_etrecord=True)

@@ -10,7 +10,8 @@ from torch import nn
 from toys.backend import ToyPartitioner
 
 import etprof
-from etprof.capture import recipes, toolchain
+from etprof.lowering import recipes
+from etprof.upstream import toolchain
 
 
 @pytest.mark.parametrize(

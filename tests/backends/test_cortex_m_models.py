@@ -9,7 +9,7 @@ from models import Lambda, computed, randn
 from torch import nn
 
 import etprof
-from etprof.capture import toolchain
+from etprof.upstream import toolchain
 
 needs_extra = pytest.mark.skipif(not toolchain.version("tosa-tools"), reason="no ethos-u extra")
 pytestmark = [subjects.needs_1_6, needs_extra]

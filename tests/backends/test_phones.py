@@ -17,9 +17,9 @@ from models import Lambda, computed, finding, randn
 from torch import nn
 
 import etprof
-from etprof.capture import devices
-from etprof.capture.devices.session import Connection, Recording, Session
+from etprof import devices
 from etprof.delegates.vulkan import owners, shaders
+from etprof.devices.session import Connection, Recording, Session
 from etprof.formats import etdump
 from etprof.records.graph import EdgeNode
 from etprof.records.measurement import REMOTE, Machine
@@ -219,7 +219,7 @@ def test_backends_agree_with_get_delegation_info(backend, make):
     from executorch.devtools.backend_debug import get_delegation_info
     from executorch.exir import to_edge_transform_and_lower
 
-    from etprof.capture.backends.vulkan import reuse_patterns
+    from etprof.lowering.backends.vulkan import reuse_patterns
 
     model, x = make()
     profile = etprof.profile(model, x, backend=backend, runs=1)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import etprof
-from etprof.capture.class_scores import ClassScores
-from etprof.capture.outputs import Outputs
+from etprof.measure.error.output_errors import Outputs
+from etprof.model.class_scores import ClassScores
 
 X = torch.linspace(-1, 1, 48).reshape(2, 3, 8)
 

@@ -12,7 +12,7 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.capture.devices import local
+from etprof.devices import local
 from etprof.errors import EtprofError, Kind, stage
 
 

@@ -9,7 +9,7 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.capture import export, inputs
+from etprof.model import export, inputs
 from etprof.views import verdict
 
 IMAGE, ROWS = randn(1, 3, 8, 8), randn(4, 64)

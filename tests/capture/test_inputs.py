@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from etprof import EtprofError
-from etprof.capture import inputs
+from etprof.model import inputs
 
 IDS, MASK = torch.ones(2, 3, dtype=torch.long), torch.zeros(2, 3)
 

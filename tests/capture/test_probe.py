@@ -4,9 +4,11 @@ from contextlib import ExitStack
 
 from models import convnet
 
-from etprof.capture import graph, measure, probe
-from etprof.workflows import preparation
-from etprof.workflows.request import Request, start
+from etprof.measure import programs
+from etprof.measure.error import probe_graph
+from etprof.model import graph
+from etprof.workflows.setup import preparation
+from etprof.workflows.setup.request import Request, start
 
 
 def test_a_build_can_be_probed_again_and_its_graph_stays_as_it_was():
@@ -16,8 +18,8 @@ def test_a_build_can_be_probed_again_and_its_graph_stays_as_it_was():
         workload, built = preparation.prepare(model, request, plan, stack)
         edge = built.graphs.edge
         before = str(edge.graph), str(edge.graph_signature)
-        first, second = (measure.measure_one(workload, built, plan) for _ in range(2))
-        copied = probe.copy_sharing_weights(edge)
+        first, second = (programs.measure_one(workload, built, plan) for _ in range(2))
+        copied = probe_graph.copy_sharing_weights(edge)
 
     assert (str(edge.graph), str(edge.graph_signature)) == before
     assert first.measurement.errors

@@ -14,7 +14,8 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.capture import eager, quiet
+from etprof.measure.time import pytorch_timing
+from etprof.upstream import quiet
 
 X = randn(2, 4)
 
@@ -74,7 +75,7 @@ def test_other_threads_are_heard_during_a_profile(capfd, caplog, recwarn):
 
 def test_the_profilers_log_is_dropped_after_a_progress_bar_too(capfd):
     log = b"USDT:2026-01-02 03:04:05 7:7 SyncActivityProfilerHandler.cpp:46] profiler_stop\n"
-    with quiet.native_lines(eager._PROFILER_LOG):
+    with quiet.native_lines(pytorch_timing._PROFILER_LOG):
         os.write(2, log + b"\rTiming 2/4 [00:14]" + log + b"mine\n")
     assert capfd.readouterr().err == "mine\n"
 

@@ -16,9 +16,9 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.passes.infra.pass_base import PassResult
 
 import etprof
-from etprof.capture import lowering, streaming
-from etprof.capture import shortcuts as torch_shortcuts
-from etprof.capture.backends.xnnpack import graph_shortcuts, shortcuts
+from etprof.lowering import to_executorch
+from etprof.upstream import etrecord_streaming, graph_shortcuts, xnnpack_shortcuts
+from etprof.upstream import shortcuts as torch_shortcuts
 
 
 def test_the_program_is_the_stock_flows_byte_for_byte():
@@ -94,7 +94,7 @@ def test_the_etrecord_holds_the_weights_that_the_stock_writer_puts_there(monkeyp
 
     model, x = convnet()
     streamed = weights()
-    monkeypatch.setattr(streaming, "weights_to_file", nullcontext)
+    monkeypatch.setattr(etrecord_streaming, "weights_to_file", nullcontext)
     assert len(streamed) == 2 and all(streamed.values())
     torch.testing.assert_close(streamed, weights(), rtol=0, atol=0)
 
@@ -119,7 +119,7 @@ def test_a_size_that_is_used_as_a_tensor_is_still_made_one(monkeypatch):
 
     model, x = Scaled(), randn(4, 2)
     lean = program()
-    monkeypatch.setattr(shortcuts, "take", nullcontext)
+    monkeypatch.setattr(xnnpack_shortcuts, "take", nullcontext)
     stock = program()
     assert b"scalar_tensor" in stock.pte.read_bytes()
     assert lean.pte.read_bytes() == stock.pte.read_bytes()
@@ -142,10 +142,10 @@ def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
         return manager, simulator
 
     model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)), randn(2, 8)
-    lower_probe, probes = lowering.lower_probe, []
-    monkeypatch.setattr(lowering, "lower_probe", recorded)
+    lower_probe, probes = to_executorch.lower_probe, []
+    monkeypatch.setattr(to_executorch, "lower_probe", recorded)
     etprof.profile(model, x, recipe=recipe, runs=1)
-    monkeypatch.setattr(shortcuts, "take", nullcontext)
+    monkeypatch.setattr(xnnpack_shortcuts, "take", nullcontext)
     monkeypatch.setattr(graph_shortcuts, "take", nullcontext)
     monkeypatch.setattr(torch_shortcuts, "take", nullcontext)
     etprof.profile(model, x, recipe=recipe, runs=1)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import etprof
-from etprof.capture import export, inputs
+from etprof.model import export, inputs
 
 X = randn(2, 8)
 

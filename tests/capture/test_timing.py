@@ -8,19 +8,22 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof import EtprofError
-from etprof.capture import devices, eager, export, timing
-from etprof.capture.devices.local import ThisMachine
-from etprof.capture.devices.process import WorkerProcess
-from etprof.capture.devices.session import Runnable
-from etprof.capture.inputs import Batch
+from etprof import EtprofError, devices
 from etprof.delegates import programs
+from etprof.devices.local import ThisMachine
+from etprof.devices.process import WorkerProcess
+from etprof.devices.session import Runnable
+from etprof.measure.time import interleaving, pytorch_timing
+from etprof.model import export
+from etprof.model.inputs import Batch
 from etprof.records.program import DelegateNode, Instruction, Method
 
 
-@pytest.mark.parametrize("runs", [1, 5, 17, 50, 200, 1000, timing.MAX_RUNS])
+@pytest.mark.parametrize("runs", [1, 5, 17, 50, 200, 1000, interleaving.MAX_RUNS])
 def test_every_timer_gets_all_its_runs(runs):
-    times, _ = timing.take_turns(dict.fromkeys("ab", lambda count: [1.0] * count), runs, threads=1)
+    times, _ = interleaving.take_turns(
+        dict.fromkeys("ab", lambda count: [1.0] * count), runs, threads=1
+    )
     assert [len(each) for each in times.values()] == [runs, runs]
 
 
@@ -31,7 +34,7 @@ def test_a_slow_spell_falls_on_both_sides_alike(runs):
     def timer(count):
         return [2.0 if next(clock) < 0.1 * runs + 10 else 1.0 for _ in range(count)]
 
-    times, _ = timing.take_turns({"a": timer, "b": timer}, runs, threads=1)
+    times, _ = interleaving.take_turns({"a": timer, "b": timer}, runs, threads=1)
     assert abs(times["a"].count(2.0) - times["b"].count(2.0)) <= 5
 
 
@@ -42,27 +45,29 @@ def test_a_timer_that_fails_is_not_asked_again_and_costs_the_others_nothing():
         asked.append(count)
         raise EtprofError("Running", "it broke")
 
-    times, failures = timing.take_turns({"bad": failing, "good": lambda n: [1.0] * n}, 9, threads=1)
+    times, failures = interleaving.take_turns(
+        {"bad": failing, "good": lambda n: [1.0] * n}, 9, threads=1
+    )
     assert (times, list(failures), asked) == ({"good": [1.0] * 9}, ["bad"], [3])
 
 
 @pytest.mark.parametrize(("ms", "runs"), [(0, 50), (40, 50), (100, 20), (400, 5), (9000, 5)])
 def test_the_default_number_of_runs(ms, runs):
-    assert timing.default_runs(ms) == runs
+    assert interleaving.default_runs(ms) == runs
 
 
 @pytest.mark.parametrize(("long_ms", "warm_ups"), [(1e-9, 1), (1e9, 3)])
 def test_a_long_run_is_warmed_up_once_and_a_short_one_every_turn(long_ms, warm_ups, monkeypatch):
-    monkeypatch.setattr(timing, "_LONG_RUN_MS", long_ms)
+    monkeypatch.setattr(interleaving, "_LONG_RUN_MS", long_ms)
     model, x, calls = nn.Linear(8, 8), randn(1, 8), []
     with export.subject(model, Batch((x,), {})) as subject:
         model.register_forward_hook(lambda *_: calls.append(1))
-        timer = eager.timer(subject)
+        timer = pytorch_timing.timer(subject)
         assert [len(timer(5)) for _ in range(3)] == [5, 5, 5]
         assert len(calls) == 15 + warm_ups
 
         calls.clear()
-        profiler = eager.profiler(subject)
+        profiler = pytorch_timing.profiler(subject)
         for _ in range(3):
             profiler.record(5)
         assert len(calls) == 6 + warm_ups
@@ -79,7 +84,7 @@ def test_the_runtime_keeps_every_counted_run_and_no_warm_up(long_ms, asked, monk
 
     call, requests = WorkerProcess.call, {False: [], True: []}
     monkeypatch.setattr(WorkerProcess, "call", noting)
-    monkeypatch.setattr(timing, "_LONG_RUN_MS", long_ms)
+    monkeypatch.setattr(interleaving, "_LONG_RUN_MS", long_ms)
     artifacts = etprof.generate_etrecord(nn.Linear(2, 2), randn(1, 2))
     runnable = Runnable(artifacts.pte, programs.read(artifacts.pte))
     scenario = [runnable.call([np.ones((1, 2), np.float32)])]
@@ -94,7 +99,7 @@ def test_the_runtime_keeps_every_counted_run_and_no_warm_up(long_ms, asked, monk
 
 def test_tracing_is_free_only_where_the_events_are_known_to_be_few():
     def is_free(run_ms, *instructions):
-        return timing.is_tracing_free(Method("forward", (), (), instructions), run_ms)
+        return interleaving.is_tracing_free(Method("forward", (), (), instructions), run_ms)
 
     nodes = (DelegateNode("Add", 1),) * 98
     xnnpack = Instruction("XnnpackBackend", "xnnpack", nodes)
@@ -125,7 +130,7 @@ def test_a_turns_profiler_events_do_not_wait_for_the_garbage_collector():
         return sum(type(each) is torch.autograd.profiler.profile for each in gc.get_objects())
 
     with export.subject(nn.Linear(8, 8), Batch((randn(1, 8),), {})) as subject:
-        profiler = eager.profiler(subject)
+        profiler = pytorch_timing.profiler(subject)
         gc.disable()
         try:
             before = count_recordings()
@@ -185,7 +190,7 @@ def test_a_models_own_profiler_range_is_no_operator_and_hides_none():
                 return x.tanh()
 
     model, x = nn.Sequential(Marked(), nn.Sigmoid()), torch.ones(4)
-    profiler = eager.Profiler(model, lambda: lambda: model(x))
+    profiler = pytorch_timing.Profiler(model, lambda: lambda: model(x))
     profiler.record(5)
     found = [(op.module, op.name) for op in profiler.operators([])]
     assert found == [("0", "aten::tanh"), ("1", "aten::sigmoid")]

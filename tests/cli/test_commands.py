@@ -3,8 +3,8 @@ import json
 import pytest
 
 import etprof
-from etprof.capture import toolchain
 from etprof.cli import main
+from etprof.upstream import toolchain
 
 
 @pytest.fixture(scope="module")

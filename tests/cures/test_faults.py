@@ -11,7 +11,7 @@ from models import Lambda, batches, computed, normalized, randn
 from torch import nn
 
 import etprof
-from etprof.capture import culprit
+from etprof.search import culprit
 
 
 def shared_block():

@@ -5,9 +5,9 @@ from models import Lambda, batches, randn, spiked
 from torch import nn
 
 import etprof
-from etprof.analysis.search import Search
-from etprof.capture.optimizing import contest, race
 from etprof.records.graph import Call
+from etprof.search import benchmark, candidates
+from etprof.search.float_selection import Search
 
 
 def attending():
@@ -55,7 +55,7 @@ def test_a_rewrite_that_is_wrong_on_one_sample_is_left():
 
 
 def always_faster(monkeypatch):
-    monkeypatch.setattr(contest, "race", lambda *_: race.Outcome(1.0, 2.0, True))
+    monkeypatch.setattr(candidates, "race", lambda *_: benchmark.Outcome(1.0, 2.0, True))
 
 
 @pytest.mark.slow
@@ -71,13 +71,13 @@ def test_a_lower_target_tries_each_format_and_keeps_only_the_faulty_block_in_flo
 @pytest.mark.slow
 def test_a_gain_that_does_not_hold_leaves_the_starting_program(monkeypatch):
     """The race is rigged for a program that is far slower: it has no delegate."""
-    from etprof.capture.optimizing import formats
+    from etprof.search import format_candidates
 
     def try_portable(holder, patience_s):
         holder.enter("portable", holder.recipe.adding(keep_portable=""))
 
     always_faster(monkeypatch)
-    monkeypatch.setattr(formats, "try_formats", try_portable)
+    monkeypatch.setattr(format_candidates, "try_formats", try_portable)
     best = etprof.optimize(nn.Linear(512, 512), randn(64, 512), min_sqnr_db=20, runs=5)
     assert not best.recipe.keep_portable and best.trials["kept"].tolist() == [True, False]
 
@@ -88,9 +88,9 @@ def test_the_race_tells_a_gain_from_noise(gain, fewest, most):
     random, wins = np.random.default_rng(0), 0
     for _ in range(1000):
         ratios = []
-        while not race.is_decided(ratios):
+        while not benchmark.is_decided(ratios):
             ratios.append(gain * random.lognormal(0, 0.07))
-        wins += race.is_gain(ratios)
+        wins += benchmark.is_gain(ratios)
     assert fewest <= wins <= most
 
 

@@ -6,7 +6,7 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.capture import culprit
+from etprof.search import culprit
 
 
 def failure(*args, **options):

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional
 
 from etprof import Recipe
-from etprof.capture import export, inputs, lowering, recipes, rewrites
+from etprof.lowering import recipes, rewrites, to_executorch
+from etprof.model import export, inputs
 
 CHANNELS, HEIGHT, WIDTH = 4, 6, 8
 CALLS = 4
@@ -198,7 +199,7 @@ def build(model, example, recipe, dynamic_shapes):
             blueprint = recipes.Blueprint(subject, *recipes.resolve(recipe, None), [])
             graph = subject.program.module(check_guards=False).graph
             applied = [name for name in recipe.rewrites if rewrites.REWRITES[name].find(graph)]
-            return lowering.lower(blueprint, recipes.apply(blueprint))[0].buffer, applied
+            return to_executorch.lower(blueprint, recipes.apply(blueprint))[0].buffer, applied
 
 
 def sqnr_by_call(model, pte, calls):

@@ -8,7 +8,7 @@ from models import Lambda, randn
 from torch import nn
 from torch.nn import functional
 
-from etprof.capture import rewrites
+from etprof.lowering import rewrites
 
 attend = functional.scaled_dot_product_attention
 

@@ -6,8 +6,8 @@ import platform
 import pytest
 
 import etprof
-from etprof.capture import devices
-from etprof.capture.devices import hardware
+from etprof import devices
+from etprof.devices import hardware
 
 
 def arm_cores(*parts, implementer="0x41"):

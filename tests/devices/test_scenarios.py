@@ -11,9 +11,9 @@ from hypothesis.extra import numpy as arrays
 from models import Lambda
 
 import etprof
-from etprof.capture.devices import local, worker
-from etprof.capture.devices.session import Runnable
 from etprof.delegates import programs
+from etprof.devices import local, worker
+from etprof.devices.session import Runnable
 
 ONES = [np.ones(2, "float32")]
 

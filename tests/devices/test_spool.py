@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 
-from etprof.capture.devices.spool import Spool
+from etprof.devices.spool import Spool
 
 MEGABYTE = 1 << 20
 

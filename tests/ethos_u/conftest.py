@@ -4,7 +4,7 @@ from models import Lambda, Residual, batches, randn
 from torch import nn
 
 import etprof
-from etprof.capture import toolchain
+from etprof.upstream import toolchain
 
 
 @pytest.fixture(scope="session", autouse=True)

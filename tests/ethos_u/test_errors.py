@@ -20,7 +20,7 @@ def test_every_layer_on_both_sides_of_the_cpu_has_its_error(split_profile):
 
 
 def test_the_tensors_come_from_the_reference_model_whose_failure_costs_only_the_errors(monkeypatch):
-    from etprof.capture.devices.process import WorkerProcess
+    from etprof.devices.process import WorkerProcess
 
     call = WorkerProcess.call
 

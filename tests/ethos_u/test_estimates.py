@@ -254,9 +254,9 @@ def test_what_an_npu_cannot_do_is_refused(arguments, message):
 
 
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
-    version = etprof.capture.toolchain.version
+    version = etprof.upstream.toolchain.version
     monkeypatch.setattr(
-        etprof.capture.toolchain, "version", lambda name: None if "vela" in name else version(name)
+        etprof.upstream.toolchain, "version", lambda name: None if "vela" in name else version(name)
     )
     with pytest.raises(etprof.EtprofError, match=r'pip install "executorch\[ethos-u\]"'):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55)

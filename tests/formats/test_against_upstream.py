@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etprof.capture.backends.ethos_u import tosa
 from etprof.delegates import programs
 from etprof.delegates.xnnpack import blob as xnnpack
 from etprof.delegates.xnnpack import names
 from etprof.formats import bundled, etdump, etrecord
 from etprof.formats.flatbuffer import SCALAR_TYPES
 from etprof.formats.folder import Folder
+from etprof.lowering.backends.ethos_u import tosa
 from etprof.records.program import Blob, DelegateNode, PlannedTensor, Value
 
 ROOT = Path(str(resources.files("executorch.exir"))).parent

@@ -8,8 +8,8 @@ import transformers
 from language_models import NEW_TOKENS, PROMPTS, greedy, tiny
 
 import etprof
-from etprof.capture.generation import floating
-from etprof.capture.generation.decoder import make_decoder
+from etprof.scenarios.generation import float_model
+from etprof.scenarios.generation.decoder import make_decoder
 
 SWITCH = 24
 
@@ -85,9 +85,9 @@ def test_dynamic_rope_writes_what_generate_writes():
 
 def test_a_window_that_shows_only_late_in_the_cache_is_found(monkeypatch):
     """As for a model whose configuration has its own name for the window."""
-    monkeypatch.setattr("etprof.capture.generation.decoder._WINDOWS", ())
+    monkeypatch.setattr("etprof.scenarios.generation.decoder._WINDOWS", ())
     with torch.no_grad(), ExitStack() as stack:
-        model = floating.open_model(tiny("mistral", sliding_window=40), stack)
+        model = float_model.open_model(tiny("mistral", sliding_window=40), stack)
         decoder, notes = make_decoder(model, PROMPTS[0], 128, True, True)
     assert not decoder.is_fast and "other logits after 127 tokens" in notes[0]
 

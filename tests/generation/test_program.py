@@ -11,8 +11,8 @@ from language_models import NEW_TOKENS, PROMPTS, VOCABULARY, tiny
 from models import convnet_profile
 
 import etprof
-from etprof.capture.generation import floating
-from etprof.capture.generation.decoder import make_decoder
+from etprof.scenarios.generation import float_model
+from etprof.scenarios.generation.decoder import make_decoder
 
 
 def test_the_default_is_8da4w_with_all_that_makes_it_worth_shipping(llama_run):
@@ -122,7 +122,7 @@ def test_its_own_pte_is_taken_again_with_the_same_answers(llama, llama_run):
 def test_the_fast_attention_is_used_only_where_it_gives_the_models_logits(kind, settings, reason):
     model, prompt = tiny(kind, **settings), PROMPTS[0]
     with torch.no_grad(), ExitStack() as stack:
-        decoder, notes = make_decoder(floating.open_model(model, stack), prompt, 32, True, True)
+        decoder, notes = make_decoder(float_model.open_model(model, stack), prompt, 32, True, True)
         decoder(torch.tensor([prompt[:-1]]), torch.tensor([0]))
         actual = decoder(torch.tensor([prompt[-1:]]), torch.tensor([len(prompt) - 1]))
         expected = model(torch.tensor([prompt])).logits[:, -1:]

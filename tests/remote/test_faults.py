@@ -17,9 +17,8 @@ from torch import nn
 from toys.backend import ToyPartitioner
 
 import etprof
-from etprof import EtprofError
-from etprof.capture import devices
-from etprof.capture.devices.remote import shell
+from etprof import EtprofError, devices
+from etprof.devices.remote import shell
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from language_models import NEW_TOKENS, PROMPTS, greedy, tiny
 
 import etprof
-from etprof.capture.devices.remote.python import PythonConnection
+from etprof.devices.remote.python import PythonConnection
 
 
 @pytest.mark.parametrize("has_operators", [True, False])

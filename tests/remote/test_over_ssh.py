@@ -15,9 +15,9 @@ from models import batches, computed, convnet, convnet_profile, randn, spiked
 from torch import nn
 
 import etprof
-from etprof.capture import devices
-from etprof.capture.devices.remote import shell
+from etprof import devices
 from etprof.cli import main
+from etprof.devices.remote import shell
 
 ERRORS = ["fused", "sqnr_db", "local_sqnr_db", "backend_sqnr_db"]
 

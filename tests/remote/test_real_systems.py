@@ -12,8 +12,7 @@ from models import Lambda, computed, convnet, convnet_profile, randn
 from torch import nn
 
 import etprof
-from etprof import EtprofError
-from etprof.capture import devices
+from etprof import EtprofError, devices
 
 MIB = 2**20
 

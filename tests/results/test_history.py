@@ -7,7 +7,7 @@ import pytest
 from check_runs import changed, run
 
 import etprof
-from etprof.capture import toolchain
+from etprof.upstream import toolchain
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 
-from etprof.capture.backends.backend import Backend
+from etprof.lowering.backends.backend import Backend
 
 
 class ToyBackend(BackendDetails):

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from etprof.capture.devices.session import Connection, Recording, Session
+from etprof.devices.session import Connection, Recording, Session
 from etprof.records.measurement import REMOTE, Event, Machine, Trace
 
 LOG = []  # of what the engine asked for

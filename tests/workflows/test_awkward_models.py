@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import etprof
 from etprof import EtprofError
-from etprof.capture.devices import runtime
+from etprof.devices import runtime
 
 
 def exact(model, *args, **options):
@@ -300,15 +300,15 @@ def test_a_kernel_that_fails_is_named():
 
 
 def test_a_probe_that_changes_the_program_costs_only_the_layer_errors(monkeypatch):
-    from etprof.capture import probe
+    from etprof.measure.error import probe_graph
 
-    add_taps = probe.add_taps
+    add_taps = probe_graph.add_taps
 
     def altered(edge, *others):
         next(iter(edge.state_dict.values())).data.add_(1)
         return add_taps(edge, *others)
 
-    monkeypatch.setattr(probe, "add_taps", altered)
+    monkeypatch.setattr(probe_graph, "add_taps", altered)
     profile = etprof.profile(nn.Linear(4, 4), randn(2, 4), runs=1)
     assert (
         profile.layers["sqnr_db"].isna().all()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import etprof
-from etprof.capture import baselines, eager
+from etprof.measure.time import baselines, pytorch_timing
 
 PYTORCH_INT8 = ["quantized_eager_ms", "quantized_eager_speedup", "torch_quantized_macs_pct"]
 
@@ -33,7 +33,7 @@ def made(tmp_path_factory):
     }
     with (
         mock.patch.object(torch.export, "export", wraps=torch.export.export) as export,
-        mock.patch.object(eager, "timer", wraps=eager.timer) as timer,
+        mock.patch.object(pytorch_timing, "timer", wraps=pytorch_timing.timer) as timer,
     ):
         comparison = etprof.compare(
             model, x, recipes=recipes, calibration=iter(models.batches(x)), runs=6, out=out

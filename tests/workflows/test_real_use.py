@@ -9,8 +9,8 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.capture.optimizing import contest, race
 from etprof.errors import Kind
+from etprof.search import benchmark, candidates
 
 
 def sqnrs_on_the_stock_runtime(model, pte, inputs):
@@ -51,7 +51,7 @@ def linears():
 
 @pytest.fixture
 def every_change_wins(monkeypatch):
-    monkeypatch.setattr(contest, "race", lambda *_: race.Outcome(1.0, 2.0, True))
+    monkeypatch.setattr(candidates, "race", lambda *_: benchmark.Outcome(1.0, 2.0, True))
 
 
 def test_a_model_with_state_is_calibrated_and_judged_call_after_call(tmp_path):
@@ -157,9 +157,9 @@ def test_a_change_whose_worker_dies_is_timed_again_or_the_headline_says_so(monke
         calls.append(1)
         if len(calls) <= deaths:
             raise etprof.EtprofError("Running the program", "the worker died", kind=Kind.KILLED)
-        return race.Outcome(1.0, 2.0, True)
+        return benchmark.Outcome(1.0, 2.0, True)
 
-    monkeypatch.setattr(contest, "race", race_or_die)
+    monkeypatch.setattr(candidates, "race", race_or_die)
     best = etprof.optimize(*attention(), runs=3)
     row = best.trials.set_index("change").loc["plain-attention"]
     assert row["unmeasured"] == (deaths > 1) == math.isnan(row["speedup"])

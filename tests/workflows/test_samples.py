@@ -7,9 +7,9 @@ from models import Lambda
 
 import etprof
 from etprof import EtprofError
-from etprof.capture.devices import local
-from etprof.capture.devices.session import Runnable
 from etprof.delegates import programs
+from etprof.devices import local
+from etprof.devices.session import Runnable
 
 
 def outputs(path, inputs, ptd=None, method=None):

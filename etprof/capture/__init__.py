@@ -1,1 +1,0 @@
-"""Runs things: export, quantization, lowering, the runtime, PyTorch's profiler and the probe."""

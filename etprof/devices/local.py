@@ -1,0 +1,136 @@
+"""This machine. The runtime is in a worker process, so that an abort spares the notebook."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import replace
+
+from etprof.devices import hardware, worker
+from etprof.devices.process import Child, WorkerProcess
+from etprof.devices.runtime import (
+    LLM_PREFIX,
+    Runtime,
+    RuntimeSession,
+    operators_of,
+    uses_bfloat16,
+    uses_llm_operators,
+)
+from etprof.devices.session import Connection, Runnable, Session
+from etprof.errors import EtprofError
+from etprof.records.device import Device
+from etprof.records.measurement import Machine
+from etprof.records.program import Method
+from etprof.upstream import toolchain
+
+_BUILT_IN = (
+    "aten::",
+    "dim_order_ops::",
+    "executorch_prim::",
+    "quantized_decomposed::",
+    "et_copy::",
+    LLM_PREFIX,
+)
+_MOST_SPARES = 2
+
+# On 1.5 a worker must import torch, which takes seconds, so one that ended well is kept.
+# They are listed by owner, since a forked child must not share its parent's.
+_spares: dict[int, list[WorkerProcess]] = defaultdict(list)
+
+
+def connect(device: Device) -> AbstractContextManager[Connection]:
+    return closing(ThisMachine())
+
+
+class ThisMachine(Connection):
+    can_step = True
+    _early: WorkerProcess | None = None  # launched for the next `open`
+
+    def expect_program(self, threads: int) -> None:
+        """Python starts on another core meanwhile."""
+        if not self._early and not _spares[os.getpid()]:
+            self._early = launch_worker(threads)
+
+    def close(self) -> None:
+        if self._early:
+            self._early.close()
+
+    def has_llm_operators(self) -> bool:
+        return True
+
+    @contextmanager
+    def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
+        method = runnable.program.methods[0]
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if method.arena_bytes > memory:
+            raise EtprofError(
+                "Loading the program",
+                f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}",
+                "etprof.inspect(pte=...) describes it without running it",
+            )
+        early, self._early = self._early, None
+        needs = _needs_torch(method), uses_llm_operators(method)
+        with start_runtime(threads, *needs, early) as runtime:
+            yield RuntimeSession(runtime, runnable)
+
+    def read_conditions(self) -> hardware.Conditions:
+        return hardware.read_conditions(hardware.run_here(hardware.CONDITIONS))
+
+
+def describe(threads: int) -> Machine:
+    return replace(hardware.this_machine(), threads=threads)
+
+
+def _needs_torch(method: Method) -> bool:
+    """It is torch that loads the libraries of custom operators."""
+    is_built_in = all(name.startswith(_BUILT_IN) for name in operators_of(method))
+    return uses_bfloat16(method) or not is_built_in
+
+
+@contextmanager
+def start_runtime(
+    threads: int,
+    with_torch: bool = False,
+    with_llm: bool = False,
+    launched: WorkerProcess | None = None,
+) -> Iterator[Runtime]:
+    """Its worker is never left running anything when the block ends."""
+    libraries = []
+    if with_torch and "torch" in sys.modules:
+        libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
+    process = launched or _take_spare() or launch_worker(threads)
+    try:
+        advice = f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"
+        request = "start", threads, with_torch, libraries, with_llm
+        found = process.call("Starting the runtime", advice, *request)
+        yield Runtime(process, describe(threads), found["operators"], found["backends"])
+        _keep_as_spare(process)
+    finally:
+        if process not in _spares[os.getpid()]:
+            process.close()
+
+
+def launch_worker(threads: int) -> WorkerProcess:
+    command = [sys.executable, "-P", "-W", "ignore", worker.__file__]
+    return WorkerProcess(
+        Child(command, {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": str(threads)})
+    )
+
+
+def _take_spare() -> WorkerProcess | None:
+    spares = _spares[os.getpid()]
+    while spares:
+        spare = spares.pop()
+        if spare.child.process.poll() is None:  # interrupting a kernel ends idle workers too
+            return spare
+    return None
+
+
+def _keep_as_spare(process: WorkerProcess) -> None:
+    spares = _spares[os.getpid()]
+    if toolchain.check_pair().startswith("executorch 1.5") and len(spares) < _MOST_SPARES:
+        with suppress(EtprofError):
+            for traced in (False, True):
+                process.call("Unloading the program", "", "unload", traced)
+            spares.append(process)

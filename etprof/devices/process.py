@@ -1,0 +1,117 @@
+"""The parent's end of a child process. One that fails or dies becomes an `EtprofError`."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+from etprof.devices import worker
+from etprof.errors import EtprofError, Kind
+
+RUN_TIMEOUT_S = 600
+_EXIT_TIMEOUT_S = 5
+_LAST_WORDS = 6
+# The signals that a process gets for its own faults. Any other was sent to it from outside.
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "SIGTRAP")
+
+
+class Child:
+    """A process that is spoken to through pipes. What it writes to stderr is kept."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], **options: Any
+    ) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | dict(environment),
+            **options,
+        )
+        assert self.process.stdin and self.process.stdout
+        self.requests: IO[bytes] = self.process.stdin
+        self.replies: IO[bytes] = self.process.stdout
+
+    def kill(self) -> None:
+        self.process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError), self.process, self._log:
+            pass  # leaving the block closes the pipes and waits
+
+    def wait(self) -> int:
+        """Its exit code. It is killed if it does not end by itself."""
+        try:
+            return self.process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return self.process.wait()
+
+    def describe_end(self) -> str:
+        """How it ended, as in "SIGSEGV" or "exit code 1"."""
+        code = self.wait()
+        return signal.Signals(-code).name if code < 0 else f"exit code {code}"
+
+    def log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def read_log(self, start: int = 0) -> str:
+        return os.pread(self._log.fileno(), self.log_size(), start).decode(errors="replace")
+
+
+class WorkerProcess:
+    """A child that runs worker.py, here or on a device."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+
+    def close(self) -> None:
+        self.child.close()
+
+    def call(
+        self, stage: str, advice: str, name: str, *arguments: Any, runs: int = 1, keep: Any = None
+    ) -> Any:
+        """Call the method `name` of the worker. `stage` and `advice` are for the error.
+
+        `keep` is as for `worker.receive`.
+        """
+        # What it printed as it started may be why it cannot.
+        log_start = 0 if name == "start" else self.child.log_size()
+        failure, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs, keep)
+        if failure is None:
+            return reply
+        if name == "start" and failure in (Kind.REFUSED, Kind.CRASHED):
+            failure = Kind.OTHER  # no program has been loaded yet, so none is at fault
+        # 1.5 puts only a hex code in its exceptions, and the reason in its log.
+        cause = with_last_words(reply, self.child.read_log(log_start))
+        raise EtprofError(stage, cause, advice, kind=Kind(failure))
+
+    def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[str | None, Any]:
+        """Gives None and the worker's result, or the kind of failure and its cause."""
+        try:
+            worker.send(self.child.requests, request)
+            answered, _, _ = select.select([self.child.replies], [], [], timeout_s)
+            if answered:
+                return worker.receive(self.child.replies, keep)
+        except (BrokenPipeError, ValueError):
+            end = self.child.describe_end()
+            kind = Kind.CRASHED if end in _CRASHES else Kind.KILLED
+            return kind, f"the runtime's worker process died ({end})"
+        self.child.kill()
+        cause = f"the runtime took over {RUN_TIMEOUT_S} s for one run, which is the limit"
+        return Kind.TIMEOUT, cause
+
+
+def with_last_words(cause: str, log: str) -> str:
+    # After the reason, the runtime logs a line for each argument of the failed kernel.
+    lines = [line[:300] for line in log.strip().splitlines() if "with type id" not in line]
+    if not lines:
+        return cause[:1000]
+    return "\n".join([f"{cause[:1000]}. Its last words:", *lines[-_LAST_WORDS:]])

@@ -1,0 +1,28 @@
+"""What a connection through a shell can say of its device, whatever runs the programs."""
+
+from dataclasses import replace
+
+from etprof.devices import hardware
+from etprof.devices.remote.shell import Shell
+from etprof.devices.session import Connection
+
+
+class ShellConnection(Connection):
+    def __init__(self, shell: Shell) -> None:
+        self.shell, self.address = shell, shell.address
+        identity = hardware.read_identity(shell.ask(hardware.IDENTITY))
+        self.machine = replace(identity, address=shell.address)
+
+    def read_conditions(self) -> hardware.Conditions:
+        return hardware.read_conditions(self.shell.ask(hardware.CONDITIONS))
+
+    def is_foreign(self, architecture: str) -> bool:
+        """Whether code for `architecture` can run on the device only under an emulator."""
+        return _family(architecture) != _family(self.machine.system.rpartition(" ")[2])
+
+
+def _family(architecture: str) -> str:
+    """A processor runs the 32-bit code of its own family by itself."""
+    if architecture.startswith(("arm", "aarch64")):
+        return "arm"
+    return "x86" if "86" in architecture else architecture

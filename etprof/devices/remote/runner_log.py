@@ -1,0 +1,62 @@
+"""What `executor_runner` logs: the time of each run, and the reason for a failure.
+
+A Release build logs nothing unless logging is turned on. Other builds log to stderr, or to logcat
+if they use ExecuTorch's android preset.
+"""
+
+import re
+
+from etprof.devices.process import with_last_words
+from etprof.errors import EtprofError
+from etprof.records.program import Method
+
+_BUILD_OPTIONS = (
+    "BUILD_EXECUTOR_RUNNER",
+    "BUILD_EXTENSION_EVALUE_UTIL",
+    "BUILD_XNNPACK",
+    "BUILD_KERNELS_OPTIMIZED",
+    "BUILD_KERNELS_QUANTIZED",
+    "BUILD_DEVTOOLS",
+    "ENABLE_EVENT_TRACER",
+    "ENABLE_LOGGING",
+)
+BUILD_ADVICE = "build it with cmake " + " ".join(f"-DEXECUTORCH_{o}=ON" for o in _BUILD_OPTIONS)
+
+_RUN = re.compile(r"Iteration (\d+) of \d+: ([\d.]+) ms")
+_LINE_TAG = re.compile(r"executorch:|/ExecuTorch:")  # on stderr, and in logcat
+_POOL_IS_FULL = "Memory allocation failed"  # from runtime/core/memory_allocator.h
+_RUNNER_SOURCE = "examples/portable/executor_runner/executor_runner.cpp"
+
+
+def run_times(log: str, runs: int) -> list[float]:
+    """The milliseconds of the last `runs` runs. The first run is a warm-up, and never counts."""
+    return [float(ms) for number, ms in _RUN.findall(log) if number != "1"][-runs:]
+
+
+def explain_failure(ending: str, log: str, method: Method, address: str) -> EtprofError:
+    """`ending` is how the runner's process ended, as in "SIGABRT"."""
+    cause = f"the runner failed ({ending})"
+    delegates = sorted({each.name for each in method.instructions if each.delegated})
+    needs = " and ".join([*delegates, "the program's operators"])
+    if _POOL_IS_FULL in log:
+        cause = f"the runner ran out of a fixed memory pool ({ending})"
+        advice = (
+            f"enlarge {_full_pool(log)} in ExecuTorch's {_RUNNER_SOURCE} and build the runner "
+            "again, or use a device with Python. The limit is this runner's, not the device's"
+        )
+    elif ending == "SIGABRT" and not _LINE_TAG.search(log):
+        advice = (
+            "build the runner with -DEXECUTORCH_ENABLE_LOGGING=ON to see why: a Release build "
+            f"logs nothing without it. A runner aborts if it lacks any of {needs}, or if the "
+            "program needs more than its fixed memory pools hold"
+        )
+    else:
+        advice = f"check that the runner has {needs}, and that the device has free space"
+    return EtprofError(f"Running the program on {address}", with_last_words(cause, log), advice)
+
+
+def _full_pool(log: str) -> str:
+    """A kernel's scratch memory comes from one pool, and the loaded method lives in the other."""
+    if "Failed to allocate temp memory" in log or "Execution of method" in log:
+        return "temp_allocator_pool (1 MB)"
+    return "method_allocator_pool (4 MB)"

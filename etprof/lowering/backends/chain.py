@@ -1,0 +1,95 @@
+"""Several backends, or partitioners of the user's own. Each takes what those before it left."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from etprof.delegates import reader_for
+from etprof.errors import EtprofError
+from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.records.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Link:
+    """A backend by its name; or a user's partitioner, with the backend that knows its kind."""
+
+    name: str
+    backend: Backend
+    partitioner: Any = None
+
+    def partitioners(self) -> list[Any]:
+        return self.backend.partitioners() if self.partitioner is None else [self.partitioner]
+
+
+class Foreign(Backend):
+    """For a partitioner of a delegate that etprof cannot build for. It gets no one's defaults."""
+
+    def __init__(self, partitioner: Any) -> None:
+        self._kind = type(partitioner).__name__
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        cause = f"etprof does not know which quantizer suits a {self._kind}"
+        raise EtprofError("Choosing the recipe", cause, "recipe= that backend's own Quantizer")
+
+
+class Chain(Backend):
+    """The first link decides how the model is quantized."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self._links, self._first = links, links[0].backend
+        self._partitioners = [(each, link) for link in links for each in link.partitioners()]
+        named = [link.backend for link in links if link.partitioner is None]
+        self.options = tuple(option for backend in named for option in backend.options)
+        if links[0].partitioner is None:
+            self.default_recipe = self._first.default_recipe
+            self.own_recipes = self._first.own_recipes
+
+    def partitioners(self) -> list[Any]:
+        return [partitioner for partitioner, _ in self._partitioners]
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        self._first.check_recipe(recipe)
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        return self._first.quantizer(per_channel, dynamic)
+
+    def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
+        return self._first.keep_float(quantizer, kept)
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        link = next(link for each, link in self._partitioners if each is partitioner)
+        return link.backend.keep_portable(partitioner, kept)
+
+    def _backends(self) -> dict[str, Backend]:
+        return {link.name: link.backend for link in self._links}
+
+    @contextmanager
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        """Where there are several backends, each reason starts with the one that gave it."""
+        joined: dict[str, str] = {}
+        with ExitStack() as stack:
+            found = {
+                reader_for(name).title: stack.enter_context(backend.collect_refusals())
+                for name, backend in self._backends().items()
+            }
+            yield joined
+        for title, reasons in found.items():
+            for node, reason in reasons.items():
+                own = f"{title}: {reason.rstrip('.')}." if len(found) > 1 else reason
+                joined[node] = f"{joined[node]} {own}" if node in joined else own
+
+    def compile(
+        self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
+    ) -> tuple[Any, Simulator | None]:
+        """Each backend watches the partitioning."""
+        for backend in self._backends().values():
+            partition = partial(_partition_under, backend, partition, probe)
+        return finish(partition()), None
+
+
+def _partition_under(backend: Backend, partition: Callable[[], Any], probe: bool) -> Any:
+    manager, _ = backend.compile(partition, lambda manager: manager, probe)
+    return manager

@@ -1,0 +1,84 @@
+"""The backend itself: Apple's partitioner and quantizer."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import coremltools
+import torch
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from executorch.backends.apple.coreml.partition import coreml_partitioner
+
+from etprof.errors import EtprofError
+from etprof.lowering.backends.annotating import passing_over
+from etprof.lowering.backends.backend import Backend
+from etprof.lowering.backends.refusing import refusing
+from etprof.model import graph
+from etprof.records.recipe import Recipe
+
+_SUPPORT = coreml_partitioner._OperatorsSupportedForCoreMLBackend
+_FIRST_WITH_INT8 = "iOS17"
+_FILLER = re.compile(r"^Skipping op for CoreML delegation because |\s+Overriding (op )?support\.")
+
+
+class CoreMl(Backend):
+    """Core ML's compiler turns a float32 graph into float16 unless it is told not to."""
+
+    default_recipe = "fp16"
+    own_recipes = ("fp16",)
+
+    def __init__(self, recipe: Recipe, options: tuple[str, ...]) -> None:
+        self._recipe, self.options = recipe, options
+
+    def partitioners(self) -> list[Any]:
+        base, given = self._recipe.base, self._recipe.options
+        is_float = base in (None, "fp32", "fp16")
+        target = given.get("deployment_target", None if is_float else _FIRST_WITH_INT8)
+        precision = coremltools.precision
+        specs = CoreMLBackend.generate_compile_specs(
+            compute_unit=coremltools.ComputeUnit[given.get("compute_unit", "all").upper()],
+            minimum_deployment_target=target and coremltools.target[target],
+            compute_precision=precision.FLOAT32 if base == "fp32" else precision.FLOAT16,
+        )
+        return [coreml_partitioner.CoreMLPartitioner(compile_specs=specs)]
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        from coremltools.optimize.torch import quantization
+        from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
+
+        if dynamic:
+            raise EtprofError("Quantization", "Core ML has no dynamic scales", "keep_float=[...]")
+        config = quantization.ModuleLinearQuantizerConfig(
+            quantization_scheme="symmetric",
+            activation_dtype=torch.quint8,
+            weight_dtype=torch.qint8,
+            weight_per_channel=per_channel,
+        )
+        return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=config))
+
+    def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
+        """Apple's quantizer has no filter."""
+        return passing_over(quantizer, kept)
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        return refusing(partitioner, _SUPPORT, kept)
+
+    @contextmanager
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        """Each reason is logged once, and without its node."""
+        reasons: dict[str, str] = {}
+        is_supported = _SUPPORT.is_node_supported
+
+        def ask_and_record(support: Any, submodules: Any, node: Any) -> bool:
+            said: list[str] = []
+            support.log_once = said.append
+            is_taken = is_supported(support, submodules, node)
+            # Without `_log`, it is only choosing which operators to keep whole.
+            if support._log and said and not is_taken and node.op == "call_function":
+                reasons.setdefault(graph.provenance(node).name, _FILLER.sub("", said[0]))
+            return is_taken
+
+        with mock.patch.object(_SUPPORT, "is_node_supported", ask_and_record):
+            yield reasons

@@ -1,0 +1,42 @@
+"""Arm's Cortex-M, with no board: CMSIS-NN operators, whose reference kernels give the tensors."""
+
+from etprof.errors import EtprofError
+from etprof.lowering.backends import options
+from etprof.lowering.backends.backend import Backend
+from etprof.records.recipe import Recipe
+from etprof.upstream import toolchain
+
+INSTALL = 'pip install "executorch[ethos-u]"'
+DEFAULT_CORE = "cortex-m55"
+_NUMBERS = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
+CORES = tuple(f"cortex-m{number}" for number in _NUMBERS)
+_OTHER_RECIPES = ("fp32", "fp16", "int8-per-tensor", "int8-dynamic", "8da4w")
+
+
+def check_version() -> None:
+    if toolchain.check_pair().startswith("executorch 1.5"):
+        cause = "the Cortex-M kernels need executorch 1.6"
+        raise EtprofError("Choosing the backend", cause, toolchain.INSTALL)
+
+
+def backend(recipe: Recipe) -> Backend:
+    core = DEFAULT_CORE if recipe.backend == "cortex-m" else recipe.backend
+    if core not in CORES:
+        advice = f"cortex-m, or one of {', '.join(CORES)}"
+        raise EtprofError("Choosing the backend", f"there is no core {core!r}", advice)
+    if recipe.base in _OTHER_RECIPES:
+        cause = f"the CMSIS-NN kernels have no form for {recipe.base}"
+        advice = "int8, or a CortexMQuantizer of your own; backend='portable' runs float"
+        raise EtprofError("Choosing the recipe", cause, advice)
+    if recipe.keep_portable:
+        cause = "a Cortex-M program has no delegate for keep_portable to leave a layer out of"
+        raise EtprofError("Choosing the recipe", cause, "keep_float=[...], which runs it portable")
+    options.check(recipe, options.MICROCONTROLLER)
+    check_version()
+    if not toolchain.version("tosa-tools"):
+        cause = f"a Cortex-M build {toolchain.describe_need('tosa-tools')}"
+        raise EtprofError("Choosing the backend", cause, INSTALL)
+
+    from etprof.lowering.backends.cortex_m.kernels import CortexM
+
+    return CortexM(core, recipe.options)

@@ -1,0 +1,145 @@
+"""The backend itself: Arm's quantizer and partitioner, and the simulator of each program."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+from executorch.exir.backend.utils import WhyNoPartitionReporter
+from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
+from torch.nn import Linear
+
+from etprof.devices import local
+from etprof.devices.session import Runnable, Runner
+from etprof.errors import EtprofError
+from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.ethos_u import compiler, estimate, reference
+from etprof.model import graph
+from etprof.records.measurement import Measurement
+from etprof.upstream import toolchain
+
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
+
+
+class EthosU(Backend):
+    default_recipe = "int8"
+
+    def __init__(self, name: str, given: Mapping[str, Any], options: tuple[str, ...]) -> None:
+        self.options, self._name, self._given = options, name, given
+
+    def _compile_spec(self) -> EthosUCompileSpec:
+        given = self._given
+        return EthosUCompileSpec(
+            self._name,
+            given.get("system_config"),
+            given.get("memory_mode"),
+            list(given.get("vela_flags", ())),
+            compiler.CONFIG if "vela_config" in given else None,
+        )
+
+    def partitioners(self) -> list[Any]:
+        return [EthosUPartitioner(self._compile_spec())]
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        config = get_symmetric_quantization_config(per_channel)
+        quantizer = EthosUQuantizer(self._compile_spec()).set_global(config)
+        if "cpu" in self._given:  # CMSIS-NN's Linear has one scale for all of its weights
+            quantizer.set_module_type(Linear, get_symmetric_quantization_config(False))
+        return quantizer
+
+    def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
+        if not getattr(quantizer, "use_composable_quantizer", False):
+            kind = type(quantizer).__name__
+            cause = f"keep_float needs Arm's composable quantizer, and this {kind} is not one"
+            raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
+        finder = SimpleNamespace(find_nodes=lambda model: filter(kept, model.graph.nodes))
+        quantizer = copy.deepcopy(quantizer)
+        quantizer.set_node_finder(None, finder)
+        return quantizer
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        def is_node_supported(submodules: Any, node: Any) -> bool:
+            return graph.converts(node) or not kept(node)
+
+        check = SimpleNamespace(is_node_supported=is_node_supported)
+        return EthosUPartitioner(self._compile_spec(), additional_checks=[check])
+
+    @contextmanager
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        reasons: dict[str, str] = {}
+
+        def record(_: Any, node: Any, reason: str) -> None:
+            if node.op == "call_function" and not graph.converts(node):
+                reasons.setdefault(graph.provenance(node).name, reason)
+
+        with mock.patch.object(WhyNoPartitionReporter, "report_reject", record):
+            yield reasons
+
+    def compile(
+        self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
+    ) -> tuple[Any, Simulator]:
+        with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
+            manager = partition()
+        # The simulator takes and gives floats, whatever the program does.
+        shipped = self._use_cpu_kernels(manager)
+        partitioned = reference.PartitionedGraph(shipped.exported_program(), compiled)
+        if self._given.get("quantized_io") and not probe:
+            shipped = self._use_cpu_kernels(_use_integer_io(manager))
+        return finish(shipped), _Simulator(partitioned, self._describe_npu())
+
+    def _use_cpu_kernels(self, manager: Any) -> Any:
+        if "cpu" not in self._given:
+            return manager
+        from etprof.lowering.backends.cortex_m.kernels import use_kernels
+
+        return use_kernels(manager, self._given["cpu"])
+
+    def _describe_npu(self) -> estimate.Npu:
+        clock_hz, budget = self._given.get("clock_hz"), self._given.get("sram_budget")
+        return estimate.Npu(
+            self._name,
+            macs_per_cycle=int(self._name.rpartition("-")[2]),
+            compiler=f"Vela {toolchain.version('ethos-u-vela')}",
+            clock_hz=clock_hz and float(clock_hz),
+            sram_budget=budget and int(budget),
+        )
+
+
+@dataclass(frozen=True)
+class _Simulator:
+    partitioned: reference.PartitionedGraph
+    npu: estimate.Npu
+
+    @contextmanager
+    def open(self, runnable: Runnable, threads: int) -> Iterator[Runner]:
+        with closing(local.launch_worker(threads)) as worker:
+            yield reference.ReferenceRunner(self.partitioned, worker)
+
+    def estimate(self, measurement: Measurement) -> Measurement:
+        partitions = [
+            estimate.Partition(each.graph, each.handles, each.report)
+            for each in self.partitioned.partitions.values()
+            if each.report
+        ]
+        return estimate.add_estimate(measurement, partitions, self.npu)
+
+
+def _use_integer_io(manager: Any) -> Any:
+    """For each input that is quantized at once, and each output that was just dequantized."""
+    program = manager.exported_program()
+    nodes = {node.name: node for node in program.graph.nodes}
+    inputs, outputs = [], []
+    for index, name in enumerate(program.graph_signature.user_inputs):
+        readers = list(nodes[name].users) if name in nodes else []
+        if len(readers) == 1 and graph.is_static_quantize(readers[0]):
+            inputs.append(index)
+    for index, node in enumerate(program.graph.output_node().args[0]):
+        is_returned = getattr(node, "name", None) in program.graph_signature.user_outputs
+        if is_returned and graph.target(node) == _DEQUANTIZE:
+            outputs.append(index)
+    return manager.transform([QuantizeInputs(manager, inputs), QuantizeOutputs(manager, outputs)])

@@ -1,0 +1,164 @@
+"""Vulkan, for the GPUs of Android phones. It lowers on any machine."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from executorch.backends.vulkan.partitioner import vulkan_partitioner
+from executorch.backends.vulkan.patterns import fusable_patterns
+from executorch.backends.vulkan.serialization.vulkan_graph_builder import VkGraphBuilder
+from executorch.backends.vulkan.vulkan_preprocess import VulkanBackend
+from torch.fx import Graph, Node
+
+from etprof.analysis import operators
+from etprof.delegates.vulkan.blob import overhead_of
+from etprof.delegates.vulkan.owners import key
+from etprof.lowering.backends import options
+from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.refusing import refusing
+from etprof.lowering.backends.xnnpack import Portable
+from etprof.model import graph
+from etprof.records.recipe import Recipe
+
+# Those of VulkanPartitioner's `compile_options` that a recipe can set.
+OPTIONS = dict.fromkeys(["small_texture_limits", "skip_bool_tensors"], options.FLAG)
+_SUPPORT = vulkan_partitioner.VulkanSupportedOperators
+_RUNS_IN_PRODUCER = {*operators.CLAMPS, *operators.BATCH_NORMS}
+
+
+class Vulkan(Backend):
+    options = tuple(OPTIONS)
+
+    def __init__(self, compile_options: dict[str, Any]) -> None:
+        self._compile_options = compile_options
+
+    def partitioners(self) -> list[Any]:
+        return [vulkan_partitioner.VulkanPartitioner(dict(self._compile_options))]
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        """Vulkan's own has no static scales. Its int8 shaders are written for XNNPACK's."""
+        if dynamic:
+            from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
+
+            config = vulkan.get_symmetric_quantization_config(is_dynamic=True)
+            return vulkan.VulkanQuantizer().set_global(config)
+        return Portable().quantizer(per_channel, dynamic)
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        return refusing(partitioner, _SUPPORT, kept)
+
+    @contextmanager
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        reasons: dict[str, str] = {}
+
+        def record(_: Any, node: Node, reason: str) -> None:
+            if node.op == "call_function" and not graph.converts(node):
+                reasons.setdefault(graph.provenance(node).name, f"{reason} ({graph.target(node)})")
+
+        with mock.patch.object(_SUPPORT, "log_skip", record):
+            yield reasons
+
+    def compile(
+        self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
+    ) -> tuple[Any, Simulator | None]:
+        with _keep_handles(), reuse_patterns():
+            manager = partition()
+        return finish(manager), None
+
+
+@contextmanager
+def reuse_patterns() -> Iterator[None]:
+    """The backend exports the patterns that it fuses anew for each partition, for seconds."""
+    with ExitStack() as stack:
+        for entry in fusable_patterns.values():
+            if entry.get_graphs_fn:
+                cached = functools.partial(_pattern_graphs, entry.get_graphs_fn)
+                stack.enter_context(mock.patch.object(entry, "get_graphs_fn", cached))
+        yield
+
+
+@functools.cache
+def _pattern_graphs(export: Callable[[], list[Any]]) -> list[Any]:
+    return export()
+
+
+@contextmanager
+def _keep_handles() -> Iterator[None]:
+    """Add each operator's true debug handles to the delegate map. The .pte is the same."""
+    preprocess, build_graph = VulkanBackend.preprocess, VkGraphBuilder.build_graph
+    chain: list[tuple[str, int | None]] = []  # each operator's target and handle
+
+    def note_chain(builder: Any) -> Any:
+        nodes = builder.program.graph.nodes
+        calls = [node for node in nodes if node.op == "call_function"]
+        computing = [node for node in calls if graph.call_of(node) is node]
+        chain[:] = [(graph.target(node), node.meta.get("debug_handle")) for node in computing]
+        return build_graph(builder)
+
+    def preprocess_and_map(program: Any, compile_specs: Any) -> Any:
+        given = Graph()  # a copy, since the passes work in place
+        given.graph_copy(program.graph, {})
+        with graph.inheriting("debug_handle"):
+            result = preprocess(program, compile_specs)
+        result.debug_handle_map = {**result.debug_handle_map, **_true_map(chain, given)}
+        return result
+
+    with (
+        mock.patch.object(VkGraphBuilder, "build_graph", note_chain),
+        mock.patch.object(VulkanBackend, "preprocess", preprocess_and_map),
+    ):
+        yield
+
+
+def _true_map(chain: list[tuple[str, int | None]], given: Graph) -> dict[str, tuple[int, ...]]:
+    """A fused operator has only the handle of its pattern's last node, so the others are added."""
+    lasts = {node.meta.get("debug_handle"): node for node in given.nodes if _computes(node)}
+    # A quantize node may have a handle of its own, and end a pattern.
+    for node in filter(graph.converts, given.nodes):
+        lasts.setdefault(node.meta.get("debug_handle"), node)
+    surviving = {handle for target, handle in chain if not _is_added(target)}
+    found = {}
+    for place, (target, handle) in enumerate(chain):
+        handles = [] if handle is None else [handle]
+        if handle is not None and handle in lasts and _is_fused(target):
+            handles += _swallowed(lasts[handle], surviving)
+        found[key(place)] = tuple(dict.fromkeys(handles))
+    return found
+
+
+def _computes(node: Node) -> bool:
+    return node.op == "call_function" and not graph.converts(node)
+
+
+def _is_added(target: str) -> bool:
+    return bool(overhead_of(target))
+
+
+def _is_fused(target: str) -> bool:
+    return target.startswith("et_vk.") and not _is_added(target)
+
+
+def _swallowed(last: Node, surviving: set[int | None]) -> list[int]:
+    """The handles of the nodes above `last` that compute, and have no operator of their own."""
+    handles, seen = [], set()
+    waiting = list(last.all_input_nodes)
+    while waiting:
+        node = waiting.pop()
+        if node in seen or node.op != "call_function":
+            continue
+        seen.add(node)
+        handle, op = node.meta.get("debug_handle"), graph.op(graph.call_of(node))
+        if _computes(node) and handle != last.meta["debug_handle"]:
+            if handle in surviving or op in _RUNS_IN_PRODUCER:
+                continue
+            if handle is not None and operators.category(op) != "data movement":
+                handles.append(handle)
+        waiting += node.all_input_nodes
+    return handles
+
+
+def backend(recipe: Recipe) -> Backend:
+    options.check(recipe, OPTIONS)
+    return Vulkan({name: recipe.options[name] for name in OPTIONS if name in recipe.options})

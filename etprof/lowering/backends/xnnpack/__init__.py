@@ -1,0 +1,104 @@
+"""XNNPACK; and, with the same quantizer, portable kernels."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+from etprof.errors import EtprofError
+from etprof.lowering.backends.annotating import passing_over
+from etprof.lowering.backends.backend import Backend
+from etprof.lowering.backends.xnnpack import written_weights
+from etprof.model import graph
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import Recipe
+from etprof.upstream import graph_shortcuts, xnnpack_shortcuts
+
+_GROUP_MULTIPLE = 32  # XNNPACK's 4-bit kernels work on blocks of this many weights
+
+
+class Portable(Backend):
+    def check_recipe(self, recipe: Recipe) -> None:
+        if recipe.base == "8da4w":
+            cause = "the portable backend has no kernels for 8da4w"
+            raise EtprofError(
+                "Choosing the recipe", cause, "backend='xnnpack', or recipe='int8-dynamic'"
+            )
+
+    def partitioners(self) -> list[Any]:
+        return []
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+        config = xnnpack.get_symmetric_quantization_config(per_channel, is_dynamic=dynamic)
+        return xnnpack.XNNPACKQuantizer().set_global(config)
+
+    def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
+        """executorch 1.5 quantizes a `cat` whatever the filter says."""
+        filtered = super().keep_float(quantizer, kept)
+        return passing_over(filtered, lambda node: graph.op(node) == "cat" and kept(node))
+
+    def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
+        """XNNPACK's partitioner has one config for each operator, which says what it takes."""
+        if not hasattr(partitioner, "target_partitioner_configs"):
+            return super().keep_portable(partitioner, kept)
+        configs = partitioner.target_partitioner_configs
+        changed = copy.copy(partitioner)
+        changed.target_partitioner_configs = {op: _refusing(configs[op], kept) for op in configs}
+        return changed
+
+    @contextmanager
+    def collect_refusals(self) -> Iterator[dict[str, str]]:
+        """The reasons are only logged, at a level that also writes graphs to the working folder."""
+        from executorch.exir.backend.utils import WhyNoPartition
+
+        reasons: dict[str, str] = {}
+
+        def record(_: Any, node: Any, reason: str) -> None:
+            reasons.setdefault(graph.provenance(node).name, reason)
+
+        with mock.patch.object(WhyNoPartition, "__call__", record):
+            yield reasons
+
+
+class Xnnpack(Portable):
+    def __init__(self, recipe: Recipe) -> None:
+        self._has_users_passes = bool(recipe.passes)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        size = recipe.options.get("group_size", _GROUP_MULTIPLE)
+        if recipe.base == "8da4w" and size % _GROUP_MULTIPLE:
+            cause = f"group_size is {size}, and XNNPACK needs a multiple of {_GROUP_MULTIPLE}"
+            raise EtprofError("Choosing the recipe", cause, "options={'group_size': 32}")
+
+    def partitioners(self) -> list[Any]:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        return [written_weights.refuse(XnnpackPartitioner())]
+
+    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+        quantizer = super().quantizer(per_channel, dynamic)
+        xnnpack_shortcuts.drop_training_patterns(quantizer)
+        return quantizer
+
+    @contextmanager
+    def take_shortcuts(self) -> Iterator[None]:
+        on_graphs = nullcontext() if self._has_users_passes else graph_shortcuts.take()
+        with xnnpack_shortcuts.take(), on_graphs:
+            yield
+
+
+def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:
+    def check_constraints(node: Any, program: Any) -> bool:
+        is_kept = kept(node) and not graph.converts(node)
+        return not is_kept and config.check_constraints(node, program)
+
+    changed = copy.copy(config)
+    changed.check_constraints = check_constraints
+    return changed
+
+
+def backend(recipe: Recipe) -> Backend:
+    return Portable() if recipe.backend == PORTABLE else Xnnpack(recipe)

@@ -1,0 +1,131 @@
+"""The stage that builds a program from a float model, and says what is known before it runs."""
+
+from dataclasses import replace
+
+from etprof.analysis import calls
+from etprof.analysis.findings.fallback import file_growth
+from etprof.analysis.recipes import likely_recipe, shortfalls
+from etprof.delegates import programs
+from etprof.errors import EtprofError
+from etprof.formats.files import FilePath
+from etprof.formats.folder import Artifacts, Folder
+from etprof.lowering import recipes, rewrites, to_executorch
+from etprof.lowering.built_program import Built
+from etprof.lowering.recipes import Blueprint, pt2e
+from etprof.lowering.weight_checksums import with_checksums
+from etprof.model import counterparts
+from etprof.model.inputs import Data
+from etprof.records.graph import Lowering
+from etprof.records.measurement import Fact, Measurement
+from etprof.records.recipe import FOLD_CONSTANTS
+from etprof.upstream import shortcuts
+
+
+def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
+    return Folder(out, f"{blueprint.title}-{blueprint.recipe.named().base}")
+
+
+def write_files(blueprint: Blueprint, out: FilePath | None) -> Artifacts:
+    """The .pte and the ETRecord, where they are all that is wanted."""
+    with make_folder(blueprint, out).discarded_on_failure() as folder:
+        pte, graphs = to_executorch.write_program(blueprint, folder)
+        return Artifacts(pte, to_executorch.write_etrecord(graphs, folder), recipe=blueprint.recipe)
+
+
+def build_against(blueprint: Blueprint, folder: Folder) -> Built:
+    """Build a model that may be quantized already. Its layers are those of its float model."""
+    assert blueprint.reference
+    program = blueprint.subject.program
+    try:
+        is_tied = counterparts.tie(program, blueprint.reference.program)
+        reason = "some layers of the reference could not be paired with the model's"
+    except EtprofError as error:
+        is_tied, reason = False, f"the reference does not export: {error.cause.rstrip('.')}"
+    built = build(replace(blueprint, is_tied=is_tied), folder)
+    if is_tied:
+        return built
+    return replace(built, probed=False).with_notes(
+        f"There are no per-layer errors, because {reason}."
+    )
+
+
+def build(blueprint: Blueprint, folder: Folder) -> Built:
+    pte, graphs = to_executorch.write_program(blueprint, folder)
+    notes = []
+    try:
+        record = to_executorch.write_etrecord(graphs, folder)
+    except EtprofError as error:
+        record = None
+        reason = error.cause.splitlines()[-1]
+        notes.append(f"There is no ETRecord, since ExecuTorch could not write one: {reason}")
+
+    found, links, _ = calls.link(graphs.lowering)
+    refused = [call for call in found if call.node in graphs.refusals]
+    links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
+
+    recipe = blueprint.applied_recipe()
+    if pt2e.is_done(blueprint):
+        notes.append(
+            f"The model is already quantized, so the recipe {recipe.base} changed nothing."
+        )
+    else:
+        notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
+    with shortcuts.compare_names_quickly():
+        float_graph = blueprint.subject.program.module(check_guards=False)
+    for name in blueprint.recipe.rewrites:
+        if name not in recipe.rewrites:
+            notes.append(f"The rewrite {name} found nothing to change in this model.")
+    if FOLD_CONSTANTS in recipe.rewrites:
+        growth = file_growth(rewrites.constants.added_bytes(float_graph.graph))
+        notes += [growth] if growth else []
+    survey = rewrites.survey(float_graph)
+    rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
+    facts: dict[str, Fact] = {}
+    if precision := _own_precision(blueprint, graphs.lowering):
+        if precision in recipes.RECIPES:
+            recipe = replace(recipe, base=precision)
+        if not blueprint.reference:
+            facts["reference_precision"] = precision
+            notes.append(
+                f"The model is already {precision}, and is its own reference, in PyTorch's "
+                "times too. Pass reference= to etprof.profile to compare it with float32."
+            )
+
+    title, program = blueprint.title, programs.read(pte)
+    measurement = Measurement(
+        title,
+        recipe.named(),
+        program,
+        found,
+        links,
+        facts=facts,
+        notes=tuple(notes),
+        rewritable=rewritable,
+    )
+    if graphs.simulator:
+        measurement = graphs.simulator.estimate(measurement)
+    measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
+    return Built(measurement, Artifacts(pte, record, recipe=recipe), folder, graphs)
+
+
+def _own_precision(blueprint: Blueprint, record: Lowering) -> str:
+    """What a model that the recipe left alone is in, such as "int8"; or "" if it is in float32."""
+    if blueprint.recipe.base != "fp32" and not pt2e.is_done(blueprint):
+        return ""
+    base = likely_recipe(replace(record, delegate_events={})).base  # whatever a delegate made of it
+    if base != "fp32":
+        return base
+    return "quantized" if blueprint.subject.has_torchao_weights else ""
+
+
+def _calibration_notes(blueprint: Blueprint) -> list[str]:
+    if not recipes.calibrates(blueprint.recipe):
+        return []
+    if not isinstance(blueprint.calibration, Data):
+        return [
+            "Quantization ranges were calibrated on the example input alone. "
+            "Pass calibration= with real data."
+        ]
+    if dropped := blueprint.calibration.dropped:
+        return [f"{dropped} calibration rows did not fill a batch, and were left out."]
+    return []

@@ -1,0 +1,1 @@
+"""Takes in a program that was lowered elsewhere."""

@@ -1,0 +1,151 @@
+"""Chooses a recipe, and turns the float graph into the one that it describes.
+
+Every recipe works on the exported graph, not on the model. So the model is exported once, and each
+node keeps its provenance, which is what gives a layer one id in every variant. A new recipe is one
+function, and one entry of `RECIPES`.
+"""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from etprof.errors import EtprofError, stage
+from etprof.lowering import backends, rewrites
+from etprof.lowering.backends import options as backend_options
+from etprof.lowering.backends.backend import Backend
+from etprof.lowering.recipes import embeddings, fp16, int4, pt2e
+from etprof.lowering.recipes.blueprint import Blueprint
+from etprof.lowering.recipes.pt2e import calibrated, calibrates, quantizer_of
+from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
+
+__all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
+
+RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
+    "fp32": Blueprint.unquantized,
+    "fp16": fp16.apply,
+    **dict.fromkeys(pt2e.SCHEMES, pt2e.apply),
+    "8da4w": int4.apply,
+}
+_OPTIONS = ("channels_last", "group_size", embeddings.OPTION)  # a backend adds its own
+_CHECKED_OPTIONS: dict[str, backend_options.Option] = {
+    "channels_last": backend_options.FLAG,
+    "group_size": (lambda size: type(size) is int and size > 0, "a whole number, such as 32"),
+}
+_STAGE = "Choosing the recipe"
+
+
+def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
+    """The user's `recipe` and `backend` arguments as one complete `Recipe`, and its backend."""
+    recipe = _flatten(recipe)
+    if backend is None:
+        backend = DEFAULT_BACKEND if recipe.backend is None else recipe.backend
+    recipe = replace(recipe, backend=backend)
+    builder = backends.resolve(recipe)
+
+    base = builder.default_recipe if recipe.base is None else recipe.base
+    is_known = isinstance(base, str) and base in RECIPES
+    if not is_known and not hasattr(base, "annotate"):
+        advice = f"one of {', '.join(RECIPES)}; a PT2E Quantizer; or an etprof.Recipe"
+        raise EtprofError(_STAGE, f"there is no recipe {base!r}", advice)
+    options = (*_OPTIONS, *builder.options)
+    for name in sorted(recipe.options):
+        if name not in options:
+            raise EtprofError(
+                _STAGE, f"there is no option {name!r}", f"one of {', '.join(options)}"
+            )
+    recipe = replace(recipe, base=base, options={**builder.default_options, **recipe.options})
+    if base in builder.own_recipes and recipe.keep_float:
+        cause = f"this backend's compiler applies {base} to all that it takes"
+        raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
+    _check_passes(recipe)
+    _check_refinements(recipe)
+    backend_options.check(recipe, _CHECKED_OPTIONS)
+    builder.check_recipe(recipe)
+    return recipe, builder
+
+
+def _check_refinements(recipe: Recipe) -> None:
+    for name in recipe.rewrites:
+        if not isinstance(name, str) or name not in rewrites.REWRITES:
+            advice = f"one of {', '.join(rewrites.REWRITES)}; a pass of your own goes in passes="
+            raise EtprofError(_STAGE, f"there is no rewrite {name!r}", advice)
+    bits = recipe.options.get(embeddings.OPTION)
+    if bits is not None and bits not in embeddings.BITS:
+        raise EtprofError(_STAGE, f"{embeddings.OPTION} is {bits!r}", "8 or 4")
+    if recipe.dynamic and not calibrates(recipe):
+        cause = f"dynamic= refines a static recipe, and {recipe.base} is not one"
+        raise EtprofError(_STAGE, cause, "'int8' as the base, or leave dynamic= out")
+    if (
+        recipe.dynamic
+        and isinstance(recipe.backend, str)
+        and backends.reader_of(recipe.backend).fixed_scales
+    ):
+        cause = f"{recipe.backend} has no dynamic scales, which dynamic= asks for"
+        raise EtprofError(_STAGE, cause, "keep_float=[...] in its place")
+
+
+def _check_passes(recipe: Recipe) -> None:
+    advice = "passes=[...] with ExportPass objects, or functions of a GraphModule"
+    for each in recipe.passes:
+        if isinstance(each, str):
+            cause = f"passes has only the name {each!r}, which is all that a profile keeps"
+            raise EtprofError(_STAGE, cause, advice)
+        if isinstance(each, type):
+            raise EtprofError(_STAGE, f"passes has the class {each.__name__}", f"{each.__name__}()")
+        if not callable(each):
+            raise EtprofError(_STAGE, f"passes has {each!r}, which is not a pass", advice)
+
+
+def _flatten(recipe: Any) -> Recipe:
+    """Make a `Recipe` of a name or a quantizer. One whose base is a `Recipe` adds to that one."""
+    if not isinstance(recipe, Recipe):
+        return Recipe(recipe)
+    inner = recipe.base
+    if not isinstance(inner, Recipe):
+        return recipe
+    backend = inner.backend if recipe.backend is None else recipe.backend
+    lists = {name: getattr(recipe, name) for name in LISTS}
+    joined = inner.adding(options=recipe.options, **lists)
+    return replace(joined, backend=backend, passes=inner.passes + recipe.passes)
+
+
+def apply(blueprint: Blueprint) -> ExportedProgram:
+    """The graph that the blueprint's recipe describes, ready to lower."""
+    for field in PLACES:
+        _check_places(blueprint, field)
+    base = blueprint.recipe.base
+    transform = RECIPES[base] if isinstance(base, str) else pt2e.apply
+    if base in blueprint.backend.own_recipes:
+        transform = Blueprint.unquantized
+    advice = (
+        "another recipe, or etprof.Recipe(..., keep_float=[...]) with the module that the error "
+        "names"
+    )
+    with stage("Quantization", advice):
+        return transform(blueprint)
+
+
+def _check_places(blueprint: Blueprint, field: str) -> None:
+    subject = blueprint.subject
+    modules = {node.module for node in subject.nodes}
+    modules.update(dict(subject.model.named_modules(remove_duplicate=False)))
+    for place in getattr(blueprint.recipe, field):
+        if not isinstance(place, str):
+            cause = f"{field} has a {type(place).__name__}, and not a name"
+            raise EtprofError(_STAGE, cause, "a name from model.named_modules(), or a layer's id")
+        if any(inside(module, place) for module in modules):
+            continue
+        kind, known, advice = "module", modules, "a name from model.named_modules()"
+        if is_layer_id(place):
+            kind, known = "layer", set(blueprint.layer_ids.values())
+            advice = "an id from the `layer` column of a profile's `layers`"
+        if place in known:
+            continue
+        if close := difflib.get_close_matches(place, known):
+            advice = f"one of {', '.join(close)}"
+        raise EtprofError(
+            _STAGE, f"{field} names {place!r}, and the model has no such {kind}", advice
+        )

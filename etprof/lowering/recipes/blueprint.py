@@ -1,0 +1,97 @@
+"""Everything that one build is made from."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etprof.analysis import calls
+from etprof.lowering import rewrites
+from etprof.lowering.backends.backend import Backend
+from etprof.lowering.recipes import embeddings
+from etprof.model import graph
+from etprof.model.export import Subject
+from etprof.model.inputs import Batch
+from etprof.records.recipe import Recipe, covers
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    subject: Subject
+    recipe: Recipe
+    backend: Backend
+    calibration: Iterable[Batch]
+    reference: Subject | None = None  # the model that it is compared with, if not the subject
+    is_tied: bool = False  # whether the subject's nodes descend from the reference's
+    # What `module` did to the graph, which may be less than the recipe asks for.
+    _applied: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+
+    @property
+    def title(self) -> str:
+        return (self.reference or self.subject).title
+
+    @property
+    def source(self) -> Subject:
+        """The model whose calls are the layers."""
+        return self.reference if self.reference and self.is_tied else self.subject
+
+    def module(self) -> GraphModule:
+        """A copy of the float graph for a recipe to change, with its rewrites and embeddings done.
+
+        It shares the model's weights.
+        """
+        module = self.subject.program.module(check_guards=False)
+        if bits := self.recipe.options.get(embeddings.OPTION):
+            nodes = [node for node in module.graph.nodes if not self.kept(node)]
+            self._applied["bits"] = embeddings.quantize(nodes, bits)
+        if self.changes_graph:
+            self._applied["rewrites"] = rewrites.apply(module, self.recipe.rewrites)
+        return module
+
+    def applied_recipe(self) -> Recipe:
+        """After the build: the recipe without the rewrites and options that changed nothing."""
+        options = dict(self.recipe.options)
+        if bits := self._applied.get("bits"):
+            options[embeddings.OPTION] = bits
+        else:
+            options.pop(embeddings.OPTION, None)
+        changed = self._applied.get("rewrites", ())
+        applied = tuple(name for name in self.recipe.rewrites if name in changed)
+        return replace(self.recipe, options=options, rewrites=applied)
+
+    @property
+    def changes_graph(self) -> bool:
+        """Whether `module` gives another graph than the model's."""
+        return bool(self.recipe.rewrites or self.recipe.options.get(embeddings.OPTION))
+
+    def unquantized(self) -> ExportedProgram:
+        """The graph with no recipe's number format applied."""
+        return self.export(self.module()) if self.changes_graph else self.subject.program
+
+    @cached_property
+    def layer_ids(self) -> dict[str, str]:
+        """The id of each call, by the name of its provenance."""
+        return {call.node: call.id for call in calls.calls_of(self.source.nodes)}
+
+    def names(self, places: Collection[str], node: Node) -> bool:
+        """Whether one of a recipe's lists of modules and layers names this node."""
+        layer = self.layer_ids.get(graph.provenance(node).name, "") if places else ""
+        return covers(places, graph.module_of(node), layer)
+
+    def kept(self, node: Node) -> bool:
+        """Whether the recipe keeps this node in float."""
+        return self.names(self.recipe.keep_float, node)
+
+    def partitioners(self) -> list[Any]:
+        partitioners = self.backend.partitioners()
+        if not self.recipe.keep_portable:
+            return partitioners
+        is_kept = partial(self.names, self.recipe.keep_portable)
+        return [self.backend.keep_portable(each, is_kept) for each in partitioners]
+
+    def export(self, module: GraphModule) -> ExportedProgram:
+        """Export the changed graph, for the same inputs as the float one."""
+        return self.subject.export(module, self.subject.tracing_example)

@@ -1,0 +1,87 @@
+"""Half precision: the graph in float16, with casts around what is kept in float32."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etprof.lowering.recipes.blueprint import Blueprint
+from etprof.model import graph, inputs
+
+_LARGEST = torch.finfo(torch.float16).max
+
+
+def apply(blueprint: Blueprint) -> ExportedProgram:
+    module = blueprint.module()
+    dtypes: dict[Node, torch.dtype] = {}  # what each value that was float32 is now
+    for node in list(module.graph.nodes):
+        if "_assert_tensor_metadata" in graph.target(node):
+            module.graph.erase_node(node)
+            continue
+        wanted = torch.float32 if _stays_wide(node, blueprint) else torch.float16
+        if node.target is operator.getitem:
+            wanted = dtypes.get(node.args[0], wanted)
+        results = inputs.leaves(node.meta.get("val"))
+        if any(getattr(result, "dtype", None) == torch.float32 for result in results):
+            dtypes[node] = wanted
+
+        if node.op == "get_attr" and dtypes.get(node) == torch.float16:
+            _halve_weight(module, node.target)
+        elif node.op == "call_function" and node.target is not operator.getitem:
+            _convert_call(node, wanted, dtypes)
+    module.recompile()
+    example = blueprint.subject.tracing_example.map(_halve_input)
+    return blueprint.subject.export(module, example)
+
+
+def _stays_wide(node: Node, blueprint: Blueprint) -> bool:
+    if node.op == "get_attr":
+        return all(map(blueprint.kept, node.users))
+    return node.op == "call_function" and blueprint.kept(node)
+
+
+def _halve_input(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.dtype == torch.float32 else tensor
+
+
+def _halve_weight(module: GraphModule, path: str) -> None:
+    owner_path, _, name = path.rpartition(".")
+    owner = module.get_submodule(owner_path)
+    weight = getattr(owner, name)
+    half = _narrow(weight).half()
+    if isinstance(weight, torch.nn.Parameter):
+        half = torch.nn.Parameter(half)
+    setattr(owner, name, half)
+
+
+def _convert_call(node: Node, wanted: torch.dtype, dtypes: dict[Node, torch.dtype]) -> None:
+    """Make a call compute in `wanted`: its constants, what it creates, and its inputs."""
+    if wanted == torch.float16:
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _narrow)
+    creates_tensor = node in dtypes and not node.all_input_nodes
+    if creates_tensor and _takes_dtype(node):
+        node.update_kwarg("dtype", wanted)
+    for source in node.all_input_nodes:
+        if dtypes.get(source, wanted) != wanted:
+            with node.graph.inserting_before(node):
+                cast = node.graph.call_function(torch.ops.aten.to.dtype, (source, wanted))
+            cast.meta = dict(node.meta)  # the cast is part of the layer that needs it
+            node.replace_input_with(source, cast)
+
+
+def _takes_dtype(node: Node) -> bool:
+    if not hasattr(node.target, "_schema"):
+        return False
+    return any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments)
+
+
+def _narrow(value: Any) -> Any:
+    """Fit a constant to float16. Attention masks hold float32's lowest value, which it cannot."""
+    if isinstance(value, torch.Tensor):
+        return torch.where(value.isfinite(), value.clamp(-_LARGEST, _LARGEST), value)
+    if isinstance(value, float) and _LARGEST < abs(value) < math.inf:
+        return math.copysign(_LARGEST, value)
+    return torch.float16 if value is torch.float32 else value

@@ -1,0 +1,47 @@
+"""8da4w: Linears with dynamic int8 activations, and int4 weights in groups."""
+
+import torch
+from torch.export import ExportedProgram
+
+from etprof.lowering.recipes.blueprint import Blueprint
+from etprof.lowering.rewrites import writes
+
+_GROUP_SIZE = 32
+
+
+def apply(blueprint: Blueprint) -> ExportedProgram:
+    """Turn each linear node into a call of an `nn.Linear`, which is what torchao quantizes."""
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+    module = blueprint.module()
+    group_size = blueprint.recipe.options.get("group_size", _GROUP_SIZE)
+    config = Int8DynamicActivationIntxWeightConfig(
+        weight_dtype=torch.int4, weight_granularity=PerGroup(group_size)
+    )
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    nodes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    changing = writes.written(module.graph)
+    for number, node in enumerate(nodes):
+        activation, *operands = filter(None, node.args)
+        if blueprint.kept(node) or not all(each.target in parameters for each in operands):
+            continue
+        if changing.intersection(operands):
+            continue
+        linear = _linear(*(parameters[each.target] for each in operands))
+        if linear.in_features % group_size:
+            continue
+        quantize_(torch.nn.Sequential(linear), config)
+        node.op = "call_module"
+        node.target = f"linear_8da4w_{number}"
+        node.args = (activation,)
+        module.add_module(node.target, linear)
+    module.graph.eliminate_dead_code(is_impure_node=lambda node: node.op != "get_attr")
+    module.recompile()
+    return blueprint.export(module)
+
+
+def _linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.nn.Linear:
+    linear = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    linear.weight = torch.nn.Parameter(weight.detach())
+    linear.bias = bias
+    return linear

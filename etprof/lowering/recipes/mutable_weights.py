@@ -1,0 +1,72 @@
+"""Keeps PT2E quantization from freezing a tensor that the model writes to.
+
+PT2E knows only of writes by `copy_` and `index_put_`. It takes any other buffer for a constant, and
+stores it quantized with its first value.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch.fx import Graph, GraphModule, Node
+
+from etprof.lowering.rewrites import editing, writes
+from etprof.model import graph
+
+
+def keep_float(module: GraphModule) -> None:
+    """Hide from the quantizer each layer whose weights change, since no scale would fit them."""
+    changing = _made_from_state(module.graph)
+    for node in module.graph.nodes:
+        if changing.intersection(editing.weights(node)):
+            node.target, node.args = call_unquantized, (node.target, *node.args)
+    module.recompile()
+
+
+def _made_from_state(fx_graph: Graph) -> set[Node]:
+    """The weights that are written to, their views, and what is computed from weights with them."""
+    written, aliases = writes.written(fx_graph), writes.aliases(fx_graph)
+    state: set[Node] = set()
+    for weight in written.intersection(fx_graph.find_nodes(op="get_attr")):
+        state |= aliases[weight]
+    activations = set(fx_graph.find_nodes(op="placeholder"))
+    for node in fx_graph.nodes:
+        if node in state:
+            continue
+        if activations.intersection(node.all_input_nodes):
+            activations.add(node)
+        elif state.intersection(node.all_input_nodes):
+            state.add(node)
+    return state
+
+
+def call_unquantized(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
+
+
+@contextmanager
+def preserving_writes() -> Iterator[None]:
+    """Around `prepare_pt2e` and `convert_pt2e`: they fold no written tensor, and drop no write."""
+    from torchao.quantization.pt2e.constant_fold import ConstantFolder
+
+    find_mutable_buffers, is_impure = ConstantFolder._find_mutable_buffers, Node.is_impure
+    run_node = ConstantFolder.run_node
+
+    def find_all_written(folder: Any) -> set[Node]:
+        return find_mutable_buffers(folder) | writes.written(folder.module.graph)
+
+    def run_unless_written(folder: Any, node: Node) -> Any:
+        return folder.unknown_value if node in folder.mutable_buffers else run_node(folder, node)
+
+    def is_impure_or_writes(node: Node, *args: Any, **kwargs: Any) -> bool:
+        """A `no_grad` or `autocast` block whose result nobody reads would count as dead code."""
+        is_block = node.op == "call_function" and bool(graph.branches(node))
+        return is_impure(node, *args, **kwargs) or (is_block and bool(writes.written_by(node)))
+
+    with (
+        mock.patch.object(ConstantFolder, "_find_mutable_buffers", find_all_written),
+        mock.patch.object(ConstantFolder, "run_node", run_unless_written),
+        mock.patch.object(Node, "is_impure", is_impure_or_writes),
+    ):
+        yield

@@ -1,0 +1,96 @@
+"""Padding as slices and a `cat`, and an average pool without the options XNNPACK refuses.
+
+ExecuTorch computes these element by element on portable kernels. XNNPACK takes the parts.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from etprof.lowering.rewrites.editing import arguments, calls_of, redirect, value_of
+
+aten = torch.ops.aten
+_WIDEST = 8  # each row of a border is one more slice
+
+
+def find_pads(graph: Graph) -> list[Node]:
+    found = []
+    for node in calls_of(graph, aten.pad.default):
+        given = arguments(node)
+        is_narrow = all(0 <= width <= _WIDEST for width in given["pad"])
+        if given["mode"] != "constant" and is_narrow and any(given["pad"]):
+            found.append(node)
+    return found
+
+
+def change_pads(nodes: list[Node]) -> None:
+    for node in nodes:
+        given = arguments(node)
+        redirect(node, sliced_pad, node.args[0], list(given["pad"]), given["mode"])
+
+
+def sliced_pad(x: Tensor, widths: list[int], mode: str) -> Tensor:
+    """`widths` has a pair for each axis, beginning with the last, as in `functional.pad`."""
+    for number, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
+        if not before and not after:
+            continue
+        axis = x.ndim - 1 - number
+        size = x.shape[axis]
+        left = [_source_of(place, size, mode) for place in range(-before, 0)]
+        right = [_source_of(place, size, mode) for place in range(size, size + after)]
+        rows = {source: x.narrow(axis, source, 1) for source in dict.fromkeys(left + right)}
+        x = torch.cat([*map(rows.__getitem__, left), x, *map(rows.__getitem__, right)], axis)
+    return x
+
+
+def _source_of(place: int, size: int, mode: str) -> int:
+    """Which row of the tensor a place outside it is filled from."""
+    if mode == "circular":
+        return place % size
+    if mode == "replicate":
+        return 0 if place < 0 else size - 1
+    return -place if place < 0 else 2 * (size - 1) - place
+
+
+def find_pools(graph: Graph) -> list[Node]:
+    """XNNPACK refuses an average that counts its padding, and `ceil_mode` even where it is idle."""
+    found = []
+    for node in calls_of(graph, aten.avg_pool2d.default):
+        given = arguments(node)
+        if given["divisor_override"] is not None or value_of(node).ndim != 4:
+            continue
+        is_refused = given["ceil_mode"] or (given["count_include_pad"] and any(given["padding"]))
+        if is_refused and _has_only_whole_windows(node):
+            found.append(node)
+    return found
+
+
+def _geometry(node: Node) -> list[list[int]]:
+    """The pool's window, stride and padding, each for the height and the width."""
+    given = arguments(node)
+    window, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
+    return [[sizes[0], sizes[-1]] for sizes in (window, stride, given["padding"])]
+
+
+def _has_only_whole_windows(node: Node) -> bool:
+    axes = zip(value_of(node.args[0]).shape[2:], *_geometry(node))
+    whole = [(size + 2 * padding - window) // stride + 1 for size, window, stride, padding in axes]
+    return whole == list(value_of(node).shape[2:])
+
+
+def change_pools(nodes: list[Node]) -> None:
+    for node in nodes:
+        counts_padding = arguments(node)["count_include_pad"]
+        redirect(node, plain_pool, node.args[0], *_geometry(node), counts_padding)
+
+
+def plain_pool(
+    x: Tensor, window: list[int], stride: list[int], padding: list[int], counts_padding: bool
+) -> Tensor:
+    """It computes in float32, as PyTorch does. XNNPACK's float16 sum of a window can overflow."""
+    wide = x.float()
+    if counts_padding and any(padding):
+        down, across = padding
+        wide, padding = functional.pad(wide, [across, across, down, down]), [0, 0]
+    return functional.avg_pool2d(wide, window, stride, padding, count_include_pad=False).to(x.dtype)

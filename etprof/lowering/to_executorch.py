@@ -1,0 +1,262 @@
+"""From the float model to a program and its ETRecord, by ExecuTorch's own lowering."""
+
+import copy
+import gc
+import zipfile
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.nn import Module
+
+from etprof.analysis.recipes import CALIBRATE
+from etprof.devices import worker
+from etprof.errors import EtprofError, Kind, stage
+from etprof.formats import etrecord
+from etprof.formats.folder import Folder
+from etprof.lowering import recipes
+from etprof.lowering.backends.backend import Simulator
+from etprof.lowering.recipes import Blueprint
+from etprof.model import graph
+from etprof.records.graph import Lowering
+from etprof.upstream import etrecord_streaming, shortcuts
+
+_TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
+_ADVICE = (
+    "backend='portable' to tell the backend's faults from the model's, or rewrite the operator "
+    "that the error names"
+)
+_TORCHAO_ADVICE = (
+    "a config that lowers: Int8DynamicActivationIntxWeightConfig(torch.int4) for a Linear, and "
+    "IntxWeightOnlyConfig() for an Embedding. Or pass the float model, with recipe="
+)
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """What a lowering leaves besides the program."""
+
+    blueprint: Blueprint
+    quantized: ExportedProgram  # the float graph as the recipe changed it
+    edge: ExportedProgram  # before partitioning; the probe is made from it
+    record: Any  # the stock ETRecord
+    lowering: Lowering
+    refusals: dict[str, str]
+    simulator: Simulator | None
+
+
+def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs]:
+    """The `ExecutorchProgramManager` is apart, since it holds copies of the weights."""
+    source, backend = blueprint.source.nodes, blueprint.backend
+    _refuse_missing_scales(quantized)
+    advice = _ADVICE
+    if blueprint.subject.has_torchao_weights:
+        advice = _TORCHAO_ADVICE
+    with stage("Lowering", advice, Kind.LOWERING), shortcuts.take():
+        if any(map(_is_quantized, quantized.graph.nodes)):
+            import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
+        with backend.collect_refusals() as refusals, backend.take_shortcuts():
+            manager, simulator = backend.compile(partial(_to_edge, quantized, blueprint), _finish)
+        record = manager.get_etrecord()
+        edge = _edge_of(record, "forward")
+        maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
+        lowering = etrecord.lowering(source, graph.nodes(edge), *maps)
+    if blueprint.recipe.passes:
+        quantized = edge  # so that the backend is not blamed for what a pass changed
+    return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
+
+
+def _refuse_missing_scales(program: ExportedProgram) -> None:
+    """A per-channel observer that has seen no data gives one scale, which no backend can lower."""
+    for node in program.graph.nodes:
+        if graph.target(node) != "quantized_decomposed.dequantize_per_channel.default":
+            continue
+        weight, scales, _, axis = node.args[:4]
+        if graph.shape_of(scales) == (1,) and weight.meta["val"].shape[axis] > 1:
+            cause = "the model was never calibrated, so its weights have no scale for each channel"
+            raise EtprofError("Reading the model", cause, f"to get a calibrated model, {CALIBRATE}")
+
+
+def _is_quantized(node: Any) -> bool:
+    return graph.converts(node) or graph.target(node).startswith("quantized_decomposed.")
+
+
+def lower_probe(edge: ExportedProgram, blueprint: Blueprint) -> tuple[Any, Simulator | None]:
+    """Lower a graph that is already in the edge dialect."""
+    from executorch.exir import EdgeProgramManager
+
+    def partition() -> Any:
+        return _partition(EdgeProgramManager(edge, compile_config=_unchecked()), blueprint)
+
+    with shortcuts.take(), blueprint.backend.take_shortcuts():
+        return blueprint.backend.compile(partition, _finish, probe=True)
+
+
+def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
+    from executorch.exir import to_edge, to_edge_transform_and_lower
+
+    partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
+    config = _unchecked(*blueprint.backend.preserved_ops)
+    options = {"compile_config": config, "generate_etrecord": True}
+    options["constant_methods"] = blueprint.subject.constant_methods or None
+    with _watch_passes(), _share_weights_with_record():
+        try:
+            return to_edge_transform_and_lower(program, passes, partitioners, **options)
+        except RuntimeError:
+            # It keeps a Linear whole for the delegate even in a `cond`, where no delegate takes it.
+            if not any(map(graph.branches, program.graph.nodes)):
+                raise
+            manager = to_edge(program, **options)
+            if passes:
+                manager = manager.transform(passes)
+                manager._etrecord.add_extra_export_modules({_TRANSFORMED: copy.deepcopy(manager)})
+            return _partition(manager, blueprint)
+
+
+def _watch_passes() -> AbstractContextManager[Any]:
+    """While the user's passes run, a node that replaces a layer's becomes part of that layer."""
+    from executorch.exir import EdgeProgramManager
+
+    transform = EdgeProgramManager.transform
+
+    def transform_and_inherit(*args: Any, **kwargs: Any) -> Any:
+        with (
+            stage("Running the recipe's passes", "mend the pass that the error names"),
+            graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"),
+        ):
+            return transform(*args, **kwargs)
+
+    return mock.patch.object(EdgeProgramManager, "transform", transform_and_inherit)
+
+
+def _share_weights_with_record() -> AbstractContextManager[Any]:
+    """An ETRecord keeps a deep copy of the edge program, which would be one of every weight too."""
+    from executorch.exir import EdgeProgramManager
+
+    def copy_but_for_weights(manager: Any, memo: dict[int, Any]) -> Any:
+        for method in manager.methods:
+            memo |= {id(each): each for each in manager.exported_program(method).parameters()}
+        twin = copy.copy(manager)
+        vars(twin).update(copy.deepcopy(vars(manager), memo))
+        return twin
+
+    return mock.patch.object(EdgeProgramManager, "__deepcopy__", copy_but_for_weights, create=True)
+
+
+def _edge_of(record: Any, method: str) -> ExportedProgram:
+    """The graph that the partitioners were given: the one after the transform passes, if any."""
+    edge = record.edge_dialect_program
+    if isinstance(edge, dict):
+        edge = edge[method]
+    return (record.graph_map or {}).get(f"{_TRANSFORMED}/{method}", edge)
+
+
+def _partition(manager: Any, blueprint: Blueprint) -> Any:
+    for partitioner in blueprint.partitioners():
+        manager = manager.to_backend(partitioner)
+    return manager
+
+
+def _unchecked(*preserved_ops: Any) -> Any:
+    """The verifier refuses quantized and half-precision operators that backends take."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserved_ops))
+
+
+def _finish(manager: Any) -> Any:
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    program = manager.exported_program()
+    stored = _buffers_to_store(program)
+    passes = [InitializedMutableBufferPass(stored)] if stored else []
+    # The runtime has no kernel for torchao's operators. One that no delegate took must be fused
+    # into its layer, which ExecuTorch can do for an embedding.
+    fuses = any(graph.target(node).startswith("torchao.") for node in program.graph.nodes)
+    config = ExecutorchBackendConfig(passes=passes, do_quant_fusion_and_const_prop=fuses)
+    with graph.inheriting("debug_handle") if fuses else nullcontext():
+        return manager.to_executorch(config)
+
+
+def _buffers_to_store(program: ExportedProgram) -> list[str]:
+    """The runtime starts a mutable buffer at zero unless its value is stored.
+
+    A cache of zeros would only make the file larger. A counter is stored even so, since then
+    loading the method resets it.
+    """
+    held, signature = program.constants | program.state_dict, program.graph_signature
+    mutated = set(signature.buffers_to_mutate.values())
+    stored = []
+    for name, buffer in signature.inputs_to_buffers.items():
+        if buffer in mutated and (held[buffer].any() or not held[buffer].is_floating_point()):
+            stored.append(name)
+    return stored
+
+
+def free_memory() -> None:
+    """Two caches hold every delegate for good, and graphs are cycles."""
+    from executorch.exir.backend.utils import is_same_node
+
+    is_same_node.cache_clear()
+    for entry in list(FakeTensorMode.cache):
+        if any(isinstance(part, Module) for part in entry.key):
+            del FakeTensorMode.cache[entry]
+    gc.collect()
+    worker.trim_heap()
+
+
+def read_manager(manager: Any, method: str) -> Lowering:
+    """For a program that the user lowered. Each delegate keeps the graph that it was made from."""
+    source, edge = None, manager.exported_program(method)
+    try:
+        record = manager.get_etrecord()
+    except RuntimeError:
+        pass  # it was lowered without one
+    else:
+        source = record.exported_program if method == "forward" else None
+        edge = _edge_of(record, method)
+    maps = manager.debug_handle_map[method], manager.delegate_map[method]
+    return etrecord.lowering(graph.nodes(source) if source else (), graph.nodes(edge), *maps)
+
+
+def write_pte(manager: Any, folder: Folder) -> Path:
+    with folder.create(".pte") as path, path.open("wb") as stream:
+        manager.write_to_file(stream)
+    return folder.file(".pte")
+
+
+def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
+    """Its first graph is the float model's, so it names the layers that quantization folds away."""
+    record, subject = graphs.record, graphs.blueprint.source
+    record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
+    record.update_representative_inputs(graphs.blueprint.subject.tracing_example.flat())
+    comment = etrecord.COMMENT_PREFIX + graphs.blueprint.applied_recipe().to_json().encode()
+    try:
+        with folder.create(".etrecord") as path:
+            with etrecord_streaming.weights_to_file():
+                record.save(path)
+            if len(comment) <= zipfile.ZIP_MAX_COMMENT:
+                with zipfile.ZipFile(path, "a") as archive:
+                    archive.comment = comment
+    except EtprofError as error:
+        advice = (
+            "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
+        )
+        raise EtprofError(error.stage, error.cause, advice, kind=error.kind) from error.__cause__
+    worker.trim_heap()
+    return folder.file(".etrecord")
+
+
+def write_program(blueprint: Blueprint, folder: Folder) -> tuple[Path, Graphs]:
+    """Apply the recipe, lower, and write the .pte."""
+    manager, graphs = lower(blueprint, recipes.apply(blueprint))
+    pte = write_pte(manager, folder)
+    del manager
+    free_memory()
+    return pte, graphs

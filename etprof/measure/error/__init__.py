@@ -1,0 +1,1 @@
+"""Compares a program's outputs and layers with the float model's."""

@@ -1,0 +1,117 @@
+"""Measures programs against one float model: times in turns, then errors one program at a time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from etprof.devices.session import Session
+from etprof.errors import EtprofError, Kind
+from etprof.lowering import interface, runs_locally
+from etprof.lowering.built_program import Built, Plan
+from etprof.measure.error import error_loop
+from etprof.measure.time import timing_loop
+from etprof.measure.time.timing_loop import Baseline
+from etprof.model.inputs import Data
+from etprof.model.workload import Workload
+from etprof.search import cure_checks, repair, rewrite_checks
+from etprof.upstream import toolchain
+
+
+def measure(
+    workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
+) -> dict[str, Built | EtprofError]:
+    """Each build with its whole measurement, or why there is none."""
+    _refuse_idle_device(builds, plan)
+    builds = {name: runs_locally.check_host(built, plan) for name, built in builds.items()}
+    shipped: dict[str, error_loop.Shipped] = {}
+
+    def run_samples(name: str, session: Session) -> None:
+        can_run_samples = plan.errors and not error_loop.needs_this_machine(workload, plan)
+        if can_run_samples and error_loop.has_few_samples(workload, builds[name]):
+            shipped[name] = error_loop.run_after_timing(workload, builds[name], session)
+
+    results = timing_loop.add_times(workload, builds, plan, baselines, run_samples)
+    # The timed workers have gone by now, so they do not hold their weights beside a probe's.
+    for name, built in results.items():
+        if isinstance(built, Built):
+            try:
+                if plan.errors and built.can_run:
+                    built = _add_errors(workload, built, plan, shipped.pop(name, None))
+                built = _annotate(built, workload, plan)
+                if built.probed:  # a search's other candidates are not, and no user sees them
+                    built = cure_checks.add_simulated_recipes(workload, built, plan)
+                    built = rewrite_checks.add_checks(built)
+                results[name] = built
+            except EtprofError as error:
+                results[name] = error
+    for name, result in results.items():
+        if isinstance(result, EtprofError):
+            results[name] = repair.explain_run(result, builds[name], plan)
+    return results
+
+
+def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
+    result = measure(workload, {"only": built}, plan)["only"]
+    if isinstance(result, EtprofError):
+        raise result
+    return result
+
+
+def _add_errors(
+    workload: Workload, built: Built, plan: Plan, shipped: error_loop.Shipped | None
+) -> Built:
+    """If a backend's simulator fails, the program's sizes and estimates still stand."""
+    try:
+        return error_loop.add_errors(workload, built, plan, shipped)
+    except EtprofError as error:
+        if error.kind != Kind.SIMULATOR:
+            raise
+        return replace(built, can_run=False).with_notes(
+            "There are no error figures, and nothing has shown that the program runs. "
+            f"{error.stage} failed: {error.cause.rstrip('.')}."
+        )
+
+
+def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:
+    are_simulated = all(built.is_simulated for built in builds.values())
+    if plan.connection.address and are_simulated:
+        raise EtprofError(
+            "Choosing the device",
+            "this backend's programs are simulated here, and not run on a device",
+            "leave device= out, and pass a board's dump to with_etdump",
+        )
+
+
+def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
+    # A variant in another layout has an export of its own, with its own notes.
+    subjects = [built.graphs.blueprint.subject] if built.graphs else []
+    if workload.subject and (not built.graphs or built.graphs.blueprint.reference):
+        subjects.append(workload.subject)
+    notes = [note for subject in subjects for note in subject.notes]
+    if workload.subject and workload.subject.is_graph:
+        notes.append(
+            "PyTorch's times are those of the exported graph. "
+            "Pass the nn.Module to time the model itself."
+        )
+    notes += built.measurement.notes
+    if not plan.errors:
+        notes.append("No error was measured, as asked.")
+    elif built.can_run:
+        notes += workload.notes
+    ran_there = plan.connection.address and not (built.is_simulated or built.artifacts.debug_buffer)
+    if ran_there and built.measurement.outputs and not built.measurement.device:
+        notes.append(f"Errors were measured on {plan.connection.address}.")
+    for data in (workload.calibration, workload.samples):
+        if isinstance(data, Data):
+            notes += data.notes
+    if isinstance(workload.samples, Data) and workload.samples.dropped:
+        notes.append(
+            f"{workload.samples.dropped} sample rows did not fill a batch, and were left out."
+        )
+    if built.graphs and built.measurement.method:
+        changes = interface.describe_changes(
+            built.graphs.blueprint.subject, built.measurement.method
+        )
+        built = built.with_fields(interface_changes=changes)
+    built = built.with_fields(input_shapes=tuple(workload.example.shapes()))
+    environment = toolchain.environment(plan.threads) | built.measurement.environment
+    return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

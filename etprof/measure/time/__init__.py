@@ -1,0 +1,1 @@
+"""Times programs and PyTorch, interleaved."""

@@ -1,0 +1,134 @@
+"""What a comparison times besides its variants and eager PyTorch."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from etprof.analysis.comparison import table
+from etprof.delegates import programs
+from etprof.devices.session import Runnable
+from etprof.errors import EtprofError, stage
+from etprof.formats.folder import Folder
+from etprof.lowering import recipes, to_executorch
+from etprof.lowering.built_program import Built, Plan
+from etprof.measure.time import pytorch_timing
+from etprof.measure.time.interleaving import Timer
+from etprof.measure.time.timing_loop import EVERY_VARIANT, Baseline, Series, time_one_step
+from etprof.model.export import Subject
+from etprof.model.workload import arrays_of
+from etprof.records.graph import Call
+from etprof.records.measurement import Fact, Measurement
+from etprof.records.recipe import Recipe
+
+_TITLES = {
+    table.ET_FP32: "ExecuTorch fp32",
+    table.COMPILED: "torch.compile",
+    table.QUANTIZED_EAGER: "PyTorch's dynamic int8",
+    table.QUANTIZED_COMPILED: "PyTorch's compiled dynamic int8",
+}
+
+Facts = dict[str, Fact]
+Maker = Callable[[Facts], Timer]  # it adds what it learns to the facts
+
+
+def prepare(
+    subject: Subject, builds: Mapping[str, Built], plan: Plan, torch_compile: bool, stack: ExitStack
+) -> list[Baseline]:
+    """What they start runs until `stack` closes."""
+    makers: dict[Series, Maker] = {}
+    if not any(built.measurement.recipe.base == "fp32" for built in builds.values()):
+        makers[Series(EVERY_VARIANT, table.ET_FP32)] = partial(_make_fp32, subject, plan, stack)
+    if torch_compile:
+        makers[Series(EVERY_VARIANT, table.COMPILED)] = partial(_make_compiled, subject)
+    for name, built in builds.items():
+        if built.measurement.recipe.base == "int8-dynamic":
+            make = partial(_make_int8, subject, built.measurement)
+            makers[Series(name, table.QUANTIZED_EAGER)] = make
+            if torch_compile:
+                makers[Series(name, table.QUANTIZED_COMPILED)] = partial(make, compiled=True)
+    return [_start(subject, series, make) for series, make in makers.items()]
+
+
+def _start(subject: Subject, series: Series, make: Maker) -> Baseline:
+    """It is built and compiled now, and not between two timings. If that fails, its timer does."""
+    facts: Facts = {}
+    timer: Timer | EtprofError
+    try:
+        with stage("Preparing a baseline", ""):
+            timer = make(facts)
+            timer(1)
+    except EtprofError as error:
+        timer = error
+        subject.reset()
+
+    def time_or_fail(runs: int) -> list[float] | None:
+        if isinstance(timer, EtprofError):
+            raise timer
+        with stage("Timing a baseline", ""):
+            return timer(runs)
+
+    return Baseline(series, _TITLES[series.side], time_or_fail, facts)
+
+
+def _make_fp32(subject: Subject, plan: Plan, stack: ExitStack, facts: Facts) -> Timer:
+    """No variant is fp32, so one is built on the default backend, only to be timed and weighed."""
+    folder = Folder()
+    stack.callback(folder.discard)
+    blueprint = recipes.Blueprint(subject, *recipes.resolve("fp32", None), ())
+    pte, _ = to_executorch.write_program(blueprint, folder)
+    runnable = Runnable(pte, programs.read(pte))
+    facts[table.FP32_BYTES] = runnable.program.bytes
+    session = stack.enter_context(plan.connection.open(runnable, plan.threads))
+    return partial(time_one_step, session, [runnable.call(arrays_of(subject.example))])
+
+
+def _make_compiled(subject: Subject, facts: Facts) -> Timer:
+    return pytorch_timing.timer(subject, compile_model(subject.model))
+
+
+def _make_int8(
+    subject: Subject, measurement: Measurement, facts: Facts, compiled: bool = False
+) -> Timer:
+    model, share = quantize_linears(subject.model, measurement.recipe, measurement.calls)
+    facts[table.TORCH_QUANTIZED] = share
+    if not share:
+        cause = "it has kernels for nn.Linear alone, and there is none to quantize"
+        raise EtprofError("Quantizing", cause)
+    return pytorch_timing.timer(subject, compile_model(model) if compiled else model)
+
+
+def compile_model(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The result raises rather than run eagerly, which would be timed as if compiled."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise RuntimeError("torch.compile is turned off")
+        return model(*args, **kwargs)
+
+    # Dynamo caches by code object, and gives up on one after a few models.
+    forward.__code__ = forward.__code__.replace()
+    # With one thread it starts no pool of compiler processes, which would outlive the call.
+    return torch.compile(forward, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+
+
+def quantize_linears(
+    model: torch.nn.Module, recipe: Recipe, calls: Sequence[Call]
+) -> tuple[torch.nn.Module, float]:
+    """A copy with torchao's dynamic int8, and the percentage of the MACs that this covers."""
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    twin = copy.deepcopy(model)
+    modules = dict(twin.named_modules(remove_duplicate=False))
+    kept = {module for name, module in modules.items() if recipe.keeps(name)}
+    chosen = {module for module in modules.values() if type(module) is torch.nn.Linear} - kept
+    # By default torchao changes Inductor's settings and the matmul precision of the whole process.
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantize_(twin, config, lambda module, _: module in chosen)
+
+    counted = [call for call in calls if call.macs > 0 and call.precision]
+    quantized = sum(call.macs for call in counted if modules.get(call.module) in chosen)
+    return twin, 100 * quantized / (sum(call.macs for call in counted) or 1)

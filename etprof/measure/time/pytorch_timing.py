@@ -1,0 +1,195 @@
+"""PyTorch's own time for the model: whole, and by operator from `torch.profiler`."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._profiler import _RecordFunctionFast
+from torch.nn.modules import module as hooks
+
+from etprof.analysis import eager
+from etprof.measure.time import interleaving
+from etprof.model import graph
+from etprof.model.export import Subject
+from etprof.records.graph import Call
+from etprof.records.measurement import EagerOp
+from etprof.upstream import quiet
+
+# Of the runs. Reading the profiler's events can cost more than running the model.
+_PROFILED_SHARE = 0.4
+# The profiler's C++ library announces every start and stop, as "USDT:date time 7:7 File.cpp:39] ".
+# That may follow the progress bar, which ends no line.
+_PROFILER_LOG = rb"[A-Z]+:\S+ \S+ \d+:\d+ \w+\.cpp:\d+\] "
+_RUN = "etprof run"
+_MODULE = "etprof module "
+
+
+class _OpenModule(NamedTuple):
+    name: str
+    end_ns: int
+
+
+class _Operator(NamedTuple):
+    module: str
+    name: str
+    start_ms: float
+    duration_ms: float
+
+
+def timer(
+    subject: Subject, model: Callable[..., Any] | None = None
+) -> Callable[[int], list[float]]:
+    """A function that times `count` runs of the subject, or of `model`, after warming up."""
+    last_ms = 0.0
+
+    def timed(count: int) -> list[float]:
+        nonlocal last_ms
+        times = []
+        batch = subject.example.copy()
+        for _ in range(interleaving.warm_ups(last_ms) + count):
+            if subject.writes_inputs:
+                batch = subject.example.copy()
+            start = time.perf_counter_ns()
+            (model or subject.model)(*batch.args, **batch.kwargs)
+            times.append((time.perf_counter_ns() - start) / 1e6)
+            subject.reset()
+        last_ms = times[-1]
+        return times[-count:]
+
+    return timed
+
+
+def profiler(subject: Subject) -> "Profiler":
+    """Of the subject on its example, each run from its initial state."""
+
+    def prepare() -> Callable[[], Any]:
+        return partial(_forward, subject, subject.example.copy())
+
+    return Profiler(subject.model, prepare, subject.reset)
+
+
+def _forward(subject: Subject, batch: Any) -> None:
+    if not subject.is_graph:
+        subject.model(*batch.args, **batch.kwargs)
+        return
+
+    # An exported graph has no modules to hook, so each node runs in a range of its module.
+    def around(node: torch.fx.Node) -> Any:
+        return _RecordFunctionFast(_MODULE + graph.module_of(node))
+
+    subject.run_graph(batch, lambda _, value: value, around)
+
+
+class Profiler:
+    """Collects profiled runs of the user's own model, a few at a time.
+
+    `prepare` gives a function that makes one run, and `reset` follows each. Neither is recorded.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        prepare: Callable[[], Callable[[], Any]],
+        reset: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._prepare, self._reset = prepare, reset
+        self._runs: list[list[_Operator]] = []
+        self._names: dict[int, str] = {}  # each module's first name, by its id
+        self._aliases: dict[str, str] = {}  # the same, by each of its names
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._aliases[name] = self._names.setdefault(id(module), name)
+
+    def record(self, count: int) -> list[float]:
+        """Record one turn of runs under torch.profiler, after warming up.
+
+        It is called in turns with the timers, but returns no times, since profiling slows a run.
+        """
+        last_run = self._runs[-1] if self._runs else []
+        warm_ups = interleaving.warm_ups(sum(op.duration_ms for op in last_run))
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
+            for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
+                run = self._prepare()
+                with _RecordFunctionFast(_RUN):
+                    run()
+                self._reset()
+        self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
+        profile.profiler = None  # `profile` is a cycle, and would keep every turn's events alive
+        return []
+
+    @contextmanager
+    def _module_ranges(self) -> Iterator[None]:
+        """Mark each module's call in the profile.
+
+        The hooks are global, since one on a `TransformerEncoderLayer` itself turns off the fast
+        path that users time. The public `record_function` would take longer at each call.
+        """
+        ranges = []
+
+        def enter(module: torch.nn.Module, _: Any) -> None:
+            if id(module) in self._names:
+                ranges.append(_RecordFunctionFast(_MODULE + self._names[id(module)]))
+                ranges[-1].__enter__()
+
+        def leave(module: torch.nn.Module, *_: Any) -> None:
+            if id(module) in self._names:
+                ranges.pop().__exit__(None, None, None)
+
+        with (
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave),
+        ):
+            yield
+
+    def operators(self, calls: Sequence[Call]) -> tuple[EagerOp, ...]:
+        """Each operator's times, over the runs that took the most common path through the model."""
+        by_path = defaultdict(list)
+        for run in self._runs:
+            by_path[tuple((op.module, op.name) for op in run)].append(run)
+        path, runs = max(by_path.items(), key=lambda item: len(item[1]))
+        modules = {call.id: call.module for call in calls}
+        found = []
+        for call, repeats in zip(eager.match(path, calls, self._aliases), zip(*runs)):
+            first = repeats[0]
+            durations = tuple(op.duration_ms for op in repeats)
+            start = statistics.median(op.start_ms for op in repeats)
+            module = modules.get(call, first.module)
+            found.append(EagerOp(first.name, module, call, durations, start))
+        return tuple(found)
+
+
+def _outermost_operators(events: Sequence[Any]) -> list[list[_Operator]]:
+    """For each run, the operators that no other operator called.
+
+    It reads raw events: building the profiler's tree of Python objects takes longer than the runs.
+    """
+    # Outer ranges come before those inside them.
+    ordered = sorted((event.start_ns(), -event.duration_ns(), event.name()) for event in events)
+    runs: list[list[_Operator]] = []
+    modules: list[_OpenModule] = []  # outermost first
+    run_start = run_end = busy_until = 0
+    for start, minus_duration, name in ordered:
+        end = start - minus_duration
+        while modules and modules[-1].end_ns <= start:
+            modules.pop()
+        if name == _RUN:
+            runs.append([])
+            run_start, run_end = start, end
+        elif name.startswith(_MODULE):
+            modules.append(_OpenModule(name.removeprefix(_MODULE), end))
+        elif busy_until <= start < run_end and _is_operator(name):
+            module = modules[-1].name if modules else ""
+            runs[-1].append(_Operator(module, name, (start - run_start) / 1e6, (end - start) / 1e6))
+            busy_until = end
+    return runs
+
+
+def _is_operator(name: str) -> bool:
+    """An operator's name has a namespace, as in "aten::add". The profiler's own do not count."""
+    return "::" in name and not name.startswith("profiler::")

@@ -1,0 +1,1 @@
+"""The user's model: its inputs, its state and its export."""

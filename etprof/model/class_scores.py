@@ -1,0 +1,85 @@
+"""Decides which outputs are class scores. The top-1 figures mean nothing for any other."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+from torch.fx import Node
+
+from etprof.errors import EtprofError, stage
+from etprof.model import graph
+from etprof.model.export import Subject
+
+# By name, each output that is scores: True if that is known, and False if it is only presumed.
+Scores = dict[str, bool]
+
+_NAMES = {"logits", "scores", "probs", "probabilities"}
+_RESHAPING = {"view", "reshape", "flatten", "squeeze", "contiguous", "to", "dropout"}
+
+
+class ClassScores:
+    """`said` is the user's `class_scores=`, which outranks every sign in the model."""
+
+    def __init__(
+        self, said: bool | tuple[str, ...] | None = None, subject: Subject | None = None
+    ) -> None:
+        self._said, self._subject = said, subject
+
+    def among(self, outputs: Mapping[str, np.ndarray], has_labels: bool) -> Scores:
+        """`outputs` are the float model's, for one sample. Classes lie on the last axis."""
+        possible = [name for name, value in outputs.items() if _could_be_scores(value)]
+        if self._said is not None:
+            return dict.fromkeys(self._chosen(possible), True)
+
+        batched = [name for name in possible if outputs[name].ndim > 1]
+        found = {name: True for name in batched if _NAMES.intersection(_words(name))}
+        rows = [name for name in batched if outputs[name].ndim == 2 and name not in found]
+        last_calls = self._last_calls(list(outputs)) if rows else {}
+        for name, node in last_calls.items():
+            if name not in rows:
+                continue
+            if "softmax" in graph.op(node) or "classifier" in _words(graph.module_of(node)):
+                found[name] = True
+            elif graph.op(node) == "linear":  # most classifiers end so, but so do some embeddings
+                found[name] = has_labels
+        if has_labels and not found:
+            return dict.fromkeys(rows, True)
+        return found
+
+    def _chosen(self, possible: list[str]) -> list[str]:
+        if self._said is False:
+            return []
+        chosen = list(self._said) if isinstance(self._said, tuple) else possible
+        if chosen and set(chosen) <= set(possible):
+            return chosen
+        raise EtprofError(
+            "Reading the arguments",
+            f"class_scores is {self._said!r}, and the outputs that can be scores are {possible}",
+            "name float outputs of one to three dimensions, whose last holds the classes",
+        )
+
+    def _last_calls(self, names: list[str]) -> dict[str, Node]:
+        """By output, the call that computed its values. Empty if the model has no graph."""
+        nodes: list[Node] = []
+        if self._subject:
+            with suppress(EtprofError), stage("Finding the outputs' layers", ""):
+                returned = graph.user_outputs(self._subject.program)
+                nodes = [node for node in returned if isinstance(node, Node)]
+        if len(nodes) != len(names):
+            return {}
+        return {name: _before_reshaping(node) for name, node in zip(names, nodes)}
+
+
+def _could_be_scores(output: np.ndarray) -> bool:
+    return output.dtype.kind == "f" and 1 <= output.ndim <= 3 and output.shape[-1] > 1
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[._]", name.lower())
+
+
+def _before_reshaping(node: Node) -> Node:
+    while graph.op(node) in _RESHAPING and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node

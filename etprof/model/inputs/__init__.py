@@ -1,0 +1,23 @@
+"""What the model is fed: the user's example, and calibration data and samples shaped like it."""
+
+from etprof.model.inputs.batch import (
+    Batch,
+    example,
+    leaves,
+    made_up,
+    named_leaves,
+    ordered,
+    to_numpy,
+)
+from etprof.model.inputs.data import Data
+
+__all__ = [
+    "Batch",
+    "Data",
+    "example",
+    "leaves",
+    "made_up",
+    "named_leaves",
+    "ordered",
+    "to_numpy",
+]

@@ -1,0 +1,72 @@
+"""Refuses an exported graph that has lost a write which the model makes.
+
+`torch.export` does not follow `Tensor.data`. It drops `tensor.data = value` without a word. For any
+other use it records a constant that has no memory, and lowering that crashes the process.
+"""
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etprof.errors import EtprofError
+from etprof.model import graph, user_code
+
+DATA_ADVICE = (
+    "leave `.data` out. Keep state in a buffer (register_buffer) and write to that directly, as in "
+    "`self.state.add_(1)` or `self.state.copy_(value)`. To only read a tensor, use `.detach()`"
+)
+BUFFER_ADVICE = "make that tensor a buffer, with register_buffer, so that the program can keep it"
+# All that is left of `tensor.data = value`, in a non-strict export and in a strict one.
+_ASSIGNMENTS = ("aten._has_compatible_shallow_copy_type.", "aten.shallow_copy_data_.")
+
+
+class UsesDataError(EtprofError):
+    """The model reads or assigns a tensor's `.data`."""
+
+
+def data_error(place: user_code.Place) -> UsesDataError:
+    cause = f"torch.export cannot follow a tensor's `.data`, which the model uses{place}"
+    return UsesDataError("Export", cause, DATA_ADVICE)
+
+
+def check(program: ExportedProgram) -> None:
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    for node in program.graph.nodes:
+        if node.name in names and node.users:
+            name = names[node.name]
+            _check_constant(node, name, program.constants[name])
+    check_assignments(program.graph_module)
+
+
+def check_assignments(model: torch.nn.Module) -> None:
+    """Look for `tensor.data = value` in every graph that the model holds."""
+    for module in model.modules():  # a `no_grad` block is a graph of its own
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
+            if graph.target(node).startswith(_ASSIGNMENTS):
+                raise data_error(user_code.of_node(node))
+
+
+def _check_constant(node: Node, name: str, value: torch.Tensor) -> None:
+    writer = _writer_of(node)
+    # A .pt2 holds zeros in place of such a constant, under the name that export made up.
+    if is_fake(value) or (writer and name.rpartition(".")[2].startswith("lifted_tensor_")):
+        raise data_error(user_code.of_node(writer or next(iter(node.users))))
+    if writer:
+        cause = f"the model writes to a tensor that is not a buffer{user_code.of_node(writer)}"
+        raise EtprofError("Export", cause, BUFFER_ADVICE)
+
+
+def _writer_of(tensor: Node) -> Node | None:
+    """The first operator that writes to the tensor, or to a part of it as in `tensor[0] += 1`."""
+    for user in tensor.users:
+        if not isinstance(user.target, torch._ops.OpOverload) or user.args[:1] != (tensor,):
+            continue
+        alias = user.target._schema.arguments[0].alias_info
+        if alias and alias.is_write:
+            return user
+        if graph.op(user) in ("select", "slice") and (writer := _writer_of(user)):
+            return writer
+    return None

@@ -1,0 +1,157 @@
+"""Models as people have them, made into a plain module in eval mode.
+
+Each step changes the user's model in place, so the caller holds it under `state.preserved`. A step
+that changes a graph works on a copy.
+"""
+
+import copy
+from types import MethodType
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from etprof.errors import stage
+from etprof.model import graph
+from etprof.model.inputs import Batch
+
+RUNNING = "Running the model in PyTorch"
+EXAMPLE_ADVICE = "check that model(*args, **kwargs) runs on the example input"
+
+
+def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
+    """The module to measure, and notes on how it differs from the one that was given."""
+    notes = []
+    with stage("Reading the model", "pass a model whose eval() works"):
+        if any(map(_is_compiled, model.modules())):
+            model = _uncompile(model)
+            notes.append(
+                "The model uses torch.compile, so the module inside it was profiled, and PyTorch's "
+                "times are eager ones. compare(torch_compile=True) times it compiled."
+            )
+        was_training = _is_training(model)
+        if any(_is_prepared(each) or _training_nodes(each) for each in model.modules()):
+            model = _copy_but_for_weights(model)
+        if _is_prepared(model):
+            from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+            model = convert_pt2e(model)
+            notes.append("The model was prepared for quantization, so a copy was converted.")
+        _set_eval_mode(model)
+        _refresh_derived_weights(model)
+        if was_training:
+            notes.append(
+                "The model was in train mode. It was profiled in eval mode, and left as it was."
+            )
+    if any(map(_is_lazy, model.modules())):
+        batch = example.copy()
+        with stage(RUNNING, EXAMPLE_ADVICE):
+            model(*batch.args, **batch.kwargs)
+        notes.append(
+            "The model's lazy modules had no weights yet. They were profiled with random ones, "
+            "and left without."
+        )
+    return model, notes
+
+
+def _is_lazy(module: Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_compiled(module: Module) -> bool:
+    return module._compiled_call_impl is not None or _has_compiled_forward(module)
+
+
+def _has_compiled_forward(module: Module) -> bool:
+    """`torch.compiler.disable` wraps a function too, and compiles nothing."""
+    wrapped = hasattr(module.forward, "_torchdynamo_orig_callable")
+    return wrapped and not getattr(module.forward, "_torchdynamo_disable", False)
+
+
+def _uncompile(module: Module) -> Module:
+    """Undo `torch.compile(module)`, `module.compile()` and a compiled `forward`, at any depth."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    if "_orig_mod" in module._modules and not has_hooks:
+        return _uncompile(module._orig_mod)
+    vars(module).pop("_compiled_call_impl", None)
+    if "_orig_mod" in module._modules:  # the wrapper stays, since its hooks are part of the model
+        vars(module)["forward"] = module._orig_mod.__call__
+    elif _has_compiled_forward(module):
+        original = module.forward._torchdynamo_orig_callable
+        is_decorated = isinstance(module.forward, MethodType)
+        vars(module)["forward"] = MethodType(original, module) if is_decorated else original
+    for name, child in list(module._modules.items()):
+        if child is not None:
+            module._modules[name] = _uncompile(child)
+    return module
+
+
+def _is_prepared(module: Module) -> bool:
+    """Whether it is a graph with observers, as `prepare_pt2e` and `prepare_qat_pt2e` return."""
+    has_observers = any(hasattr(child, "calculate_qparams") for child in module.children())
+    return has_observers and is_exported(module)
+
+
+def is_exported(module: Module) -> bool:
+    """Whether it is a graph of ATen operators, as `ExportedProgram.module()` returns."""
+    if not isinstance(module, GraphModule):
+        return False
+    return any(isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes)
+
+
+def _is_training(module: Module) -> bool:
+    """An exported graph's flag, and those of the bare modules in it, are always set."""
+    if is_exported(module):
+        return bool(_training_nodes(module))
+    return module.training or any(map(_is_training, module.children()))
+
+
+def _training_nodes(module: Module) -> dict[Node, int]:
+    """An exported graph's dropouts and batch norms that are in train mode, and each one's flag."""
+    found = {}
+    for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+        if not isinstance(node.target, torch._ops.OpOverload):
+            continue
+        names = [argument.name for argument in node.target._schema.arguments]
+        given = dict(zip(names, node.args))
+        # A batch norm that keeps no statistics uses the batch's in eval mode too.
+        if given.get("training") and given.get("running_mean") is not None:
+            found[node] = names.index("training")
+        elif given.get("train"):
+            found[node] = names.index("train")
+    return found
+
+
+def _set_eval_mode(model: Module) -> None:
+    for module in model.modules():
+        if isinstance(module, GraphModule):
+            # Export replaces these two with methods that raise, or that rewrite the graph.
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
+        if nodes := _training_nodes(module):
+            for node, flag in nodes.items():
+                node.update_arg(flag, False)
+            _drop_batch_counters(module)
+            module.recompile()
+    model.eval()
+
+
+def _drop_batch_counters(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if graph.op(node) == "add" and str(node.args[0]).endswith("num_batches_tracked"):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+
+
+def _refresh_derived_weights(model: Module) -> None:
+    """`weight_norm` and `prune` compute a weight before each call. A stale one is not state."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if type(hook).__module__.startswith("torch.nn.utils."):
+                hook(module, ())
+
+
+def _copy_but_for_weights(model: Module) -> Module:
+    shared = {id(weight): weight for weight in model.parameters()}
+    return copy.deepcopy(model, shared)

@@ -1,0 +1,105 @@
+"""Refuses a model whose state is kept where a program cannot keep it.
+
+A program keeps only buffers from call to call. Export holds a plain attribute at its first value,
+and ExecuTorch drops a write to a parameter, so every later call would be wrong.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from etprof.analysis import words
+from etprof.errors import EtprofError
+from etprof.model import inputs, state
+
+_MOST_NAMES = 4
+# By name, each attribute or parameter with a number that grows when it is written to.
+Values = Mapping[str, tuple[Any, int]]
+
+
+def read(model: torch.nn.Module) -> Values:
+    """Everything in the model's modules that could be state, and is not a buffer."""
+    found = {}
+    for path, module in model.named_modules():
+        for name, value in (vars(module) | module._parameters).items():
+            if value is None or isinstance(value, torch.Tensor | int | float | tuple):
+                found[f"{path}.{name}".lstrip(".")] = value, _version(value)
+    return found
+
+
+def _version(value: Any) -> int:
+    is_counted = torch.is_tensor(value) and not value.is_inference()
+    return value._version if is_counted else 0
+
+
+def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
+    """The new value of each one that has been replaced or written to since `before` was read."""
+    changed = {}
+    for name, (value, version) in read(model).items():
+        old_value, old_version = before.get(name, (None, 0))
+        if value is not old_value or version != old_version:
+            changed[name] = value.detach().clone() if torch.is_tensor(value) else value
+    return changed
+
+
+def check(
+    model: torch.nn.Module,
+    example: inputs.Batch,
+    changed: Mapping[str, Any],
+    constant: Collection[int],
+) -> None:
+    """Refuse the model if what its first call `changed` alters the outputs of the next one.
+
+    Many changes do not, such as a table that is computed once or an activation that is put aside.
+    `constant` is as for `state.preserved`.
+    """
+    if not changed:
+        return
+    with state.preserved(model, constant):
+        first, second = _outputs(model, example), _outputs(model, example)
+    if _are_same(first, second):
+        return
+    # The difference may be from buffers, so try these changes alone.
+    with state.preserved(model, constant):
+        _assign(model, changed)
+        if _are_same(first, _outputs(model, example)):
+            return
+    names = words.listed([repr(name) for name in changed][:_MOST_NAMES])
+    cause = (
+        f"each call of the model changes {names}, and the next call's outputs depend on that. A "
+        "program keeps only buffers between calls, and no parameter or plain attribute"
+    )
+    advice = (
+        "make that state a buffer, with register_buffer, and write to it in place, as in "
+        "`self.state.copy_(value)`. Or take it as an input, and return its new value"
+    )
+    raise EtprofError("Export", cause, advice)
+
+
+def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        table = module._parameters if attribute in module._parameters else vars(module)
+        table[attribute] = value.clone() if torch.is_tensor(value) else value
+
+
+def _outputs(model: torch.nn.Module, example: inputs.Batch) -> list[torch.Tensor]:
+    """With the same random numbers each time. A call that fails gives none, and proves nothing."""
+    batch = example.copy()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            result = model(*batch.args, **batch.kwargs)
+    except Exception:
+        return []
+    return [leaf.clone() for _, leaf in inputs.named_leaves(result) if torch.is_tensor(leaf)]
+
+
+def _are_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    for one, other in zip(first, second):
+        if one.shape != other.shape:
+            return False
+        if not torch.allclose(one, other.to(one.dtype), rtol=1e-4, atol=1e-6, equal_nan=True):
+            return False
+    return True

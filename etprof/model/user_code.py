@@ -1,0 +1,47 @@
+"""Names the line and the module of the user's model at which something happened."""
+
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+from torch.fx import Node
+
+from etprof.analysis.calls import source_line
+from etprof.model import graph
+
+# The packages whose frames lie between the user's own and the place where export notices a fault.
+_TOOLS = ("torch", "etprof", "sympy", "numpy", "contextlib", "functools")
+
+
+@dataclass(frozen=True)
+class Place:
+    line: str = ""  # as in "model.py:12: y = self.rnn(x)"
+    path: str = ""  # of the innermost module; "" for the model itself
+    module: torch.nn.Module | None = None
+
+    def __str__(self) -> str:
+        """As in " (module 'rnn', model.py:12: y = self.rnn(x))"; "" if nothing is known."""
+        parts = [f"module {self.path!r}"] if self.path else []
+        if self.line:
+            parts.append(self.line)
+        return f" ({', '.join(parts)})" if parts else ""
+
+
+def of_frames(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> Place:
+    """From a stack or a traceback, outermost frame first."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    stack_trace, innermost = "", None
+    for frame, number in frames:
+        if id(frame.f_locals.get("self")) in paths:
+            innermost = frame.f_locals["self"]
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        file = frame.f_code.co_filename
+        if innermost is not None and package not in _TOOLS:
+            stack_trace += f'File "{file}", line {number}\n{linecache.getline(file, number)}\n'
+    return Place(source_line(stack_trace), paths.get(id(innermost), ""), innermost)
+
+
+def of_node(node: Node) -> Place:
+    return Place(source_line(node.meta.get("stack_trace") or ""), graph.module_of(node))

@@ -1,0 +1,111 @@
+"""The stage that compares what the runtime and the float model make of each prompt."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from etprof.analysis.generation.divergence import score
+from etprof.analysis.words import listed
+from etprof.devices.session import Session
+from etprof.measure.error.output_errors import Outputs
+from etprof.records.generation import Answer, Tokens
+from etprof.scenarios.generation.convention import Convention
+from etprof.scenarios.generation.float_model import FloatModel
+from etprof.scenarios.generation.greedy import Chooser
+from etprof.scenarios.generation.prompts import Task
+
+
+class Writer:
+    """Runs prompts one by one, and holds only one position's logits at a time."""
+
+    def __init__(
+        self,
+        session: Session,
+        convention: Convention,
+        floating: FloatModel | None,
+        task: Task,
+        is_given: bool,
+    ) -> None:
+        self._session, self._convention = session, convention
+        self._floating, self._new_tokens = floating, task.new_tokens
+        self._et_ends = set(convention.end_tokens)
+        self._float_ends = set(floating.end_tokens if floating else ())
+        if is_given and not self._et_ends:
+            # ExecuTorch's runner then takes the tokenizer's, and transformers takes the model's.
+            self._float_ends |= task.end_tokens
+            self._et_ends = self._float_ends
+        self._penalties: set[str] = set()
+        self.prefill_errors, self.decode_errors = Outputs({}), Outputs({})
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._penalties:
+            notes.append(
+                f"Both sides choose tokens with {listed(sorted(self._penalties))}, as the model's "
+                "generation_config asks. That is no part of the .pte: your runner must do the same."
+            )
+        if self._floating and self._et_ends != self._float_ends:
+            notes.append(
+                f"The program's end tokens are {sorted(self._et_ends)}, and the reference's are "
+                f"{sorted(self._float_ends)}. Each side stops at its own."
+            )
+        return notes
+
+    def answer(self, prompt: Tokens) -> Answer:
+        answer = Answer(prompt, self._write_alone(prompt))
+        if not self._floating:
+            return answer
+
+        fed: list[int] = []  # the float model's tokens, which both sides go on from
+        tops, scores = [], []
+        float_chooser, et_chooser = self._chooser(prompt), self._chooser(prompt)
+        sides = zip(self._floating.write(prompt, fed), self._write(prompt, fed))
+        for expected, actual in itertools.islice(sides, self._new_tokens):
+            errors = self.decode_errors if fed else self.prefill_errors
+            errors.add([("logits", expected[None])], [actual[None]])
+            tops.append(et_chooser.choose(actual, fed))
+            fed.append(float_chooser.choose(expected, fed))
+            scores.append(score(expected, actual, fed[-1]))
+            if fed[-1] in self._float_ends:
+                break
+        kl, nll, float_nll = zip(*scores)
+        return replace(
+            answer,
+            float_tokens=tuple(fed),
+            et_top_tokens=tuple(tops),
+            kl=kl,
+            nll=nll,
+            float_nll=float_nll,
+        )
+
+    def _chooser(self, prompt: Tokens) -> Chooser:
+        """Each answer needs a new one, since a logits processor may keep state."""
+        chooser = Chooser(self._floating, prompt, self._new_tokens)
+        self._penalties.update(type(each).__name__ for each in chooser.processors)
+        return chooser
+
+    def _write(self, prompt: Tokens, fed: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the runtime's logits of each new token, as `FloatModel.write` does."""
+        for step in self._convention.steps(prompt, 0):
+            outputs = self._session.advance(step)
+        for position in itertools.count(len(prompt)):
+            yield self._convention.last_logits(outputs)
+            outputs = self._session.advance(self._convention.step(fed[-1:], position))
+
+    def _write_alone(self, prompt: Tokens) -> Tokens:
+        """The runtime's answer when it goes on from its own tokens."""
+        chooser = self._chooser(prompt)
+        tokens: list[int] = []
+        for logits in itertools.islice(self._write(prompt, tokens), self._new_tokens):
+            tokens.append(chooser.choose(logits, tokens))
+            if tokens[-1] in self._et_ends:
+                break
+        return tuple(tokens)
+
+
+def tokens_to_time(answer: Answer, new_tokens: int) -> Tokens:
+    """The tokens that the decode steps are fed. An answer that ended early is repeated."""
+    written = itertools.cycle(answer.float_tokens or answer.et_tokens)
+    return tuple(itertools.islice(written, new_tokens - 1))

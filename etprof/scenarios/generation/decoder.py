@@ -1,0 +1,150 @@
+"""A transformers model as one step that can be exported: tokens and a position in, logits out."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from transformers.cache_utils import Cache
+from transformers.pytorch_utils import Conv1D
+
+from etprof.analysis.metrics import Noise
+from etprof.errors import EtprofError, stage
+from etprof.scenarios.generation import attention, rope
+from etprof.scenarios.generation.float_model import (
+    ONE_PASS_ADVICE,
+    SAME_DB,
+    FloatModel,
+    copy_in_float32,
+)
+
+# Late in the cache the bar is lower, since over many tokens a mixture of experts meets a tie that
+# rounding decides.
+_SAME_LATER_DB = 50
+_CHECKED_POSITIONS, _CHECKED_STEP = 2048, 128
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+
+
+class Decoder(torch.nn.Module):
+    """It has the signature that ExecuTorch's LLM runner calls, and keeps the cache in buffers.
+
+    The model's modules are its own children, so that layers have the names that the user knows.
+    """
+
+    def __init__(self, floating: FloatModel, max_length: int, fast: bool, last: bool) -> None:
+        super().__init__()
+        model = copy_in_float32(floating.module)
+        _use_linears(model)
+        rope.freeze(model)
+        if fast:
+            model.config._attn_implementation = attention.FAST
+        for name, child in model.named_children():
+            self.add_module(name, child)
+        self._forward = model.forward
+        self._cache_keyword = floating.cache_keyword
+        self._keywords = {"logits_to_keep": 1} if last and floating.keeps_last_logits else {}
+        self._blocks = len(floating.cache_shapes)
+        self.max_length, self.is_fast, self.keeps_last = max_length, fast, last
+        for block, shapes in enumerate(floating.cache_shapes):
+            for kind, (_, heads, _, size) in zip(("key", "value"), shapes):
+                shape = (1, max_length, heads, size) if fast else (1, heads, max_length, size)
+                self.register_buffer(f"{kind}_cache_{block}", torch.zeros(shape), persistent=False)
+
+    def forward(self, tokens: torch.Tensor, input_pos: torch.Tensor) -> torch.Tensor:
+        """`tokens` is (1, length), and `input_pos` holds the position of the first."""
+        positions = torch.arange(tokens.shape[1]) + input_pos
+        layer_kind, place, attending = attention.PlainLayer, positions, nullcontext()
+        if self.is_fast:
+            start = input_pos[0].item()
+            torch._check(start >= 0)
+            torch._check(start < self.max_length)
+            layer_kind, place = attention.FastLayer, start
+            attending = attention.fast_attention(start)  # type: ignore[assignment]
+        layers = [
+            layer_kind(getattr(self, f"key_cache_{n}"), getattr(self, f"value_cache_{n}"), place)
+            for n in range(self._blocks)
+        ]
+        with attending:
+            logits = self._forward(
+                input_ids=tokens,
+                position_ids=positions[None],
+                use_cache=True,
+                return_dict=True,
+                **{self._cache_keyword: Cache(layers=layers)},  # type: ignore[arg-type]
+                **self._keywords,
+            ).logits
+        return logits[:, -1:] if self.keeps_last and not self._keywords else logits
+
+
+def _use_linears(model: torch.nn.Module) -> None:
+    """GPT-2's Conv1D is a Linear with its weight transposed, and no recipe would quantize it."""
+    for name, module in list(model.named_modules()):
+        if type(module) is Conv1D:
+            linear = torch.nn.Linear(*module.weight.shape, device="meta")
+            linear.weight = torch.nn.Parameter(module.weight.t().contiguous(), requires_grad=False)
+            linear.bias = module.bias
+            model.set_submodule(name, linear.eval())
+
+
+def make_decoder(
+    floating: FloatModel, prompt: Sequence[int], max_length: int, fast: bool, last: bool
+) -> tuple[Decoder, list[str]]:
+    """A decoder that has been seen to give the model's own logits, and notes on it.
+
+    `fast` asks for ExecuTorch's attention operators, which not every model allows.
+    """
+    notes = []
+    if fast:
+        try:
+            with stage("Using the fast attention", ""):
+                import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+                _refuse_windows(floating, max_length)
+                return _checked(Decoder(floating, max_length, True, last), floating, prompt), []
+        except EtprofError as error:
+            reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
+            notes.append(f"The model does not allow ExecuTorch's fast attention: {reason}.")
+    with stage("Giving the model a cache of fixed size", ONE_PASS_ADVICE):
+        return _checked(Decoder(floating, max_length, False, last), floating, prompt), notes
+
+
+def _refuse_windows(floating: FloatModel, max_length: int) -> None:
+    """The operator attends beyond the window, which may be longer than what `_checked` runs."""
+    for name in _WINDOWS:
+        window = getattr(floating.config, name, None)
+        if window and window < max_length:
+            raise NotImplementedError(f"its {name} of {window} is less than max_length")
+
+
+def _checked(decoder: Decoder, floating: FloatModel, prompt: Sequence[int]) -> Decoder:
+    """Run both on the prompt, on one more token, and then on random tokens that fill the cache.
+
+    A window or a change of scale shows only at later positions.
+    """
+    early_steps = [prompt, prompt[:1]]
+    later_steps = _filling_steps(len(prompt) + 1, decoder.max_length, floating.vocabulary)
+    cache, length = None, 0
+    for steps, least_db in ((early_steps, SAME_DB), (later_steps, _SAME_LATER_DB)):
+        for tokens in steps:
+            expected, cache = floating.step(tokens, cache)
+            actual = decoder.eval()(torch.tensor([list(tokens)]), torch.tensor([length]))
+            length += len(tokens)
+            noise = Noise()
+            noise.add(expected.numpy(), actual[0, -1].numpy())
+            if not noise.sqnr_db >= least_db:
+                raise NotImplementedError(
+                    f"it then gives other logits after {length} tokens ({noise.sqnr_db:.0f} dB)"
+                )
+    for name, buffer in decoder.named_buffers(recurse=False):
+        decoder.register_buffer(name, torch.zeros_like(buffer), persistent=False)
+    return decoder
+
+
+def _filling_steps(start: int, max_length: int, vocabulary: int) -> list[Sequence[int]]:
+    """Random tokens for the positions from `start` on. The last has a step of its own."""
+    count = min(max_length, _CHECKED_POSITIONS) - start
+    if count <= 0:
+        return []
+    generator = torch.Generator().manual_seed(0)
+    *tokens, last = torch.randint(vocabulary, (count,), generator=generator).tolist()
+    offsets = range(0, len(tokens), _CHECKED_STEP)
+    return [*(tokens[offset : offset + _CHECKED_STEP] for offset in offsets), [last]]

@@ -1,0 +1,112 @@
+"""The float model as transformers runs it, with its own attention and its own cache."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from etprof.errors import EtprofError, stage
+from etprof.model import state
+from etprof.scenarios.generation import supported
+from etprof.upstream import quiet
+
+SAME_DB = 70  # float32 sums in another order agree better than this, through any depth
+ONE_PASS_ADVICE = (
+    "etprof.profile(model, token_ids, {'use_cache': False}), which profiles one pass with no cache"
+)
+_READING = "Reading the model"
+# What ExecuTorch's attention operator prints on each call from PyTorch.
+_OPERATOR_LOG = rb"No temp allocator provided"
+_CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
+
+
+class FloatModel:
+    """A float32 copy of the user's model, in eval mode. It shares the weights that it can."""
+
+    def __init__(self, model: Any) -> None:
+        self.title = str(model.name_or_path).rstrip("/").rpartition("/")[2] or type(model).__name__
+        self.notes = []
+        if model.dtype != torch.float32:
+            self.notes.append(
+                f"The model is in {str(model.dtype).removeprefix('torch.')}. A float32 copy was "
+                "profiled, and is what 'float' means here."
+            )
+        with stage(_READING, "a model whose weights are loaded, and that copy.deepcopy can copy"):
+            self.module = copy_in_float32(model).eval()
+        parameters = inspect.signature(model.forward).parameters
+        self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), "")
+        self.keeps_last_logits = "logits_to_keep" in parameters
+        self.cache_shapes = self._find_cache_shapes()
+
+    @property
+    def config(self) -> Any:
+        return self.module.config.get_text_config()
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.module.get_input_embeddings().weight.shape[0])
+
+    @property
+    def end_tokens(self) -> list[int]:
+        ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        return [] if ends is None else np.atleast_1d(ends).tolist()
+
+    def step(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
+        """The logits of the token after `tokens`, and the cache with them in it."""
+        keywords = {self.cache_keyword: cache, "use_cache": True}
+        if self.keeps_last_logits:
+            keywords["logits_to_keep"] = 1
+        result = self.module(input_ids=torch.tensor([list(tokens)]), return_dict=True, **keywords)
+        return result.logits[0, -1], getattr(result, self.cache_keyword, None)
+
+    def write(self, prompt: Sequence[int], fed: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the logits of each new token. The caller appends the one it chooses to `fed`."""
+        tokens, cache = prompt, None
+        while True:
+            with stage("Running the model in PyTorch", "check that model.generate works"):
+                logits, cache = self.step(tokens, cache)
+            yield logits.numpy()
+            tokens = fed[-1:]
+
+    def _find_cache_shapes(self) -> list[tuple[torch.Size, torch.Size]]:
+        """Of each block's keys and values, as (batch, heads, tokens, size), after one token."""
+        layers: list[Any] = []
+        if self.cache_keyword:
+            with stage("Running the model in PyTorch", "check that model.generate works"):
+                layers = getattr(self.step([0])[1], "layers", [])
+        held: list[Any] = [
+            (getattr(each, "keys", None), getattr(each, "values", None)) for each in layers
+        ]
+        while held and held[-1][0] is None and _is_attention(layers[len(held) - 1]):
+            held.pop()  # the blocks were cut, and the configuration still counts them
+        if not held or not all(torch.is_tensor(keys) and keys.ndim == 4 for keys, _ in held):
+            cause = f"{type(self.module).__name__} does not keep a KV cache for each of its blocks"
+            raise EtprofError(_READING, cause, ONE_PASS_ADVICE)
+        return [(keys.shape, values.shape) for keys, values in held]
+
+
+def open_model(model: Any, stack: ExitStack) -> FloatModel:
+    """Running the copy could write to a weight that it shares. Closing `stack` undoes that."""
+    supported.check_model(model)
+    stack.enter_context(state.preserved(model))
+    stack.enter_context(quiet.native_lines(_OPERATOR_LOG))
+    return FloatModel(model)
+
+
+def _is_attention(cache_layer: Any) -> bool:
+    return hasattr(cache_layer, "keys")
+
+
+def copy_in_float32(model: torch.nn.Module) -> Any:
+    """A weight that is on the CPU and in float32 already is shared, and not copied."""
+    converted = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        value = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+        if isinstance(tensor, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, requires_grad=False)
+        converted[id(tensor)] = value
+    return copy.deepcopy(model, converted)

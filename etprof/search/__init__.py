@@ -1,0 +1,1 @@
+"""Proposes other recipes, simulates them, and confirms them on the runtime."""

@@ -1,0 +1,82 @@
+"""Which layer an error from lowering, loading or running points at, without building again."""
+
+import re
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etprof.analysis import operators
+from etprof.delegates import reader_for
+from etprof.errors import EtprofError
+from etprof.lowering.recipes import Blueprint
+from etprof.model import graph
+from etprof.records.measurement import Measurement
+
+_INSTRUCTION = re.compile(r"failed at instruction (?:\d+:)?(\d+)")
+_MISSING = re.compile(r"Missing out variants: \{'(\w+::\w+)")
+
+
+@dataclass(frozen=True)
+class Culprit:
+    layer: str = ""
+    is_portable: bool = False  # then no delegate is at fault, and no recipe works around it
+
+
+def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
+    """For an error from the runtime, which names a delegate's node, an instruction or a kernel."""
+    links = measurement.links
+    instructions = measurement.method.instructions if measurement.method else ()
+    for backend in {each.backend for each in instructions if each.delegated}:
+        if layer := links.call_of(reader_for(backend).failed_handle(error.cause)):
+            return Culprit(layer)
+
+    indices = [int(number) for number in _INSTRUCTION.findall(error.cause)]
+    for index, instruction in enumerate(instructions):
+        if instruction.name == error.operator and not instruction.delegated:
+            indices.append(index)
+    if not indices or indices[0] >= len(instructions):
+        return Culprit()
+    calls = links.calls_at(indices[0])
+    return Culprit(calls[0] if len(calls) == 1 else "", not instructions[indices[0]].delegated)
+
+
+def in_lowering(error: EtprofError, blueprint: Blueprint) -> Culprit:
+    """The toolchain names an operator that has no kernel. Otherwise it failed on some node."""
+    if missing := _MISSING.search(error.cause):
+        op = operators.short_name(missing[1])
+        layers = [layer for layer in blueprint.layer_ids.values() if f":{op}#" in layer]
+        return Culprit(layers[0] if layers else "", is_portable=True)
+    node = _node_at_work(error)
+    return Culprit(blueprint.layer_ids.get(graph.provenance(node).name, "") if node else "")
+
+
+def _node_at_work(error: BaseException) -> Node | None:
+    """The `node` that was passed to the innermost function that takes one."""
+    while error.__cause__:
+        error = error.__cause__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    for frame in frames:
+        if "node" not in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+            continue
+        node = frame.f_locals.get("node")
+        if not isinstance(node, Node):
+            # A converter such as coremltools has nodes of its own, named after the graph's.
+            node = _find_node(getattr(node, "name", None), frames)
+        # A `call_module` node stands for a whole partition, and so names no one layer.
+        if node and node.op != "call_module":
+            return node
+    return None
+
+
+def _find_node(name: object, frames: list[FrameType]) -> Node | None:
+    """The node of that name, in the innermost exported program that has one."""
+    for frame in frames:
+        for value in frame.f_locals.values():
+            if isinstance(value, ExportedProgram):
+                for node in value.graph.nodes:
+                    if node.name == name:
+                        return node
+    return None

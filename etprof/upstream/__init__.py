@@ -1,0 +1,1 @@
+"""Every private name of torch or ExecuTorch that etprof uses or patches."""

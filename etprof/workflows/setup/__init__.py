@@ -1,0 +1,1 @@
+"""What every workflow does before it measures: read the arguments and prepare the process."""

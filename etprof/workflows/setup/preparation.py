@@ -1,0 +1,110 @@
+"""From a model, a program or a dump to what the engine measures: a `Workload` and a `Built`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from etprof.errors import EtprofError
+from etprof.formats.folder import Folder
+from etprof.lowering import build, recipes
+from etprof.lowering.backends.backend import Backend
+from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.given import adopt, rebuild
+from etprof.model import inputs
+from etprof.model.export import Subject
+from etprof.model.workload import Workload, choose_workload, open_subject
+from etprof.records.recipe import Recipe
+from etprof.search import data, repair
+from etprof.workflows import compare_variants
+from etprof.workflows.setup.request import Request
+
+
+def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple[Workload, Built]:
+    """Closing `stack` puts the user's model back as it was and, on a failure, removes the files."""
+    if adopt.is_lowered(model):
+        return _prepare_program(model, request, plan, stack)
+
+    _refuse_program_arguments(request)
+    recipe, backend = resolve_recipe(request)
+    subject = open_model(model, request, recipe, plan, stack)
+    reference = None
+    if request.reference is not None and request.reference is not model:
+        reference = _open_reference(request, subject.example, stack)
+    workload = choose_workload(
+        reference or subject, request.calibration, request.samples, dynamic=subject.dynamic
+    )
+    blueprint = recipes.Blueprint(subject, recipe, backend, workload.calibration, reference)
+    folder = stack.enter_context(build.make_folder(blueprint, request.out).discarded_on_failure())
+    plan.progress("Lowering")
+    plan.connection.expect_program(plan.threads)
+    with repair.naming_layer(blueprint, plan):
+        if reference:
+            return workload, build.build_against(blueprint, folder)
+        return workload, build.build(blueprint, folder)
+
+
+def prepare_search(
+    model: Any, request: Request, calibration: Any, samples: Any, plan: Plan, stack: ExitStack
+) -> tuple[recipes.Blueprint, Workload, list[inputs.Batch]]:
+    """The starting point, the workload to confirm on, and the batches to search on."""
+    compare_variants.refuse_lowered(model)
+    recipe, backend = resolve_recipe(request)
+    subject = open_model(model, request, recipe, plan, stack)
+    workload, searched = data.split_data(subject, calibration, samples)
+    return recipes.Blueprint(subject, recipe, backend, workload.calibration), workload, searched
+
+
+def resolve_recipe(request: Request) -> tuple[Recipe, Backend]:
+    return recipes.resolve(Recipe(request.recipe, options=request.options), request.backend)
+
+
+def open_model(
+    model: Any, request: Request, recipe: Recipe, plan: Plan, stack: ExitStack
+) -> Subject:
+    plan.progress("Exporting")
+    example = inputs.example(request.args, request.kwargs)
+    return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe))
+
+
+def _open_reference(request: Request, example: inputs.Batch | None, stack: ExitStack) -> Subject:
+    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe())
+    return stack.enter_context(opening)
+
+
+def _refuse_program_arguments(request: Request) -> None:
+    method = None if request.method == "forward" else request.method
+    for name, value in {"etrecord": request.etrecord, "ptd": request.ptd, "method": method}.items():
+        if value is not None:
+            cause = f"{name}= is for a program that is already lowered, and this model is not"
+            raise EtprofError("Reading the arguments", cause, f"leave {name}= out")
+
+
+def _prepare_program(
+    model: Any, request: Request, plan: Plan, stack: ExitStack
+) -> tuple[Workload, Built]:
+    states_recipe = request.recipe is not None or request.backend is not None
+    if states_recipe and request.reference is None:
+        cause = "the program is already lowered, so recipe= and backend= cannot change it"
+        raise EtprofError("Reading the arguments", cause, "leave them out, or pass the nn.Module")
+    folder = stack.enter_context(Folder(request.out, adopt.title_of(model)).discarded_on_failure())
+    built = adopt.adopt(model, folder, request.method, etrecord=request.etrecord, ptd=request.ptd)
+    if states_recipe:
+        built = built.with_files(recipe=resolve_recipe(request)[0])
+    built, example = adopt.choose_example(built, inputs.example(request.args, request.kwargs))
+    if request.reference is None:
+        assert example
+        return Workload(example), adopt.link(built, None, example)
+
+    subject = _open_reference(request, example, stack)
+    if not plan.connection.address:
+        built = adopt.claim_own_dump(built, plan.threads)
+    built = adopt.link(built, subject, example)
+    if not adopt.is_path(model):
+        built = built.with_fields(title=subject.title)
+    method = built.measurement.method
+    if method is None or built.artifacts.debug_buffer:  # the program will not be run
+        return Workload(subject.example, subject), built
+    dynamic = any(value.dynamic for value in method.inputs)
+    workload = choose_workload(subject, request.calibration, request.samples, dynamic=dynamic)
+    if rebuild.needs_simulator(built):
+        built = rebuild.build_again(workload, built)
+    return workload, built

@@ -1,0 +1,95 @@
+"""The arguments of one call, and how every workflow that runs a model starts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from etprof import devices, interrupts
+from etprof.analysis import words
+from etprof.analysis.metrics import Metric
+from etprof.errors import EtprofError, stage
+from etprof.formats.files import FilePath
+from etprof.formats.folder import check_out
+from etprof.lowering.built_program import Plan
+from etprof.measure.time import interleaving
+from etprof.records.device import Device
+from etprof.upstream import toolchain
+from etprof.workflows.setup import arguments
+
+
+@dataclass(frozen=True)
+class Request:
+    """`etprof.profile` says what each field means."""
+
+    args: arguments.Inputs = None
+    kwargs: arguments.Keywords = None
+    recipe: arguments.RecipeChoice = None
+    backend: arguments.BackendChoice = None
+    calibration: arguments.Batches = None
+    samples: arguments.Batches = None
+    dynamic_shapes: arguments.Shapes = None
+    threads: int | None = None
+    runs: int | None = None
+    out: FilePath | None = None
+    reference: arguments.Reference = None
+    etrecord: FilePath | None = None
+    ptd: FilePath | Sequence[FilePath] | None = None
+    method: str | None = None
+    metrics: arguments.Metrics = None
+    class_scores: arguments.ClassScores = None
+    clock_hz: float | None = None
+    sram_budget: int | None = None
+    device: Device | str | None = None
+    errors: bool = True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those options of a recipe that a call may also give directly."""
+        given = {"clock_hz": self.clock_hz, "sram_budget": self.sram_budget}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@contextmanager
+def start(request: Request, steps: int) -> Iterator[Plan]:
+    """Check what can be checked before torch is imported, which is slow, and then import it.
+
+    So a workflow imports the modules that need torch inside this block. `steps` is for the bar.
+    """
+    toolchain.check_system()
+    interleaving.check_counts(request.runs, request.threads)
+    threads, metrics = request.threads or 1, _name_metrics(request.metrics)
+    scores = _read_class_scores(request.class_scores)
+    check_out(request.out)
+    with interrupts.deferred(), devices.connect(request.device) as connection:
+        connection.find_runtime()
+        with toolchain.isolate(steps, threads) as progress:
+            yield Plan(connection, threads, request.runs, metrics, progress, request.errors, scores)
+
+
+def check_target(min_sqnr_db: object) -> None:
+    if not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db):
+        cause = f"min_sqnr_db is {min_sqnr_db!r}"
+        raise EtprofError("Reading the arguments", cause, "a number of decibels, such as 25")
+
+
+def _read_class_scores(given: arguments.ClassScores) -> bool | tuple[str, ...] | None:
+    if given is None or isinstance(given, bool):
+        return given
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        advice = "True, False, or the names of outputs as in profile.outputs, such as '0'"
+        raise EtprofError("Reading the arguments", f"class_scores is {given!r}", advice)
+    return tuple(names) or False
+
+
+def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:
+    advice = "give metrics= a mapping from names to functions of (reference, actual)"
+    with stage("Reading the arguments", advice):
+        listed = [metrics] if callable(metrics) else metrics or ()
+        if not isinstance(listed, Mapping):
+            listed = words.numbered((each.__name__, each) for each in listed)
+        if not all(map(callable, listed.values())):
+            raise TypeError("a metric is not a function")
+    return dict(listed)
