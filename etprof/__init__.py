@@ -10,7 +10,7 @@ from etprof import interrupts
 from etprof.errors import EtprofError
 
 if TYPE_CHECKING:
-    from etprof.analysis.tolerances import tolerances as tolerances
+    from etprof.analysis.accuracy.tolerances import tolerances as tolerances
     from etprof.formats.folder import Artifacts as Artifacts
     from etprof.records.device import Device as Device
     from etprof.records.recipe import Recipe as Recipe

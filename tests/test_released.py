@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import etprof
-from etprof.analysis.dynamic_views import DynamicViews
+from etprof.analysis.attribution.dynamic_views import DynamicViews
 from etprof.formats import saved
 
 VERSIONS = range(1, saved.VERSION + 1)

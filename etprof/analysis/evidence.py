@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import clocks, layers, memory, quality, quantization, summary
-from etprof.analysis.attribution import Attribution, attribute
+from etprof.analysis import clocks, layers, memory, summary
+from etprof.analysis.accuracy import quality, quantization
+from etprof.analysis.attribution.kernel_owners import Attribution, attribute
 from etprof.errors import EtprofError
 from etprof.records.graph import Call
 from etprof.records.measurement import Fact, Measurement, Sensitivity, Trial

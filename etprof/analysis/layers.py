@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from etprof.analysis import operators, quality
-from etprof.analysis.attribution import Attribution, Kernel
+from etprof.analysis import operators
+from etprof.analysis.accuracy import quality
+from etprof.analysis.attribution.kernel_owners import Attribution, Kernel
 from etprof.delegates import READERS, board, reader_for
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement, Trace

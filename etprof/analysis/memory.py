@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from etprof.analysis.attribution import Attribution, writer
+from etprof.analysis.attribution.kernel_owners import Attribution, writer
 from etprof.analysis.layers import frame
 from etprof.records.measurement import Measurement
 from etprof.records.program import PlannedTensor

@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from etprof.analysis import operators, partitions
+from etprof.analysis import operators
+from etprof.analysis.attribution import partitions
 from etprof.delegates import backend_of_operator, reader_for
 from etprof.records.graph import Call, Lowering
 from etprof.records.program import PORTABLE

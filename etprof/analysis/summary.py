@@ -6,7 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import clocks, memory, operators, partitions, quality
+from etprof.analysis import clocks, memory, operators
+from etprof.analysis.accuracy import quality
+from etprof.analysis.attribution import partitions
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.words import count
 from etprof.delegates import board

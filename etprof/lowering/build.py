@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from etprof.analysis import calls
+from etprof.analysis.attribution import calls
 from etprof.analysis.findings.fallback import file_growth
 from etprof.analysis.recipes import likely_recipe, shortfalls
 from etprof.delegates import programs

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from etprof.analysis.metrics import Metric
+from etprof.analysis.accuracy.metrics import Metric
 from etprof.devices.session import Connection, Runnable, Runner
 from etprof.formats.bundled import Case
 from etprof.formats.folder import Artifacts, Folder

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from etprof.analysis import sizes
+from etprof.analysis.attribution import sizes
 from etprof.errors import EtprofError, stage
 from etprof.model import export_errors, graph, inputs, lost_writes, plain_model, state, unkept_state
 from etprof.model.channels_last import allowing_views

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from etprof.analysis import calls, operators
-from etprof.analysis.metrics import Places
+from etprof.analysis import operators
+from etprof.analysis.accuracy.metrics import Places
+from etprof.analysis.attribution import calls
 from etprof.errors import EtprofError, stage
 from etprof.measure.error.output_errors import Named
 from etprof.model import graph

@@ -8,7 +8,7 @@ from types import FrameType
 import torch
 from torch.fx import Node
 
-from etprof.analysis.calls import source_line
+from etprof.analysis.attribution.calls import source_line
 from etprof.model import graph
 
 # The packages whose frames lie between the user's own and the place where export notices a fault.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from etprof.analysis.history import history_table
+from etprof.analysis.history.timeline import history_table
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
 from etprof.results.profile import Profile

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etprof.analysis import belonging, runs
+from etprof.analysis.attribution import file_matching, run_selection
 from etprof.analysis.tables import Tables
 from etprof.delegates import usual_time_unit
 from etprof.errors import EtprofError, stage
@@ -127,7 +127,7 @@ class Profile(Tables):
         *,
         time_unit: str | None = None,
         clock_hz: float | None = None,
-        dump_runs: runs.RunChoice = None,
+        dump_runs: run_selection.RunChoice = None,
     ) -> "Profile":
         """A new profile with a device's times in place of the host's, or beside an estimate.
 
@@ -150,9 +150,13 @@ class Profile(Tables):
         elif clock_hz is None:
             clock_hz = self.summary.get("clock_hz")
         dump = etdump.Dump(path, time_unit or usual_time_unit(measurement.method), clock_hz)
-        check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
-        others = runs.checks_for(measurement.program.methods[1:] if measurement.program else ())
-        trace = runs.select(dump, dump_runs, check, others)
+        check = partial(
+            file_matching.check_dump, method=measurement.method, links=measurement.links
+        )
+        others = run_selection.checks_for(
+            measurement.program.methods[1:] if measurement.program else ()
+        )
+        trace = run_selection.select(dump, dump_runs, check, others)
         if estimated:
             measurement = replace(measurement, board=trace)
         else:

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from etprof.analysis import quality, words
+from etprof.analysis import words
+from etprof.analysis.accuracy import quality
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError, Kind
 from etprof.lowering.built_program import Built, Plan

@@ -1,7 +1,7 @@
 """Simulates the recipes that a profile's accuracy findings would offer, without lowering them.
 
 Each recipe is applied and calibrated as a build would do it, and its graph is then run in PyTorch.
-`analysis/findings/trials.py` says which recipes to try, and draws the conclusions.
+`analysis/findings/accuracy/tried_recipes.py` says which recipes to try, and draws the conclusions.
 """
 
 import itertools
@@ -17,11 +17,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from etprof.analysis import operators, quality
+from etprof.analysis import operators
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import accuracy_findings
-from etprof.analysis.findings.trials import Trials
-from etprof.analysis.findings.uneven_channels import CODE as UNEVEN_CHANNELS
+from etprof.analysis.findings.accuracy.tried_recipes import Trials
+from etprof.analysis.findings.accuracy.uneven_channels import CODE as UNEVEN_CHANNELS
 from etprof.errors import EtprofError, stage
 from etprof.lowering import recipes
 from etprof.lowering.built_program import Built, Plan

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from etprof.analysis import calls, quality, words
-from etprof.analysis.sample_noise import held_to_target
+from etprof.analysis import words
+from etprof.analysis.accuracy import quality
+from etprof.analysis.accuracy.sample_noise import held_to_target
+from etprof.analysis.attribution import calls
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from etprof.analysis import calls, words
+from etprof.analysis import words
+from etprof.analysis.attribution import calls
 from etprof.errors import EtprofError, stage
 from etprof.records.measurement import Trial
 from etprof.records.recipe import Recipe

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from etprof.analysis import calls
+from etprof.analysis.attribution import calls
 from etprof.devices.session import Scenario
 from etprof.errors import EtprofError, Kind
 from etprof.lowering import build, recipes, runs_locally

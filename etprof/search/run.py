@@ -5,7 +5,8 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 
-from etprof.analysis import quality, words
+from etprof.analysis import words
+from etprof.analysis.accuracy import quality
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from etprof.analysis import calls
-from etprof.analysis.metrics import Noise, PartNoise
-from etprof.analysis.sample_noise import SampleNoise, held_to_target
+from etprof.analysis.accuracy.metrics import Noise, PartNoise
+from etprof.analysis.accuracy.sample_noise import SampleNoise, held_to_target
+from etprof.analysis.attribution import calls
 from etprof.lowering import recipes
 from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph, inputs

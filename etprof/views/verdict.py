@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import clocks, quality
+from etprof.analysis import clocks
+from etprof.analysis.accuracy import quality
 from etprof.analysis.generation import phase
 from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables

@@ -1,6 +1,6 @@
 """`etprof.inspect`: the layer table from files. Only with a reference does anything run."""
 
-from etprof.analysis.runs import RunChoice
+from etprof.analysis.attribution.run_selection import RunChoice
 from etprof.errors import EtprofError
 from etprof.formats.etdump import Dump
 from etprof.formats.files import FilePath

@@ -1,4 +1,4 @@
-from etprof.analysis import eager
+from etprof.analysis.attribution import pytorch_ops
 from etprof.records.graph import Call
 
 
@@ -14,7 +14,7 @@ def test_eager_operators_pair_within_their_module_and_through_its_other_name():
         ("layer1", "aten::item"),
         ("layer1", "aten::add"),
     ]
-    assert eager.match(seen, expected, {"alias": "layer1"}) == [
+    assert pytorch_ops.match(seen, expected, {"alias": "layer1"}) == [
         "layer10:add#0",
         "layer1:add#0",
         "",
@@ -23,8 +23,8 @@ def test_eager_operators_pair_within_their_module_and_through_its_other_name():
 
 
 def test_an_eager_operator_that_could_be_either_call_is_paired_with_neither():
-    assert eager.match([("", "aten::mul")], calls("", "mul", "mul"), {}) == [""]
-    assert eager.match(
+    assert pytorch_ops.match([("", "aten::mul")], calls("", "mul", "mul"), {}) == [""]
+    assert pytorch_ops.match(
         [("", "aten::sin"), ("", "aten::mul")], calls("", "mul", "sin", "mul"), {}
     ) == [
         ":sin#1",

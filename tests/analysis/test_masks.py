@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from etprof.analysis.metrics import Noise, OutputMetrics
+from etprof.analysis.accuracy.metrics import Noise, OutputMetrics
 
 SCORES = np.random.default_rng(0).normal(size=(8, 8))
 HIDDEN = np.triu(np.ones((8, 8)), 1)

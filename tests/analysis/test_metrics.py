@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etprof.analysis.metrics import OutputMetrics
+from etprof.analysis.accuracy.metrics import OutputMetrics
 from etprof.measure.error.output_errors import Outputs
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import etprof
-from etprof.analysis.metrics import OutputMetrics
+from etprof.analysis.accuracy.metrics import OutputMetrics
 from etprof.records.measurement import Measurement, Output
 
 RANDOM = np.random.default_rng(0)

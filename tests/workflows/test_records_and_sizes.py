@@ -8,7 +8,7 @@ from models import Lambda, randn
 from torch import nn
 
 import etprof
-from etprof.analysis import sizes
+from etprof.analysis.attribution import sizes
 from etprof.records.graph import GraphNode, Provenance
 
 RUN = (randn(3, 8, 33, 16),)

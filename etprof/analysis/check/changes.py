@@ -7,7 +7,8 @@ from functools import cached_property
 
 import pandas as pd
 
-from etprof.analysis import clocks, quality
+from etprof.analysis import clocks
+from etprof.analysis.accuracy import quality
 from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
 from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table

@@ -5,37 +5,28 @@ from dataclasses import replace
 
 import pandas as pd
 
-from etprof.analysis import quality
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import (
-    accuracy,
-    arena,
-    fallback,
-    given_program,
-    npu,
-    outputs,
-    ranges,
-    speed,
-    weights,
-)
+from etprof.analysis.findings import arena, fallback, npu, speed, weights
+from etprof.analysis.findings.accuracy import given_program, poor_output, ranges, wrong_values
+from etprof.analysis.findings.accuracy.tried_recipes import Trials
+from etprof.analysis.findings.accuracy.uneven_channels import uneven_channels
 from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
-from etprof.analysis.findings.trials import Trials
-from etprof.analysis.findings.uneven_channels import uneven_channels
 from etprof.analysis.layers import frame
 
 # Rules whose errors explain a poor output.
 CAUSES: list[Rule] = [
     given_program.never_calibrated,
     given_program.lost_state,
-    accuracy.backend_mismatch,
-    accuracy.non_finite,
+    wrong_values.backend_mismatch,
+    wrong_values.non_finite,
     ranges.quantized_mask,
     ranges.shared_observer,
     ranges.outlier_range,
     ranges.clipping,
 ]
 RULES: list[Rule] = [
-    accuracy.weak_reference,
+    wrong_values.weak_reference,
     weights.left_in_float,
     weights.float_weights,
     npu.sram_over_budget,
@@ -82,7 +73,7 @@ def accuracy_findings(evidence: Evidence, trials: Trials) -> list[Finding]:
     if all(each.is_refuted or each.expected_sqnr_db < quality.POOR_DB for each in errors):
         found += map(trials.settle, uneven_channels(evidence))
     if all(finding.is_refuted for finding in found if finding.severity == "error"):
-        found += map(trials.settle, outputs.low_accuracy(evidence))
+        found += map(trials.settle, poor_output.low_accuracy(evidence))
     return found
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.generation import traits
 from etprof.analysis.layers import NAN, Cells, frame, median
-from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count

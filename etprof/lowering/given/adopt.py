@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from etprof.analysis import calls, sizes
+from etprof.analysis.attribution import calls, sizes
 from etprof.analysis.recipes import likely_recipe
 from etprof.devices import local
 from etprof.devices.runtime import stamp_of

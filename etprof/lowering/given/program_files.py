@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etprof.analysis import belonging, calls, runs, sizes
+from etprof.analysis.attribution import calls, file_matching, run_selection, sizes
 from etprof.analysis.recipes import likely_recipe
 from etprof.delegates import programs
 from etprof.errors import EtprofError
@@ -63,7 +63,7 @@ def read(
     artifacts: Artifacts,
     method: str | None,
     dump: etdump.Dump | None = None,
-    dump_runs: runs.RunChoice = None,
+    dump_runs: run_selection.RunChoice = None,
     to_run: bool = False,
 ) -> ProgramFiles:
     """Raises unless the files are of one build. `dump` is theirs, already opened."""
@@ -85,37 +85,41 @@ def read(
             recipe = likely_recipe(lowering)
             measurement = replace(measurement, calls=found, links=links, recipe=recipe)
             if measurement.method:
-                belonging.check_record(lowering, measurement.method)
+                file_matching.check_record(lowering, measurement.method)
     if dump:
-        check = partial(belonging.check_dump, method=measurement.method, links=measurement.links)
+        check = partial(
+            file_matching.check_dump, method=measurement.method, links=measurement.links
+        )
         if lowering and not program:
-            check = partial(belonging.check_dump_against_record, lowering=lowering)
+            check = partial(file_matching.check_dump_against_record, lowering=lowering)
         elif method and not program and dump_runs is None:
             _refuse_blind_choice(dump, method)
         others = {name: each for name, each in checks.items() if name != (method or "forward")}
-        measurement = replace(measurement, trace=runs.select(dump, dump_runs, check, others))
+        measurement = replace(
+            measurement, trace=run_selection.select(dump, dump_runs, check, others)
+        )
     return ProgramFiles(measurement, artifacts, lowering)
 
 
-def _checks(artifacts: Artifacts) -> dict[str, runs.Check]:
+def _checks(artifacts: Artifacts) -> dict[str, run_selection.Check]:
     """By method, the check that a run is of that method."""
     if artifacts.pte:
-        return runs.checks_for(programs.read_all(artifacts.pte).methods)
+        return run_selection.checks_for(programs.read_all(artifacts.pte).methods)
     record = artifacts.etrecord
     if not record or len(names := etrecord.methods(record)) < 2:
         return {}
-    check = belonging.check_dump_against_record
+    check = file_matching.check_dump_against_record
     return {name: partial(check, lowering=etrecord.read(record, name)) for name in names}
 
 
 def _method_of(
-    dump: etdump.Dump, dump_runs: runs.RunChoice, checks: dict[str, runs.Check]
+    dump: etdump.Dump, dump_runs: run_selection.RunChoice, checks: dict[str, run_selection.Check]
 ) -> str | None:
     """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
     if not checks:
         return None
     with files.reading(dump.file):
-        fitting = runs.methods_in(dump, dump_runs, checks)
+        fitting = run_selection.methods_in(dump, dump_runs, checks)
     if len(fitting) > 1 and "forward" not in fitting:
         cause = f"the dump's runs fit {len(fitting)} of the program's methods"
         raise EtprofError("Choosing the method", cause, f"method= one of {fitting}")

@@ -8,7 +8,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etprof.analysis import calls
+from etprof.analysis.attribution import calls
 from etprof.lowering import rewrites
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.recipes import embeddings

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etprof.analysis import attribution
+from etprof.analysis.attribution import kernel_owners
 from etprof.errors import stage
 from etprof.formats import etdump
 from etprof.lowering.built_program import Built, Plan
@@ -58,7 +58,7 @@ def _layer_results(
     """The last call of each fused group, with the tensor that its last instruction logged."""
     links, method = measurement.links, measurement.method
     calls = {call.id: call for call in measurement.calls}
-    groups = attribution.attribute(measurement).groups.values()
+    groups = kernel_owners.attribute(measurement).groups.values()
     group_end = {member: calls[group[-1]] for group in groups for member in group}
     last_instruction = {}
     for instruction in logged:
@@ -70,7 +70,7 @@ def _layer_results(
         if instruction in links.delegates:  # a delegate logs its inputs first
             results = len(method.instructions[instruction].writes) if method else 1
             tensors = tensors[-results:]
-        writers = attribution.writers(measurement, instruction, len(tensors))
+        writers = kernel_owners.writers(measurement, instruction, len(tensors))
         for writer, tensor in zip(writers, tensors):
             end = group_end.get(writer)
             if end and tensor is not None and last_instruction.get(end.id) == instruction:

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etprof.analysis import operators
-from etprof.analysis.metrics import Noise
+from etprof.analysis.accuracy.metrics import Noise
 from etprof.formats import tensors
 from etprof.measure.error import probe_graph
 from etprof.measure.error.dynamic_scales import DynamicScales

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from etprof.analysis.metrics import Metric, OutputMetrics, PartNoise, Places
-from etprof.analysis.sample_noise import SampleNoise, held_to_target
+from etprof.analysis.accuracy.metrics import Metric, OutputMetrics, PartNoise, Places
+from etprof.analysis.accuracy.sample_noise import SampleNoise, held_to_target
 from etprof.errors import EtprofError, stage
 from etprof.model.class_scores import ClassScores, Scores
 from etprof.model.inputs import to_numpy

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from etprof.analysis.attribution import attribute
-from etprof.analysis.metrics import Noise
+from etprof.analysis.accuracy.metrics import Noise
+from etprof.analysis.attribution.kernel_owners import attribute
 from etprof.delegates import programs
 from etprof.devices.session import Runnable
 from etprof.errors import EtprofError, stage

@@ -10,8 +10,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etprof.analysis import masks
-from etprof.analysis.metrics import decibels
+from etprof.analysis.accuracy import masks
+from etprof.analysis.accuracy.metrics import decibels
 from etprof.measure.error.probe_graph import Quantization
 from etprof.model import graph
 from etprof.records.graph import Call

@@ -13,7 +13,7 @@ import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch.nn.modules import module as hooks
 
-from etprof.analysis import eager
+from etprof.analysis.attribution import pytorch_ops
 from etprof.measure.time import interleaving
 from etprof.model import graph
 from etprof.model.export import Subject
@@ -155,7 +155,7 @@ class Profiler:
         path, runs = max(by_path.items(), key=lambda item: len(item[1]))
         modules = {call.id: call.module for call in calls}
         found = []
-        for call, repeats in zip(eager.match(path, calls, self._aliases), zip(*runs)):
+        for call, repeats in zip(pytorch_ops.match(path, calls, self._aliases), zip(*runs)):
             first = repeats[0]
             durations = tuple(op.duration_ms for op in repeats)
             start = statistics.median(op.start_ms for op in repeats)

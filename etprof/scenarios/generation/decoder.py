@@ -7,7 +7,7 @@ import torch
 from transformers.cache_utils import Cache
 from transformers.pytorch_utils import Conv1D
 
-from etprof.analysis.metrics import Noise
+from etprof.analysis.accuracy.metrics import Noise
 from etprof.errors import EtprofError, stage
 from etprof.scenarios.generation import attention, rope
 from etprof.scenarios.generation.float_model import (

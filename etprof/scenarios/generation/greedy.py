@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from etprof.analysis.metrics import Noise
+from etprof.analysis.accuracy.metrics import Noise
 from etprof.errors import EtprofError, stage
 from etprof.scenarios.generation.float_model import ONE_PASS_ADVICE, SAME_DB, FloatModel
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from etprof.analysis import calls, sizes
+from etprof.analysis.attribution import calls, sizes
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath, expanded
 from etprof.formats.folder import Folder

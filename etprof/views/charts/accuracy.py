@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from etprof.analysis import quality, rollups
-from etprof.analysis.quality import ROUNDING_DB
+from etprof.analysis import rollups
+from etprof.analysis.accuracy import quality
+from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
 from etprof.records.recipe import count_places

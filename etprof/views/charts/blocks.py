@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from etprof.analysis import quality, rollups
+from etprof.analysis import rollups
+from etprof.analysis.accuracy import quality
+from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.blocks import ANY, Blocks
-from etprof.analysis.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.views import rows
 from etprof.views.charts import accuracy

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from etprof.analysis.metrics import Noise
+from etprof.analysis.accuracy.metrics import Noise
 from etprof.analysis.words import count
 from etprof.views.charts.accuracy import decibel_axis
 from etprof.views.charts.shapes import Axis, Chart, Dot, Line, axis

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
 
-    from etprof.analysis.metrics import Metric
+    from etprof.analysis.accuracy.metrics import Metric
     from etprof.formats.files import FilePath
     from etprof.formats.folder import Artifacts
     from etprof.records.recipe import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 
 from etprof import devices, interrupts
 from etprof.analysis import words
-from etprof.analysis.metrics import Metric
+from etprof.analysis.accuracy.metrics import Metric
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
 from etprof.formats.folder import check_out

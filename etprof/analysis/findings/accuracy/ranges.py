@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etprof.analysis import operators, quality
+from etprof.analysis import operators
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.accuracy.wide_channels import WideChannels, layers_around, peak_of
 from etprof.analysis.findings.finding import (
     Cure,
     Finding,
@@ -18,7 +20,6 @@ from etprof.analysis.findings.finding import (
     places_of,
     tune_advice,
 )
-from etprof.analysis.findings.wide_channels import WideChannels, layers_around, peak_of
 from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits

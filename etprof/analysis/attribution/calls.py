@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
 
-from etprof.analysis import operators, partitions
+from etprof.analysis import operators
+from etprof.analysis.attribution import partitions
 from etprof.delegates import reader_for
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering, Shape

@@ -6,8 +6,8 @@ import pandas as pd
 
 from etprof.analysis.check.changes import FAILED, UNDECIDED, Changes
 from etprof.analysis.check.slowdown import run_level
+from etprof.analysis.history.series import series_names
 from etprof.analysis.layers import NAN, Cells, scales
-from etprof.analysis.series import series_names
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import ESTIMATE

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from etprof import delegates
+from etprof.analysis.accuracy.metrics import NEAR_ZERO
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Cure, Finding, cured, places_of
-from etprof.analysis.metrics import NEAR_ZERO
 from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from etprof.analysis import operators
-from etprof.analysis.dynamic_views import DynamicViews
+from etprof.analysis.attribution.dynamic_views import DynamicViews
 from etprof.delegates import READERS, backend_of_operator, reader_for
 from etprof.delegates.reader import Kernel, Partition
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR

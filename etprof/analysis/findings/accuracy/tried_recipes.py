@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from etprof.analysis import quality
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Cure, Finding, kept_macs_pct
 from etprof.records.measurement import SimulatedRecipe

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from etprof.analysis.metrics import TOLERANCE_MARGIN
+from etprof.analysis.accuracy.metrics import TOLERANCE_MARGIN
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import masks
+from etprof.analysis.accuracy import masks
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 Places = Mapping[str, np.ndarray]  # for each part of a tensor, the flat indices of its values

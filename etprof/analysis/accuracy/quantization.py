@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from etprof.analysis.attribution import Attribution
+from etprof.analysis.attribution.kernel_owners import Attribution
 from etprof.analysis.layers import NAN, frame
 from etprof.records.measurement import Measurement
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from etprof.analysis import quality
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import wide_channels
+from etprof.analysis.findings.accuracy import wide_channels
 from etprof.analysis.findings.finding import (
     Cure,
     Finding,

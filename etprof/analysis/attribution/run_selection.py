@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from etprof.analysis import belonging
+from etprof.analysis.attribution import file_matching
 from etprof.errors import EtprofError
 from etprof.formats.etdump import Dump
 from etprof.records.graph import Links
@@ -28,7 +28,7 @@ _LISTED = 4
 
 
 def checks_for(methods: Iterable[Method]) -> dict[str, Check]:
-    return {m.name: partial(belonging.check_dump, method=m, links=Links()) for m in methods}
+    return {m.name: partial(file_matching.check_dump, method=m, links=Links()) for m in methods}
 
 
 def methods_in(dump: Dump, choice: RunChoice, checks: Mapping[str, Check]) -> list[str]:

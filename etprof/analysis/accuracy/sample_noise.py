@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from etprof.analysis.metrics import NEAR_ZERO, Noise, count_shared_nan, decibels
+from etprof.analysis.accuracy.metrics import NEAR_ZERO, Noise, count_shared_nan, decibels
 
 _FEW_VALUES = 8
 _OUTLIER_DB = 6  # a sample this far below the whole has twice the relative error

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from etprof.analysis import quality, words
+from etprof.analysis import words
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding
 from etprof.analysis.recipes import CALIBRATE

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from etprof.analysis import quality
+from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import (
     Cure,

@@ -1,0 +1,1 @@
+"""How far a program's tensors are from the float model's."""

@@ -1,0 +1,1 @@
+"""Ties the runtime's events, and PyTorch's, to the layers of the float model."""

@@ -1,0 +1,1 @@
+"""Findings about wrong or inaccurate values."""
