@@ -33,7 +33,7 @@ test-thorough: .venv/ready
 
 # One at a time, since they share this machine as their device.
 test-devices: .venv/ready .tools/arm64/ready
-	$(BIN)/python -m pytest -m device tests/remote
+	$(BIN)/python -m pytest -m device tests/devices/remote
 
 test-install: $(UV)
 	PYTHON=$(PYTHON) tests/install.sh wheel git conda
@@ -46,7 +46,7 @@ test-1.5: .venv-1.5/ready
 
 # What leans most on the toolchain's private names, its files and its bindings.
 test-1.5-short: .venv-1.5/ready
-	.venv-1.5/bin/python -m pytest tests/capture/test_shortcuts.py tests/capture/test_timing.py \
+	.venv-1.5/bin/python -m pytest tests/upstream/test_shortcuts.py tests/measure/test_timing.py \
 		tests/formats/test_against_upstream.py
 
 zoo: .venv/ready
@@ -64,9 +64,9 @@ $(UV):
 	$(INSTALL) --python .venv --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-.tools/arm64/ready: tests/remote/arm64.sh constraints.txt | $(UV)
+.tools/arm64/ready: tests/devices/remote/arm64.sh constraints.txt | $(UV)
 	rm -rf .tools/arm64
-	UV=$(UV) tests/remote/arm64.sh .tools/arm64
+	UV=$(UV) tests/devices/remote/arm64.sh .tools/arm64
 	touch $@
 
 .venv-1.5/ready: pyproject.toml constraints.txt | $(UV)

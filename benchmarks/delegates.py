@@ -18,7 +18,7 @@ from etprof.records.graph import Call, EdgeNode, Links
 from etprof.records.program import DelegateNode, Instruction, Method, Program
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from backends import written
+from lowering.backends import written
 
 SIZES, RUNS, REPEATS = (500, 5_000), 5, 5
 ADD = "aten.add.Tensor"

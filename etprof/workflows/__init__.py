@@ -1,1 +1,1 @@
-"""Wiring: each public function joins capture, analysis and results."""
+"""Wiring: each public function joins the floors below it."""

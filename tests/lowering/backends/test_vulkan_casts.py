@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backends import subjects, written
+from lowering.backends import subjects, written
 from models import Lambda, computed, randn
 from torch import nn
 

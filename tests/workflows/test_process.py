@@ -164,7 +164,7 @@ def test_the_users_own_runtime_gets_the_kernels_that_were_timed(backend):
 STOPPED_WHILE_DRAWING = """
 import io, sys, threading
 from tqdm import tqdm
-from etprof.capture import progress
+from etprof.workflows.setup import progress
 
 class Terminal(io.StringIO):
     def __init__(self, stop_at):

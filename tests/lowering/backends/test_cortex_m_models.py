@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from backends import subjects
+from lowering.backends import subjects
 from models import Lambda, computed, randn
 from torch import nn
 

@@ -122,7 +122,7 @@ def test_a_runner_that_cannot_hold_the_method_says_which_pool(runner, tmp_path):
 
 def test_the_documented_build_is_the_advised_one_with_logging_and_optimized_kernels():
     advice = etprof.doctor(phone("no/such/runner"))[-1].fix
-    page = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "devices.md").read_text()
     option = re.compile(r"-DEXECUTORCH_(\w+)=ON")
     assert set(option.findall(advice)) == set(option.findall(page))
     assert {"ENABLE_LOGGING", "BUILD_KERNELS_OPTIMIZED"} <= set(option.findall(advice))

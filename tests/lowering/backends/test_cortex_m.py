@@ -4,7 +4,7 @@ import base64
 
 import pytest
 import torch
-from backends import subjects, written
+from lowering.backends import subjects, written
 from models import Lambda, batches, codes, computed, finding, randn, spiked
 from torch import nn
 

@@ -2,7 +2,7 @@
 # Makes an emulated Arm board in the folder $1: QEMU, an arm64 Python, numpy and the executorch wheel.
 # It has no torch and no etprof. `$1/cortex-a53` and `$1/cortex-a76` start its Python on that CPU.
 set -euo pipefail
-repo=$(cd "$(dirname "$0")/../.." && pwd)
+repo=$(cd "$(dirname "$0")/../../.." && pwd)
 mkdir -p "$1"
 board=$(cd "$1" && pwd)
 

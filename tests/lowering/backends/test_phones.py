@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from backends import subjects, written
-from backends.subjects import PHONES, needs_coreml
+from lowering.backends import subjects, written
+from lowering.backends.subjects import PHONES, needs_coreml
 from hypothesis import given
 from hypothesis import strategies as st
 from models import Lambda, computed, finding, randn

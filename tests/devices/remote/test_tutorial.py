@@ -2,7 +2,7 @@ import runpy
 import sys
 from pathlib import Path
 
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = Path(__file__).parents[3] / "notebooks"
 
 
 def test_the_tutorial_runs_on_the_device_that_it_is_given(monkeypatch):

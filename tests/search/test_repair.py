@@ -1,7 +1,7 @@
 """Repair checks the layer that it blames, and offers the smallest and fastest recipe it finds."""
 
 import pytest
-from backends.subjects import needs_coreml
+from lowering.backends.subjects import needs_coreml
 from models import Lambda, randn
 from torch import nn
 

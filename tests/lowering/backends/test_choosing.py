@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from backends import subjects
+from lowering.backends import subjects
 from models import Lambda, computed, randn
 from torch import nn
 from toys.backend import ToyPartitioner

@@ -9,7 +9,7 @@ from torch import nn
 
 import etprof
 
-BOARD = Path(__file__).parents[2] / ".tools" / "arm64"
+BOARD = Path(__file__).parents[3] / ".tools" / "arm64"
 CPUS = ["Cortex-A53", "Cortex-A76"]
 
 
