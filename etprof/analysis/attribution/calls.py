@@ -20,7 +20,8 @@ _NOT_A_CALL = re.compile(
 _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
 _LIBRARY = re.compile(
-    r"-packages[/\\](torch|torchao|executorch)[/\\]|torch[/\\]nn[/\\]|etprof[/\\]capture[/\\]"
+    r"-packages[/\\](torch|torchao|executorch)[/\\]|torch[/\\]nn[/\\]"
+    r"|etprof[/\\](model|lowering|scenarios|capture)[/\\]"  # older ETRecords have the last
     r"|^<eval_with_key>"
 )
 _CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
