@@ -18,7 +18,7 @@ def code_cells(notebook):
 
 
 @pytest.mark.slow
-@each_of([path for path in NOTEBOOKS if "device" not in path.stem])  # tests/devices/remote runs that one
+@each_of([path for path in NOTEBOOKS if "device" not in path.stem])  # a device test runs that one
 def test_a_tutorial_runs_from_top_to_bottom(path, monkeypatch, tmp_path):
     """A transformer keeps only its first block, since lowering them all takes many minutes."""
     monkeypatch.setenv("BLOCKS", "1")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import asdict, fields
+from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
@@ -230,4 +230,4 @@ class Evidence:
 
 def _records(records: tuple[Any, ...], kind: type) -> pd.DataFrame:
     columns = [each.name for each in fields(kind)]
-    return pd.DataFrame(map(asdict, records), columns=columns)
+    return pd.DataFrame(map(vars, records), columns=columns)

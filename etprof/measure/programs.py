@@ -12,7 +12,6 @@ from etprof.measure.time import timing_loop
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.inputs import Data
 from etprof.model.workload import Workload
-from etprof.search import cure_checks, repair, rewrite_checks
 from etprof.upstream import toolchain
 
 
@@ -36,24 +35,10 @@ def measure(
             try:
                 if plan.errors and built.can_run:
                     built = _add_errors(workload, built, plan, shipped.pop(name, None))
-                built = _annotate(built, workload, plan)
-                if built.probed:  # a search's other candidates are not, and no user sees them
-                    built = cure_checks.add_simulated_recipes(workload, built, plan)
-                    built = rewrite_checks.add_checks(built)
-                results[name] = built
+                results[name] = _annotate(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
-    for name, result in results.items():
-        if isinstance(result, EtprofError):
-            results[name] = repair.explain_run(result, builds[name], plan)
     return results
-
-
-def measure_one(workload: Workload, built: Built, plan: Plan) -> Built:
-    result = measure(workload, {"only": built}, plan)["only"]
-    if isinstance(result, EtprofError):
-        raise result
-    return result
 
 
 def _add_errors(

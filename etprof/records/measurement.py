@@ -181,6 +181,7 @@ class Trial:
     kept: bool = False  # the search went on from it
     speedup: float = math.nan  # over the last trial that was kept, timed in turns with it
     reason: str = ""  # why it was kept or not
+    recipe: Recipe | None = None  # builds it again
     unmeasured: bool = False  # its runs were lost, for a reason that is not the recipe's
 
 

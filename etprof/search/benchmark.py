@@ -23,17 +23,19 @@ class Outcome:
     is_faster: bool  # beyond noise
 
 
-def race(holder: Built, challenger: Built, example: Batch, plan: Plan) -> Outcome:
-    builds, inputs = (holder, challenger), arrays_of(example)
+def benchmark(best: Built, challenger: Built, example: Batch, plan: Plan) -> Outcome:
+    builds, inputs = (best, challenger), arrays_of(example)
+    # A session skips the warm-up of a slow model only if it is given the same scenario again.
+    scenarios = [[built.runnable.call(inputs)] for built in builds]
     with (
-        plan.connection.open(holder.runnable, plan.threads) as first,
+        plan.connection.open(best.runnable, plan.threads) as first,
         plan.connection.open(challenger.runnable, plan.threads) as second,
     ):
 
         def time_one(side: int, runs: int) -> float:
-            scenario = [builds[side].runnable.call(inputs)]
             return max(
-                median(timing_loop.time_one_step((first, second)[side], scenario, runs)), 1e-6
+                median(timing_loop.time_one_step((first, second)[side], scenarios[side], runs)),
+                1e-6,
             )
 
         ratios: list[float] = []

@@ -1,11 +1,12 @@
-"""Holds the best program so far, and the record of every recipe that was tried against it."""
+"""Builds and measures each recipe that a search proposes, and keeps track of the best so far."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from etprof.analysis import words
 from etprof.analysis.accuracy import quality
-from etprof.analysis.tables import Tables
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.accuracy.wrong_values import backend_mismatch
 from etprof.errors import EtprofError, Kind
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
@@ -16,46 +17,60 @@ from etprof.model.workload import Workload
 from etprof.records.measurement import Trial
 from etprof.records.recipe import PLACES, Recipe
 from etprof.search import repair
-from etprof.search.benchmark import LEAST_GAIN, race
-from etprof.search.data import worst_sqnr_db
+from etprof.search.benchmark import LEAST_GAIN, benchmark
+from etprof.search.goal import TIME, Goal, worst_sqnr_db
 
 _TRACED_RUNS = 2
-_BETTER_DB = 3  # by which a program that misses the target must beat another that does
-_UNEXPLAINED_DB = 6  # a runtime that is this far below the simulation may be computing wrongly
+# While the target is missed, a candidate this much more accurate wins even if it is slower.
+_BETTER_DB = 3
+# A runtime that reads this far below the simulation may be computing a layer wrongly.
+_UNEXPLAINED_DB = 6
 
 
-def _was_interrupted(result: Built | repair.Failure) -> bool:
-    """Whether a build failed to run for a reason that is not its own."""
-    return isinstance(result, repair.Failure) and result.error.kind in (
-        Kind.KILLED,
-        Kind.CONNECTION,
-    )
+@dataclass
+class Candidate:
+    """A recipe, its row of `trials`, and its program if that may still be needed."""
+
+    recipe: Recipe
+    trial: Trial
+    built: Built | None = None
 
 
-class Contest:
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        workload: Workload,
-        searched: list[Batch],
-        target_db: float,
-        plan: Plan,
-    ) -> None:
-        self.blueprint, self.workload, self.searched = blueprint, workload, searched
-        self.target_db, self.plan = target_db, plan
-        self.trials: list[Trial] = []
-        self.start: Built | None = None  # None if the starting recipe does not build
-        self.best: Built | None = None
-        self.best_db = -math.inf
+@dataclass
+class Search:
+    """The state of one search. The first candidate is the starting point."""
+
+    blueprint: Blueprint  # of the starting point
+    workload: Workload  # candidates are confirmed on its samples
+    searched: list[Batch]  # the batches that simulations run on
+    goal: Goal
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        self.candidates: list[Candidate] = []
         self.first_error: EtprofError | None = None
 
     @property
-    def recipe(self) -> Recipe:
-        """Of the best program, or the starting one until there is any."""
-        return (self.best and self.best.artifacts.recipe) or self.blueprint.recipe
+    def best(self) -> Candidate | None:
+        """None until some recipe has built and run."""
+        return next((each for each in reversed(self.candidates) if each.trial.kept), None)
 
-    def enter(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Trial:
-        """Try a recipe, and any way round a fault of the backend's that it meets."""
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that the next change starts from."""
+        return self.best.recipe if self.best else self.blueprint.recipe
+
+    @property
+    def is_goal_met(self) -> bool:
+        return self.best is not None and self.best.trial.sqnr_db >= self.goal.min_sqnr_db
+
+    def record(self, recipe: Recipe, trial: Trial, built: Built | None = None) -> Trial:
+        """Add a candidate. Without `built`, it was only simulated, or it failed."""
+        self.candidates.append(Candidate(recipe, replace(trial, recipe=recipe.named()), built))
+        return trial
+
+    def try_recipe(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Trial:
+        """Build, measure and judge a recipe. If the backend fails on a layer, work around it."""
         self.plan.progress(f"Trying: {change}")
         trial = Trial(recipe.keep_float, math.nan, simulated_db, change=change)
         blueprint = replace(self.blueprint, recipe=recipe)
@@ -63,108 +78,111 @@ class Contest:
         if _was_interrupted(built):
             built = repair.attempt(blueprint, self.plan)
         if isinstance(built, repair.Failure):
-            mended = repair.mend(blueprint, built, self.plan)
-            error = repair.explain(built, mended)
+            repaired = repair.mend(blueprint, built, self.plan)
+            error = repair.explain(built, repaired)
             self.first_error = self.first_error or error
-            where = f" at {error.layer}" if error.layer else ""
-            reason = f"{error.stage} failed{where}."
-            self.trials.append(replace(trial, reason=reason, unmeasured=_was_interrupted(built)))
-            if not mended.built:
-                return self.trials[-1]
-            built = mended.built
-            trial = self._following(trial, recipe, built.artifacts.recipe)
-        elif not self.trials:
-            self.start = built
+            reason = f"{error.stage} failed{f' at {error.layer}' if error.layer else ''}."
+            failed = replace(trial, reason=reason, unmeasured=_was_interrupted(built))
+            self.record(recipe, failed)
+            if not repaired.built:
+                return failed
+            built, change = repaired.built, self._describe_workaround(change, recipe, error.recipe)
+            recipe = error.recipe
+            trial = replace(trial, keep_float=recipe.keep_float, change=change)
 
         trial = self._judge(trial, built)
-        if way_round := self._way_round(trial, built):
-            change = self._following(trial, built.artifacts.recipe, way_round).change
-            return self.enter(change, way_round, simulated_db)
+        # A timed search has its time by now. Any other times all its programs at the end.
+        is_needed = trial.kept or self.goal.minimize != TIME
+        self.record(recipe, trial, built if is_needed else None)
+        if workaround := self._avoid_wrong_layers(recipe, trial, built):
+            change = self._describe_workaround(change, recipe, workaround)
+            return self.try_recipe(change, workaround, simulated_db)
         return trial
 
     def trace(self, built: Built) -> Built:
-        """A copy with a few traced runs, which say what each kernel covers and takes."""
+        """A copy with a few traced runs, which show each kernel's layers and time."""
         alone, briefly = Workload(self.workload.example), replace(self.plan, runs=_TRACED_RUNS)
         traced = timing_loop.add_times(alone, {"only": built}, briefly)["only"]
         return built if isinstance(traced, EtprofError) else traced
 
-    def skip(self, trial: Trial) -> None:
-        """Record one that was only simulated."""
-        self.trials.append(trial)
-
-    def _following(self, trial: Trial, old: Recipe | None, new: Recipe | None) -> Trial:
-        """The trial of `new`, which is `old` with some layers taken out of harm's way."""
-        assert old and new
-        parts = [trial.change] if len(self.trials) > 1 else []
+    def _describe_workaround(self, change: str, old: Recipe, new: Recipe) -> str:
+        parts = [change] if len(self.candidates) > 1 else []
         parts += [name for name in new.rewrites if name not in old.rewrites]
-        for name, fate in PLACES.items():
-            if added := [each for each in getattr(new, name) if each not in getattr(old, name)]:
-                parts.append(f"keep {words.places(added)} {fate}")
-        return replace(trial, keep_float=new.keep_float, change="; ".join(parts))
+        for field, outcome in PLACES.items():
+            if added := [each for each in getattr(new, field) if each not in getattr(old, field)]:
+                parts.append(f"keep {words.places(added)} {outcome}")
+        return "; ".join(parts)
 
     def _judge(self, trial: Trial, built: Built) -> Trial:
-        summary = Tables(built.measurement).summary
+        """The trial with its figures, and with whether it is the new best."""
+        summary = Evidence(built.measurement).summary
         in_float = 100 - summary["quantized_macs_pct"]
         trial = replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float)
         try:
             try:
-                trial = self._measure(trial, built)
+                return self._compare_with_best(trial, built)
             except EtprofError:  # it has run once, so the fault may be the machine's
-                trial = self._measure(trial, built)
+                return self._compare_with_best(trial, built)
         except EtprofError as error:
             if not self.best:
                 raise
             reason = f"{error.stage} failed twice: {error.cause.splitlines()[0]}"
-            trial = replace(trial, reason=reason, unmeasured=True)
-        if trial.kept:
-            self.best, self.best_db = built, trial.sqnr_db
-        self.trials.append(trial)
-        return trial
-
-    def _measure(self, trial: Trial, built: Built) -> Trial:
-        return self._weigh(replace(trial, sqnr_db=self._measure_sqnr_db(built)), built)
+            return replace(trial, reason=reason, unmeasured=True)
 
     def _measure_sqnr_db(self, built: Built) -> float:
-        """On the samples that were held back, and on those of the search too."""
-        found = []
-        for samples in (self.workload.samples, self.searched):
-            workload = replace(self.workload, samples=samples)
-            found.append(error_loop.add_errors(workload, replace(built, probed=False), self.plan))
-            if self.searched is self.workload.samples:
-                break
-        return min(map(worst_sqnr_db, found))
+        """The lower of the figures on the samples and on the batches of the search."""
+        workloads = [self.workload]
+        if self.searched is not self.workload.samples:
+            workloads.append(replace(self.workload, samples=self.searched))
+        outputs_only = replace(built, probed=False)
+        return min(
+            worst_sqnr_db(error_loop.add_errors(each, outputs_only, self.plan))
+            for each in workloads
+        )
 
-    def _weigh(self, trial: Trial, built: Built) -> Trial:
+    def _compare_with_best(self, trial: Trial, built: Built) -> Trial:
         """Accuracy decides until the target is met, and time from then on."""
+        trial = replace(trial, sqnr_db=self._measure_sqnr_db(built))
         if not self.best:
-            return replace(trial, kept=True, reason="It builds." if self.trials else "")
-        if trial.sqnr_db < min(self.target_db, self.best_db):
+            return replace(trial, kept=True, reason="It builds." if self.candidates else "")
+        target_db, best_db = self.goal.min_sqnr_db, self.best.trial.sqnr_db
+        if trial.sqnr_db < min(target_db, best_db) or trial.sqnr_db == -math.inf:
             return replace(trial, reason="It misses the target.")
-        outcome = race(self.best, built, self.workload.example, self.plan)
-        trial = replace(trial, et_ms=outcome.et_ms, speedup=outcome.speedup)
-        if self.best_db < self.target_db <= trial.sqnr_db:
+
+        is_faster, needed_db = False, best_db
+        if self.goal.minimize == TIME:
+            assert self.best.built
+            outcome = benchmark(self.best.built, built, self.workload.example, self.plan)
+            trial = replace(trial, et_ms=outcome.et_ms, speedup=outcome.speedup)
+            is_faster, needed_db = outcome.is_faster, best_db + _BETTER_DB
+        if best_db < target_db <= trial.sqnr_db:
             return replace(trial, kept=True, reason="It meets the target.")
-        if self.best_db < self.target_db and trial.sqnr_db > self.best_db + _BETTER_DB:
+        if best_db < target_db and trial.sqnr_db > needed_db:
             return replace(trial, kept=True, reason="It is nearer the target.")
-        if outcome.is_faster:
+        if is_faster:
             return replace(trial, kept=True, reason="It is faster.")
-        if outcome.speedup < 1 / LEAST_GAIN:
+        if trial.speedup < 1 / LEAST_GAIN:
             return replace(trial, reason="It is not faster.")
         return replace(trial, reason="It gains nothing beyond noise.")
 
-    def _way_round(self, trial: Trial, built: Built) -> Recipe | None:
-        """The recipe that avoids a `backend-mismatch`, if the error is more than was foreseen."""
-        recipe = built.artifacts.recipe
-        assert recipe
-        foreseen = trial.simulated_sqnr_db - _UNEXPLAINED_DB
-        if math.isnan(foreseen):
-            foreseen = quality.ROUNDING_DB if recipe.base == "fp32" else self.target_db
-        is_rejected_rewrite = recipe.base == "fp32" and not trial.kept
-        if not trial.sqnr_db < foreseen or is_rejected_rewrite:
+    def _avoid_wrong_layers(self, recipe: Recipe, trial: Trial, built: Built) -> Recipe | None:
+        """If the error is far larger than expected, look for layers that the backend gets wrong."""
+        is_float = recipe.base == "fp32"
+        expected_db = trial.simulated_sqnr_db - _UNEXPLAINED_DB
+        if math.isnan(expected_db):
+            expected_db = quality.ROUNDING_DB if is_float else self.goal.min_sqnr_db
+        is_rejected_rewrite = is_float and not trial.kept
+        if not trial.sqnr_db < expected_db or is_rejected_rewrite:
             return None
         probed = error_loop.add_errors(self.workload, self.trace(built), self.plan)
-        findings = Tables(probed.measurement).findings
-        for cure in findings.loc[findings["code"] == "backend-mismatch", "recipe"]:
-            if cure and cure.keep_portable != recipe.keep_portable:
-                return recipe.adding(keep_portable=cure.keep_portable)
+        for finding in backend_mismatch(Evidence(probed.measurement)):
+            if finding.recipe and finding.recipe.keep_portable != recipe.keep_portable:
+                return recipe.adding(keep_portable=finding.recipe.keep_portable)
         return None
+
+
+def _was_interrupted(result: Built | repair.Failure) -> bool:
+    """Whether a build failed to run for a reason that is not its own."""
+    if not isinstance(result, repair.Failure):
+        return False
+    return result.error.kind in (Kind.KILLED, Kind.CONNECTION)

@@ -9,27 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
+from etprof.analysis.attribution.calls import lineage
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
-from etprof.records.recipe import is_layer_id
 
 _BOUND_DB = 300  # stands in for infinity when decibels become noise
-
-
-def _lineage(place: str) -> list[str]:
-    """From the root, which is "", down to `place` itself."""
-    if is_layer_id(place):
-        return [*_lineage(place.rpartition(":")[0]), place]
-    path = place.split(".") if place else []
-    return [".".join(path[:depth]) for depth in range(len(path) + 1)]
-
-
-def places(calls: Sequence[Call]) -> dict[str, str]:
-    """How a recipe names each call: by its module, unless that would take in other modules too."""
-    parents = {""}
-    for call in calls:
-        parents.update(_lineage(call.module)[:-1])
-    return {call.id: call.id if call.module in parents else call.module for call in calls}
 
 
 def _split(group: list[str]) -> list[list[str]]:
@@ -43,7 +27,7 @@ def _split(group: list[str]) -> list[list[str]]:
     return [group[:middle], group[middle:]] if middle else []
 
 
-class Search:
+class FloatSelection:
     """`modules` are the places with quantized operators of their own."""
 
     def __init__(
@@ -57,7 +41,7 @@ class Search:
         # Those of `modules` that lie under each one of them, and under each of its ancestors.
         self._under: dict[str, set[str]] = defaultdict(set)
         for module in modules:
-            for ancestor in _lineage(module):
+            for ancestor in lineage(module):
                 self._under[ancestor].add(module)
         self._macs: Counter[str] = Counter()
         for call in calls:
@@ -69,10 +53,10 @@ class Search:
         """For every module that holds something quantized, the most gain first."""
         names = []
         for module in self._order:
-            names += _lineage(module)[1:] or [""]  # the root has a row only for its own operators
+            names += lineage(module)[1:] or [""]  # the root has a row only for its own operators
         macs: Counter[str] = Counter()
         for module, count in self._macs.items():
-            macs.update(dict.fromkeys(_lineage(module), count))
+            macs.update(dict.fromkeys(lineage(module), count))
         start, rows = self._sqnr(self._modules), []
         for name in dict.fromkeys(names):
             under = frozenset(self._under[name])
@@ -98,7 +82,7 @@ class Search:
         quantized: frozenset[str] = frozenset()
         steps = [self.trial(quantized)]
         for module in sorted(self._order, key=price):
-            wider = quantized | self._modules.intersection(_lineage(module))
+            wider = quantized | self._modules.intersection(lineage(module))
             if wider != quantized and self._sqnr(wider) >= target_db:
                 quantized = wider
                 steps.append(self.trial(quantized))
@@ -137,6 +121,6 @@ class Search:
         blocks = {name for name, under in self._under.items() if len(under) > 1 and under <= kept}
 
         def outermost(module: str) -> str:
-            return next((name for name in _lineage(module) if name in blocks), module)
+            return next((name for name in lineage(module) if name in blocks), module)
 
         return tuple(dict.fromkeys(outermost(module) for module in self._order if module in kept))

@@ -1,4 +1,4 @@
-"""Tries the number formats that trade accuracy for speed, on as much of the model as fits."""
+"""Proposes number formats, each on as much of the model as the accuracy target allows."""
 
 import math
 import time
@@ -8,100 +8,157 @@ from dataclasses import replace
 from etprof.analysis import words
 from etprof.analysis.attribution import calls
 from etprof.errors import EtprofError, stage
+from etprof.lowering import recipes
+from etprof.model.inputs import Batch
 from etprof.records.measurement import Trial
 from etprof.records.recipe import Recipe
-from etprof.search import data, float_selection
-from etprof.search.candidates import Contest
+from etprof.search import data
+from etprof.search.candidates import Search
+from etprof.search.float_selection import FloatSelection
+from etprof.search.simulation import Simulation
 
-_SIMULATED_BATCHES = 2
-_MARGIN_DB = 1  # between the simulation on some samples and the runtime on all
-_FEWEST_TRIES = 6
-_LEAST_PCT = 10  # of the MACs, for a format or a kind of layer to matter
+_QUICK_BATCHES = 2  # simulated for each format, where several formats are tried
+_MARGIN_DB = 1  # allows for the simulation seeing fewer samples than the runtime
+_FEWEST_SIMULATIONS = 6
+_LEAST_PCT = 10  # a format or a kind of layer matters from this share of the MACs
 _HOPELESS_PCT = 25  # with this much more of the MACs in float than the best, a format cannot win
 
 
-def try_formats(contest: Contest, patience_s: float) -> None:
-    """`patience_s` is how long the search for one format's mix may take."""
-    found = calls.calls_of(contest.blueprint.subject.nodes)
-    places = float_selection.places(found)
-    whole = sum(call.macs for call in found if call.macs > 0)
-    linears = [call for call in found if call.op == "linear" and call.macs > 0]
-    linear_pct = 100 * sum(call.macs for call in linears) / (whole or 1)
-    plain = replace(contest.recipe, dynamic=(), keep_float=contest.blueprint.recipe.keep_float)
+def start_simulation(search: Search, recipe: Recipe, batches: list[Batch]) -> FloatSelection:
+    search.plan.progress(f"Simulating: {recipe.label}")
+    blueprint = replace(search.blueprint, recipe=recipe)
+    if recipes.quantizer_of(blueprint) is None:
+        cause = f"the recipe {recipe.base} has no quantizer to switch off"
+        advice = "recipe='int8', 'int8-per-tensor', 'int8-dynamic' or a PT2E Quantizer"
+        raise EtprofError("Tuning", cause, advice)
+    with stage("Simulating quantization", "etprof.profile, to see whether the recipe works at all"):
+        simulation = Simulation(blueprint, batches)
+        found = calls.calls_of(blueprint.subject.nodes)
+        selection = FloatSelection(simulation.modules, found, simulation.sqnr_db)
+        selection.everything()
+    return selection
+
+
+def try_keeping_float(search: Search, selection: FloatSelection) -> None:
+    """Keep the best recipe's format, with as few MACs in float as meet the target."""
+    recipe = search.recipe
+
+    def select(aim_db: float) -> Trial:
+        *steps, last = selection.cheapest(aim_db)
+        for step in steps:
+            stepped = recipe.adding(keep_float=step.keep_float)
+            if all(stepped != each.recipe for each in search.candidates):
+                search.record(stepped, replace(step, change=_describe("", step)))
+        return last
+
+    _confirm(search, "", recipe, select, attempts=3)
+    if not search.is_goal_met:
+        _confirm(search, "", recipe, lambda _: select(math.inf), attempts=1)
+
+
+def try_formats(search: Search, patience_s: float) -> None:
+    """`patience_s` is how long the simulations of one format may take."""
+    found = calls.calls_of(search.blueprint.subject.nodes)
+    matrix = [call for call in found if call.macs > 0]
+    linears = [call for call in matrix if call.op == "linear"]
+    whole = sum(call.macs for call in matrix) or 1
+    linear_pct = 100 * sum(call.macs for call in linears) / whole
+    convolution_pct = 100 * sum(call.macs for call in matrix if call.op.startswith("conv")) / whole
+    plain = replace(search.recipe, dynamic=(), keep_float=search.blueprint.recipe.keep_float)
 
     if linear_pct >= _LEAST_PCT:
-        _try_quantized(contest, "dynamic int8", replace(plain, base="int8-dynamic"), patience_s)
-    is_whole = _try_quantized(contest, "static int8", replace(plain, base="int8"), patience_s)
-    convolutions = [call for call in found if call.op.startswith("conv") and call.macs > 0]
-    convolution_pct = 100 * sum(call.macs for call in convolutions) / (whole or 1)
+        _try_quantized(search, "dynamic int8", replace(plain, base="int8-dynamic"), patience_s)
+    static = replace(plain, base="int8")
+    is_all_static = _try_quantized(search, "static int8", static, patience_s)
     # Over dynamic int8, the mix gains only in the convolutions.
-    if not is_whole and min(linear_pct, convolution_pct) >= _LEAST_PCT:
-        mixed = replace(plain, base="int8").adding(dynamic=[places[call.id] for call in linears])
-        _try_quantized(contest, "static int8 with dynamic Linears", mixed, patience_s)
+    if not is_all_static and min(linear_pct, convolution_pct) >= _LEAST_PCT:
+        places = calls.places(found)
+        mixed = static.adding(dynamic=[places[call.id] for call in linears])
+        _try_quantized(search, "static int8 with dynamic Linears", mixed, patience_s)
     halved = replace(plain, base="fp16")
-    if contest.blueprint.recipe.base != "fp16" and _has_data_for(contest, "fp16", halved):
-        contest.enter("fp16", halved)
+    if search.blueprint.recipe.base != halved.base and _has_data_for(search, "fp16", halved):
+        search.try_recipe("fp16", halved)
 
 
-def _has_data_for(contest: Contest, name: str, recipe: Recipe) -> bool:
+def _has_data_for(search: Search, name: str, recipe: Recipe) -> bool:
     """If the data is only a placeholder, this records why the format was not tried."""
-    if not data.lacks_real_data(recipe, contest.workload):
+    if not data.lacks_real_data(recipe, search.workload):
         return True
     reason = f"Not tried: {data.BLANK_DATA}. Pass real data as calibration=."
-    contest.skip(Trial((), math.nan, math.nan, change=name, reason=reason))
+    search.record(recipe, Trial((), math.nan, math.nan, change=name, reason=reason))
     return False
 
 
-def _try_quantized(contest: Contest, name: str, recipe: Recipe, patience_s: float) -> bool:
-    """Whether all that the recipe quantizes could be, within the target."""
-    if not _has_data_for(contest, name, recipe):
+def _try_quantized(search: Search, name: str, recipe: Recipe, patience_s: float) -> bool:
+    """Returns whether the whole model can take the format within the target."""
+    if not _has_data_for(search, name, recipe):
         return False
-    contest.plan.progress(f"Simulating: {name}")
-    blueprint = replace(contest.blueprint, recipe=recipe)
     try:
-        with stage("Simulating", ""):
-            searching = data.start_search(blueprint, contest.searched[:_SIMULATED_BATCHES])
-            searching.everything()
+        selection = start_simulation(search, recipe, search.searched[:_QUICK_BATCHES])
     except EtprofError as error:
         reason = f"{error.stage} failed: {error.cause.splitlines()[0]}"
-        contest.skip(Trial((), math.nan, math.nan, change=name, reason=reason))
+        search.record(recipe, Trial((), math.nan, math.nan, change=name, reason=reason))
         return False
 
-    aim, tried = contest.target_db + _MARGIN_DB, None
-    for _ in range(2):  # if the runtime falls short of the simulation, once more and higher
-        simulated = searching.quickly(aim, _allowance(patience_s))
-        kept = simulated.keep_float
-        change = f"{name}, with {words.places(kept)} in float" if kept else name
-        if kept == tried or recipe.adding(keep_float=kept) == contest.recipe:
-            break
-        if reason := _why_hopeless(simulated, contest):
-            contest.skip(replace(simulated, change=change, reason=reason))
-            break
-        tried = kept
-        trial = contest.enter(change, recipe.adding(keep_float=kept), simulated.simulated_sqnr_db)
-        if not trial.sqnr_db < contest.target_db:
-            break
-        aim = simulated.simulated_sqnr_db + contest.target_db - trial.sqnr_db + _MARGIN_DB
-    return not kept
+    def select(aim_db: float) -> Trial:
+        simulated = selection.quickly(aim_db, _time_limit(patience_s))
+        return replace(simulated, reason=_why_not_worth_building(simulated, search))
+
+    return not _confirm(search, name, recipe, select, attempts=2).keep_float
 
 
-def _allowance(seconds: float) -> Callable[[], bool]:
-    """Says yes for that long, and a few times however slow the model is."""
-    end, tries = time.monotonic() + seconds, 0
+def _confirm(
+    search: Search, name: str, recipe: Recipe, select: Callable[[float], Trial], attempts: int
+) -> Trial:
+    """Build what `select` simulates for an SQNR. If the runtime falls short of it, aim higher.
+
+    Returns the last simulated trial. One that comes with a reason is recorded, and not built.
+    """
+    target_db = search.goal.min_sqnr_db
+    aim_db = target_db + _MARGIN_DB
+    for _ in range(attempts):
+        simulated = select(aim_db)
+        change, proposed = (
+            _describe(name, simulated),
+            recipe.adding(keep_float=simulated.keep_float),
+        )
+        tried = [each.trial for each in search.candidates if each.recipe == proposed]
+        trial = next((each for each in tried if not math.isnan(each.sqnr_db)), None)
+        if trial is None and simulated.reason:
+            trial = search.record(proposed, replace(simulated, change=change))
+        elif trial is None:
+            trial = search.try_recipe(change, proposed, simulated.simulated_sqnr_db)
+        if not trial.sqnr_db < target_db:
+            break
+        shortfall_db = target_db - trial.sqnr_db
+        aim_db = max(aim_db, simulated.simulated_sqnr_db) + shortfall_db + _MARGIN_DB
+    return simulated
+
+
+def _describe(format_name: str, simulated: Trial) -> str:
+    if not simulated.keep_float:
+        return format_name
+    kept = f"{words.places(simulated.keep_float)} in float"
+    return f"{format_name}, with {kept}" if format_name else f"keep {kept}"
+
+
+def _time_limit(seconds: float) -> Callable[[], bool]:
+    """A function that returns True for that long, and at least a few times on a slow model."""
+    end, calls_so_far = time.monotonic() + seconds, 0
 
     def may_go_on() -> bool:
-        nonlocal tries
-        tries += 1
-        return tries < _FEWEST_TRIES or time.monotonic() < end
+        nonlocal calls_so_far
+        calls_so_far += 1
+        return calls_so_far < _FEWEST_SIMULATIONS or time.monotonic() < end
 
     return may_go_on
 
 
-def _why_hopeless(simulated: Trial, contest: Contest) -> str:
-    best_pct = next((each.float_macs_pct for each in reversed(contest.trials) if each.kept), 100)
+def _why_not_worth_building(simulated: Trial, search: Search) -> str:
+    assert search.best
     in_float = simulated.float_macs_pct
     if in_float > 100 - _LEAST_PCT or "" in simulated.keep_float:
         return "Not built: within the target, almost nothing could be quantized."
-    if contest.best_db >= contest.target_db and in_float > best_pct + _HOPELESS_PCT:
+    if search.is_goal_met and in_float > search.best.trial.float_macs_pct + _HOPELESS_PCT:
         return f"Not built: within the target, {in_float:.0f}% of the MACs would stay in float."
     return ""

@@ -1,150 +1,134 @@
-"""Finds the fastest program that meets an accuracy target: by rewrites, then by number formats."""
+"""The one search behind `optimize`, `tune` and `sensitivity`: propose recipes, then pick one."""
 
+import math
 import time
-from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 
-from etprof.analysis import words
 from etprof.analysis.accuracy import quality
-from etprof.analysis.tables import Tables
+from etprof.analysis.evidence import Evidence
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.lowering import build
-from etprof.lowering.built_program import Built, Plan
-from etprof.lowering.recipes import Blueprint
-from etprof.measure import programs
+from etprof.lowering.built_program import Built
 from etprof.measure.time import timing_loop
-from etprof.model.inputs import Batch
-from etprof.model.workload import Workload, arrays_of
+from etprof.model.workload import arrays_of
 from etprof.records.measurement import STARTING_POINT
-from etprof.records.recipe import FOLD_CONSTANTS
-from etprof.search import data, format_candidates
-from etprof.search.candidates import Contest
-
-_OWN_TRIAL_SHARE, _LEAST_SHARE = 0.05, 0.02  # of the run, in the layers that a rewrite changes
+from etprof.search import advice, data, format_candidates, repair, rewrite_candidates
+from etprof.search.candidates import Candidate, Search
+from etprof.search.goal import TIME, judge, worst_sqnr_db
 
 
-def optimize(
-    blueprint: Blueprint,
-    workload: Workload,
-    searched: list[Batch],
-    target_db: float,
-    plan: Plan,
-    out: FilePath | None,
-) -> Built:
-    data.require_real_data(blueprint.recipe, workload)
-    contest = Contest(blueprint, workload, searched, target_db, plan)
-    began = time.monotonic()
-    contest.enter(STARTING_POINT, blueprint.recipe)
+def run_search(search: Search, out: FilePath | None) -> Built:
+    """The program that best meets the goal, fully measured, with every trial."""
+    data.require_real_data(search.blueprint.recipe, search.workload)
+    if search.goal.minimize == TIME:
+        _propose_for_time(search)
+        best = _conclude(search, out).with_facts(optimized=True)
+        if Evidence(best.measurement).summary["emulated"]:
+            best = best.with_notes(
+                "The changes were chosen by an emulator's times, not a device's."
+            )
+        return judge(best, search.goal)
+
+    selection = format_candidates.start_simulation(search, search.recipe, search.searched)
+    sensitivity = selection.sensitivity()
+    if not search.goal.at_least:
+        return _measure_start(search, out).with_fields(sensitivity=sensitivity)
+    search.try_recipe(STARTING_POINT, search.recipe, selection.everything().simulated_sqnr_db)
+    _require_program(search)
+    if not search.is_goal_met:
+        format_candidates.try_keeping_float(search, selection)
+    return judge(_conclude(search, out).with_fields(sensitivity=sensitivity), search.goal)
+
+
+def _propose_for_time(search: Search) -> None:
+    start, began = search.recipe, time.monotonic()
+    search.try_recipe(STARTING_POINT, start)
     seconds_a_build = time.monotonic() - began
-    if contest.best and contest.best.graphs and contest.best.graphs.simulator:
+    if search.best and search.best.built and search.best.built.is_simulated:
         cause = "this backend's times are estimates, and optimize judges by measured ones"
         raise EtprofError("Optimizing", cause, "etprof.tune, or etprof.compare")
-    if blueprint.recipe.base != "fp32" and contest.best_db < target_db:
-        contest.enter("fp32", replace(blueprint.recipe, base="fp32", dynamic=(), keep_float=()))
-    if contest.first_error and not contest.best:
-        raise contest.first_error
-
-    if plan.connection.address:
-        _check_device_gives_times(contest)
-    _try_rewrites(contest)
-    if target_db < quality.ROUNDING_DB:
-        format_candidates.try_formats(contest, patience_s=seconds_a_build)
-    return data.judge(_conclude(contest, out), target_db)
+    if start.base != "fp32" and not search.is_goal_met:
+        search.try_recipe("fp32", replace(start, base="fp32", dynamic=(), keep_float=()))
+    _require_program(search)
+    if search.plan.connection.address:
+        _require_times(search)
+    rewrite_candidates.try_rewrites(search)
+    if search.goal.min_sqnr_db < quality.ROUNDING_DB:
+        format_candidates.try_formats(search, patience_s=seconds_a_build)
 
 
-def _check_device_gives_times(contest: Contest) -> None:
-    """Raise if it does not. Otherwise every candidate would lose, as if there were no gain."""
-    assert contest.best
-    runnable, plan = contest.best.runnable, contest.plan
+def _require_program(search: Search) -> None:
+    if search.first_error and not search.best:
+        raise search.first_error
+
+
+def _require_times(search: Search) -> None:
+    """Raise if the device gives none. Otherwise every candidate would seem to gain nothing."""
+    assert search.best and search.best.built
+    runnable, plan = search.best.built.runnable, search.plan
     with plan.connection.open(runnable, plan.threads) as session:
-        timing_loop.time_one_step(session, [runnable.call(arrays_of(contest.workload.example))], 1)
+        timing_loop.time_one_step(session, [runnable.call(arrays_of(search.workload.example))], 1)
 
 
-def _try_rewrites(contest: Contest) -> None:
-    """Those with the most time to gain first, each by itself. The small ones go together."""
-    shares = _shares_of_rewrites(contest)
-    waiting = sorted(shares, key=shares.__getitem__, reverse=True)
-    remaining = 1.0  # of the surveyed run's time, after the gains so far
-    while sum(shares[name] for name in waiting) / remaining >= _LEAST_SHARE:
-        count = 1 if shares[waiting[0]] / remaining >= _OWN_TRIAL_SHARE else len(waiting)
-        names, waiting = waiting[:count], waiting[count:]
-        trial = contest.enter(words.listed(names), contest.recipe.adding(rewrites=names))
-        if trial.kept and trial.speedup > 0:
-            remaining /= trial.speedup
+def _measure_start(search: Search, out: FilePath | None) -> Built:
+    with build.make_folder(search.blueprint, out).discarded_on_failure() as folder:
+        with repair.naming_layer(search.blueprint, search.plan):
+            built = build.build(search.blueprint, folder)
+        return advice.measure_one(search.workload, built, search.plan)
 
 
-def _shares_of_rewrites(contest: Contest) -> dict[str, float]:
-    """For each rewrite that is still open, the share of the run that it could save at most."""
-    assert contest.best
-    rewritable = contest.best.measurement.rewritable or {}
-    open_ones = {
-        call: name for call, name in rewritable.items() if name not in contest.recipe.rewrites
-    }
-    if not open_ones:
-        return {}
-    traced = contest.trace(contest.best)
-    if not traced.measurement.trace:
-        return dict.fromkeys(open_ones.values(), 1.0)  # with no trace, each gets its trial
-
-    layers = Tables(traced.measurement).layers.fillna({"et_ms": 0, "fallback_ms": 0})
-    shares: dict[str, float] = defaultdict(float)
-    for row in layers[layers["layer"].isin(open_ones)].itertuples():
-        name = open_ones[row.layer]
-        time_ms = row.et_ms if name == FOLD_CONSTANTS else row.fallback_ms
-        if time_ms:
-            shares[name] += time_ms / layers["et_ms"].sum()
-    return shares
-
-
-def _conclude(contest: Contest, out: FilePath | None) -> Built:
-    """Profile the best program in turns with the first, and fall back on that if it is faster."""
-    assert contest.best
-    trials = contest.trials
-    chosen = max(number for number, trial in enumerate(trials) if trial.kept)
+def _conclude(search: Search, out: FilePath | None) -> Built:
+    """Profile the best program, timed together with the starting point to show the whole gain."""
+    start, best = search.candidates[0], search.best
+    assert best and best.built
+    others = [start] if search.goal.minimize == TIME else search.candidates
+    finalists = [best, *(each for each in others if each.built and each is not best)]
     with ExitStack() as stack:
-        builds = {"best": _for_keeping(contest.best, out, stack)}
-        if contest.start and chosen:
-            builds["start"] = replace(contest.start, probed=False)
-        results = programs.measure(contest.workload, builds, contest.plan)
-        if any(isinstance(each, EtprofError) for each in results.values()):
-            # Both programs have run before, so it is the worker or the connection that failed.
-            results = programs.measure(contest.workload, builds, contest.plan)
-        best, start = results["best"], results.get("start")
-        if isinstance(best, EtprofError):
-            raise best
-        trials[chosen] = data.with_figures(trials[chosen], best)
-        if isinstance(start, Built):
-            was_accurate = trials[0].sqnr_db >= min(contest.target_db, contest.best_db)
-            trials[0] = data.with_figures(trials[0], start)
-            if was_accurate and trials[chosen].et_ms >= trials[0].et_ms:
-                best.folder.discard()
-                return _start_over(contest, out)
-        elif start is not None:
-            trials[0] = replace(trials[0], unmeasured=True)
-    trials[chosen] = replace(trials[chosen], chosen=True)
-    best = best.with_fields(trials=tuple(trials)).with_facts(optimized=True)
-    if Tables(best.measurement).summary["emulated"]:
-        return best.with_notes("The changes were chosen by an emulator's times, not a device's.")
-    return best
+        if out is not None:
+            blueprint = replace(search.blueprint, recipe=best.recipe)
+            folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
+            best.built = build.build(blueprint, folder)
+        result = _measure_finalists(search, finalists)
+        if search.goal.minimize == TIME and _is_no_gain(search, start, best):
+            result.folder.discard()
+            reason = "Its gain did not hold when it was timed again."
+            for each in search.candidates[1:]:
+                if each.trial.kept:
+                    each.trial = replace(each.trial, kept=False, reason=reason)
+            return _conclude(search, out)
+
+    # An NPU's estimate leaves out the layers that moved to the CPU, so it gives no speed-up.
+    if search.goal.minimize != TIME and not result.is_simulated:
+        for each in finalists:
+            if each is not start and each.trial.et_ms:
+                each.trial = replace(each.trial, speedup=start.trial.et_ms / each.trial.et_ms)
+    best.trial = replace(best.trial, chosen=True)
+    return result.with_fields(trials=tuple(each.trial for each in search.candidates))
 
 
-def _for_keeping(built: Built, out: FilePath | None, stack: ExitStack) -> Built:
-    """The program in the user's folder."""
-    assert built.graphs
-    if out is None:
-        return built
-    blueprint = built.graphs.blueprint
-    folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
-    return build.build(blueprint, folder)
+def _measure_finalists(search: Search, finalists: list[Candidate]) -> Built:
+    """Update each one's trial, and return the first, which alone gets per-layer errors."""
+    builds = {}
+    for number, each in enumerate(finalists):
+        assert each.built
+        builds[str(number)] = replace(each.built, probed=number == 0)
+    results = advice.measure_and_advise(search.workload, builds, search.plan)
+    if any(isinstance(each, EtprofError) for each in results.values()):
+        # All of them have run before, so it is the worker or the connection that failed.
+        results = advice.measure_and_advise(search.workload, builds, search.plan)
+    for each, result in zip(finalists, results.values()):
+        if isinstance(result, EtprofError):
+            each.trial = replace(each.trial, unmeasured=True, et_ms=math.nan)
+        else:
+            et_ms = Evidence(result.measurement).summary["et_ms"]
+            each.trial = replace(each.trial, sqnr_db=worst_sqnr_db(result), et_ms=et_ms)
+    if isinstance(results["0"], EtprofError):
+        raise results["0"]
+    return results["0"]
 
 
-def _start_over(contest: Contest, out: FilePath | None) -> Built:
-    assert contest.start
-    reason = "Its gain did not hold when it was timed again."
-    for number, trial in enumerate(contest.trials):
-        if number and trial.kept:
-            contest.trials[number] = replace(trial, kept=False, reason=reason)
-    contest.best = contest.start
-    return _conclude(contest, out)
+def _is_no_gain(search: Search, start: Candidate, best: Candidate) -> bool:
+    was_accurate = start.trial.sqnr_db >= min(search.goal.min_sqnr_db, best.trial.sqnr_db)
+    return best is not start and was_accurate and best.trial.et_ms >= start.trial.et_ms

@@ -16,7 +16,6 @@ from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph, inputs
 from etprof.model.inputs import Batch
 from etprof.model.joined_outputs import Joins
-from etprof.search import float_selection
 
 _ANNOTATION = "quantization_annotation"
 
@@ -33,7 +32,7 @@ class Simulation(Interpreter):
         self._weights: dict[Node, torch.Tensor] = {}  # already rounded
         self._observers: dict[Node, Any] = {}
         self._layer_ids = blueprint.layer_ids
-        self._places = float_selection.places(calls.calls_of(blueprint.subject.nodes))
+        self._places = calls.places(calls.calls_of(blueprint.subject.nodes))
         # For each annotated node, the module or the layer whose keep_float would undo it.
         self._owners: dict[Node, str] = {}
         for node in self.graph.nodes:

@@ -11,11 +11,10 @@ from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.given import adopt
-from etprof.measure import programs
 from etprof.measure.time import baselines
 from etprof.model.workload import Workload, wants_channels_last
 from etprof.records.recipe import Recipe
-from etprof.search import repair
+from etprof.search import advice, repair
 
 Choice = tuple[Recipe, Backend]
 Result = TypeVar("Result")
@@ -97,7 +96,7 @@ def build_and_measure(
         builds = survivors(results)
         plan.progress("Preparing baselines")
         others = baselines.prepare(subject, builds, plan, torch_compile, stack)
-        results |= programs.measure(workload, builds, plan, others)
+        results |= advice.measure_and_advise(workload, builds, plan, others)
         for name in folders.keys() - survivors(results).keys():
             folders[name].discard()
     return results

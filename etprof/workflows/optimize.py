@@ -6,6 +6,7 @@ from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
+from etprof.search.goal import TIME, Goal
 from etprof.workflows.setup import arguments
 from etprof.workflows.setup.request import Request, check_target, start
 
@@ -66,6 +67,8 @@ def optimize(
         kwargs,
         recipe=recipe,
         backend=backend,
+        calibration=calibration,
+        samples=samples,
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
@@ -74,10 +77,15 @@ def optimize(
         class_scores=class_scores,
         device=device,
     )
-    with start(request, steps=24) as plan, ExitStack() as stack:
-        from etprof.search import run
+    return search_for(model, request, Goal(TIME, {"sqnr_db": min_sqnr_db}))
+
+
+def search_for(model: arguments.FloatModel, request: Request, goal: Goal) -> Profile:
+    with start(request, steps=24 if goal.minimize == TIME else 8) as plan, ExitStack() as stack:
+        from etprof.search.run import run_search
         from etprof.workflows.setup import preparation
 
-        search = preparation.prepare_search(model, request, calibration, samples, plan, stack)
-        best = run.optimize(*search, min_sqnr_db, plan, out)
+        best = run_search(
+            preparation.prepare_search(model, request, goal, plan, stack), request.out
+        )
     return Profile(best.measurement, best.artifacts)

@@ -103,9 +103,9 @@ def profile(
 
 def run(model: Any, request: Request) -> Profile:
     with start(request, steps=4) as plan, ExitStack() as stack:
-        from etprof.measure import programs
+        from etprof.search import advice
         from etprof.workflows.setup import preparation
 
         workload, built = preparation.prepare(model, request, plan, stack)
-        built = programs.measure_one(workload, built, plan)
+        built = advice.measure_one(workload, built, plan)
     return Profile(built.measurement, built.artifacts)

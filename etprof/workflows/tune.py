@@ -1,13 +1,13 @@
 """`etprof.tune` and `etprof.sensitivity`: which modules to keep in float, and what each costs."""
 
-from contextlib import ExitStack
-
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
+from etprof.search.goal import FLOAT_MACS, Goal
+from etprof.workflows.optimize import search_for
 from etprof.workflows.setup import arguments
-from etprof.workflows.setup.request import Request, check_target, start
+from etprof.workflows.setup.request import Request, check_target
 
 
 @takes_numpy_numbers
@@ -65,6 +65,8 @@ def tune(
         kwargs,
         recipe=recipe,
         backend=backend,
+        calibration=calibration,
+        samples=samples,
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         runs=runs,
@@ -73,13 +75,8 @@ def tune(
         class_scores=class_scores,
         device=device,
     )
-    with start(request, steps=8) as plan, ExitStack() as stack:
-        from etprof.search import data
-        from etprof.workflows.setup import preparation
-
-        search = preparation.prepare_search(model, request, calibration, samples, plan, stack)
-        best = data.tune(*search, min_sqnr_db, plan, out)
-    return Profile(best.measurement, best.artifacts)
+    limits = {} if min_sqnr_db is None else {"sqnr_db": min_sqnr_db}
+    return search_for(model, request, Goal(FLOAT_MACS, limits))
 
 
 def sensitivity(

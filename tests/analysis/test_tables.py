@@ -9,7 +9,7 @@ from etprof.analysis.tables import Tables
 from etprof.records.graph import Call, Links
 from etprof.records.measurement import HOST, EagerOp, Event, LayerError, Measurement, Trace
 from etprof.records.program import DelegateNode, Instruction, Method, Program
-from etprof.search.float_selection import Search
+from etprof.search.float_selection import FloatSelection
 
 CALLS = (
     Call("layer1:linear#0", "layer1", "linear", "a"),
@@ -109,7 +109,7 @@ def test_the_search_finds_two_faults_that_hide_each_other():
         return 2.0 if {"b.x", "d"} & set(quantized) else 60.0 - 5 * len(quantized)
 
     modules = ["a", "b.x", "b.y", "c", "d"]
-    search = Search(modules, [Call(m, m, "linear", "", macs=10) for m in modules], simulate)
+    search = FloatSelection(modules, [Call(m, m, "linear", "", macs=10) for m in modules], simulate)
     answer = search.cheapest(40)[-1]
     assert (answer.keep_float, answer.float_macs_pct, answer.simulated_sqnr_db) == (
         ("b.x", "d"),

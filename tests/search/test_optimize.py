@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,10 @@ from models import Lambda, batches, randn, spiked
 from torch import nn
 
 import etprof
+from etprof.lowering import rewrites
 from etprof.records.graph import Call
 from etprof.search import benchmark, candidates
-from etprof.search.float_selection import Search
+from etprof.search.float_selection import FloatSelection
 
 
 def attending():
@@ -36,6 +39,11 @@ def test_it_finds_the_rewrite_and_its_recipe_builds_the_same_program(best):
     assert again.pte.read_bytes() == best.artifacts.pte.read_bytes()
 
 
+def test_each_trial_keeps_the_recipe_that_builds_it(best, tmp_path):
+    recipes = etprof.load(best.save(tmp_path / "best.json")).trials["recipe"]
+    assert [each.rewrites for each in recipes[:2]] == [(), ("plain-attention",)]
+
+
 def test_every_view_leads_with_before_and_after_and_the_recipe(best, tmp_path):
     loaded = etprof.load(best.save(tmp_path / "best.json"))
     page = loaded.to_html(tmp_path / "best.html").read_text()
@@ -45,17 +53,27 @@ def test_every_view_leads_with_before_and_after_and_the_recipe(best, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rewrite_that_is_wrong_on_one_sample_is_left():
+def test_a_rewrite_that_is_wrong_on_one_sample_is_left(monkeypatch):
+    """The rewrite is made to ignore its mask, which hides nothing in the example."""
+    exact = rewrites.REWRITES["plain-attention"]
+
+    def change_without_mask(nodes):
+        for node in nodes:
+            node.args = node.args[:3]
+        exact.change(nodes)
+
+    broken = dataclasses.replace(exact, change=change_without_mask)
+    monkeypatch.setitem(rewrites.REWRITES, "plain-attention", broken)
     model, (x, mask) = attending()
-    blind = mask.index_fill(0, torch.arange(64), False)
-    best = etprof.optimize(model, (x, mask), samples=[(x, blind), (x, mask)], runs=3)
+    example = x, torch.ones_like(mask)
+    best = etprof.optimize(model, example, samples=[example, (x, mask)], runs=3)
     row = best.trials.set_index("change").loc["plain-attention"]
     assert not row["kept"] and row["sqnr_db"] < 40 and not best.recipe.rewrites
     assert "little to gain" in repr(best)
 
 
 def always_faster(monkeypatch):
-    monkeypatch.setattr(candidates, "race", lambda *_: benchmark.Outcome(1.0, 2.0, True))
+    monkeypatch.setattr(candidates, "benchmark", lambda *_: benchmark.Outcome(1.0, 2.0, True))
 
 
 @pytest.mark.slow
@@ -73,8 +91,8 @@ def test_a_gain_that_does_not_hold_leaves_the_starting_program(monkeypatch):
     """The race is rigged for a program that is far slower: it has no delegate."""
     from etprof.search import format_candidates
 
-    def try_portable(holder, patience_s):
-        holder.enter("portable", holder.recipe.adding(keep_portable=""))
+    def try_portable(search, patience_s):
+        search.try_recipe("portable", search.recipe.adding(keep_portable=""))
 
     always_faster(monkeypatch)
     monkeypatch.setattr(format_candidates, "try_formats", try_portable)
@@ -103,7 +121,7 @@ def test_the_quick_search_finds_a_few_culprits_among_many_in_few_tries():
         tries.append(quantized)
         return 5 if culprits & quantized else 40
 
-    found = Search(modules, calls, simulate).quickly(20, lambda: True)
+    found = FloatSelection(modules, calls, simulate).quickly(20, lambda: True)
     assert set(found.keep_float) == culprits and len(tries) < 30
 
 

@@ -1,4 +1,4 @@
-"""A figure covers later calls and all of the samples, and never rests on placeholder data."""
+"""A figure covers later calls and all of the samples, and never rests on placesearch data."""
 
 import copy
 import math
@@ -51,7 +51,7 @@ def linears():
 
 @pytest.fixture
 def every_change_wins(monkeypatch):
-    monkeypatch.setattr(candidates, "race", lambda *_: benchmark.Outcome(1.0, 2.0, True))
+    monkeypatch.setattr(candidates, "benchmark", lambda *_: benchmark.Outcome(1.0, 2.0, True))
 
 
 def test_a_model_with_state_is_calibrated_and_judged_call_after_call(tmp_path):
@@ -125,12 +125,12 @@ def test_optimize_chooses_no_number_format_from_an_example_of_zeros(every_change
 
 
 @pytest.mark.parametrize("samples", [None, frames(2, (8, 32))])
-def test_tune_refuses_to_calibrate_on_a_placeholder(samples):
+def test_tune_refuses_to_calibrate_on_a_placesearch(samples):
     with pytest.raises(etprof.EtprofError, match="one value throughout"):
         etprof.tune(linears(), torch.ones(8, 32), samples=samples)
 
 
-def test_an_int8_profile_of_a_placeholder_says_that_its_figure_means_nothing():
+def test_an_int8_profile_of_a_placesearch_says_that_its_figure_means_nothing():
     profile = etprof.profile(linears(), torch.zeros(8, 32), recipe="int8", runs=1)
     assert "weak-reference" in set(profile.findings["code"])
 
@@ -159,7 +159,7 @@ def test_a_change_whose_worker_dies_is_timed_again_or_the_headline_says_so(monke
             raise etprof.EtprofError("Running the program", "the worker died", kind=Kind.KILLED)
         return benchmark.Outcome(1.0, 2.0, True)
 
-    monkeypatch.setattr(candidates, "race", race_or_die)
+    monkeypatch.setattr(candidates, "benchmark", race_or_die)
     best = etprof.optimize(*attention(), runs=3)
     row = best.trials.set_index("change").loc["plain-attention"]
     assert row["unmeasured"] == (deaths > 1) == math.isnan(row["speedup"])

@@ -12,6 +12,7 @@ from etprof.analysis.attribution import partitions
 from etprof.delegates import reader_for
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering, Shape
+from etprof.records.recipe import is_layer_id
 
 _NOT_A_CALL = re.compile(
     r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"
@@ -239,3 +240,19 @@ def source_line(stack_trace: str) -> str:
     name = "a notebook cell" if _CELL.search(file) else PureWindowsPath(file).name
     place = f"{name}:{line}"
     return f"{place}: {text.strip()[:_LINE_CHARACTERS]}" if text.strip() else place
+
+
+def lineage(place: str) -> list[str]:
+    """From the root, which is "", down to `place` itself."""
+    if is_layer_id(place):
+        return [*lineage(place.rpartition(":")[0]), place]
+    path = place.split(".") if place else []
+    return [".".join(path[:depth]) for depth in range(len(path) + 1)]
+
+
+def places(calls: Sequence[Call]) -> dict[str, str]:
+    """How a recipe names each call: by its module, unless that would take in other modules too."""
+    parents = {""}
+    for call in calls:
+        parents.update(lineage(call.module)[:-1])
+    return {call.id: call.id if call.module in parents else call.module for call in calls}

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from etprof import delegates
+from etprof.analysis.attribution.calls import places
 from etprof.analysis.evidence import Evidence
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, Recipe
-from etprof.search import float_selection
 
 SEVERITIES = ("error", "warning", "info")
 WORTH_PCT, _LARGE_PCT = 5, 15  # of the traced run
@@ -133,5 +133,5 @@ def kept_macs_pct(evidence: Evidence, recipe: Recipe) -> float:
 
 
 def places_of(evidence: Evidence, calls: Iterable[str]) -> list[str]:
-    places = float_selection.places(evidence.measurement.calls)
-    return [places.get(call, call) for call in calls]
+    known = places(evidence.measurement.calls)
+    return [known.get(call, call) for call in calls]

@@ -14,6 +14,8 @@ from etprof.model.export import Subject
 from etprof.model.workload import Workload, choose_workload, open_subject
 from etprof.records.recipe import Recipe
 from etprof.search import data, repair
+from etprof.search.candidates import Search
+from etprof.search.goal import Goal
 from etprof.workflows import compare_variants
 from etprof.workflows.setup.request import Request
 
@@ -43,14 +45,14 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
 
 
 def prepare_search(
-    model: Any, request: Request, calibration: Any, samples: Any, plan: Plan, stack: ExitStack
-) -> tuple[recipes.Blueprint, Workload, list[inputs.Batch]]:
-    """The starting point, the workload to confirm on, and the batches to search on."""
+    model: Any, request: Request, goal: Goal, plan: Plan, stack: ExitStack
+) -> Search:
     compare_variants.refuse_lowered(model)
     recipe, backend = resolve_recipe(request)
     subject = open_model(model, request, recipe, plan, stack)
-    workload, searched = data.split_data(subject, calibration, samples)
-    return recipes.Blueprint(subject, recipe, backend, workload.calibration), workload, searched
+    workload, searched = data.split_data(subject, request.calibration, request.samples)
+    start = recipes.Blueprint(subject, recipe, backend, workload.calibration)
+    return Search(start, workload, searched, goal, plan)
 
 
 def resolve_recipe(request: Request) -> tuple[Recipe, Backend]:

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from lowering.backends import subjects, written
-from lowering.backends.subjects import PHONES, needs_coreml
 from hypothesis import given
 from hypothesis import strategies as st
+from lowering.backends import subjects, written
+from lowering.backends.subjects import PHONES, needs_coreml
 from models import Lambda, computed, finding, randn
 from torch import nn
 

@@ -1,6 +1,7 @@
 """Chooses an accuracy finding's recipe by what its candidates reached when they were simulated.
 
-`search/cure_checks.py` runs the simulations that `Trials.wanted` asks for, while the model is at hand.
+`search/cure_checks.py` runs the simulations that `Trials.wanted` asks for, while the model is at
+hand.
 """
 
 import math

@@ -1,0 +1,48 @@
+"""Proposes the rewrites that could save time in a traced run."""
+
+from collections import defaultdict
+
+from etprof.analysis import words
+from etprof.analysis.evidence import Evidence
+from etprof.records.recipe import FOLD_CONSTANTS
+from etprof.search.candidates import Search
+
+# Shares of the run. A rewrite that could save the first is tried alone. The smaller ones are tried
+# together, if they add up to the second.
+_OWN_TRIAL_SHARE, _LEAST_SHARE = 0.05, 0.02
+
+
+def try_rewrites(search: Search) -> None:
+    """Those with the most time to gain first, each by itself. The small ones go together."""
+    shares = _shares_of_rewrites(search)
+    waiting = sorted(shares, key=shares.__getitem__, reverse=True)
+    remaining = 1.0  # of the surveyed run's time, after the gains so far
+    while sum(shares[name] for name in waiting) / remaining >= _LEAST_SHARE:
+        count = 1 if shares[waiting[0]] / remaining >= _OWN_TRIAL_SHARE else len(waiting)
+        names, waiting = waiting[:count], waiting[count:]
+        trial = search.try_recipe(words.listed(names), search.recipe.adding(rewrites=names))
+        if trial.kept and trial.speedup > 0:
+            remaining /= trial.speedup
+
+
+def _shares_of_rewrites(search: Search) -> dict[str, float]:
+    """For each rewrite that is still open, the share of the run that it could save at most."""
+    assert search.best and search.best.built
+    rewritable = search.best.built.measurement.rewritable or {}
+    open_ones = {
+        call: name for call, name in rewritable.items() if name not in search.recipe.rewrites
+    }
+    if not open_ones:
+        return {}
+    traced = search.trace(search.best.built)
+    if not traced.measurement.trace:
+        return dict.fromkeys(open_ones.values(), 1.0)  # with no trace, each gets its trial
+
+    layers = Evidence(traced.measurement).layers.fillna({"et_ms": 0, "fallback_ms": 0})
+    shares: dict[str, float] = defaultdict(float)
+    for row in layers[layers["layer"].isin(open_ones)].itertuples():
+        name = open_ones[row.layer]
+        time_ms = row.et_ms if name == FOLD_CONSTANTS else row.fallback_ms
+        if time_ms:
+            shares[name] += time_ms / layers["et_ms"].sum()
+    return shares
