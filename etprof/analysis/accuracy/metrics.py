@@ -12,15 +12,15 @@ from etprof.analysis.accuracy import masks
 Metric = Callable[[np.ndarray, np.ndarray], float]
 Places = Mapping[str, np.ndarray]  # for each part of a tensor, the flat indices of its values
 
-NEAR_ZERO = 1e-5  # an SQNR of values this small says little
+NEAR_ZERO = 1e-5  # the SQNR of values this small is not meaningful
 TOLERANCE_MARGIN = 1.25
-_TOP = 5
+_TOP_K = 5
 _FEW_VALUES = 8
-_LOST_DB = 3
+_ALL_NOISE_DB = 3
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Infinite where there is no noise: an exact match."""
+    """Return the signal-to-noise ratio in dB, which is infinite for an exact match."""
     if noise == 0:
         return math.inf
     if signal > 0 and math.isfinite(noise):
@@ -33,7 +33,7 @@ def _flat(values: np.ndarray) -> np.ndarray:
 
 
 def _finite(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """Both without NaN and infinity, and at how many places those disagree."""
+    """Return both arrays without NaN and infinity, and how many of the dropped values disagree."""
     finite = np.isfinite(expected) & np.isfinite(got)
     if finite.all():
         return expected, got, 0
@@ -42,7 +42,7 @@ def _finite(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def count_shared_nan(reference: np.ndarray, actual: np.ndarray) -> int:
-    """Two outputs that agree on NaN do not match: there is no result to compare."""
+    """Count the values that are NaN in both arrays. They do not match: neither has a result."""
     return int((np.isnan(reference) & np.isnan(actual)).sum())
 
 
@@ -53,15 +53,16 @@ def _distance(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
 
 
 def energy(values: np.ndarray) -> float:
-    # Not `dot`, whose BLAS threads would spin beside a timing.
+    # Avoid `dot`: its BLAS threads keep spinning afterwards, and would disturb timings.
     return float(np.einsum("i,i", values, values))
 
 
 @dataclass
 class Noise:
-    """The sums behind an SQNR. A NaN or an infinity on one side only makes it minus infinity.
+    """The running sums for an SQNR.
 
-    A place that both sides mask is neither signal nor noise.
+    A NaN or an infinity in only one of the two tensors makes the SQNR minus infinity. Positions
+    that both tensors mask count as neither signal nor noise.
     """
 
     signal: float = 0.0
@@ -74,7 +75,7 @@ class Noise:
         expected, got = masks.drop(_flat(reference), _flat(actual), before_softmax)
         error = _distance(expected, got)
         largest, wrong = error.max(initial=0), 0
-        if not math.isfinite(largest):  # a NaN or an infinity on either side shows in it
+        if not math.isfinite(largest):  # one of the arrays has a NaN or an infinity
             expected, got, wrong = _finite(expected, got)
             error = _distance(expected, got)
             largest = error.max(initial=0)
@@ -94,7 +95,7 @@ class Noise:
 
 
 class PartNoise:
-    """The SQNR of each part of a joined output."""
+    """The SQNR of each part of a concatenated output."""
 
     def __init__(self) -> None:
         self._noises: dict[str, Noise] = defaultdict(Noise)
@@ -104,15 +105,16 @@ class PartNoise:
             self._noises[part].add(reference.flat[indices], actual.flat[indices])
 
     def result(self) -> dict[str, float]:
-        """Leaves out a part that is all but zero, such as padding.
+        """Return the SQNR of each part, leaving out parts that are nearly zero, such as padding.
 
-        A few values can lie near zero by chance, so they count only if they are wholly lost.
+        A part with few values can be near zero by chance, so it is reported only if the noise is
+        about as large as the signal.
         """
         return {
             part: noise.sqnr_db
             for part, noise in self._noises.items()
             if noise.signal > NEAR_ZERO**2 * noise.count
-            and (noise.count >= _FEW_VALUES or noise.sqnr_db < _LOST_DB)
+            and (noise.count >= _FEW_VALUES or noise.sqnr_db < _ALL_NOISE_DB)
         }
 
 
@@ -120,14 +122,14 @@ class OutputMetrics:
     """Every metric of one model output. docs/reference.md defines each."""
 
     def __init__(self, custom: Mapping[str, Metric], is_scores: bool = False) -> None:
-        self._is_scores = is_scores  # of classes, along its last axis
+        self._is_scores = is_scores  # whether the output has class scores along its last axis
         self._custom, self._noise, self._samples = custom, Noise(), 0
         self._sums: dict[str, float] = defaultdict(float)
         self._largest: dict[str, float] = defaultdict(lambda: -math.inf)
         self._scale = 0.0  # the typical size of the first sample that is not all zero
         self._custom_sums = dict.fromkeys(custom, 0.0)
-        self._right: Counter[str] = Counter()
-        self._asked: Counter[str] = Counter()
+        self._correct: Counter[str] = Counter()
+        self._classified: Counter[str] = Counter()
         self._worst_db, self._worst_sample = math.inf, 0
         self._shared_nan = 0
 
@@ -150,7 +152,7 @@ class OutputMetrics:
             self._custom_sums[name] += float(metric(reference, actual))
         if self._is_scores and reference.size:
             rows = -1, reference.shape[-1]
-            own_label = label if reference.ndim <= 2 else None  # a sequence's may be shifted
+            own_label = label if reference.ndim <= 2 else None  # a sequence's labels may be shifted
             self._classify(reference.reshape(rows), actual.reshape(rows), own_label)
 
     def _add_errors(self, expected: np.ndarray, got: np.ndarray) -> None:
@@ -164,24 +166,25 @@ class OutputMetrics:
 
         peaks = {"error": error, "percentage": percentage, "relative": relative}
         for name, values in peaks.items():
-            self._raise_peak(name, values)
+            self._update_peak(name, values)
         if not self._scale and magnitude.any():
             self._scale = math.sqrt(energy(expected) / expected.size)
 
     def _add_tolerance(self, expected: np.ndarray, got: np.ndarray) -> None:
-        """Both tolerances are set by one worst element, against |reference| plus the typical size.
+        """Track the worst error relative to |reference| plus the output's typical size.
 
-        A test compares masks as well, so here they count.
+        That one element sets both atol and rtol. Masked values count here, because a test compares
+        them too.
         """
         expected, got, wrong = _finite(expected, got)
         size = np.abs(expected - got)
-        self._raise_peak("abs", np.array(math.inf) if wrong else size)
+        self._update_peak("abs", np.array(math.inf) if wrong else size)
         if self._scale:
-            self._raise_peak("tolerance", size / (np.abs(expected) + self._scale))
+            self._update_peak("tolerance", size / (np.abs(expected) + self._scale))
         else:
-            self._raise_peak("unscaled", size)
+            self._update_peak("unscaled", size)
 
-    def _raise_peak(self, name: str, values: np.ndarray) -> None:
+    def _update_peak(self, name: str, values: np.ndarray) -> None:
         self._largest[name] = float(values.max(initial=self._largest[name]))
 
     def _classify(
@@ -191,13 +194,13 @@ class OutputMetrics:
         hits = {"top1_agreement": has_top_class & (reference.argmax(1) == actual.argmax(1))}
         if label is not None and label.dtype.kind in "iu" and label.size == len(reference):
             for prefix, scores in (("", actual), ("float_", reference)):
-                best = np.argsort(-scores, axis=1, kind="stable")[:, :_TOP]
+                best = np.argsort(-scores, axis=1, kind="stable")[:, :_TOP_K]
                 right = best == label.reshape(-1, 1)
                 hits[f"{prefix}top1_accuracy"] = right[:, 0]
                 hits[f"{prefix}top5_accuracy"] = right.any(1)
         for name, hit in hits.items():
-            self._right[name] += int(hit.sum())
-            self._asked[name] += hit.size
+            self._correct[name] += int(hit.sum())
+            self._classified[name] += hit.size
 
     def result(self) -> dict[str, float]:
         noise, sums, largest = self._noise, self._sums, self._largest
@@ -230,6 +233,10 @@ class OutputMetrics:
             "samples": self._samples,
             "worst_sample": self._worst_sample,
             "worst_sqnr_db": self._worst_db,
-            **{name: self._right[name] / asked for name, asked in self._asked.items() if asked},
+            **{
+                name: self._correct[name] / asked
+                for name, asked in self._classified.items()
+                if asked
+            },
             **{name: total / self._samples for name, total in self._custom_sums.items()},
         }

@@ -1,6 +1,6 @@
 """How good a program's outputs are, and which layers are to blame.
 
-The verdict, the findings, `tune` and `check` all judge by the weakest output, or part of one.
+The verdict, the findings, `tune` and `check` all use the output, or part, with the lowest SQNR.
 """
 
 import math
@@ -13,7 +13,8 @@ import pandas as pd
 
 from etprof.records.measurement import Measurement, Output
 
-ROUNDING_DB = 80  # above this, what differs is the order of float32 sums
+# Above this, the only difference is float32 rounding from a different order of sums.
+ROUNDING_DB = 80
 GOOD_DB = 30  # the error is 3% of the signal
 POOR_DB = 20  # the error is a tenth of the signal
 RUINED_DB = 15
@@ -22,7 +23,7 @@ _NAMED_DROP_DB = 3  # the error's power doubles
 
 @dataclass(frozen=True)
 class Reading:
-    """The SQNR of an output, or of one of the parts that it was joined from."""
+    """The SQNR of an output, or of one of the parts that it was concatenated from."""
 
     output: str = ""
     part: str = ""  # the call that made the part; "" for the whole output
@@ -30,7 +31,7 @@ class Reading:
 
     @property
     def subject(self) -> str:
-        """To start a sentence with."""
+        """The name of the output or part, capitalized to start a sentence."""
         output = "output" if self.output == "output" else f"output {self.output!r}"
         if self.part:
             return f"The part of the {output} that comes from {self.part}"
@@ -38,7 +39,7 @@ class Reading:
 
 
 def readings(outputs: Iterable[Output]) -> list[Reading]:
-    """Of every output and every part, where it was measured."""
+    """Return a reading for every output and part whose SQNR was measured."""
     found = []
     for output in outputs:
         for part, sqnr_db in {"": output.metrics["sqnr_db"], **output.parts}.items():
@@ -48,14 +49,15 @@ def readings(outputs: Iterable[Output]) -> list[Reading]:
 
 
 def weakest(outputs: Iterable[Output]) -> Reading:
-    """With an SQNR of NaN if nothing was measured."""
+    """Return the reading with the lowest SQNR. Its SQNR is NaN if nothing was measured."""
     return _lowest(readings(outputs))
 
 
 def paired(old: Sequence[Output], new: Sequence[Output]) -> list[tuple[Reading, Reading]]:
-    """The readings of two programs that can be set against each other.
+    """Return pairs of comparable readings from two programs.
 
-    Outputs and parts pair by name. Names can change, so the two weakest of each kind pair too.
+    Outputs and parts are paired by name. Because names can change, the weakest outputs of the two
+    programs are also paired, as are their weakest parts.
     """
     pairs = []
     for of_parts in (False, True):
@@ -78,7 +80,7 @@ def _lowest(found: Iterable[Reading]) -> Reading:
 
 
 def non_finite(outputs: Iterable[Output]) -> dict[str, int]:
-    """By output, how many values are NaN on either side, or infinite on one side only.
+    """Count each output's values that are NaN in either model, or infinite in only one.
 
     An output with none is left out. An infinity that both sides share is a legitimate mask.
     """
@@ -90,34 +92,34 @@ def non_finite(outputs: Iterable[Output]) -> dict[str, int]:
 
 
 def is_quantized(measurement: Measurement) -> bool:
-    """Whether any weight or activation of the program is."""
+    """Whether the program has any quantized weight or activation."""
     weights = any(call.precision == "quantized" for call in measurement.calls)
     return weights or bool(measurement.quantization)
 
 
 def fall(before_db: float, after_db: float) -> float:
-    """How far an SQNR fell. All above rounding is equal."""
+    """Return how many dB an SQNR fell. All values above `ROUNDING_DB` count as equal."""
     before_db, after_db = min(before_db, ROUNDING_DB), min(after_db, ROUNDING_DB)  # NaN stays NaN
     return 0.0 if before_db == after_db else before_db - after_db
 
 
 def noisiest(layers: pd.DataFrame) -> Any:
-    """The row of the layer that adds the most error of its own; None if none adds any."""
+    """Return the row of the layer that adds the most error itself, or None if none adds any."""
     lossy = layers[layers["local_sqnr_db"] < ROUNDING_DB]
     return min(lossy.itertuples(), key=lambda row: row.local_sqnr_db, default=None)
 
 
 def later_drops(layers: pd.DataFrame) -> pd.Series:
-    """`sqnr_drop_db` of the layers that some error had reached already.
+    """Return `sqnr_drop_db` for the layers whose input already had some error.
 
-    The first layer to lose anything falls from rounding, which is far and says little.
+    The first lossy layer drops from a near-exact SQNR, so its drop is always large and says little.
     """
     drops = layers["sqnr_drop_db"]
     return drops.mask(np.isclose(layers["sqnr_db"] + drops, ROUNDING_DB))
 
 
 def steepest(layers: pd.DataFrame) -> Any:
-    """The row of the layer at which the SQNR falls most; None if it nowhere falls far."""
+    """Return the row of the layer with the largest SQNR drop, or None if all drops are small."""
     own_errors_known = layers["local_sqnr_db"].notna().any()
     drops = later_drops(layers) if own_errors_known else layers["sqnr_drop_db"]
     falling = layers[drops >= _NAMED_DROP_DB]
@@ -136,7 +138,7 @@ def culprits(layers: pd.DataFrame) -> list[str]:
 
 
 def blame(layers: pd.DataFrame) -> str:
-    """Sentences on where the error comes from, each after a space."""
+    """Return sentences that say where the error comes from, each with a leading space."""
     if broken := _broken(layers):
         return f" The first layer at −∞ dB is {broken[0]}."
     text, source, cliff = "", noisiest(layers), steepest(layers)

@@ -1,4 +1,4 @@
-"""The SQNR of an output on each sample alone, which the sums over all samples can hide."""
+"""The SQNR of an output for each sample, since the total over all samples can hide a bad one."""
 
 import math
 from collections.abc import Iterable
@@ -21,10 +21,11 @@ class SampleNoise:
         self._samples[-1].non_finite += count_shared_nan(reference, actual)
 
     def result(self) -> tuple[float, ...]:
-        """Each sample's SQNR.
+        """Return each sample's SQNR.
 
-        A sample's output can be near zero by chance, if it has only a few values, or by design, as
-        the first output of a delay line is. Its error is then set against the output's usual size.
+        A sample's output can be near zero by chance, if it has only a few values, or by design,
+        like the first output of a delay line. Its error is then compared with the output's typical
+        size.
         """
         values = sum(each.count for each in self._samples)
         usual_power = sum(each.signal for each in self._samples) / (values or 1)
@@ -39,9 +40,9 @@ class SampleNoise:
 
 
 def held_to_target(whole_db: float, by_sample: Iterable[float], in_order: bool) -> float:
-    """The SQNR that a search holds against its target.
+    """Return the SQNR that a search compares with its target.
 
-    That is the figure over all samples, unless one sample reads far worse. A model with state
+    This is the SQNR over all samples, unless one sample is far worse. A model with state
     (`in_order`) is always judged by its worst call.
     """
     worst_db = min((each for each in by_sample if not math.isnan(each)), default=math.inf)

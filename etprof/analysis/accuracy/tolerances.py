@@ -14,7 +14,7 @@ _STAGE = "Judging the tolerances"
 
 
 def tolerances(profile: Tables, *, atol: float, rtol: float) -> pd.DataFrame:
-    """For each output: whether a test's tolerances could be tightened, and a pair that passes.
+    """Report whether each output's test tolerances could be tightened, and suggest a pair.
 
     The pair passes `torch.testing.assert_close(actual, reference)` on the profile's samples, with
     a margin of 25%. Where `can_tighten` is true, neither of its numbers is above the present one.
@@ -29,12 +29,14 @@ def tolerances(profile: Tables, *, atol: float, rtol: float) -> pd.DataFrame:
     """
     for name, value in (("atol", atol), ("rtol", rtol)):
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf:
-            raise EtprofError(_STAGE, f"{name} is {value!r}", "a finite number from 0")
+            raise EtprofError(_STAGE, f"{name} is {value!r}", "a finite number, 0 or greater")
     if not isinstance(profile, Tables):
         cause = f"it takes a profile, not a {type(profile).__name__}"
         raise EtprofError(_STAGE, cause, "etprof.profile or etprof.load")
     if not profile.measurement.outputs:
-        raise EtprofError(_STAGE, "this profile has no errors", "profile with the float model")
+        raise EtprofError(
+            _STAGE, "this profile has no error measurements", "profile with the float model"
+        )
     rows = {each.name: _judge(each.metrics, atol, rtol) for each in profile.measurement.outputs}
     return pd.DataFrame(rows.values(), pd.Index(rows, name="output"))
 
@@ -55,8 +57,8 @@ def _judge(metrics: dict[str, float], atol: float, rtol: float) -> _Judgement:
         )
         return _Judgement(False, math.nan, math.nan, advice)
 
-    # The suggested pair passes, and so does the largest error as atol alone. So does every pair
-    # between those two.
+    # Two pairs are known to pass: the suggested one, and the largest error as atol with an rtol of
+    # 0. Any pair interpolated between them passes too.
     weight = min(rtol / safe_rtol, 1) if safe_rtol else 1
     least_atol = weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"]
     if least_atol > atol:
@@ -74,7 +76,7 @@ def _judge(metrics: dict[str, float], atol: float, rtol: float) -> _Judgement:
 
 
 def _round_up(value: float) -> float:
-    """To two digits, which people can copy."""
+    """Round up to two significant digits, so that the number is easy to copy."""
     near = float(f"{value:.1e}")
     if near >= value:
         return near

@@ -1,1 +1,1 @@
-"""Ties the runtime's events, and PyTorch's, to the layers of the float model."""
+"""Maps ExecuTorch's and PyTorch's profiling events to the layers of the float model."""

@@ -1,4 +1,4 @@
-"""From graphs to the calls of the float model, and the debug handles that stand for each."""
+"""Finds the float model's operator calls in its graphs, and maps debug handles to them."""
 
 import math
 import re
@@ -22,24 +22,25 @@ _OPERATOR = re.compile(r"\w+\.\w+\.\w+")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+).*(?:\n(?!\s*File ")(.*))?')
 _LIBRARY = re.compile(
     r"-packages[/\\](torch|torchao|executorch)[/\\]|torch[/\\]nn[/\\]"
-    r"|etprof[/\\](model|lowering|scenarios|capture)[/\\]"  # older ETRecords have the last
+    r"|etprof[/\\](model|lowering|scenarios|capture)[/\\]"  # older ETRecords name capture/
     r"|^<eval_with_key>"
 )
 _CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 _LINE_CHARACTERS = 120
 
-Key = tuple[int, str]  # a provenance's graph and name. All the nodes of one call share it
+# The graph and node name of a provenance, shared by all the nodes of one call.
+Key = tuple[int, str]
 
 
 def link(
     lowering: Lowering, reference: Sequence[GraphNode] = ()
 ) -> tuple[tuple[Call, ...], Links, bool]:
-    """The calls, their links, and whether they are those of `reference`.
+    """Return the calls, their links to the program, and whether the calls came from `reference`.
 
-    `reference` is a fresh export of the float model. It knows calls that quantization has folded
-    away, so it is preferred; but only if every call that the lowering names is in it.
+    `reference` is a fresh export of the float model. It still has the calls that quantization
+    folded away, so it is preferred, provided that it contains every call named in the lowering.
     """
-    # Only the edge graph says which buffers are written: the others write to them in place.
+    # Only the edge graph marks which buffers are mutated. The other graphs mutate them in place.
     state = {node.name for node in lowering.edge if node.is_state}
     by_key = _calls(_with_state(lowering.source, state), lowering.edge)
     calls = list(by_key.values())
@@ -61,7 +62,7 @@ def link(
     handles = {
         n.handle: ids[n.name] for n in lowering.edge if n.handle is not None and n.name in ids
     }
-    _adopt(lowering.edge, calls, handles)
+    _assign_orphans(lowering.edge, calls, handles)
     backends = {index: reader_for(name).backend for index, name in lowering.delegates.items()}
     links = Links(
         handles,
@@ -80,9 +81,10 @@ def link(
 
 
 def _has_default_scales(nodes: Sequence[GraphNode]) -> bool:
-    """An observer that has seen no data gives a scale of 1 and a zero point of 0.
+    """Whether most scales are 1 with a zero point of 0, as an uncalibrated observer leaves them.
 
-    Not every tensor has an observer: a sigmoid's output, for one, may have a fixed scale.
+    It cannot require all of them, because some tensors have a fixed scale and no observer, such as
+    the output of a sigmoid.
     """
     static = [node.quantization for node in nodes if node.quantization]
     return static.count((1.0, 0)) > len(static) / 2
@@ -97,7 +99,7 @@ def _with_state(graph: Sequence[GraphNode], state: set[str]) -> list[GraphNode]:
 
 
 def _identity(call: Call) -> tuple[str, str, str]:
-    """What a call has in common with itself in another export of the same model."""
+    """Return a key that identifies the same call in another export of the same model."""
     return call.node, call.module, call.op
 
 
@@ -109,33 +111,35 @@ def _computes(node: GraphNode) -> bool:
     return not (_NOT_A_CALL.search(node.target) or operators.conversion(node.target))
 
 
-def _is_adrift(node: GraphNode) -> bool:
-    """Whether undoing an in-place call added this node, under a provenance that is no call."""
+def _is_orphan(node: GraphNode) -> bool:
+    """Whether functionalization added this node, with a provenance that names no call."""
     writes_back = operators.short_name(node.target) == "copy" and len(node.inputs) == 2
     under_observer = node.provenance.name.startswith("activation_post_process")
     return writes_back or (_computes(node) and under_observer)
 
 
-def _adopt(edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, str]) -> None:
-    """Add the handles of the nodes that are adrift.
+def _assign_orphans(
+    edge: Sequence[GraphNode], calls: Sequence[Call], handles: dict[int, str]
+) -> None:
+    """Add the debug handles of orphan nodes (see `_is_orphan`) to `handles`.
 
-    A write-back belongs to the call that made the value. A view that is taken again is the view
-    call that has no node.
+    A copy back into a mutated tensor belongs to the call that computed the value. A regenerated
+    view belongs to the view call that has no node yet.
     """
     by_name, placed = {node.name: node for node in edge}, set(handles.values())
-    for node in filter(_is_adrift, edge):
+    for node in filter(_is_orphan, edge):
         if node.handle is None or node.handle in handles or not node.inputs:
             continue
-        maker = handles.get(by_name[node.inputs[-1]].handle or -1, "")
-        readers = [call for call in calls if maker in call.inputs and call.id not in placed]
+        producer = handles.get(by_name[node.inputs[-1]].handle or -1, "")
+        readers = [call for call in calls if producer in call.inputs and call.id not in placed]
         views = [call.id for call in readers if call.shape == node.shape]
-        owners = [maker] if len(node.inputs) == 2 else views
-        if maker and len(owners) == 1:
+        owners = [producer] if len(node.inputs) == 2 else views
+        if producer and len(owners) == 1:
             handles[node.handle] = owners[0]
 
 
 def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, Call]:
-    """One call for each provenance in `source`, then for each that only `edge` has."""
+    """Build one call for each provenance in `source`, then for each that only `edge` has."""
     graphs = Counter(node.provenance.graph for node in source or edge if _computes(node))
     main = max(graphs, key=graphs.__getitem__, default=0)
     calls: dict[Key, Call] = {}
@@ -143,7 +147,7 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, 
     for graph in (source, edge):
         parts: dict[Key, list[GraphNode]] = defaultdict(list)
         for node in filter(_computes, graph):
-            if _key(node) not in calls and not (graph is edge and _is_adrift(node)):
+            if _key(node) not in calls and not (graph is edge and _is_orphan(node)):
                 parts[_key(node)].append(node)
         for key, nodes in parts.items():
             first, last = nodes[0], nodes[-1]
@@ -156,7 +160,7 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, 
                 f"{name}#{numbers[name]}",
                 first.module,
                 op,
-                # A name in an inlined subgraph can repeat the main graph's: it identifies nothing.
+                # A name in an inlined subgraph may repeat one in the main graph, so leave it out.
                 node=oldest.name if oldest.graph == main else "",
                 shape=last.shape,
                 dtype=last.dtype,
@@ -170,18 +174,20 @@ def _calls(source: Sequence[GraphNode], edge: Sequence[GraphNode]) -> dict[Key, 
 def _connect(
     graph: Sequence[GraphNode], calls: dict[Key, Call], parts: dict[Key, list[GraphNode]]
 ) -> None:
-    """Give each call in `parts` its inputs, weights and MACs."""
+    """Fill in the inputs, weight size and MAC count of each call in `parts`."""
     shapes = {node.name: node.shape for node in graph}
-    makers: dict[str, GraphNode] = {}  # of each value, looking through conversions
-    live: set[str] = set()  # the values that an input of the model reaches
+    producers: dict[str, GraphNode] = {}  # the node that computes each value, skipping conversions
+    live: set[str] = set()  # the values that depend on an input of the model
     for node in graph:
-        makers[node.name] = makers[node.inputs[0]] if node.inputs and not _computes(node) else node
+        producers[node.name] = (
+            producers[node.inputs[0]] if node.inputs and not _computes(node) else node
+        )
         if node.target == "input" or live.intersection(node.inputs):
             live.add(node.name)
 
     counted: set[GraphNode] = set()
     for key, nodes in parts.items():
-        read = [makers[name] for node in nodes for name in node.inputs]
+        read = [producers[name] for node in nodes for name in node.inputs]
         inputs = [calls[each].id for each in map(_key, read) if each != key and each in calls]
         weights = {node for node in read if node.target == "weight" and not node.is_state}
         weights -= counted
@@ -229,9 +235,9 @@ def _moves_data(node: GraphNode) -> bool:
 
 
 def source_line(stack_trace: str) -> str:
-    """The innermost line of the model's own code, as in "net.py:12: x = self.stem(x)".
+    """Return the innermost line of the model's own code, as in "net.py:12: x = self.stem(x)".
 
-    It has no folder, so a report names no one's disk.
+    The folder is left out, so that a shared report does not reveal the user's paths.
     """
     own = [frame for frame in _FRAME.findall(stack_trace) if not _LIBRARY.search(frame[0])]
     if not own:
@@ -243,7 +249,7 @@ def source_line(stack_trace: str) -> str:
 
 
 def lineage(place: str) -> list[str]:
-    """From the root, which is "", down to `place` itself."""
+    """Return the ancestors of a module or layer, from the root module ("") down to itself."""
     if is_layer_id(place):
         return [*lineage(place.rpartition(":")[0]), place]
     path = place.split(".") if place else []
@@ -251,7 +257,7 @@ def lineage(place: str) -> list[str]:
 
 
 def places(calls: Sequence[Call]) -> dict[str, str]:
-    """How a recipe names each call: by its module, unless that would take in other modules too."""
+    """Return each call's name in a recipe: its module, or its id if the module has submodules."""
     parents = {""}
     for call in calls:
         parents.update(lineage(call.module)[:-1])

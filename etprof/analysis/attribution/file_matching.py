@@ -1,4 +1,7 @@
-"""Checks that a dump, a program and an ETRecord are of one build. None of them says so itself."""
+"""Checks that an ETDump, a .pte and an ETRecord come from the same export.
+
+The files carry no shared id, so their contents are compared.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -19,7 +22,7 @@ ByHandle = dict[int | None, list[GraphNode]]
 
 
 def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
-    """Check a dump against its program, or else against what an ETRecord said of that."""
+    """Check a dump against its program or, without the program, against the ETRecord's maps."""
     names = _names(trace)
     if method and names:
         _check_dump_against_method(names, method)
@@ -28,7 +31,7 @@ def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
 
 
 def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
-    """Without the .pte, the operators and each delegate's matrix kernels can still be compared."""
+    """Check what can be compared without the .pte: operators, and delegates' matrix kernels."""
     names, nodes = _names(trace), _by_handle(lowering)
     if lowering.instructions and names:
         branches = any(node.target.startswith("higher_order") for node in lowering.edge)
@@ -92,7 +95,7 @@ def _check_dump_against_method(names: dict[int, list[str]], method: Method) -> N
 def _check_dump_against_maps(
     names: dict[int, list[str]], maps: Links | Lowering, branches: bool
 ) -> None:
-    """The maps say nothing of an instruction with no handle, such as one inside a branch."""
+    """The ETRecord's maps omit instructions with no debug handle, such as those inside a branch."""
     delegated: dict[int, bool | None] = dict.fromkeys(range(max(maps.instructions) + 1))
     if branches:
         delegated |= dict.fromkeys(names)
@@ -104,7 +107,7 @@ def _check_dump_against_maps(
 def _check_instructions(
     names: dict[int, list[str]], delegated: Mapping[int, bool | None], needed: set[int], other: str
 ) -> None:
-    """The dump runs all that is `needed`, and has delegates where the other file has."""
+    """Check that the dump runs every `needed` instruction, and that the delegate calls line up."""
     if missing := needed - names.keys():
         _refuse("dump", other, f"the dump never runs instruction {min(missing)}")
     for index, found in names.items():
@@ -117,8 +120,8 @@ def _check_instructions(
 
 
 def _check_matrix_kernels(names: dict[int, list[str]], lowering: Lowering, nodes: ByHandle) -> None:
-    """Each delegate has a kernel for each matrix operator, and both are quantized or neither."""
-    holders: Counter[int | None] = Counter(
+    """Check that each matrix operator has a kernel, and that both files agree on quantization."""
+    instruction_counts: Counter[int | None] = Counter(
         handle for each in lowering.instructions.values() for handle in set(each)
     )
     integer: list[bool] = []
@@ -127,10 +130,10 @@ def _check_matrix_kernels(names: dict[int, list[str]], lowering: Lowering, nodes
         kernels = [name for name in names.get(index, ()) if reader.is_matrix(name)]
         integer += map(reader.is_integer, kernels)
         handles = set(lowering.instructions.get(index, ()))
-        held = [node for handle in handles for node in nodes[handle] if _is_matrix(node)]
-        is_split = any(holders[node.handle] > 1 for node in held)
-        if kernels and len(kernels) != len(held) and not is_split:
-            counts = f"{len(kernels)} matrix kernels in one and {len(held)} in the other"
+        matrix_nodes = [node for handle in handles for node in nodes[handle] if _is_matrix(node)]
+        is_split = any(instruction_counts[node.handle] > 1 for node in matrix_nodes)
+        if kernels and len(kernels) != len(matrix_nodes) and not is_split:
+            counts = f"{len(kernels)} matrix kernels in one and {len(matrix_nodes)} in the other"
             _refuse("dump", "ETRecord", f"instruction {index} has {counts}")
 
     conversions = {node.name for node in lowering.edge if operators.conversion(node.target)}
@@ -142,7 +145,7 @@ def _check_matrix_kernels(names: dict[int, list[str]], lowering: Lowering, nodes
 
 
 def _check_blob(instruction: Instruction, handles: set[int], nodes: ByHandle, static: bool) -> None:
-    """Each node of a delegate's blob is the operator that the ETRecord has under its handle."""
+    """Check each node of a delegate's blob against the ETRecord's node with the same handle."""
     edge_ops = reader_for(instruction.backend).edge_ops
     for node in instruction.nodes:
         if node.handle is None or node.overhead:
@@ -161,7 +164,7 @@ def _check_blob(instruction: Instruction, handles: set[int], nodes: ByHandle, st
 
 
 def _check_operator(op: str, index: int, lowering: Lowering, nodes: ByHandle, other: str) -> None:
-    # Later passes add copies, views and conversions under a neighbour's handle.
+    # Later passes add copies, views and conversions that reuse a neighbouring node's debug handle.
     if operators.category(op) in ("data movement", "other", "creation"):
         return
     handles = lowering.instructions.get(index, ())
@@ -172,7 +175,7 @@ def _check_operator(op: str, index: int, lowering: Lowering, nodes: ByHandle, ot
 
 
 def _names(trace: Trace) -> dict[int, list[str]]:
-    """The names of each instruction's events."""
+    """Return the event names of each instruction."""
     names = defaultdict(list)
     for event in trace.events:
         names[event.instruction].append(event.name)
@@ -180,7 +183,7 @@ def _names(trace: Trace) -> dict[int, list[str]]:
 
 
 def _native_operator(names: list[str]) -> str:
-    """The operator that one of an instruction's events names, or ""."""
+    """Return the operator that is named in an instruction's events, or "" if there is none."""
     native = next((name for name in names if name.startswith(NATIVE)), "")
     return operators.short_name(native.replace(NATIVE, "aten::"))
 

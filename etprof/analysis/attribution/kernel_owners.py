@@ -1,4 +1,4 @@
-"""Ties each timed kernel to a call of the float model, and finds the calls that were fused."""
+"""Assigns each timed kernel to a call of the float model, and finds the calls that were fused."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -23,21 +23,21 @@ _FOLDED = operators.CLAMPS | operators.BATCH_NORMS
 @dataclass
 class Attribution:
     kernels: list[Kernel] = field(default_factory=list)
-    # By main call, all the calls of its layer, in graph order.
+    # For each layer's main call, all the calls fused into that layer, in graph order.
     groups: dict[str, list[str]] = field(default_factory=dict)
-    # The calls that may lie in an unmatched kernel, each with its backend.
+    # The calls that may have run in a kernel that could not be matched, each with its backend.
     untimed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    # By instruction, the id of a partition's own row. It has one if some time is no layer's.
+    # The row id of each partition that has time which belongs to no layer, by instruction index.
     partitions: dict[int, str] = field(default_factory=dict)
 
     @cached_property
     def leads(self) -> dict[str, str]:
-        """The main call of each call in a group."""
+        """Maps each call in a group to the group's main call."""
         return {member: lead for lead, members in self.groups.items() for member in members}
 
     def row(self, call: str) -> str:
-        """The id of the row that holds a call."""
+        """Return the id of the layer table's row that contains `call`."""
         return self.leads.get(call, call)
 
 
@@ -50,10 +50,14 @@ def attribute(measurement: Measurement) -> Attribution:
     kernels: list[Kernel] = []
     untimed: dict[str, str] = {}
     for index, events in _events(measurement).items():
-        instruction = instructions.get(index) or _guess(index, events, links)
-        covered = (views[index],) if index in views else _covered(measurement, index, instruction)
+        instruction = instructions.get(index) or _infer_instruction(index, events, links)
+        covered = (
+            (views[index],)
+            if index in views
+            else _calls_of_instruction(measurement, index, instruction)
+        )
         if any(event.call or event.overhead for event in events):
-            found = [_stated(event, instruction) for event in events]
+            found = [_estimated_kernel(event, instruction) for event in events]
         elif instruction.delegated:
             layer = covered if _is_one_layer([calls[call] for call in covered]) else ()
             partition = Partition(index, instruction, links, calls, events, layer)
@@ -66,7 +70,7 @@ def attribute(measurement: Measurement) -> Attribution:
             found = [_in_branch(kernel, branches[index]) for kernel in found]
         if not all(kernel.calls or kernel.overhead for kernel in found):
             if instruction.nodes and len(found) > 1 and not found[0].phase:
-                covered = _in_nodes(Partition(index, instruction, links, calls))
+                covered = _calls_with_nodes(Partition(index, instruction, links, calls))
             untimed |= dict.fromkeys(covered, instruction.backend)
         kernels += found
 
@@ -90,7 +94,7 @@ def _in_branch(kernel: Kernel, call: str) -> Kernel:
 
 
 def _recorded_backend(index: int, links: Links) -> str:
-    """What runs the layers of an instruction, from the ETRecord alone."""
+    """Return the backend that runs an instruction, using only the ETRecord."""
     if index in links.delegates:
         return links.delegates[index]
     library = links.library_operators.get(index, ())
@@ -99,7 +103,7 @@ def _recorded_backend(index: int, links: Links) -> str:
 
 
 def _name_rows(kernels: Sequence[Kernel]) -> dict[int, str]:
-    """Ids with no colon, which no call can have."""
+    """Return a row id for each partition. It has no colon, so it cannot clash with a call's id."""
     names: dict[int, str] = {}
     numbers: Counter[str] = Counter()
     for kernel in kernels:
@@ -111,7 +115,7 @@ def _name_rows(kernels: Sequence[Kernel]) -> dict[int, str]:
 
 
 def _events(measurement: Measurement) -> dict[int, list[Event]]:
-    """By instruction. A program that was not run still lists its instructions, with no times."""
+    """Group events by instruction. A program that was not run gets events with no times."""
     events = defaultdict(list)
     if measurement.trace:
         for event in measurement.trace.events:
@@ -123,21 +127,24 @@ def _events(measurement: Measurement) -> dict[int, list[Event]]:
     return events
 
 
-def _covered(measurement: Measurement, index: int, instruction: Instruction) -> tuple[str, ...]:
-    """The calls that an instruction computes, or a part of."""
+def _calls_of_instruction(
+    measurement: Measurement, index: int, instruction: Instruction
+) -> tuple[str, ...]:
+    """Return the calls that an instruction computes, in whole or in part."""
     covered = measurement.links.calls_at(index)
     if not covered and instruction.name == "aten::copy_" and instruction.reads:
-        # Writing a buffer back has no handle. It ends the in-place call that made the value.
-        maker = writer(measurement, *instruction.reads[-1])
-        return (maker,) if maker else ()
+        # A copy back into a buffer has no debug handle. It is part of the in-place call that
+        # computed the value.
+        producer = writer(measurement, *instruction.reads[-1])
+        return (producer,) if producer else ()
     if not covered and instruction.name.startswith("llama::update_cache") and instruction.reads:
-        # Nor has a write to a KV cache. It is the one such call that reads the new values.
+        # A KV cache update has no debug handle either. Find the call that reads the new values.
         return _cache_write_of(writer(measurement, *instruction.reads[0]), measurement.calls)
     return covered
 
 
-def _cache_write_of(maker: str, calls: Sequence[Call]) -> tuple[str, ...]:
-    same_values, writes = {maker}, []
+def _cache_write_of(producer: str, calls: Sequence[Call]) -> tuple[str, ...]:
+    same_values, writes = {producer}, []
     for call in calls:
         if call.op in operators.IDENTITIES and same_values.intersection(call.inputs):
             same_values.add(call.id)
@@ -150,23 +157,25 @@ def _is_one_layer(calls: list[Call]) -> bool:
     return all(call.op in _FOLDED | operators.IDENTITIES for call in calls[1:])
 
 
-def _in_nodes(partition: Partition) -> tuple[str, ...]:
-    """The calls that a delegate's kernels may hold: one with no node of its own is in none."""
+def _calls_with_nodes(partition: Partition) -> tuple[str, ...]:
+    """Return the calls that may run in a delegate's kernels: those with a node in its graph."""
     covered = partition.links.calls_at(partition.index)
     owners = reader_for(partition.instruction.backend).node_calls(partition)
     nodes = partition.instruction.nodes
     if all(owner or node.overhead for node, owner in zip(nodes, owners)):
         return tuple(call for call in covered if call in owners)
-    # A node with no call may be that of any call that computes, other than a clamp.
-    silent = operators.CLAMPS | operators.IDENTITIES
+    # A node of unknown origin could belong to any call that computes, except a clamp.
+    without_kernel = operators.CLAMPS | operators.IDENTITIES
     calls = [partition.calls[call] for call in covered]
-    return tuple(c.id for c in calls if c.id in owners or not (c.constant or c.op in silent))
+    return tuple(
+        c.id for c in calls if c.id in owners or not (c.constant or c.op in without_kernel)
+    )
 
 
 def _branches(measurement: Measurement) -> dict[int, str]:
-    """The call of each instruction inside a `cond` or a loop.
+    """Return the control-flow call that each instruction inside a `cond` or a loop belongs to.
 
-    Those instructions have no handles, but their stretches come in the order of the calls.
+    Those instructions have no debug handles, but the bodies appear in the same order as the calls.
     """
     instructions = measurement.method.instructions if measurement.method else ()
     mapped = measurement.links.instructions
@@ -181,8 +190,8 @@ def _branches(measurement: Measurement) -> dict[int, str]:
     return {index: owner for body, owner in zip(bodies, owners) for index in body}
 
 
-def _guess(index: int, events: list[Event], links: Links) -> Instruction:
-    """An instruction, without the .pte."""
+def _infer_instruction(index: int, events: list[Event], links: Links) -> Instruction:
+    """Reconstruct an instruction from its events, for when there is no .pte."""
     names = [event.name for event in events]
     if backend := links.delegates.get(index):
         return Instruction(DELEGATE, backend)
@@ -197,8 +206,8 @@ def _guess(index: int, events: list[Event], links: Links) -> Instruction:
     return Instruction(library.get(operators.short_name(name), name))
 
 
-def _stated(event: Event, instruction: Instruction) -> Kernel:
-    """An estimate's event says itself what it is."""
+def _estimated_kernel(event: Event, instruction: Instruction) -> Kernel:
+    """Build the kernel of an estimated event, which already names its call or its overhead."""
     kernel = Kernel(event, event.name, event.overhead or event.name, instruction.backend)
     if event.overhead:
         return replace(kernel, overhead=event.overhead, near=event.call)
@@ -217,7 +226,7 @@ def _operator(events: list[Event], instruction: Instruction, covered: tuple[str,
 
 
 def _delegate(partition: Partition) -> list[Kernel]:
-    """The kernels that the delegate's reader finds in a call, or else the call as one kernel."""
+    """Return the kernels inside a delegate call, or the whole call as one if it reports none."""
     reader = reader_for(partition.instruction.backend)
     inner = [event for event in partition.events if event.name not in (OPERATOR, DELEGATE)]
     whole = next((event for event in partition.events if event.name == DELEGATE), None)
@@ -228,7 +237,7 @@ def _delegate(partition: Partition) -> list[Kernel]:
 def _groups(
     calls: dict[str, Call], kernels: Sequence[Kernel], untimed: dict[str, str]
 ) -> dict[str, list[str]]:
-    """The calls that make up each layer, by its main call."""
+    """Return the calls that make up each layer, keyed by the layer's main call."""
     leads: dict[str, str] = {}
     for kernel in kernels:
         if kernel.calls:
@@ -242,7 +251,7 @@ def _groups(
             readers[source].append(call.id)
 
     def host_of(call: Call) -> str:
-        """A batch norm or a clamp runs inside its producer's kernel; a pad, inside its reader's."""
+        """Return the call that `call` is fused into: a pad's consumer, or else its producer."""
         if call.op in operators.PADS and len(readers[call.id]) == 1:
             return readers[call.id][0]
         if call.op not in _FOLDED:
@@ -258,7 +267,7 @@ def _groups(
         if call.id in leads or call.id in untimed or call.constant:
             continue
         host = host_of(call)
-        # Quantization folds a batch norm away, even where its conv has no time.
+        # Quantization folds a batch norm into its convolution, even one that was not timed.
         if host in leads or (host in untimed and call.op in operators.BATCH_NORMS):
             leads[call.id] = leads.setdefault(host, host)
 
@@ -270,13 +279,13 @@ def _groups(
 
 
 def writer(measurement: Measurement, index: int, argument: int) -> str:
-    """The call whose result an instruction writes to one of its arguments, or ""."""
+    """Return the call whose result an instruction writes to the given argument, or ""."""
     writes = measurement.method.instructions[index].writes if measurement.method else ()
     return writers(measurement, index, len(writes))[writes.index(argument)]
 
 
 def writers(measurement: Measurement, index: int, count: int) -> list[str]:
-    """The call behind each of an instruction's `count` results, or "" where that is uncertain."""
+    """Return the call that computes each of an instruction's `count` results ("" if unknown)."""
     links, method = measurement.links, measurement.method
     if not method or not method.instructions[index].nodes:
         covered = links.calls_at(index)
@@ -286,7 +295,7 @@ def writers(measurement: Measurement, index: int, count: int) -> list[str]:
     owners = reader_for(instruction.backend).node_calls(partition)
     results = []
     for number, node in enumerate(instruction.nodes):
-        if node.overhead:  # what it writes is its producer's result
+        if node.overhead:  # an overhead node only passes on its producer's result
             owners[number] = owners[node.producers[0]] if node.producers else ""
         if node.argument is not None:
             results.append((node.argument, owners[number]))

@@ -1,4 +1,4 @@
-"""What is known of a program's partitions before it runs."""
+"""Facts about a program's delegate partitions that are known without running it."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from etprof.records.program import PORTABLE, Method
 
 
 def figures(method: Method | None) -> dict[str, int]:
-    """Entries of the summary, for a program with delegates."""
+    """Return the summary's entries on partitions, or nothing for a program with no delegates."""
     partitions = sum(each.delegated for each in method.instructions) if method else 0
     if not method or not partitions:
         return {}
@@ -18,9 +18,9 @@ def figures(method: Method | None) -> dict[str, int]:
 
 
 def _crossing_bytes(method: Method) -> int:
-    """The tensors that one instruction hands to another, where either is a delegate.
+    """Return the total size of the tensors passed between a delegate and another instruction.
 
-    Each counts once, however many read it. The method's own inputs are not handed over.
+    A tensor counts once, however many instructions read it. The method's inputs do not count.
     """
     steps = method.instructions
     sizes: dict[tuple[int, int], int] = defaultdict(int)
@@ -39,7 +39,7 @@ def _crossing_bytes(method: Method) -> int:
 
 
 def halved(lowering: Lowering) -> list[int]:
-    """The instructions whose delegate computes a float32 graph in float16."""
+    """Return the instructions whose delegate computes a float32 graph in float16."""
     return [
         index
         for index, name in lowering.delegates.items()
@@ -61,11 +61,12 @@ def library_operators(lowering: Lowering) -> dict[int, tuple[str, ...]]:
 
 
 def edge_nodes(lowering: Lowering, calls: Mapping[int, str]) -> dict[int, tuple[EdgeNode, ...]]:
-    """The graph of each partition whose reader needs it. `calls` are by debug handle."""
+    """Return the graph of each partition whose reader needs it. `calls` maps handles to calls."""
     wanted = [i for i, name in lowering.delegates.items() if reader_for(name).needs_edge_nodes]
     if not wanted:
         return {}
-    # A record may hold the graph both before and after its passes. The later one was partitioned.
+    # An ETRecord may contain the graph both before and after its passes. The later one is the one
+    # that was partitioned.
     stage = _stage(lowering.edge[-1]) if lowering.edge else ""
     nodes = [node for node in lowering.edge if _stage(node) == stage]
     by_name = {node.name: node for node in nodes}
@@ -77,8 +78,8 @@ def edge_nodes(lowering: Lowering, calls: Mapping[int, str]) -> dict[int, tuple[
     graphs = {}
     for index in wanted:
         handles = dict.fromkeys(lowering.instructions.get(index, ()))
-        held = [node for handle in handles for node in by_handle[handle]]
-        graphs[index] = _as_edge_nodes(held, by_name, calls)
+        members = [node for handle in handles for node in by_handle[handle]]
+        graphs[index] = _as_edge_nodes(members, by_name, calls)
     return graphs
 
 
@@ -87,11 +88,11 @@ def _stage(node: GraphNode) -> str:
 
 
 def _as_edge_nodes(
-    held: list[GraphNode], by_name: Mapping[str, GraphNode], calls: Mapping[int, str]
+    members: list[GraphNode], by_name: Mapping[str, GraphNode], calls: Mapping[int, str]
 ) -> tuple[EdgeNode, ...]:
     places: dict[str, int] = {}
     found: list[EdgeNode] = []
-    for node in held:
+    for node in members:
         sources = [_before_conversions(name, by_name) for name in node.inputs]
         producers = tuple(dict.fromkeys(places[name] for name in sources if name in places))
         own_name = node.name.rpartition(":")[2].rpartition("/")[2]

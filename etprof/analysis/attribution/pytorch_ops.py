@@ -12,7 +12,7 @@ _SPELLINGS = {
     "convolution": "conv", "conv1d": "conv", "conv2d": "conv", "conv3d": "conv", "iand": "and",
     "ior": "or", "bitwise_and": "and", "bitwise_or": "or", "lift_fresh_copy": "lift_fresh",
     "clip": "clamp", "true_divide": "div", "concat": "cat",
-    # A language model is built with these in place of those that PyTorch runs.
+    # etprof's build of a language model uses these in place of the operators that PyTorch runs.
     "addmm": "linear", "custom_sdpa": "scaled_dot_product_attention",
 }  # fmt: skip
 
@@ -20,46 +20,48 @@ _SPELLINGS = {
 def match(
     seen: Sequence[tuple[str, str]], calls: Sequence[Call], aliases: Mapping[str, str]
 ) -> list[str]:
-    """The call id of each (module, operator) in `seen`, or "".
+    """Return the call id of each (module, operator) in `seen`, or "" where none matches.
 
-    Both sides list a module's operators in the order of its `forward`, but each has some that the
-    other lacks. `aliases` gives one name to a module that has several, since a hook cannot tell
-    which was used.
+    The profiler and the graph both list a module's operators in the order of its `forward`, but
+    each has some that the other lacks. `aliases` maps all the names of a shared module to one name,
+    because a hook cannot tell which name it was called by.
     """
     expected: dict[str, list[Call]] = defaultdict(list)
     for call in calls:
         expected[aliases.get(call.module, call.module)].append(call)
     observed: dict[str, dict[int, str]] = defaultdict(dict)
     for index, (module, name) in enumerate(seen):
-        observed[module][index] = _spelled(operators.short_name(name))
+        observed[module][index] = _canonical_name(operators.short_name(name))
 
     ids = [""] * len(seen)
     for module, ops in observed.items():
         indices, candidates = list(ops), expected[module]
-        for left, right in _pairs(list(ops.values()), [_spelled(call.op) for call in candidates]):
+        for left, right in _pairs(
+            list(ops.values()), [_canonical_name(call.op) for call in candidates]
+        ):
             ids[indices[left]] = candidates[right].id
     return ids
 
 
-def _spelled(op: str) -> str:
+def _canonical_name(op: str) -> str:
     return _SPELLINGS.get(op, op)
 
 
 def _pairs(left: list[str], right: list[str]) -> list[tuple[int, int]]:
-    """An operator that both sides call equally often pairs off in order; the rest, by context."""
-    ours, theirs = _places(left), _places(right)
+    """Pair operators in order where both lists have equally many, and the rest as a diff would."""
+    ours, theirs = _positions(left), _positions(right)
     shared = ours.keys() & theirs.keys()
     uneven = {op for op in shared if len(ours[op]) != len(theirs[op])}
     pairs = [pair for op in shared - uneven for pair in zip(ours[op], theirs[op])]
     if uneven:
-        # A pairing that differs when read from the end is a guess.
+        # Keep only the pairs that a diff finds from both ends. Any other would be a guess.
         from_end = _common(left[::-1], right[::-1])
         backward = {(len(left) - 1 - a, len(right) - 1 - b) for a, b in from_end}
         pairs += [(a, b) for a, b in _common(left, right) & backward if left[a] in uneven]
     return pairs
 
 
-def _places(ops: list[str]) -> dict[str, list[int]]:
+def _positions(ops: list[str]) -> dict[str, list[int]]:
     places = defaultdict(list)
     for index, op in enumerate(ops):
         places[op].append(index)

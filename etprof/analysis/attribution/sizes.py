@@ -1,4 +1,4 @@
-"""The shapes in a graph with dynamic inputs, at the size that it was run with.
+"""Computes the shapes in a graph with dynamic inputs, for the input size that it was run with.
 
 A graph states each dynamic dimension as a formula, such as "(s65 - 3)//2 + 1", beside its value
 for the export's example. The text may come from a file, so it is never executed: it is parsed, and
@@ -17,7 +17,8 @@ from etprof.records.graph import GraphNode, Lowering, Shape
 
 UNKNOWN = (
     "The program takes dynamic shapes, and its files do not say at what size it ran. So shape and "
-    "macs are empty where they depend on that. Pass reference= and args=, inputs of that size."
+    "macs are empty where they depend on the size. To fill them in, pass reference=, and args= "
+    "with inputs of that size."
 )
 
 _LARGEST = 2**63
@@ -28,9 +29,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: math.pow,  # it overflows at once, where ** would compute without end
+    ast.Pow: math.pow,  # overflows at once on a huge power, where ** would hang
 }
-# As torch.utils._sympy.functions and sympy print them.
+# The function names that torch.utils._sympy.functions and sympy print.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorToInt", "floor"), math.floor),
     **dict.fromkeys(("CeilToInt", "ceiling"), math.ceil),
@@ -54,14 +55,14 @@ def resize_lowering(lowering: Lowering, shapes: Sequence[Shape] | None) -> Lower
 
 
 def resize(graph: Sequence[GraphNode], shapes: Sequence[Shape] | None) -> tuple[GraphNode, ...]:
-    """The graph when its tensor inputs have `shapes`. A shape that cannot be known becomes None."""
+    """Return the graph for tensor inputs of `shapes`. A shape that cannot be computed is None."""
     inputs = [node for node in graph if node.target == "input" and node.shape is not None]
     example = [node.shape or () for node in inputs]
     as_exported = shapes is not None and all(a == b for a, b in zip(example, shapes))
     before, now = _bind(inputs, example), _bind(inputs, shapes or ())
 
     def at_size(node: GraphNode) -> GraphNode:
-        # A dimension that depends on the data has no example, and reads 0.
+        # A data-dependent dimension has no example value, and is recorded as 0.
         if not node.formulas or (as_exported and all(node.shape or ())):
             return node
         understood = _shape(node, before) == node.shape
@@ -71,7 +72,7 @@ def resize(graph: Sequence[GraphNode], shapes: Sequence[Shape] | None) -> tuple[
 
 
 def _bind(inputs: Sequence[GraphNode], shapes: Sequence[Shape]) -> dict[str, int]:
-    """The value of each symbol. An input's dimension is always `a * symbol + b`."""
+    """Solve for each symbol's value. An input's dimension is always `a * symbol + b`."""
     symbols = {}
     for node, shape in zip(inputs, shapes):
         for formula, size in zip(node.formulas, shape):
@@ -90,7 +91,7 @@ def _shape(node: GraphNode, symbols: Mapping[str, int]) -> Shape | None:
 
 
 def _value(formula: str, symbols: Mapping[str, int]) -> int | None:
-    """None for an unknown symbol, or for anything but arithmetic that ends in a whole number."""
+    """Evaluate a formula. Return None unless it is plain arithmetic with a whole-number result."""
     try:
         value = _compute(ast.parse(formula, mode="eval").body, symbols)
         return int(value) if value == int(value) and abs(value) < _LARGEST else None
