@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etprof.devices import worker
+from etprof.devices import warm_up, worker
 from etprof.devices.process import WorkerProcess
 from etprof.devices.session import Recording, Runnable, Scenario, Session, Step
 from etprof.devices.signature import check_inputs, keeps_state
 from etprof.devices.spool import Spool
 from etprof.errors import EtprofError, Kind, space_advice, stage
 from etprof.formats import etdump
-from etprof.measure.time import interleaving
 from etprof.records.measurement import HOST, REMOTE, FixedWorkload, Machine
 from etprof.records.program import Method
 from etprof.upstream import toolchain
@@ -125,7 +124,7 @@ class RuntimeSession(Session):
         last_scenario, last_ms = self._last.get(traced, ((), 0.0))
         if self.machine.address or last_scenario is not scenario:
             return 1
-        return interleaving.warm_ups(last_ms)
+        return warm_up.runs_needed(last_ms)
 
     def _repeat(self, scenario: Scenario, runs: int, traced: bool) -> list[list[float]]:
         runs += self._warm_ups(scenario, traced)

@@ -1,6 +1,6 @@
 """The records that the engine's stages pass on. None of them needs torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -11,7 +11,6 @@ from etprof.formats.bundled import Case
 from etprof.formats.folder import Artifacts, Folder
 from etprof.records.graph import Lowering
 from etprof.records.measurement import Measurement
-from etprof.workflows.setup.progress import Progress
 
 if TYPE_CHECKING:
     from etprof.lowering.to_executorch import Graphs
@@ -25,7 +24,7 @@ class Plan:
     threads: int
     runs: int | None
     metrics: Mapping[str, Metric]
-    progress: Progress
+    progress: Callable[[str], None]  # takes the name of each step as it starts
     errors: bool = True
     class_scores: bool | tuple[str, ...] | None = None  # what the user said of the outputs
 

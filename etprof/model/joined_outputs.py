@@ -4,6 +4,7 @@ A detector puts pixels and probabilities in one tensor. The pixels hold nearly a
 its SQNR can be high while every probability is lost. Each part is therefore measured alone too.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from etprof.analysis import operators
 from etprof.analysis.accuracy.metrics import Places
 from etprof.analysis.attribution import calls
 from etprof.errors import EtprofError, stage
-from etprof.measure.error.output_errors import Named
 from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch
@@ -37,7 +37,7 @@ class Joins:
         self._shapes: list[Any] | None = None  # of the sample that `_places` is for
         self._places: dict[int, Places] = {}
 
-    def places(self, batch: Batch, expected: Named) -> dict[int, Places]:
+    def places(self, batch: Batch, expected: Sequence[tuple[str, Any]]) -> dict[int, Places]:
         """For each joined output, by its position in `expected`: where its parts lie."""
         values = [value for _name, value in expected]
         shapes = [getattr(each, "shape", None) for each in (*batch.tensors(), *values)]

@@ -10,6 +10,7 @@ from torch import nn
 import etprof
 from etprof import EtprofError, devices
 from etprof.delegates import programs
+from etprof.devices import warm_up
 from etprof.devices.local import ThisMachine
 from etprof.devices.process import WorkerProcess
 from etprof.devices.session import Runnable
@@ -58,7 +59,7 @@ def test_the_default_number_of_runs(ms, runs):
 
 @pytest.mark.parametrize(("long_ms", "warm_ups"), [(1e-9, 1), (1e9, 3)])
 def test_a_long_run_is_warmed_up_once_and_a_short_one_every_turn(long_ms, warm_ups, monkeypatch):
-    monkeypatch.setattr(interleaving, "_LONG_RUN_MS", long_ms)
+    monkeypatch.setattr(warm_up, "_LONG_RUN_MS", long_ms)
     model, x, calls = nn.Linear(8, 8), randn(1, 8), []
     with export.subject(model, Batch((x,), {})) as subject:
         model.register_forward_hook(lambda *_: calls.append(1))
@@ -84,7 +85,7 @@ def test_the_runtime_keeps_every_counted_run_and_no_warm_up(long_ms, asked, monk
 
     call, requests = WorkerProcess.call, {False: [], True: []}
     monkeypatch.setattr(WorkerProcess, "call", noting)
-    monkeypatch.setattr(interleaving, "_LONG_RUN_MS", long_ms)
+    monkeypatch.setattr(warm_up, "_LONG_RUN_MS", long_ms)
     artifacts = etprof.generate_etrecord(nn.Linear(2, 2), randn(1, 2))
     runnable = Runnable(artifacts.pte, programs.read(artifacts.pte))
     scenario = [runnable.call([np.ones((1, 2), np.float32)])]

@@ -15,7 +15,6 @@ _MOST_TURNS = 200
 _SETTLE_S = 0.02  # thread pools spin for a while after their last task
 _EVENT_MS = 0.005  # ten times what the tracer was measured to take for one event
 _NEGLIGIBLE_SHARE = 0.01
-_LONG_RUN_MS = 80  # the caches that another timer emptied were measured to refill in 2 ms
 
 Key = TypeVar("Key", bound=Hashable)
 # Warms up, then gives the milliseconds of that many runs; or None, if it keeps its own record.
@@ -32,14 +31,6 @@ def check_counts(runs: int | None, threads: int | None) -> None:
 def default_runs(slowest_ms: float) -> int:
     affordable = int(_BUDGET_MS / max(slowest_ms, 1e-6))
     return max(FEWEST_RUNS, min(DEFAULT_RUNS, affordable))
-
-
-def warm_ups(last_ms: float) -> int:
-    """How many runs to drop at the start of a turn, given the timer's last run; 0 ms if none.
-
-    A long run hardly notices cold caches, and a median hardly notices one run of a turn.
-    """
-    return 0 if last_ms >= _LONG_RUN_MS else 1
 
 
 def is_tracing_free(method: Method, run_ms: float) -> bool:

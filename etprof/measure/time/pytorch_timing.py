@@ -14,7 +14,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.nn.modules import module as hooks
 
 from etprof.analysis.attribution import pytorch_ops
-from etprof.measure.time import interleaving
+from etprof.devices import warm_up
 from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.records.graph import Call
@@ -52,7 +52,7 @@ def timer(
         nonlocal last_ms
         times = []
         batch = subject.example.copy()
-        for _ in range(interleaving.warm_ups(last_ms) + count):
+        for _ in range(warm_up.runs_needed(last_ms) + count):
             if subject.writes_inputs:
                 batch = subject.example.copy()
             start = time.perf_counter_ns()
@@ -111,7 +111,7 @@ class Profiler:
         It is called in turns with the timers, but returns no times, since profiling slows a run.
         """
         last_run = self._runs[-1] if self._runs else []
-        warm_ups = interleaving.warm_ups(sum(op.duration_ms for op in last_run))
+        warm_ups = warm_up.runs_needed(sum(op.duration_ms for op in last_run))
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
             for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
