@@ -1,4 +1,7 @@
-"""What each delegate's blob and events mean. A new reader is one file, and one entry here."""
+"""Readers that interpret each delegate's blob (its compiled data in a .pte) and profiling events.
+
+To support another delegate, write its reader in a new file and add it to `READERS`.
+"""
 
 from etprof.delegates.coreml import CoreMlReader
 from etprof.delegates.cortex_m import CortexMReader
@@ -9,19 +12,19 @@ from etprof.delegates.vulkan import VulkanReader
 from etprof.delegates.xnnpack import XnnpackReader
 from etprof.records.program import PORTABLE, Method
 
-# By the delegate's id, as a .pte and an ETRecord spell it.
+# The keys are delegate ids, spelled as in a .pte and an ETRecord.
 READERS: dict[str, DelegateReader] = {
     "XnnpackBackend": XnnpackReader(),
     "EthosUBackend": EthosUReader(),
     "VulkanBackend": VulkanReader(),
     "CoreMLBackend": CoreMlReader(),
     "QnnBackend": QnnReader(),
-    "cortex_m": CortexMReader(),  # a namespace of operators
+    "cortex_m": CortexMReader(),  # an operator namespace, not a delegate id
 }
 
 
 def reader_for(name: str) -> DelegateReader:
-    """The reader for a backend's name or a delegate's id. If unknown, the generic reader."""
+    """Return the reader for a backend name or delegate id, or a generic one if it is unknown."""
     for delegate_id, reader in READERS.items():
         if name in (delegate_id, reader.backend):
             return reader
@@ -31,20 +34,20 @@ def reader_for(name: str) -> DelegateReader:
 
 
 def readers_of(method: Method) -> list[DelegateReader]:
-    """Of the method's delegates and libraries of kernels, in the order that they first run."""
+    """Return the readers of the method's delegates and kernel libraries, in execution order."""
     steps = method.instructions
     names = [each.backend if each.delegated else backend_of_operator(each.name) for each in steps]
     return [reader_for(name) for name in dict.fromkeys(names) if name != PORTABLE]
 
 
 def usual_time_unit(method: Method | None) -> str:
-    """What a dump of the method most likely counts. A microcontroller's runner counts cycles."""
+    """Guess the time unit of the method's ETDump. Microcontroller runners count cycles."""
     units = [reader.time_unit for reader in readers_of(method)] if method else []
     return "cycles" if "cycles" in units else "ns"
 
 
 def backend_of_operator(name: str) -> str:
-    """The backend whose kernel runs an operator, as in "aten::add.out" or "aten.add.Tensor"."""
+    """Return the backend that runs an operator such as "aten::add.out" or "aten.add.Tensor"."""
     namespace = name.replace("::", ".").partition(".")[0]
     libraries = (each.backend for each in READERS.values() if each.namespace == namespace)
     return next(libraries, PORTABLE) if namespace else PORTABLE

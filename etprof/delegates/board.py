@@ -1,4 +1,7 @@
-"""A board's dump beside an estimate. It times each instruction, and nothing inside the NPU."""
+"""Times measured on a real board, to show next to a simulator's estimate.
+
+The board's ETDump times each instruction, but nothing inside the NPU.
+"""
 
 import math
 
@@ -10,7 +13,7 @@ from etprof.records.measurement import Event, Measurement, Trace
 
 
 def by_instruction(measurement: Measurement) -> dict[int, dict[str, float]]:
-    """A column of the kernel table, for the operators on the CPU."""
+    """Return the measured time of each CPU operator, as an extra column for the kernel table."""
     board = measurement.board
     if board is None:
         return {}
@@ -19,7 +22,7 @@ def by_instruction(measurement: Measurement) -> dict[int, dict[str, float]]:
 
 
 def figures(measurement: Measurement) -> dict[str, float]:
-    """Entries of the summary: the whole run, and its parts."""
+    """Return the summary's measured times: the whole run, the delegates, the NPU and the CPU."""
     board = measurement.board
     if board is None:
         return {}
@@ -46,14 +49,14 @@ def notes(measurement: Measurement) -> list[str]:
 
 
 def _median_sum(events: list[Event]) -> float:
-    """The median over the runs of the events' sum."""
+    """Add up the events in each run, and return the median over the runs."""
     if not events:
         return math.nan
     return float(np.median(np.nansum([event.durations for event in events], axis=0)))
 
 
 def _operators(board: Trace) -> dict[int, Event]:
-    """By instruction: the kernel's own event where there is one, and else the call around it."""
+    """Map each instruction to its kernel's event, or to its OPERATOR_CALL event if it has none."""
     calls = {event.instruction: event for event in board.events if event.name == OPERATOR}
     kernels = {event.instruction: event for event in board.events if event.name.startswith(NATIVE)}
     return calls | kernels

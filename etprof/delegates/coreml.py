@@ -1,4 +1,6 @@
-"""Core ML. It times only a whole prediction, and shares that out by each operation's static cost.
+"""The reader for Core ML.
+
+Core ML times only a whole prediction, and divides that time among the operations by static cost.
 
 An event's name is "<output>:<operation>", a key of the delegate map. Events are in nanoseconds,
 on a clock of their own, and in no order (backends/apple/coreml/runtime/sdk).
@@ -32,7 +34,7 @@ class CoreMlReader(DelegateReader):
     is_built = fixed_scales = leaves_layers_out = True
 
     def read_blob(self, blob: memoryview) -> Blob:
-        """A folder's files, end to end, and then their index as JSON, written backwards."""
+        """The blob is a folder's files concatenated, followed by a byte-reversed JSON index."""
         tail = bytes(blob[-_LONGEST_INDEX:])[::-1]
         if not tail.startswith(_INDEX_START):
             return super().read_blob(blob)
@@ -78,7 +80,7 @@ def _operation(symbol: str) -> str:
 
 
 def _computed_calls(partition: Partition) -> tuple[str, ...]:
-    """The calls that have an operation which does more than hold or cast a value."""
+    """Return the calls with a Core ML operation other than a constant, cast or (de)quantize."""
     handles: list[int] = []
     for symbol, mapped in partition.delegate_map.items():
         if not _operation(symbol).startswith(("const", "cast", *_CONVERSIONS)):
@@ -87,15 +89,21 @@ def _computed_calls(partition: Partition) -> tuple[str, ...]:
 
 
 def _changes_precision(symbol: str, calls: Sequence[str], partition: Partition) -> bool:
-    """A cast between float32 and float16 takes the handle of the layer next to it."""
-    is_users = any(partition.calls[call].op in ("to", "to_copy", "type_as") for call in calls)
-    return _operation(symbol) == "cast" and not is_users
+    """Return whether this is a float32/float16 cast that Core ML inserted.
+
+    Such a cast has the debug handle of the layer next to it.
+    """
+    is_in_model = any(partition.calls[call].op in ("to", "to_copy", "type_as") for call in calls)
+    return _operation(symbol) == "cast" and not is_in_model
 
 
 def _with_matrix_call(
     calls: tuple[str, ...], partition: Partition, computed: set[str]
 ) -> tuple[str, ...]:
-    """A conv that took in a batch norm, a bias or a scale has only the handle of the last."""
+    """Extend `calls` back to the convolution or matrix product that they were fused into.
+
+    After fusion with a batch norm, bias or scale, only the last call's debug handle remains.
+    """
     found = [partition.calls[call] for call in calls]
     while not any(map(_multiplies, found)):
         sources = [partition.calls[source] for source in found[0].inputs]

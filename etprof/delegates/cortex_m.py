@@ -1,4 +1,4 @@
-"""Cortex-M. It is no delegate: its CMSIS-NN kernels are operators, which the runtime times."""
+"""The reader for Cortex-M, which is not a delegate: CMSIS-NN kernels run as ordinary operators."""
 
 from etprof.delegates.reader import DelegateReader
 

@@ -1,4 +1,4 @@
-"""Ethos-U. A board's dump times the driver's phases, and nothing inside the NPU."""
+"""The reader for Ethos-U. A board's ETDump times the driver's phases, but not the NPU's layers."""
 
 from etprof.delegates.reader import DelegateReader
 from etprof.records.program import Blob
@@ -17,7 +17,7 @@ class EthosUReader(DelegateReader):
     npu_event = "EthosUBackend::execute()NPU"
 
     def read_blob(self, blob: memoryview) -> Blob:
-        """Blocks, each with a 16-byte name and a size, as backends/arm/arm_vela.py packs them."""
+        """Parse the blocks that backends/arm/arm_vela.py packs, each with a name and a size."""
         blocks, keys, at = {}, set(), 0
         while at + _HEADER_BYTES <= len(blob):
             header, rest = bytes(blob[at : at + _HEADER_BYTES]), blob[at + _HEADER_BYTES :]

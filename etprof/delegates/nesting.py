@@ -1,4 +1,4 @@
-"""Which of a delegate's events can be added up, where nothing is known but their times."""
+"""Works out from timestamps which delegate events are nested, so that no time is counted twice."""
 
 from collections.abc import Container, Sequence
 
@@ -7,16 +7,16 @@ from etprof.records.measurement import Event
 
 
 def starts_within(outer: Event, event: Event) -> bool:
-    """If an event of a call does not, the delegate timed it on a clock of its own.
+    """Return whether `event` starts during `outer`. An unknown start time counts as inside.
 
-    An unknown start is taken to be within.
+    An event that starts outside its delegate call was timed on the delegate's own clock.
     """
     longest = max((each for each in outer.durations if each >= 0), default=0)
     return not (event.start < outer.start or event.start > outer.start + longest)
 
 
 def innermost(events: Sequence[Event], mapped: Container[str] = ()) -> list[Event]:
-    """The events that hold no other, in their own order.
+    """Return the events that contain no other event, in their original order.
 
     An event whose name is in `mapped` stands for a layer, so it is kept in place of any unmapped
     ones inside it.

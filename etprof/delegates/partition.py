@@ -1,4 +1,4 @@
-"""One call of a delegate, and the kernels that a reader makes of it."""
+"""`Partition` describes one delegate call, and a reader splits its time into `Kernel` records."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,9 +17,10 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Kernel:
-    """A stretch of a run that no other kernel covers.
+    """A timed part of a run that overlaps no other kernel.
 
-    It has calls, or is overhead next to the call `near`, or is a phase, or is unmatched.
+    A kernel is one of four things: the work of some model `calls`, `overhead` next to the call
+    `near`, a `phase` of the whole partition, or unmatched.
     """
 
     event: Event  # in the trace's unit; its start is NaN if that is not on the run's clock
@@ -29,57 +30,57 @@ class Kernel:
     calls: tuple[str, ...] = ()  # more than one only where a backend reports them as one kernel
     overhead: str = ""
     near: str = ""
-    note: str = ""  # what the user should know of how it was read
-    phase: bool = False  # its time is the whole partition's, and no one layer's
-    cycles: Samples = ()  # where the delegate counts cycles of its own
-    typical: float = math.nan  # its time in the tables, where that is not its runs' median
-    estimate: str = ""  # where its time is not measured, a sentence on where it comes from
+    note: str = ""  # a caveat for the user about how the event was interpreted
+    phase: bool = False  # the time belongs to the whole partition, not to one layer
+    cycles: Samples = ()  # set if the delegate reports its own cycle counts
+    typical: float = math.nan  # if set, the tables show this instead of the median over the runs
+    estimate: str = ""  # if the time is an estimate, a sentence that says how it was made
 
 
 @dataclass(frozen=True)
 class Partition:
-    """One call of a delegate, and all that is known of it."""
+    """One delegate call, with everything that the .pte, ETRecord and ETDump say about it."""
 
-    index: int  # of its instruction
+    index: int  # the instruction's index in its method
     instruction: Instruction
     links: Links
-    calls: Mapping[str, Call]  # all of the model's, by id
-    events: Sequence[Event] = ()  # those that the delegate itself logged, in the order of the dump
-    only_layer: tuple[str, ...] = ()  # its calls, if they make up a single layer
-    whole: Event | None = None  # the call, as the runtime timed it
+    calls: Mapping[str, Call]  # every call in the model, by id
+    events: Sequence[Event] = ()  # the events that the delegate itself logged, in dump order
+    only_layer: tuple[str, ...] = ()  # the partition's calls, if they all belong to one layer
+    whole: Event | None = None  # the runtime's event for the whole delegate call
     trace: Trace | None = None
 
     @property
     def delegate_map(self) -> Mapping[str, tuple[int, ...]]:
-        """By the name of an event, its debug handles."""
+        """The debug handles of each event, by event name."""
         return self.links.delegate_events.get(self.index, {})
 
     @property
     def edge_nodes(self) -> tuple[EdgeNode, ...]:
-        """What the delegate was given, in order. Only a reader that `needs_edge_nodes` has them."""
+        """The edge nodes given to the delegate. Empty unless the reader `needs_edge_nodes`."""
         return self.links.edge_nodes.get(self.index, ())
 
     def counts(self, event: Event) -> np.ndarray:
-        """The numbers that the delegate logged, whatever unit the dump was read in."""
+        """Return the raw tick counts that the delegate logged, undoing the unit conversion."""
         assert self.trace
         return np.round(np.divide(event.durations, MS_PER_TICK[self.trace.tick]))
 
     def from_ms(self, ms: np.ndarray) -> np.ndarray:
-        """In the trace's unit. NaN if that is cycles, at a clock that is not known."""
+        """Convert milliseconds to the trace's unit. NaN if that is cycles of an unknown clock."""
         assert self.trace
         if self.trace.unit == "ms":
             return ms
         return ms * (self.trace.clock_hz or math.nan) / 1e3
 
     def on_own_clock(self, event: Event, ms_per_count: float) -> Event:
-        """An event that the delegate timed in a unit and from an origin of its own."""
+        """Convert an event timed on the delegate's own clock to the trace's unit, with no start."""
         return retimed(event, self.from_ms(self.counts(event) * ms_per_count))
 
     def has_room_for(self, events: Iterable[Event]) -> bool:
         return self.whole is None or fit_in(self.whole, events)
 
     def rest(self, kernels: Sequence[Kernel]) -> list[Kernel]:
-        """The part of the call that `kernels` leave, if there is one."""
+        """Return an overhead kernel for any of the call's time that `kernels` do not cover."""
         if self.whole is None:
             return []
         event = remainder(self.whole, [kernel.event for kernel in kernels])
@@ -96,12 +97,12 @@ def retimed(event: Event, durations: np.ndarray) -> Event:
 
 
 def sum_of(events: Iterable[Event]) -> np.ndarray:
-    """In each run."""
+    """Return the events' total duration in each run."""
     return np.nansum([event.durations for event in events], axis=0)
 
 
 def remainder(outer: Event, inner: Iterable[Event]) -> Event:
-    """`outer`, with only the time that `inner` leave of it."""
+    """Return `outer` with the durations of `inner` subtracted."""
     left = np.maximum(np.subtract(outer.durations, sum_of(inner)), 0)
     return replace(outer, durations=tuple(left.tolist()))
 
@@ -113,7 +114,7 @@ def fit_in(outer: Event, inner: Iterable[Event]) -> bool:
 
 
 def middle(event: Event) -> float:
-    """Its duration in a typical run."""
+    """Return the event's median duration, ignoring runs in which it did not occur."""
     known = sorted(duration for duration in event.durations if not math.isnan(duration))
     if not known:
         return math.nan

@@ -1,4 +1,4 @@
-"""A .pte, with each delegate's blob read by that delegate's reader."""
+"""Reads a .pte, passing each delegate's blob to that delegate's reader."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,22 +10,22 @@ from etprof.records.program import Program
 
 
 def read_all(path: files.FilePath) -> Program:
-    """The program, with its methods in the order of the file."""
+    """Read the program, keeping its methods in file order."""
     return pte.read(path, reader_for)
 
 
 def read(path: files.FilePath, method: str | None = None, strict: bool = True) -> Program:
-    """The program, with `method` first.
+    """Read the program, and put `method` first among its methods.
 
-    The default is "forward", or the only method that computes anything. Unless `strict`, any
-    method will do for a default.
+    `method` defaults to "forward", or to the only method with instructions. If there is neither and
+    `strict` is false, the first method with instructions is used.
     """
     program = read_all(path)
     names = [each.name for each in program.methods]
     if not method:
         working = [each.name for each in program.methods if each.instructions] or names
-        any_will_do = not strict and "forward" not in names
-        method = working[0] if len(working) == 1 or any_will_do else "forward"
+        accept_first = not strict and "forward" not in names
+        method = working[0] if len(working) == 1 or accept_first else "forward"
     if method not in names:
         cause = f"{Path(path).name} has no method {method!r}"
         raise EtprofError("Choosing the method", cause, f"method= one of {names}")

@@ -1,4 +1,6 @@
-"""Qualcomm's QNN. Its events are counters, not spans: each starts at 0, and its name has its unit.
+"""The reader for Qualcomm's QNN.
+
+QNN's events are counters, not time spans: each starts at 0, and has its unit in its name.
 
 An operator's event is "<node>:OpId_<n> (cycles)". The others are totals and counts
 (backends/qualcomm/runtime/backends/QnnProfiler.cpp). There is no delegate map.
@@ -22,7 +24,7 @@ _ACCELERATOR = "Accelerator (execute) time ({})"
 _TOTALS = (_ACCELERATOR.format("us"), _ACCELERATOR.format("cycles"), "QNN (execute) time (us)")
 _MS_PER_US = 1e-3
 _PERMUTE = "aten_permute_copy_default"
-# By how a node's name starts, the work that QNN or its passes add.
+# Kinds of overhead that QNN or its passes add, by node name prefix.
 _OVERHEAD = {
     "Input": "copy",
     "Output": "copy",
@@ -31,8 +33,8 @@ _OVERHEAD = {
 }
 _ACTIVATIONS = ("relu", "relu6", "hardtanh", "clamp", "prelu", "leaky_relu", "hardswish")
 _ESTIMATE = (
-    "QNN counts each layer in the NPU's cycles, which et_cycles has. Their milliseconds are "
-    "estimates: the NPU's measured time, shared out by cycles."
+    "QNN counts each layer in the NPU's cycles (the et_cycles column). The milliseconds are "
+    "estimates: the NPU's measured time, divided among the layers by their cycles."
 )
 _NO_OPERATORS = (
     "The dump has none of QNN's operator events. Lower with profile_level=2 in "
@@ -86,7 +88,7 @@ class QnnReader(DelegateReader):
 
 
 def _time_per_cycle(partition: Partition, operators: list[_Operator]) -> tuple[np.ndarray, str]:
-    """In each run and in the trace's unit; and the sentence that says so, if it is an estimate."""
+    """Return each run's time per NPU cycle in the trace's unit, and a note if it is an estimate."""
     assert partition.trace
     if partition.trace.unit == "cycles":
         return np.ones(1), ""
@@ -105,35 +107,36 @@ def _time_per_cycle(partition: Partition, operators: list[_Operator]) -> tuple[n
 
 
 def _stem(node: str) -> str:
-    """Its name, without the number that tells nodes of one operator apart."""
+    """Strip the numeric suffix that tells nodes of the same operator apart."""
     return re.sub(r"_\d+$", "", node)
 
 
 def _op(node: str) -> str:
-    """The operator of "aten_add_tensor_1" is "add"."""
+    """Return a node's operator, such as "add" for "aten_add_tensor_1"."""
     return re.sub(r"^aten_+|_(default|tensor|scalar|dim|int|vec)$", "", _stem(node))
 
 
 def _calls_by_name(names: Sequence[str], nodes: Sequence[EdgeNode]) -> dict[str, str]:
-    """The call of each name that is certain.
+    """Map QNN node names to model calls, leaving out the ambiguous names.
 
-    A partition's nodes keep the names that the ETRecord has, or are numbered again from the first
-    if one of QNN's passes retraces them. A name is certain if it means one call in every numbering
-    that explains all the names of its operator.
+    Nodes keep their ETRecord names, unless a QNN pass retraces the partition and renumbers them
+    from zero. A name is used only if it gives the same call under each numbering that accounts for
+    all the logged names of its operator.
     """
-    logged, held = defaultdict(set), defaultdict(list)
+    logged, by_stem = defaultdict(set), defaultdict(list)
     for name in names:
         logged[_stem(name)].add(name)
     for node in nodes:
-        held[_stem(node.name)].append(node)
-    if any("convolution" in stem or "pool" in stem for stem in held):
-        held.pop(_PERMUTE, None)  # QNN adds its own around those, and merges them with the model's
+        by_stem[_stem(node.name)].append(node)
+    if any("convolution" in stem or "pool" in stem for stem in by_stem):
+        # QNN adds permutes around convolutions and pools, and merges them with the model's.
+        by_stem.pop(_PERMUTE, None)
 
     calls = {}
-    for stem, alike in held.items():
+    for stem, alike in by_stem.items():
         kept = {node.name: node.call for node in alike}
-        again = {f"{stem}_{at}" if at else stem: node.call for at, node in enumerate(alike)}
-        numberings = [each for each in (kept, again) if logged[stem] <= each.keys()]
+        renumbered = {f"{stem}_{at}" if at else stem: node.call for at, node in enumerate(alike)}
+        numberings = [each for each in (kept, renumbered) if logged[stem] <= each.keys()]
         for name in logged[stem]:
             meanings = {numbering[name] for numbering in numberings}
             if len(meanings) == 1 and "" not in meanings:
@@ -142,7 +145,10 @@ def _calls_by_name(names: Sequence[str], nodes: Sequence[EdgeNode]) -> dict[str,
 
 
 def _join_activations(kernels: list[Kernel], partition: Partition) -> list[Kernel]:
-    """A conv that is fused with its activation reads 0, and the activation has its cycles."""
+    """Attribute the kernels of a fused convolution and activation to both calls.
+
+    QNN reports 0 cycles for the convolution, and all of the cycles for the activation.
+    """
     idle = {k.calls[0] for k in kernels if k.calls and k.cycles and not np.nansum(k.cycles)}
     layers = {}
     for kernel in kernels:

@@ -1,4 +1,4 @@
-"""The interface of a delegate's reader, which is also the reader of a delegate that has none."""
+"""The base class of delegate readers. It also serves delegates that have no reader of their own."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -25,38 +25,38 @@ _ASSUMED_UNIT = (
 
 
 class DelegateReader:
-    """What one delegate's blob and events mean. A subclass overrides what it knows better."""
+    """Interprets one delegate's blob and events. Subclasses override the generic defaults."""
 
     backend = ""  # its name in the tables
     title = ""  # its name in a sentence
-    tick_ms = 0.0  # the step of the clock that times its kernels; 0 if too fine to matter
-    makes_up_starts = False  # it reports only durations, and lays its kernels end to end
-    traces_cheaply = False  # all that tracing adds is about one event for each node of its blob
-    needs_simulator = False  # no runtime on a host or a phone has it
-    needs_edge_nodes = False  # it reads `Partition.edge_nodes`, which then are saved too
-    namespace = ""  # of its operators, for a library of kernels that is no delegate
-    time_unit = "ns"  # what the runners for its devices count
-    npu_event = ""  # how the name ends of the event that waits for its NPU, if it has one
-    edge_ops: Mapping[str, set[str]] = {}  # by kind of node, the operators that it can come from
-    lowering_advice = ""  # how users lower to it in an export of their own
-    rewrites: Mapping[str, str] = {}  # those that bring work into the delegate, each with why
-    is_built = False  # etprof has a backend that builds for it
+    tick_ms = 0.0  # the resolution of its kernel timer; 0 if too fine to matter
+    makes_up_starts = False  # it reports only durations, so its kernels' start times are synthetic
+    traces_cheaply = False  # tracing costs only about one event per node in its blob
+    needs_simulator = False  # it cannot run on a host or a phone
+    needs_edge_nodes = False  # it reads `Partition.edge_nodes`, so those are saved with the profile
+    namespace = ""  # the operator namespace, if this is a kernel library and not a delegate
+    time_unit = "ns"  # the unit in which its devices' runners report time
+    npu_event = ""  # the name suffix of the event that waits for its NPU, if it has one
+    edge_ops: Mapping[str, set[str]] = {}  # the edge operators that each node kind can come from
+    lowering_advice = ""  # tells users how to lower to this delegate in their own export script
+    rewrites: Mapping[str, str] = {}  # rewrites that let it take more of a model, with explanations
+    is_built = False  # etprof can lower models to this delegate
     fixed_scales = False  # it has no dynamic quantization
-    scales_each_token = False  # its dynamic int8 has a scale for each token, not one for the tensor
-    leaves_layers_out = False  # a recipe's `keep_portable` works on its partitioner
+    scales_each_token = False  # its dynamic int8 uses per-token scales, not per-tensor
+    leaves_layers_out = False  # its partitioner supports a recipe's `keep_portable`
 
     def read_blob(self, blob: memoryview) -> Blob:
-        """What the delegate's part of a .pte holds. An unknown one is mostly weights."""
+        """Parse the delegate's data in a .pte. By default, all of it counts as weights."""
         return Blob(weight_bytes=len(blob))
 
     def recognizes(self, event: str) -> bool:
-        """Whether only this delegate names an event so. A dump alone does not name delegates."""
+        """Return whether an event name is specific to this delegate. ETDumps name no delegates."""
         return False
 
     def kernels(self, partition: Partition) -> list[Kernel]:
-        """What the call's time is made of. It is asked only if the delegate logged events.
+        """Split the delegate call's time into kernels. Called only if the delegate logged events.
 
-        Those in the ETRecord's delegate map are tied to calls. The rest are phases.
+        Events in the ETRecord's delegate map are attributed to calls. The others become phases.
         """
         events, note = self._summable_events(partition)
         kernels = []
@@ -66,25 +66,29 @@ class DelegateReader:
         if not kernels:
             return self.as_whole(partition, note)
         found = self.fill_call(partition, kernels)
-        return [each if each.calls else _of_partition(each, partition) for each in found]
+        return [each if each.calls else _assign_to_partition(each, partition) for each in found]
 
     def _summable_events(self, partition: Partition) -> tuple[list[Event], str]:
-        """The innermost events whose unit can be trusted, and a note on any others."""
+        """Return the innermost events whose unit can be trusted, and a note about any others."""
         whole, mapped = partition.whole, partition.delegate_map
         events = list(partition.events)
-        foreign = [each for each in events if whole and not nesting.starts_within(whole, each)]
-        if not foreign:
+        other_clock = [each for each in events if whole and not nesting.starts_within(whole, each)]
+        if not other_clock:
             return nesting.innermost(events, mapped), ""
-        if tied := [each for each in foreign if each.name in mapped]:
-            if len({each.start for each in tied}) > 1:  # else they are only durations
+        if tied := [each for each in other_clock if each.name in mapped]:
+            # if all start together, they are only durations
+            if len({each.start for each in tied}) > 1:
                 tied = nesting.innermost(tied)
-            placeless = [replace(each, start=float("nan")) for each in tied]
-            return placeless, _ASSUMED_UNIT.format(self.title)
+            without_start = [replace(each, start=float("nan")) for each in tied]
+            return without_start, _ASSUMED_UNIT.format(self.title)
         own = [each for each in events if whole and nesting.starts_within(whole, each)]
         return nesting.innermost(own, mapped), _OTHER_CLOCK.format(self.title)
 
     def fill_call(self, partition: Partition, kernels: list[Kernel]) -> list[Kernel]:
-        """`kernels` with the rest of the call; or only the call, if they cannot be inside it."""
+        """Return `kernels`, plus one for the call's remaining time.
+
+        If they have no times, or take longer than the call, return the call as a single kernel.
+        """
         events = [kernel.event for kernel in kernels]
         is_timed = any(middle(event) >= 0 for event in events)
         if not is_timed:
@@ -94,19 +98,23 @@ class DelegateReader:
         return [*partition.rest(kernels), *kernels]
 
     def as_whole(self, partition: Partition, note: str = "") -> list[Kernel]:
-        """The call as one kernel."""
+        """Return the whole delegate call as a single kernel."""
         whole = partition.whole
         if whole is None:
             return []
         name = whole.name if whole.durations else partition.instruction.name
-        return [_of_partition(Kernel(whole, name, "delegate", self.backend, note=note), partition)]
+        return [
+            _assign_to_partition(
+                Kernel(whole, name, "delegate", self.backend, note=note), partition
+            )
+        ]
 
     def untimed_calls(self, partition: Partition) -> Sequence[str]:
-        """Calls that it is known to compute, even if they have no kernel."""
+        """Return the calls that the delegate is known to compute, even if they have no kernel."""
         return ()
 
     def node_calls(self, partition: Partition) -> list[str]:
-        """The call of each node in the blob, or ""."""
+        """Return the id of the model call behind each node in the blob, or "" where unknown."""
         return [partition.links.call_of(node.handle) for node in partition.instruction.nodes]
 
     def fits(self, events: Sequence[str], instruction: Instruction) -> bool:
@@ -118,7 +126,7 @@ class DelegateReader:
         return True
 
     def computes_in_half(self, mapped: Collection[str]) -> bool:
-        """Whether the keys of its delegate map show that it turned a float32 graph into float16."""
+        """Return whether the delegate map's keys show that a float32 graph now runs in float16."""
         return False
 
     def is_matrix(self, event: str) -> bool:
@@ -130,22 +138,22 @@ class DelegateReader:
         return False
 
     def failed_handle(self, message: str) -> int | None:
-        """The debug handle of the node that an error from loading the program names."""
+        """Extract the failing node's debug handle from a program load error, if it names one."""
         return None
 
     def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
-        """A sentence on where the delegate does less than the recipe's name promises, or ""."""
+        """Describe where the delegate does less than the recipe's name suggests, or return ""."""
         return ""
 
     def likely_rewrite(self, op: str, all_ops: Collection[str]) -> str:
-        """The rewrite that most often frees this operator, in a program of `all_ops`; or ""."""
+        """Name the rewrite most likely to get `op` delegated in a program of `all_ops`, or ""."""
         return ""
 
     def sram_advice(self, recipe: Recipe, budget: int) -> str:
-        """Sentences on how its compiler can be brought within `budget` bytes of SRAM, or ""."""
+        """Return advice on making the compiled model fit in `budget` bytes of SRAM, or ""."""
         return ""
 
 
-def _of_partition(kernel: Kernel, partition: Partition) -> Kernel:
-    """Give a kernel to the partition as a whole, or to its layer if it has only one."""
+def _assign_to_partition(kernel: Kernel, partition: Partition) -> Kernel:
+    """Attribute a kernel to the whole partition, or to its layer if it has only one."""
     return replace(kernel, overhead="", calls=partition.only_layer, phase=not partition.only_layer)

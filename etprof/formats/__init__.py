@@ -1,1 +1,1 @@
-"""Files in, records out. Nothing here evaluates or unpickles what it reads."""
+"""Reads and writes ExecuTorch's files and etprof's own. Nothing read is evaluated or unpickled."""

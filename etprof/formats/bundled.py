@@ -1,4 +1,4 @@
-"""A .bpte: a program with test cases. Field positions follow bundled_program_schema.fbs."""
+"""Reads a .bpte, a program with test cases. Field positions follow bundled_program_schema.fbs."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Case:
 
 
 def unpack(path: files.FilePath, folder: Folder) -> tuple[Path, dict[str, list[Case]]]:
-    """The .pte, written to `folder`, and the cases of each method."""
+    """Write the bundled .pte to `folder`, and return its path and each method's test cases."""
     file = files.expect(path, "bpte")
     with files.reading(file):
         data = files.mapped(file)

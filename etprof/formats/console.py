@@ -1,7 +1,7 @@
-"""A bare-metal runner's console log, which holds its dump and its debug buffer as shell commands.
+"""Extracts the ETDump and debug buffer from a bare-metal runner's console log.
 
-Each is printed as `echo "<base64>" | base64 -d >name.bin`. A terminal may wrap that, put a
-timestamp before each line, and let other lines in between.
+The runner prints each as a shell command: `echo "<base64>" | base64 -d >name.bin`. A terminal may
+wrap that line, add timestamps, and mix in other output.
 """
 
 import base64
@@ -17,7 +17,7 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}|={1,2}")
 
 
 def dumps(file: Path) -> list[memoryview]:
-    """Each dump in the log, as far as it is there. Any other file has none."""
+    """Return each dump in the log, even a truncated one. The list is empty for other files."""
     return [_decode(text) for text, _ in _commands(file) if _DUMP.match(text)]
 
 
@@ -28,8 +28,8 @@ def debug_buffer(file: Path) -> memoryview | None:
 
 
 def _commands(file: Path) -> list[tuple[str, str]]:
-    """The base64 of each command, and the name of the file that it writes."""
-    # The commands are ASCII, so without its zero bytes UTF-16 reads like any other encoding.
+    """Return each command's base64 text and the name of the file that it writes."""
+    # The commands are ASCII, so dropping zero bytes also handles logs saved as UTF-16.
     text = _COLOUR.sub("", file.read_bytes().replace(b"\0", b"").decode("ascii", "ignore"))
     return [(_unwrap(quoted), name) for quoted, name in _COMMAND.findall(text)]
 
@@ -46,5 +46,5 @@ def _unwrap(quoted: str) -> str:
 
 
 def _decode(text: str) -> memoryview:
-    """A log that is cut short gives the bytes that it has, so that the dump's header can say so."""
+    """Decode as much as there is, so that truncation can be detected from the dump's header."""
     return memoryview(base64.b64decode(text[: len(text) - len(text) % 4]))

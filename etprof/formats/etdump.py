@@ -1,4 +1,4 @@
-"""ETDump: timings and logged tensors. Field positions follow etdump_schema_flatcc.fbs."""
+"""Reads an ETDump's timings and logged tensors. Field positions follow etdump_schema_flatcc.fbs."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ _BRANCH = "JF_CALL"
 _LOAD = "Program::load_method"
 _RUN_BLOCK = "Execute"
 _STAMP = b"\0recorded by etprof on "
-_COUNTER = 1 << 32  # a microcontroller's cycle counter starts again here
+_COUNTER = 1 << 32  # a microcontroller's cycle counter wraps around at this value
 _WRAPPED = (
     "The dump's 32-bit counter wrapped, and etprof has undone that. A single kernel of more than "
     "2^32 ticks would read too short."
@@ -58,13 +58,13 @@ class _Log(NamedTuple):
 def read(
     path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None, origin: str = DEVICE
 ) -> Trace:
-    """All the runs of a dump that is known to hold one method's."""
+    """Read all the runs of a dump that is known to contain only one method."""
     dump = Dump(path, time_unit, clock_hz)
     return replace(dump.trace(range(len(dump.totals))), origin=origin)
 
 
 class Dump:
-    """The runs in a dump or in a console log, numbered from 0. They may be of any methods."""
+    """The runs in a dump or console log, numbered from 0. They may belong to different methods."""
 
     def __init__(
         self, path: files.FilePath, time_unit: str = "ns", clock_hz: float | None = None
@@ -92,7 +92,7 @@ class Dump:
         self.loads = log.ticks[log.name == self._names.index(_LOAD)] * self._scale
 
     def _split(self, log: _Log, ends: np.ndarray) -> None:
-        """Keep the events inside runs, each with its run and with its start counted from there."""
+        """Keep the events inside runs, record each one's run, and time them from its start."""
         # An event is logged as it ends, so it belongs to the next `Method::execute` of its block.
         rows = np.arange(len(log.name))
         run = np.minimum(np.searchsorted(ends, rows), len(ends) - 1)
@@ -104,24 +104,24 @@ class Dump:
         self._blocks = log.block[ends]
 
     def _unwrap(self, totals: np.ndarray) -> np.ndarray:
-        """The runs' ticks, with the whole turns of the counter that their instructions show."""
+        """Return each run's ticks, adding the counter wraparounds that its instructions imply."""
         log = self._log
         is_call = np.isin(self._names, (OPERATOR, DELEGATE))[log.name]
         calls = log.take(is_call)
         parts = np.bincount(self._run[is_call], calls.ticks, len(totals))
-        turns = np.maximum(np.ceil((parts - totals) / _COUNTER), 0)
-        if (calls.ticks[turns[self._run[is_call]] > 0] > _COUNTER // 2).any():
+        wraps = np.maximum(np.ceil((parts - totals) / _COUNTER), 0)
+        if (calls.ticks[wraps[self._run[is_call]] > 0] > _COUNTER // 2).any():
             cause = "an event ends before it starts, and its run is too short for a wrapped counter"
             raise files.refusal(self.file, cause, _TIMER_ADVICE)
         self._log = log._replace(start=log.start % _COUNTER)
         self._notes.append(_WRAPPED)
-        return totals + turns * _COUNTER
+        return totals + wraps * _COUNTER
 
     def _rows(self, run: int) -> np.ndarray:
         return np.arange(self._bounds[run], self._bounds[run + 1])
 
     def kinds(self, runs: Iterable[int]) -> list[tuple[int, ...]]:
-        """`runs`, grouped by their events. After a branch, runs of one method may differ."""
+        """Group `runs` by their events up to the first branch, after which runs may differ."""
         is_branch = self._log.name == self._names.index(_BRANCH)
         keys = self._log.instruction.astype(np.int64) * len(self._names) + self._log.name
         groups = defaultdict(list)
@@ -132,12 +132,13 @@ class Dump:
         return [tuple(group) for group in groups.values()]
 
     def trace(self, runs: Sequence[int]) -> Trace:
-        """The given runs. An event that repeats within a run, as in a loop, is summed."""
+        """Return a `Trace` of `runs`. An event that repeats in a run, as in a loop, is summed."""
         rows = np.concatenate([self._rows(run) for run in runs])
         run = np.searchsorted(runs, self._run[rows])
         with files.reading(self.file):
             events = _gather(self._names, self._log.take(rows), run, len(runs), self._scale)
-        # A load does not name its method, so it is these runs' only if there is no other choice.
+        # A load event does not name its method, so use its time only if it must belong to these
+        # runs.
         own_load = len(self.loads) == 1 or (len(self.loads) and len(runs) == len(self.totals))
         return Trace(
             events,
@@ -163,7 +164,7 @@ def _check_clock(time_unit: str, clock_hz: float | None) -> None:
 
 
 def _contents(file: Path) -> tuple[memoryview, list[str]]:
-    """The bytes of the dump in a file, and notes on what else is there."""
+    """Return the dump's bytes, and notes about anything else in the file."""
     data, notes = files.mapped(file), []
     if not files.is_raw_dump(data):
         *earlier, data = console.dumps(file)
@@ -198,7 +199,7 @@ def _contents(file: Path) -> tuple[memoryview, list[str]]:
 
 
 def _prefix(data: memoryview) -> int:
-    """The runtime starts a dump with its size. The stock Python serializer does not."""
+    """Return the size prefix's length: the runtime writes one, and Python's serializer does not."""
     return 0 if data[4:6] == b"ED" else 4
 
 
@@ -217,7 +218,7 @@ def _check_count(file: Path, count: int) -> None:
 
 
 def _profile_events(file: Path, data: memoryview) -> tuple[list[str], _Log, bool]:
-    """The events' names, each once; the events; and whether a 32-bit counter wrapped in one."""
+    """Return the distinct event names, the events, and whether a 32-bit counter wrapped around."""
     spans = [block.span(3, 4) for block in _blocks(file, data)]
     pointers = [start + 4 * np.arange(count) for start, count in spans]
     block = np.repeat(np.arange(len(spans)), [count for _, count in spans])
@@ -244,27 +245,27 @@ def _profile_events(file: Path, data: memoryview) -> tuple[list[str], _Log, bool
 def _gather(
     names: list[str], log: _Log, run: np.ndarray, runs: int, scale: float
 ) -> tuple[Event, ...]:
-    """One `Event` for each kernel, in order of appearance. `run` has each row's run."""
+    """Build one `Event` per kernel, in order of appearance. `run` gives each log row's run."""
     keys = _kernel_keys(log, run)
     _, firsts, kernel = np.unique(keys, return_index=True, return_inverse=True)
     cells = len(firsts) * runs
     if cells > 2 * MAX_EVENTS:
-        raise ValueError("its runs have next to nothing in common, so it is corrupt")
+        raise ValueError("its runs have almost no events in common, so it is corrupt")
     cell = kernel * runs + run
     starts = np.full(cells, np.nan)
-    starts[cell[::-1]] = log.start[::-1]  # backwards, so that a loop's first pass is what stays
+    starts[cell[::-1]] = log.start[::-1]  # assign in reverse, so that a loop's first iteration wins
     sums = np.where(np.isnan(starts), np.nan, np.bincount(cell, log.ticks * scale, cells))
     durations = sums.reshape(-1, runs).tolist()
-    median = np.nanmedian if np.isnan(starts).any() else np.median  # which is faster
-    middles = (median(starts.reshape(-1, runs), axis=1) * scale).tolist()
+    median = np.nanmedian if np.isnan(starts).any() else np.median  # np.median is faster
+    median_starts = (median(starts.reshape(-1, runs), axis=1) * scale).tolist()
     return tuple(
         Event(int(log.instruction[first]), names[log.name[first]], tuple(times), start)
-        for first, times, start in sorted(zip(firsts, durations, middles))
+        for first, times, start in sorted(zip(firsts, durations, median_starts))
     )
 
 
 def _kernel_keys(log: _Log, run: np.ndarray) -> np.ndarray:
-    """A number for each event, equal for those of one kernel.
+    """Return a key for each event. Events of the same kernel have the same key.
 
     Within one call of an instruction, a name that repeats is another kernel.
     """
@@ -278,16 +279,18 @@ def _kernel_keys(log: _Log, run: np.ndarray) -> np.ndarray:
 
 
 def _changes(column: np.ndarray) -> np.ndarray:
-    """Where a value differs from the one before it."""
+    """Return a mask that is true where a value differs from the previous one."""
     return np.diff(column, prepend=column[:1] - 1) != 0
 
 
 def read_tensors(
     path: files.FilePath, debug_buffer: files.FilePath, first_block: int = 0
 ) -> dict[int | None, list[np.ndarray | None]]:
-    """What each instruction logged, in the first run from `first_block` on that logged anything.
+    """Return each instruction's logged tensors, from the first run that has any.
 
-    The key None has the method's outputs. A value that is no tensor is None.
+    Blocks before `first_block` are skipped.
+
+    The method's outputs are under the key None. Values that are not tensors appear as None.
     """
     file, source = files.expect(path, "etdump"), files.existing(debug_buffer)
     logged: dict[int | None, list[np.ndarray | None]] = {}
@@ -299,7 +302,7 @@ def read_tensors(
         for block in _blocks(file, data)[first_block:]:
             for debug in filter(None, (event.optional(2) for event in block.tables(3))):
                 if debug.number(3, "i", -1) != -1 or debug.text(4):
-                    continue  # a tensor from inside a delegate, which is none of the call's results
+                    continue  # a tensor from inside a delegate, not a result of the call
                 value = debug.table(2)
                 output = value.optional(7)
                 key = None if output and output.number(0, "?") else debug.number(1, "i", -1)
@@ -324,7 +327,7 @@ def _tensor(tensor: Table, buffer: memoryview) -> np.ndarray:
     if offset < 0 or offset + math.prod(shape) * size > len(buffer):
         cause = "the dump points past its end, so it is cut short or belongs to another dump"
         raise ValueError(cause)
-    # The bytes lie in the tensor's own layout: read as contiguous, channels_last is scrambled.
+    # Use the tensor's own strides: a channels_last tensor read as contiguous would be scrambled.
     strides = [stride * size for stride in tensor.numbers(2, "q")]
     return tensor_from_bytes(buffer, dtype, shape, strides, offset)
 
@@ -342,8 +345,8 @@ def tensor_from_bytes(
 def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
     """Drop warm-up runs from a dump that was just written, so that readers see only timed ones.
 
-    Only the list of blocks is rewritten; what it no longer names is never read.
-    Nor is `machine`, which goes at the end, by any reader but `stamp`.
+    Only the list of blocks is rewritten: the dropped blocks stay in the file, unreferenced.
+    `machine` is appended at the end, where other readers ignore it and `stamp` finds it.
     """
     data = bytearray(path.read_bytes())
     root = Table.at_offset(memoryview(data), 4)
@@ -362,7 +365,7 @@ def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
 
 
 def stamp(path: Path) -> str:
-    """The machine and thread count that etprof recorded a dump with; "" for anyone else's."""
+    """Return the machine and thread count of a dump that etprof recorded, or "" for other dumps."""
     data, _ = _contents(path)
     return _stamp_in(data)
 

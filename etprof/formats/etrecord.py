@@ -1,6 +1,6 @@
-"""An ETRecord's graphs and maps, from its JSON alone.
+"""Reads an ETRecord's graphs and debug handle maps, using only its JSON entries.
 
-The stock reader unpickles weights and evaluates shape strings, and fails on output classes that
+ExecuTorch's own reader unpickles weights, evaluates shape strings, and fails on output classes that
 the process has not imported. None of that is needed to name layers.
 """
 
@@ -17,10 +17,10 @@ from etprof.errors import EtprofError
 from etprof.formats import files
 from etprof.records.graph import GraphNode, Lowering, Provenance
 
-# The stock reader refuses an entry that it does not know, but not a comment on the archive.
+# The recipe goes in the zip comment, because ExecuTorch's reader rejects unknown entries.
 COMMENT_PREFIX = b"etprof recipe: "
 _EDGE = "edge_dialect_exported_program"
-# After the transform passes; and, in etprof's own records, after a backend's own.
+# The edge graphs after the transform passes and (only in etprof's ETRecords) after backend passes.
 AFTER_BACKEND = "edge_after_backend"
 _LATER_GRAPHS = ("edge_after_transform", AFTER_BACKEND)
 _DTYPES = {
@@ -38,7 +38,7 @@ Json = dict[str, Any]
 
 
 def read(path: files.FilePath, method: str | None = None) -> Lowering:
-    """What the record says of `method`. The default is its only method, or else "forward"."""
+    """Read the graphs and maps of `method`, which defaults to the only method or to "forward"."""
     file = files.expect(path, "etrecord")
     with files.reading(file, _REMAKE), zipfile.ZipFile(file) as archive:
         names = archive.namelist()
@@ -53,7 +53,8 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
 
         method = method or (next(iter(maps)) if len(maps) == 1 else "forward")
         places = [f"{_EDGE}/{method}"]
-        if sum(map(bool, maps.values())) <= 1:  # an only method is filed as "forward", by any name
+        # a single method is stored as "forward", whatever its name
+        if sum(map(bool, maps.values())) <= 1:
             places += [f"{_EDGE}/forward", _EDGE]
         place = next((name for name in places if name in names), None)
         if method not in maps or place is None:
@@ -73,7 +74,7 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
 def with_later_graph(
     edge: tuple[GraphNode, ...], later: tuple[GraphNode, ...]
 ) -> tuple[GraphNode, ...]:
-    """The nodes of both graphs. If a pass numbered the handles anew, only the later ones hold."""
+    """Join two graphs' nodes. If a pass renumbered the debug handles, drop the earlier handles."""
     before, after = _origins(edge), _origins(later)
     if any(before[handle].isdisjoint(after[handle]) for handle in before.keys() & after.keys()):
         edge = tuple(replace(node, handle=None) for node in edge)
@@ -81,7 +82,7 @@ def with_later_graph(
 
 
 def _origins(graph: tuple[GraphNode, ...]) -> dict[int, set[str]]:
-    """By handle, the nodes of the first export that its ATen operators descend from."""
+    """Map each debug handle to the exported nodes that its ATen operators came from."""
     origins = defaultdict(set)
     for node in graph:
         has_history = not node.provenance.name.startswith("handle_")
@@ -91,14 +92,14 @@ def _origins(graph: tuple[GraphNode, ...]) -> dict[int, set[str]]:
 
 
 def methods(path: files.FilePath) -> list[str]:
-    """The names of the methods that compute anything."""
+    """Return the names of the methods that have instructions."""
     file = files.expect(path, "etrecord")
     with files.reading(file, _REMAKE), zipfile.ZipFile(file) as archive:
         return [name for name, held in _entry(file, archive, "debug_handle_map").items() if held]
 
 
 def _entry(file: Path, archive: zipfile.ZipFile, name: str) -> Any:
-    """The JSON of an entry; empty if there is no such entry."""
+    """Parse a zip entry as JSON, or return {} if the entry is missing."""
     if name not in archive.namelist():
         return {}
     size, limit = archive.getinfo(name).file_size, files.MAX_JSON_BYTES
@@ -116,7 +117,7 @@ def lowering(
     delegates: dict,
     recipe: str = "",
 ) -> Lowering:
-    """A `Lowering`, from ExecuTorch's `debug_handle_map` and `delegate_map` of one method."""
+    """Build a `Lowering` from ExecuTorch's `debug_handle_map` and `delegate_map` for one method."""
     instructions = {int(index): _handles(value) for index, value in handles.items()}
     if any(re.search(r"[._]out$", node.target) for node in edge):
         edge = tuple(_before_emission(node, instructions) for node in edge)
@@ -129,13 +130,13 @@ def lowering(
 
 
 def _handles(value: Any) -> tuple[int, ...]:
-    """The maps hold one handle, several or None."""
+    """Normalize a map value, which may be one handle, a list or None, to a tuple."""
     listed = value if isinstance(value, list | tuple) else [value]
     return tuple(int(each) for each in listed if each is not None)
 
 
 def _before_emission(node: GraphNode, instructions: dict[int, tuple[int, ...]]) -> GraphNode:
-    """`to_executorch` works in place, and overwrites a kernel's handle with its instruction."""
+    """Restore a kernel's debug handle, which `to_executorch` overwrites with its instruction."""
     is_kernel = re.fullmatch(r"\w+\.\w+\.\w+", node.target) and "memory." not in node.target
     is_delegated = "/" in node.name
     if node.handle is None or is_delegated or not is_kernel:
@@ -144,11 +145,11 @@ def _before_emission(node: GraphNode, instructions: dict[int, tuple[int, ...]]) 
 
 
 class _Graph:
-    """Flattens a serialized program: each delegate's graph stands in place of the call to it."""
+    """Flattens a serialized program, inlining each delegate's graph at the call to it."""
 
     def __init__(self, graph_id: int, prefix: str = "") -> None:
         self.graph_id, self.prefix = graph_id, prefix
-        self.writers: dict[str, str] = {}  # a tensor's name to its node's
+        self.writers: dict[str, str] = {}  # maps a tensor's name to the node that writes it
         self.nodes: list[GraphNode] = []
 
     def read(self, program: Json, arguments: list[str] | None = None) -> tuple[GraphNode, ...]:
@@ -224,7 +225,7 @@ class _Graph:
 
 
 def _written_buffers(signature: Json) -> list[str]:
-    """The names of the inputs that are buffers, and that the graph gives a new value."""
+    """Return the names of the graph inputs that are mutated buffers."""
     mutations = [spec.get("buffer_mutation") for spec in signature.get("output_specs", [])]
     written = {each["buffer_name"] for each in mutations if each}
     buffers = [spec.get("buffer") for spec in signature.get("input_specs", [])]
@@ -244,7 +245,7 @@ def _names(argument: Any) -> list[str]:
 
 
 def _size(size: Json) -> int:
-    """A dimension; for a dynamic one, the example's."""
+    """Return a dimension's size. For a dynamic dimension, this is its size in the example input."""
     if size.get("as_int") is None:
         size = size["as_expr"].get("hint") or {"as_int": 0}
     return int(size["as_int"])
@@ -260,11 +261,15 @@ def _formulas(sizes: list[Json]) -> tuple[str, ...]:
 
 
 def _module(stack: str) -> str:
-    """The innermost path in "key,path,type;key,path,type". A path may itself hold either mark."""
+    """Return the innermost module path in "key,path,type;key,path,type".
+
+    A path may itself contain commas and semicolons.
+    """
     between = r";(?=L__|L\[|\d+(?:@\d+)?,)" if re.match(r"L__|L\[|\d+,", stack) else ";"
-    # A strict export lists a module that is a global, and no part of the model, as "G['name']".
+    # Strict export lists a module held in a global variable, outside the model, as "G['name']".
     entries = [each for each in re.split(between, stack) if ",G['" not in each] or [""]
     *fields, _ = entries[-1].split(",")
     if fields and re.fullmatch(r"\d+(@\d+)?", fields[0]):  # a strict export's key is a number
         return ",".join(fields[1:])
-    return ",".join(fields[len(fields) // 2 :])  # the key ends in the path: it has as many commas
+    # the key ends with the path, so both have the same number of commas
+    return ",".join(fields[len(fields) // 2 :])

@@ -1,4 +1,4 @@
-"""Telling files apart, refusing bad ones quickly, and writing without loss."""
+"""Detects file types, rejects bad files early, and writes files atomically."""
 
 import codecs
 import mmap
@@ -36,15 +36,15 @@ _MAGIC = {
     "ptd": rb"....FT\d\d",
     "etdump": rb".{4}(.{4})?ED\d\d",
 }
-_OLD_CHECKPOINT = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF"  # torch.save's, before it wrote zips
+_OLD_CHECKPOINT = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF"  # torch.save's older, non-zip format
 _BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # and the zeros of UTF-16
 _WRITE_ADVICE = "choose a file in a folder that you can write to"
 _DOWNLOAD_AGAIN = (
     "download the file itself. On Hugging Face its address has /resolve/ in place of /blob/, and a "
     "gated model needs a login; on GitHub, use the Raw link"
 )
-# What is often found in a file's place: how its text starts, what it is, and what to do.
-_STAND_INS = (
+# Files often mistaken for the real one: a pattern for their start, a description, and advice.
+_PLACEHOLDERS = (
     (
         rb"version https://(git-lfs|hawser)\.github\.com/spec/",
         "a Git LFS pointer: a few lines of text that stand for a file that was not downloaded",
@@ -73,7 +73,7 @@ _STAND_INS = (
 def reading(
     path: FilePath, advice: str = "make the file again; it may be cut short"
 ) -> AbstractContextManager[None]:
-    """Turn whatever the block raises into a refusal of this file."""
+    """Turn any exception in the block into an `EtprofError` about reading this file."""
     return stage(f"Reading {Path(path).name}", advice)
 
 
@@ -82,12 +82,12 @@ def refusal(path: FilePath, cause: str, advice: str) -> EtprofError:
 
 
 def expanded(path: FilePath) -> Path:
-    """With a leading `~` as a home folder, unless it names none, as in "~old.json"."""
+    """Expand a leading `~`, unless it names no user's home folder, as in "~old.json"."""
     return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on those)
 
 
 def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
-    """`path`, once it is known to be a plain file of a size that can be read."""
+    """Check that `path` is a regular, non-empty file of at most `limit` bytes, and return it."""
     if not isinstance(path, str | os.PathLike):
         cause = f"expected a path, and got {type(path).__name__}"
         raise EtprofError("Reading a file", cause, "pass the file's path")
@@ -103,20 +103,20 @@ def existing(path: FilePath, limit: int = MAX_FILE_BYTES) -> Path:
     if size > limit:
         cause = f"it is too large: {size:,} bytes, and the limit is {limit:,}"
         raise refusal(file, cause, "use a smaller file")
-    _refuse_stand_in(file)
+    _reject_placeholder(file)
     return file
 
 
-def _refuse_stand_in(file: Path) -> None:
+def _reject_placeholder(file: Path) -> None:
     with reading(file), file.open("rb") as stream:
         text = stream.read(1024).removeprefix(codecs.BOM_UTF8).lstrip()
-    for start, what, advice in _STAND_INS:
+    for start, what, advice in _PLACEHOLDERS:
         if re.match(start, text, re.IGNORECASE):
             raise refusal(file, f"it is {what}", advice)
 
 
 def kind_of(path: FilePath) -> str:
-    """A key of `KINDS`, judged by content."""
+    """Detect the file's type from its content, and return a key of `KINDS`."""
     file = existing(path)
     with reading(file), file.open("rb") as stream:
         head = stream.read(64)
@@ -136,13 +136,13 @@ def kind_of(path: FilePath) -> str:
 
 
 def is_raw_dump(data: memoryview) -> bool:
-    """Whether these bytes start as an ETDump does. A console log holds one as text."""
+    """Return whether the bytes start like a binary ETDump, as opposed to a console log."""
     return bool(re.match(_MAGIC["etdump"], data[:12], re.DOTALL))
 
 
 def _kind_of_zip(file: Path) -> str:
     entries = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
-    # Without its end, an ETRecord can pass for the last archive of weights that is inside it.
+    # A truncated ETRecord can look like a valid zip, because it has zips of weights inside it.
     if not any(entry.header_offset == 0 for entry in entries):
         cause = "it is a zip archive that is cut short or corrupt"
         raise refusal(file, cause, "copy or make it again")
@@ -158,14 +158,14 @@ def _kind_of_zip(file: Path) -> str:
 
 
 def _checkpoint_refusal(file: Path) -> EtprofError:
-    """It is never opened: it is a pickle, which can run any code, and most hold only weights."""
-    cause = "it is a PyTorch checkpoint, from torch.save or TorchScript, and no exported program"
+    """Checkpoints are never opened: unpickling can run any code, and most hold only weights."""
+    cause = "it is a PyTorch checkpoint, from torch.save or TorchScript, not an exported program"
     advice = "load its weights into your nn.Module and profile that, or torch.export.save a .pt2"
     return refusal(file, cause, advice)
 
 
 def expect(path: FilePath, kind: str) -> Path:
-    """`path`, once it is known to be of this kind."""
+    """Check that `path` is a file of the given kind, and return it."""
     found = kind_of(path)
     if found != kind:
         cause = f"expected {KINDS[kind]}, but it is {KINDS[found]}"
@@ -174,21 +174,22 @@ def expect(path: FilePath, kind: str) -> Path:
 
 
 def mapped(file: Path) -> memoryview:
-    """The file's bytes, read only as they are touched: most of a .pte is weights."""
+    """Memory-map the file, so that a .pte's weights are not read from disk unless needed."""
     with file.open("rb") as stream:
         return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` if the block ends well, and vanishes if not.
+    """Yield a temporary path, which is renamed to `path` on success and deleted on failure.
 
     A file that is replaced keeps its mode.
     """
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
         if replaces := path.exists():
-            draft.touch(0o600)  # so that a private file is never readable on the way
+            # so that others cannot read a private file while it is being written
+            draft.touch(0o600)
         yield draft
         if replaces:
             shutil.copymode(path, draft)
@@ -203,14 +204,14 @@ def check_can_create(path: Path) -> None:
     nearest = next(folder for folder in path.parents if folder.exists())
     try:
         trial = tempfile.TemporaryDirectory(prefix=".etprof-", dir=nearest)
-    except OSError as error:  # its message would name the trial's folder
+    except OSError as error:  # the original message would name the temporary folder
         raise OSError(error.errno, error.strerror, str(nearest)) from None
     with trial:
         Path(trial.name, path.relative_to(nearest)).mkdir(parents=True)
 
 
 def check_writable(path: FilePath, signature: str) -> Path:
-    """`path`, once it is known that `write_text` may write there. It writes nothing."""
+    """Check, without writing, that `write_text` may write to `path`, and return the path."""
     writing = f"Writing {path}"
     with stage(writing, _WRITE_ADVICE):
         file = expanded(path)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-# ExecuTorch's ScalarType, as torch spells it, with the size of an element.
+# ExecuTorch's ScalarType values, each with its torch name and element size in bytes.
 SCALAR_TYPES = {
     0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8),
     5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 11: ("bool", 1), 12: ("qint8", 1),
@@ -13,11 +13,11 @@ SCALAR_TYPES = {
     17: ("quint2x4", 1), 22: ("bits16", 2), 23: ("float8_e5m2", 1), 24: ("float8_e4m3fn", 1),
     25: ("float8_e5m2fnuz", 1), 26: ("float8_e4m3fnuz", 1), 27: ("uint16", 2), 28: ("uint32", 4),
     29: ("uint64", 8),
-    # These are written, though the schema does not list them.
+    # ExecuTorch writes these too, although the schema does not list them.
     8: ("complex32", 4), 9: ("complex64", 8), 10: ("complex128", 16),
 }  # fmt: skip
 ELEMENT_BYTES = dict(SCALAR_TYPES.values())
-_BATCH_BYTES = 1 << 20  # of strings that are copied out at once
+_BATCH_BYTES = 1 << 20  # how many bytes of strings to copy at once
 _OUTSIDE = "an offset points outside the file, so it is cut short or corrupt"
 
 
@@ -28,7 +28,7 @@ def _unpack(code: str, data: memoryview, at: int) -> Any:
 
 
 class Table:
-    """A field is named by its position in the schema. A union takes two: a type and a value."""
+    """A flatbuffer table. Fields go by schema position, and a union takes two (type, value)."""
 
     def __init__(self, data: memoryview, at: int) -> None:
         self.data, self.at = data, at
@@ -40,7 +40,7 @@ class Table:
         return cls(data, pointer + _unpack("i", data, pointer))
 
     def _place(self, field: int) -> int:
-        """Where the table holds `field`, or 0."""
+        """Return the byte offset of `field`, or 0 if it is absent."""
         if field >= self._fields:
             return 0
         offset = _unpack("H", self.data, self._vtable + 4 + 2 * field)
@@ -112,11 +112,11 @@ class Column:
         return np.ndarray(count, dtype, self._data, strides=(1,))[at]
 
     def _follow(self, pointers: np.ndarray) -> np.ndarray:
-        # They are signed, because flatcc shares strings by offsets that wrap around.
+        # Offsets are read as signed, because flatcc points backwards to share strings.
         return pointers + self._gather("<i4", pointers)
 
     def places(self, field: int) -> np.ndarray:
-        """Where each table holds `field`, or 0."""
+        """Return the byte offset of `field` in each table, or 0 where it is absent."""
         listed = self._size > 4 + 2 * field
         offsets = self._gather("<u2", np.where(listed, self._vtable + 4 + 2 * field, 0))
         return np.where(listed & (offsets > 0), self._at + offsets, 0)
@@ -126,7 +126,7 @@ class Column:
         return np.where(places > 0, self._gather(dtype, places), default)
 
     def texts(self, field: int, codes: dict[str, int]) -> np.ndarray:
-        """Each table's string as its number in `codes`, which grows. An absent string is ""."""
+        """Return each table's string as its code in `codes`, adding new ones. Absent means ""."""
         places = self.places(field)
         present = places > 0
         starts = self._follow(places[present]) + 4
@@ -141,7 +141,9 @@ class Column:
         return result
 
     def _encode(self, starts: np.ndarray, size: int, codes: dict[str, int]) -> np.ndarray:
-        """The codes of strings of one size. Most repeat the one before, and are not decoded."""
+        """Return the codes of equal-length strings. Most repeat the previous one, and skip
+        decoding.
+        """
         batches = []
         at_once = _BATCH_BYTES // size
         for first in range(0, len(starts), at_once):

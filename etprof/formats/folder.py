@@ -1,4 +1,4 @@
-"""Where the files of one run go."""
+"""The output folder of a profile, and the files that are written to it."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ _OUT_ADVICE = "pass as out= a folder that you can write to"
 
 
 def check_out(out: files.FilePath | None) -> None:
-    """Refuse an `out` that cannot take files, before any work that would be lost with it."""
+    """Reject an unwritable `out` folder before any slow work starts."""
     if out is None:
         return
     with stage(_PREPARING, _OUT_ADVICE):
@@ -34,8 +34,9 @@ def check_out(out: files.FilePath | None) -> None:
 class Folder:
     """The user's `out`, or a temporary folder that lasts as long as this object.
 
-    Files share a stem that nothing in the folder had. So a second run overwrites nothing, even one
-    at the same time in another process, and a saved profile still points at its own files.
+    All files share a stem (base name) that is new to the folder. So a second run overwrites
+    nothing, even if it runs concurrently in another process, and a saved profile still points at
+    its own files.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Folder:
             _temporary[self.path] = self
 
     def _claim_stem(self, title: str, suffix: str) -> tuple[str, Path]:
-        """A free stem, and the hidden file that keeps other runs from it until this one ends."""
+        """Find an unused stem, and reserve it with a hidden lock file. Return both."""
         first = re.sub(r"[^\w-]+", "_", title)[:80] or "model"
         numbered = (f"{first}-{number}" for number in itertools.count(2))
         stems = itertools.chain([first], numbered)
@@ -66,7 +67,8 @@ class Folder:
                 claim.touch(exist_ok=False)
             except FileExistsError:
                 continue
-            # Only now is the folder read: a run that has dropped its claim has written its files.
+            # List the folder only after locking: a run that released the lock has written its
+            # files.
             names = [entry.name for entry in self.path.iterdir() if entry.name.endswith(suffix)]
             if stem.casefold() not in {name.split(".")[0].casefold() for name in names}:
                 return stem, claim
@@ -74,7 +76,7 @@ class Folder:
 
     @contextmanager
     def create(self, suffix: str) -> Iterator[Path]:
-        """A path to write to, which becomes `self.file(suffix)` once it is whole."""
+        """Yield a temporary path, which is renamed to `self.file(suffix)` on success."""
         file = self.file(suffix)
         advice = "check the folder's free space and permissions"
         with stage(f"Writing {file.name}", advice), files.atomically(file) as draft:
@@ -88,7 +90,8 @@ class Folder:
     def discarded_on_failure(self) -> Iterator["Folder"]:
         """Remove the files at once if the block fails.
 
-        A notebook keeps the last traceback, and with it this object, so the collector would not.
+        Garbage collection would not remove them: a notebook's last traceback keeps this object
+        alive.
         """
         try:
             yield self
@@ -128,16 +131,16 @@ class Artifacts:
         object.__setattr__(self, "_folders", folders)
 
     def paths(self) -> dict[str, Path]:
-        """The files that there are, by the name of their field."""
+        """Return the paths that are set, by field name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Path)}
 
     def checksums(self) -> dict[str, str]:
-        """Of each file when it became the profile's, by the name of its field."""
+        """Return the checksum that each file had when the profile was made, by field name."""
         known = self._checksums
         return {name: known[path] for name, path in self.paths().items() if path in known}
 
     def sealed(self, checksums: Mapping[str, str]) -> "Artifacts":
-        """With these checksums, by field. A file that has none gets that of its present content."""
+        """Return a copy that stores `checksums` (by field name), computing any that are missing."""
         sums = {}
         for name, path in self.paths().items():
             if name in checksums:
@@ -147,20 +150,20 @@ class Artifacts:
         return replace(self, _checksums=sums)
 
     def without(self, replaced: Iterable[str]) -> "Artifacts":
-        """Without the files in these fields, which are another run's by now."""
+        """Return a copy without the files in these fields, which another run has overwritten."""
         gone = {name: getattr(self, name) for name in replaced}
         emptied: dict[str, Any] = dict.fromkeys(gone)
         return replace(self, **emptied, _replaced={**self._replaced, **gone})
 
     def has_changed(self, name: str) -> bool:
-        """Whether the file in the field `name` is no longer the one that was sealed."""
+        """Return whether the file in the field `name` no longer matches its stored checksum."""
         path = getattr(self, name)
         if path not in self._checksums or not path.is_file():
             return False
         return ownership.checksum(path) != self._checksums[path]
 
     def need(self, name: str, purpose: str, advice: str) -> Path:
-        """The file in the field `name`. If there is none, `purpose` fails with `advice`."""
+        """Return the file in the field `name`, or raise an error about `purpose` with `advice`."""
         path: Path | None = getattr(self, name)
         if self.has_changed(name) or (path is None and name in self._replaced):
             cause = (

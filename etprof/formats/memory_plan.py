@@ -1,4 +1,4 @@
-"""A .pte method's values, and the life of each planned tensor.
+"""Reads a .pte method's values, and works out the lifetime of each memory-planned tensor.
 
 Field positions follow schema/program.fbs. A value is known by its index in the method's values.
 """
@@ -16,8 +16,8 @@ _SCALARS = {"Int": ("q", int), "Bool": ("?", bool), "Double": ("d", float)}
 _TENSOR, _TENSOR_LISTS = 5, (10, 11)
 _MAX_RANK = 16  # the runtime's own limit
 _VIEW = "executorch_prim::et_view.default"
-_STACK = "executorch_prim::et_copy_index"  # a loop fills its result, the first argument, with this
-_WRITE_BACK = "aten::copy_"  # into a buffer, the first argument
+_STACK = "executorch_prim::et_copy_index"  # a loop fills its first argument with this operator
+_WRITE_BACK = "aten::copy_"  # writes to a buffer, which is its first argument
 
 Step = tuple[Instruction, tuple[int, ...]]  # an instruction and its arguments
 
@@ -44,7 +44,7 @@ def read_value(value: Table) -> Value:
 
 
 def is_external(value: Table) -> bool:
-    """Whether it is a tensor whose data is in a .ptd."""
+    """Return whether the value is a tensor whose data is in a .ptd file."""
     extra = value.number(0, "B") == _TENSOR and value.table(1).optional(9)
     return bool(extra and extra.number(2, "b"))
 
@@ -54,7 +54,7 @@ def _has_data(tensor: Table) -> bool:
 
 
 def scratch(buffer: Table, step: int) -> PlannedTensor:
-    """Planned bytes that a delegate uses during one call."""
+    """Describe the planned scratch memory that a delegate uses during one call."""
     place = _place(buffer.table(0), buffer.number(1, "Q"))
     return PlannedTensor(Value("uint8", (place.bytes,), (0,)), *place, step, step, "scratch")
 
@@ -65,7 +65,7 @@ def _place(allocation: Table, size: int) -> _Place:
 
 
 class Flow:
-    """Who writes each tensor of a method, and who reads it last. A view keeps its base alive."""
+    """Tracks which instructions write and last read each tensor. A view keeps its base alive."""
 
     def __init__(self, values: list[Table], steps: list[Step], inputs: tuple[int, ...]) -> None:
         self._values, self._inputs = values, inputs
@@ -82,7 +82,7 @@ class Flow:
         self._holder = {self._places[i]: i for i in self._known if i in self._places}
         self._writer: dict[int, tuple[int, int]] = {}  # the step, and the argument's position
         self._last_step: dict[int, int] = {}
-        self._bases: dict[int, int] = {}  # of views
+        self._bases: dict[int, int] = {}  # maps a view to its base tensor
         self.instructions = tuple(self._follow(number, *step) for number, step in enumerate(steps))
 
     def _add_tensor(self, index: int, value: Table) -> None:
@@ -106,7 +106,7 @@ class Flow:
     def _follow(
         self, step: int, instruction: Instruction, arguments: tuple[int, ...]
     ) -> Instruction:
-        """Take one step, and return its instruction with what that writes and reads."""
+        """Process one instruction, and return it with its `writes` and `reads` filled in."""
         groups = [self._members(argument) for argument in arguments]
         operands = _operands(instruction, groups)
         self._find_views(operands - self._known)
@@ -134,7 +134,7 @@ class Flow:
         return replace(instruction, writes=tuple(writes), reads=tuple(reads))
 
     def _find_views(self, unwritten: set[int]) -> None:
-        """A view of a static shape has no instruction: it is a second tensor in the same place."""
+        """Detect static-shape views, which have no instruction and share their base's memory."""
         for index in unwritten & self._places.keys():
             viewed = self._holder.get(self._places[index])
             if viewed is not None:
@@ -144,7 +144,7 @@ class Flow:
                     self._writer[index] = self._writer[viewed]
 
     def planned_tensors(self, outputs: tuple[int, ...]) -> list[PlannedTensor]:
-        """Each tensor that has a place and a use, in the order of writing."""
+        """Return the tensors that are used and have planned memory, in order of writing."""
         end = max(len(self.instructions) - 1, 0)
         returned = {self._base(index) for index in outputs}
         planned = []
@@ -168,7 +168,7 @@ class Flow:
 
 
 def _operands(instruction: Instruction, arguments: list[tuple[int, ...]]) -> set[int]:
-    """The values that are certainly no results. The .pte says only that results come last."""
+    """Return the arguments that are certainly inputs. A .pte says only that results come last."""
     if results := sum(node.argument is not None for node in instruction.nodes):
         return set().union(*arguments[:-results])
     if instruction.name.startswith(_STACK):

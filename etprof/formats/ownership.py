@@ -1,6 +1,6 @@
-"""Whether the files that a saved profile names are still those of its run.
+"""Checks that the files named by a saved profile still come from the run that made it.
 
-A folder that is emptied and filled again has other files under the same names.
+If an output folder is emptied and used again, different files get the same names.
 """
 
 import zlib
@@ -18,7 +18,7 @@ _LAYERS_TO_TRY = 4
 
 
 def checksum(file: Path) -> str:
-    """Of a file over 64 MiB, it covers the size and 64 blocks from its start to its end."""
+    """Return the file's size and CRC. For a file over 64 MiB, sample 64 evenly spaced blocks."""
     size, total = file.stat().st_size, 0
     blocks = min(size // _BLOCK + 1, _MOST_BLOCKS)
     with file.open("rb") as stream:
@@ -29,9 +29,9 @@ def checksum(file: Path) -> str:
 
 
 def contradicted(measurement: Measurement, paths: Mapping[str, Path]) -> set[str]:
-    """For a profile that was saved without checksums, the files that cannot be its own.
+    """For a profile saved without checksums, return the names of files from a different run.
 
-    The files of one run share a stem, so one that does not fit speaks for the others.
+    The files of one run share a stem, so if one does not match, the others are rejected too.
     """
     present = {name: path for name, path in paths.items() if path.is_file()}
     foreign, proven = set(), set()
@@ -52,7 +52,7 @@ def _run_of(file: Path) -> Path:
 
 
 def _dump_fits(measurement: Measurement, dump: Path) -> bool:
-    """No two runs take the same times to the tick."""
+    """Compare run times with the profile's. Two different runs never match to the tick."""
     trace = measurement.board or measurement.trace
     if trace is None:
         return True
@@ -63,7 +63,7 @@ def _dump_fits(measurement: Measurement, dump: Path) -> bool:
 
 
 def _tensors_fit(measurement: Measurement, file: Path) -> bool:
-    """The tensors are the first sample's, so their error is at most that over all samples."""
+    """Compare with the saved errors, which may be larger: the file has only the first sample."""
     one_sample = all(output.metrics.get("samples") == 1 for output in measurement.outputs)
     for error in measurement.errors[-_LAYERS_TO_TRY:]:
         try:

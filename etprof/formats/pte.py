@@ -1,4 +1,4 @@
-"""A .pte's methods, delegates and instructions. Field positions follow schema/program.fbs."""
+"""Reads a .pte's methods, delegates and instructions. Field positions follow schema/program.fbs."""
 
 import json
 import math
@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 ReaderFor = Callable[[str], "DelegateReader"]
 
 _KERNEL, _DELEGATE, _MOVE, _JUMP = 1, 2, 3, 4
-# With a method's name, the constant method that says which of its outputs is the first parameter.
+# This prefix plus a method's name is a constant method, which returns the index of the first output
+# that is a trained parameter.
 _PARAMETERS_INDEX = "__et_training_parameters_index_"
 _EXPORT_AGAIN = "export the model again with a current ExecuTorch"
 
 
 def read(path: files.FilePath, reader_for: ReaderFor) -> Program:
-    """The program. Only a delegate's reader, which `reader_for` finds by id, knows its blob."""
+    """Read the program. `reader_for` maps a delegate id to the reader that parses its blob."""
     file = files.expect(path, "pte")
     with files.reading(file):
         return _ProgramFile(file, reader_for).program()
@@ -53,7 +54,8 @@ class _ProgramFile:
         self.reader_for = reader_for
         self.segments = [data[start : start + length] for start, length in spans]
         self.named_segments = {each.text(0): each.number(1, "I") for each in self.root.tables(7)}
-        self.blob_weights: dict[tuple[int, int], int] = {}  # by place, since methods share blobs
+        # keyed by location, since methods can share a blob
+        self.blob_weights: dict[tuple[int, int], int] = {}
         self.needs_ptd = False
 
     def program(self) -> Program:
@@ -70,12 +72,12 @@ class _ProgramFile:
         return Program(len(self.root.data), weights, methods, self.needs_ptd)
 
     def _trained_weight_bytes(self, methods: tuple[Method, ...]) -> int:
-        """The parameters of a training program, which are its last outputs.
+        """Return the size of a training program's parameters, which are its last outputs.
 
         They are mutable, so they lie in one segment with the initial values of state.
         """
         stated = {method.name: method.outputs for method in methods}
-        sizes = {}  # by place in the segment, which equal tensors share
+        sizes = {}  # keyed by location in the segment, which equal tensors share
         for plan in self.root.tables(1):
             returned = stated.get(_PARAMETERS_INDEX + plan.text(0))
             first_parameter = returned[0].frozen if returned else None
@@ -135,7 +137,7 @@ class _ProgramFile:
 
 
 def _keywords(containers: Table | None) -> tuple[str, ...]:
-    """The names in the inputs' structure, which is torch's JSON for (args, kwargs)."""
+    """Return the keyword argument names from the input spec, torch's JSON for (args, kwargs)."""
     text = containers.text(0) if containers else ""
     if not text.startswith("["):  # old programs write "T2#1#1(T1#1($),D1#1('a':$))"
         return tuple(re.findall(r"'([^']*)':", text.rpartition("),D")[2]))

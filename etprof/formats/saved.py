@@ -13,16 +13,17 @@ from etprof.records.values import plain
 
 VERSION = 1
 SIGNATURE = r'"format":\s*"etprof"'
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # as strict JSON has to spell them
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # strict JSON stores these as strings
 
 
 @dataclass(frozen=True)
 class SavedProfile:
     measurement: Measurement
     files: dict[str, str] = field(default_factory=dict)  # relative to the saved file
-    checksums: dict[str, str] = field(default_factory=dict)  # of `files`, under the same names
-    settings: dict[str, str] = field(default_factory=dict)  # what a sweep made it with
-    # A language model is saved as its decode phase, with these two.
+    checksums: dict[str, str] = field(default_factory=dict)  # keyed like `files`
+    # the sweep settings that produced this profile
+    settings: dict[str, str] = field(default_factory=dict)
+    # A language model is saved as its decode profile, with these two extra fields.
     prefill: "SavedProfile | None" = None
     transcript: Transcript | None = None
 
@@ -33,8 +34,9 @@ class Document:
     version: int
     kind: str  # "profile", "generation" or "comparison"
     profiles: dict[str, SavedProfile]
-    failures: dict[str, str] = field(default_factory=dict)  # a variant that failed, and the cause
-    order: tuple[str, ...] = ()  # of all variants, failed ones too
+    # the cause of each failed variant, by name
+    failures: dict[str, str] = field(default_factory=dict)
+    order: tuple[str, ...] = ()  # the names of all variants, including failed ones
 
 
 def dumps(document: Document) -> str:
@@ -70,7 +72,7 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
 
 
 def _restore_numbers(measurement: Measurement) -> None:
-    """Where a value may be a number or text, a number that is not finite was read as text."""
+    """Convert "NaN" and "Infinity" back to floats in fields that may hold numbers or text."""
     events = measurement.trace.events if measurement.trace else ()
     mixed: list[dict[str, Any]] = [measurement.facts, *(event.details for event in events)]
     for values in mixed:
@@ -96,6 +98,6 @@ def read_profile(path: files.FilePath) -> SavedProfile:
 
 
 def relative(file: Path, saved: files.FilePath) -> str:
-    """How a saved file names another: a result that moves with its folder keeps its files."""
+    """Return `file` relative to the saved result, so that their folder can be moved."""
     folder = files.expanded(saved).resolve().parent
     return Path(os.path.relpath(file.resolve(), folder)).as_posix()

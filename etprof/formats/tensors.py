@@ -1,4 +1,4 @@
-"""The float model's and the runtime's tensor for each layer, on the first sample, in one .npz."""
+"""Stores each layer's float and runtime output for the first sample, in one .npz file."""
 
 import shutil
 import tempfile
@@ -16,7 +16,7 @@ Pair = tuple[np.ndarray, np.ndarray]  # the float model's, and the runtime's
 
 
 class Writer:
-    """Takes the pairs one at a time, and holds none in memory.
+    """Writes pairs of tensors to a temporary file one at a time, so that none stays in memory.
 
     Entries are numbered, since a layer's id need not be a valid name in a zip.
     """

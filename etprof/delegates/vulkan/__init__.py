@@ -1,4 +1,4 @@
-"""Vulkan. The CPU times the phases of a call, and the GPU times each shader on its own clock.
+"""The reader for Vulkan. The CPU times a call's phases, and the GPU times each shader.
 
 The shaders run during the phase that waits for them, so they are not added to it
 (backends/vulkan/runtime/VulkanBackend.cpp).
@@ -23,8 +23,8 @@ _NO_SHADERS = (
     "The dump has no times for Vulkan's shaders. The GPU's driver may not give timestamps."
 )
 _OVERLAP = (
-    "Vulkan's times by layer are estimates: its shaders' own add up to more than the CPU waited "
-    "for them, so that wait is shared out in proportion."
+    "Vulkan's times by layer are estimates: the shader times add up to more than the CPU "
+    "waited for them, so the wait is divided among the shaders in proportion."
 )
 
 
@@ -46,7 +46,7 @@ class VulkanReader(DelegateReader):
         return not chain or all(chain.get(each.node or 0) == each.operator for each in named)
 
     def fits_map(self, mapped: Collection[str], instruction: Instruction) -> bool:
-        """The map has a number for each operator of the chain."""
+        """The delegate map has one numeric key for each operator in the blob."""
         numbered = sum(name.isdecimal() for name in mapped)
         return not numbered or numbered == len(instruction.nodes)
 
@@ -59,7 +59,7 @@ class VulkanReader(DelegateReader):
 
         waiting = []
         if compute := phases.get(_COMPUTE):
-            on_gpu = _within(compute, on_gpu)
+            on_gpu = _scaled_to_fit(compute, on_gpu)
             idle = remainder(compute, [kernel.event for kernel in on_gpu])
             waiting = [Kernel(idle, f"rest of {_COMPUTE}", "wait", self.backend, overhead="wait")]
         before, after = self._phases(phases, _BEFORE), self._phases(phases, _AFTER)
@@ -92,8 +92,8 @@ class VulkanReader(DelegateReader):
         return kernels
 
 
-def _within(compute: Event, kernels: list[Kernel]) -> list[Kernel]:
-    """Shaders that do not depend on each other may overlap on the GPU."""
+def _scaled_to_fit(compute: Event, kernels: list[Kernel]) -> list[Kernel]:
+    """Scale the shaders' times down to fit in `compute`, as independent shaders may overlap."""
     events = [kernel.event for kernel in kernels]
     if fit_in(compute, events):
         return kernels

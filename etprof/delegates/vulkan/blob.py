@@ -1,4 +1,4 @@
-"""The chain of operators in a Vulkan delegate's blob.
+"""Parses the operator list (Vulkan's "chain") in a Vulkan delegate's blob.
 
 Field positions follow backends/vulkan/serialization/schema.fbs.
 """
@@ -10,9 +10,9 @@ from etprof.formats.flatbuffer import Table
 from etprof.records.program import Blob, DelegateNode
 
 _TENSOR, _VALUE_LIST = 5, 9  # members of the union GraphTypes
-# By how an operator's name starts, the work that the backend's own passes add.
+# Kinds of overhead that the backend's passes add, by operator name prefix.
 _OVERHEAD = {
-    "prepack": "prepack",  # which runs once, on loading
+    "prepack": "prepack",  # runs once, at load time
     "clone": "layout",  # the model's own clones are removed
     "quantize": "quantize",
     "choose_qparams": "quantize",
@@ -21,7 +21,7 @@ _OVERHEAD = {
 
 
 def read_blob(blob: memoryview) -> Blob:
-    """A node's id, which shaders carry, is its place in the chain."""
+    """Parse the blob. The node id in a shader's event is an index into the returned nodes."""
     if blob[4:8] != b"VH00":
         return Blob(len(blob))
     start, size, _, weight_bytes = struct.unpack_from("<IIIQ", blob, 10)
@@ -29,7 +29,7 @@ def read_blob(blob: memoryview) -> Blob:
     keys = {constant.text(2) for constant in graph.tables(5)} - {""}
 
     values = graph.tables(2)
-    writers: dict[int, int] = {}  # a value's id to its node's index
+    writers: dict[int, int] = {}  # maps a value id to the index of the node that writes it
     nodes: list[DelegateNode] = []
     for operator in graph.tables(1):
         *arguments, result = operator.numbers(2, "i")
@@ -44,7 +44,7 @@ def read_blob(blob: memoryview) -> Blob:
 
 
 def op_of(name: str) -> str:
-    """The operator of "aten._softmax.default" is "softmax"."""
+    """Return an operator's short name, such as "softmax" for "aten._softmax.default"."""
     namespace, *rest = name.split(".")
     return (rest[0] if rest else namespace).strip("_")
 

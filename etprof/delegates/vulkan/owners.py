@@ -1,11 +1,12 @@
-"""The call behind each operator of a Vulkan chain.
+"""Finds the model call behind each operator in a Vulkan blob's operator list (its "chain").
 
-The delegate map cannot say: the serializer overwrites each debug handle with a counter of its own.
-When etprof lowers, it adds the true handles to the map, under `key`. For anyone else's program,
-the chain is aligned with the graph that the backend was given. Its passes keep the order of each
-family of operators, so a family with as many members on both sides is paired in order. A leftover
-is paired if only one node of its family reads what it reads. If any pair contradicts the flow of
-data, none is trusted.
+The delegate map does not help, because the serializer overwrites each debug handle with its own
+counter. When etprof lowers a model, it adds the true handles to the map, under `key(node)`.
+
+For programs lowered elsewhere, the chain is aligned with the edge graph that the backend was given.
+Vulkan's passes keep the order within each operator family, so a family with the same count on both
+sides is paired in order. A leftover operator is paired if exactly one node of its family has the
+same inputs. If any pair contradicts the data flow, all pairs are discarded.
 """
 
 import math
@@ -33,7 +34,7 @@ def stated_calls(partition: Partition, node: int) -> tuple[str, ...]:
 
 
 def node_calls(partition: Partition) -> list[str]:
-    """The call of each node, or "" where that is not certain."""
+    """Return the id of the model call behind each node, or "" where that is not certain."""
     chain = partition.instruction.nodes
     if key(0) not in partition.delegate_map:
         return align(chain, partition.edge_nodes)
@@ -56,7 +57,7 @@ def _family(name: str) -> str:
 
 
 def _pair_in_order(chain: Sequence[DelegateNode], edge: Sequence[EdgeNode]) -> dict[int, int]:
-    """By place in the chain, the place in `edge`."""
+    """Map chain indices to `edge` indices, for families with the same count on both sides."""
     ours, theirs = defaultdict(list), defaultdict(list)
     for at, link in enumerate(chain):
         if not link.overhead:
@@ -79,7 +80,7 @@ def _same_size(link: DelegateNode, node: EdgeNode) -> bool:
 
 
 def _sources(producers: Sequence[Sequence[int]], pairs: dict[int, int]) -> list[frozenset[int]]:
-    """For each node, what the nearest paired nodes above it are paired with."""
+    """For each node, return the `edge` indices paired with its nearest paired ancestors."""
     sources: list[frozenset[int]] = []
     for read in producers:
         above = [{pairs[each]} if each in pairs else sources[each] for each in read]
@@ -90,7 +91,7 @@ def _sources(producers: Sequence[Sequence[int]], pairs: dict[int, int]) -> list[
 def _both_sources(
     chain: Sequence[DelegateNode], edge: Sequence[EdgeNode], pairs: dict[int, int]
 ) -> tuple[list[frozenset[int]], list[frozenset[int]]]:
-    """Of the chain and of `edge`, both as places in `edge`."""
+    """Return `_sources` for the chain and for `edge`, both as indices into `edge`."""
     ours = _sources([link.producers for link in chain], pairs)
     return ours, _sources([node.producers for node in edge], {at: at for at in pairs.values()})
 
@@ -115,6 +116,6 @@ def _pair_leftovers(
 def _keeps_flow(
     chain: Sequence[DelegateNode], edge: Sequence[EdgeNode], pairs: dict[int, int]
 ) -> bool:
-    """A pass may drop an operand, as when it folds a constant, but it never adds one."""
+    """Check the pairs against the data flow: a pass may drop an operand, but never adds one."""
     ours, theirs = _both_sources(chain, edge, pairs)
     return all(ours[at] <= theirs[place] for at, place in pairs.items())

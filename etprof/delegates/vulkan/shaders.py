@@ -1,9 +1,9 @@
-"""What the name of a shader's event says.
+"""Parses the names of Vulkan's shader events.
 
-It is JSON, but for numbers such as `inf`, so it is searched and not parsed
+A name is almost JSON, but can contain numbers such as `inf`, so regular expressions read it
 (backends/vulkan/runtime/graph/ops/DispatchNode.cpp). A cast between float types runs as a blit, an
-image copy that needs no shader. The GPU times it like one, but its name is only the two types, as
-in `{Blit_Float_to_Half, "dispatch_id": 3}` (BlitNode.cpp, in the same folder).
+image copy that needs no shader. The GPU times it like a shader, but its name has only the two
+types, as in `{Blit_Float_to_Half, "dispatch_id": 3}` (BlitNode.cpp, in the same folder).
 """
 
 import re
@@ -24,7 +24,7 @@ _CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 class Shader:
     name: str
     operator: str = ""  # as the blob spells it
-    node: int | None = None  # its operator's place in the blob's chain
+    node: int | None = None  # the index of its operator in the blob
     stages: bool = False  # it copies an input to the GPU's layout, or an output from it
     is_blit: bool = False
 
@@ -34,11 +34,11 @@ def is_shader(event: str) -> bool:
 
 
 def parse(events: Iterable[str]) -> list[Shader]:
-    """The shaders of one delegate call, in order.
+    """Parse the shader events of one delegate call, in order.
 
-    A staging shader is no operator's, though it carries the name and the id of the last one that
-    was loaded. Older runtimes give no node's id, but count all the operators that the process has
-    loaded; there the inputs' shaders tell where that count stood.
+    A staging (input or output copy) shader belongs to no operator, although it carries the name and
+    id of the last operator loaded. Older runtimes log no node id, only a count of all operators
+    that the process has loaded. There, the first input's staging shader gives the count's offset.
     """
     shaders: list[Shader] = []
     loaded_before = None
@@ -60,7 +60,7 @@ def parse(events: Iterable[str]) -> list[Shader]:
 
 
 def place_blits(shaders: Sequence[Shader], chain: Sequence[DelegateNode]) -> list[Shader]:
-    """Give each blit the cast in `chain` that it computes.
+    """Match each blit to the cast in `chain` that it computes.
 
     A blit's `dispatch_id` counts dispatches, not operators, so it is of no use here. But blits run
     in the chain's order, and each is one of the casts that have no shader.

@@ -1,4 +1,4 @@
-"""XNNPACK, whose blob is a graph, and whose events are that graph's kernels."""
+"""The reader for XNNPACK. Its blob holds a graph, and its events are that graph's kernels."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
 from etprof.records.program import Instruction
 
-_MISFIT = "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
+_KERNELS_DO_NOT_FIT = (
+    "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
+)
 _FLOAT_WEIGHTS = (
     "XNNPACK stores the weights of convolutions as float32, "
     "so fp16 does not shrink them in the .pte."
@@ -40,7 +42,7 @@ class XnnpackReader(DelegateReader):
         return " (N" in event  # a layout follows the name, as in "Add (ND)"
 
     def kernels(self, partition: Partition) -> list[Kernel]:
-        """Tie a kernel to a call only if every node that it may be means the same."""
+        """Attribute a kernel to a call only if all of its candidate nodes agree on that call."""
         nodes, events = partition.instruction.nodes, partition.events
         kernels = [
             Kernel(event, event.name, names.family(event.name), self.backend) for event in events
@@ -49,7 +51,7 @@ class XnnpackReader(DelegateReader):
             return kernels
         choices = order.match([event.name for event in events], nodes)
         if choices is None:
-            return [replace(kernel, note=_MISFIT) for kernel in kernels]
+            return [replace(kernel, note=_KERNELS_DO_NOT_FIT) for kernel in kernels]
 
         calls = self.node_calls(partition)
         for index, steps in enumerate(choices):
@@ -68,7 +70,7 @@ class XnnpackReader(DelegateReader):
         return order.fits(events, instruction.nodes)
 
     def failed_handle(self, message: str) -> int | None:
-        """XNNCompiler.cpp numbers the node that it could not define by its debug handle."""
+        """XNNCompiler.cpp's error message gives the debug handle of the node that failed."""
         found = re.search(r"Failed to create .*?[Nn]ode (\d+)", message)
         return int(found[1]) if found else None
 

@@ -1,4 +1,4 @@
-"""What users can do about work that XNNPACK does not run. A test applies each."""
+"""Advice for users about work that XNNPACK does not run. Tests apply each piece of advice."""
 
 from collections.abc import Collection
 
@@ -26,7 +26,7 @@ REWRITES = {
     ),
     "plain-views": "XNNPACK takes this as a slice or a view, though not as it is written.",
 }
-# For a program that comes without its model. The names are of layers and of the runtime's kernels.
+# The layer and kernel names that suggest each rewrite, for a program profiled without its model.
 _OPERATORS = {
     "plain-attention": "scaled_dot_product_attention",
     "fold-constants": "conv1d conv2d convolution linear addmm mm",
@@ -43,7 +43,7 @@ _OPERATORS = {
     ),
 }
 _REWRITE_OF = {op: rewrite for rewrite, ops in _OPERATORS.items() for op in ops.split()}
-# These are common by themselves. They point to a rewrite only beside the rest of a decomposition.
+# These operators are common, so they suggest a rewrite only when the whole set appears together.
 _DECOMPOSITIONS = [
     ("plain-attention", {"eq", "logical_not", "any", "full_like", "where"}),
     ("sliced-padding", {"arange", "abs", "index"}),

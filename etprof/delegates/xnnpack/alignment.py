@@ -1,9 +1,9 @@
 """Pairs XNNPACK's timed kernels with the nodes of its graph.
 
-A kernel's event has a name and nothing else. The nodes are given in running order, but XNNPACK
-fuses some nodes away and splits others. So the two sequences are aligned at least cost, and a
-kernel is given every node that it has in any cheapest alignment: the caller trusts it only where
-they all belong to one layer.
+A kernel's event has only a name. The nodes are in execution order, but XNNPACK fuses some nodes
+away and splits others. So this module finds the minimum-cost alignments of the two sequences, and
+lists for each kernel every node that it matches in any of them. The caller trusts a match only if
+all of those nodes belong to one layer.
 """
 
 import heapq
@@ -16,26 +16,27 @@ from etprof.delegates.xnnpack import names
 from etprof.delegates.xnnpack.names import KERNELS, MATRIX, MATRIX_FAMILIES, VANISHING
 from etprof.records.program import DelegateNode
 
-# Costs. Anything that XNNPACK is known to do is free; a matrix product never appears or vanishes.
+# Alignment costs. Known XNNPACK behaviour is free. Adding or dropping a matrix product is ruled
+# out.
 _FREE, _UNKNOWN_NAME, _UNEXPLAINED, _IMPOSSIBLE = 0, 1, 2, 1_000_000
 
 State = tuple[int, int]  # how many kernels and nodes are consumed
-Candidates = list[set[int | None]]  # for each kernel, the nodes that it may be; None for no node
+Candidates = list[set[int | None]]  # each kernel's candidate nodes; None stands for "no node"
 
 
 class Alignment(NamedTuple):
-    cost: int  # 0 if XNNPACK's known ways explain everything
+    cost: int  # 0 if known XNNPACK behaviour explains every kernel
     candidates: Candidates
 
 
 def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Alignment | None:
-    """The nodes that each kernel may be. None if the kernels cannot be this graph's."""
+    """Return each kernel's candidate nodes, or None if the kernels cannot come from this graph."""
     if sum(map(names.is_matrix, kernels)) != sum(node.kind in MATRIX for node in nodes):
         return None
     families = [names.family(kernel) for kernel in kernels]
     goal = len(kernels), len(nodes)
 
-    # Dijkstra's search, which keeps every cheapest way into each state.
+    # Dijkstra's algorithm, keeping every cheapest path into each state.
     cost: dict[State, int] = {(0, 0): 0}
     arrivals: dict[State, list[tuple[State, int | None]]] = defaultdict(list)
     queue = [(0, (0, 0))]
@@ -55,7 +56,7 @@ def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Alignment | 
     if goal not in cost:
         return None
 
-    # Walk all of those ways back from the goal.
+    # Walk all of those paths back from the goal.
     candidates: Candidates = [set() for _ in kernels]
     pending = [goal]
     while pending:
@@ -70,7 +71,7 @@ def align(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Alignment | 
 def _moves(
     state: State, families: list[str], nodes: Sequence[DelegateNode]
 ) -> Iterator[tuple[State, int, int | None]]:
-    """The next states, each with its cost and the node that the consumed kernel would be."""
+    """Yield each next state, its cost, and the node that the consumed kernel is matched to."""
     k, n = state
     kind = nodes[n].kind if n < len(nodes) else None
     if kind and kind not in MATRIX:  # the node has no kernel
@@ -79,14 +80,14 @@ def _moves(
         return
 
     family = families[k]
-    if kind:  # the kernel is the node's
+    if kind:  # match the kernel to this node
         unknown = family not in names.FAMILIES or kind not in KERNELS
         if family in KERNELS.get(kind, ()):
             yield (k + 1, n + 1), _FREE, n
         elif unknown and kind not in MATRIX and family not in MATRIX_FAMILIES:
             yield (k + 1, n + 1), _UNKNOWN_NAME, n
 
-    # The kernel is an extra one: of the next node, of the last, or of none.
+    # The kernel is an extra one, which belongs to the next node, the previous node or no node.
     after_clamping_node = (
         n > 0 and nodes[n - 1].clamps and families[k - 1] in KERNELS.get(nodes[n - 1].kind, ())
     )
@@ -99,7 +100,7 @@ def _moves(
 
 
 def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
-    """Whether these can be this graph's kernels. XNNPACK's own rewrites may explain a few."""
+    """Return whether the kernels can come from this graph, allowing for a few XNNPACK rewrites."""
     found = align(kernels, nodes)
     if found is None:
         return False
@@ -118,6 +119,8 @@ def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
         run = set(indices)
         if elementwise and run & tables:
             used |= run
-    strays = found.candidates.count({None})
-    silent = sum(n not in used and node.kind not in VANISHING for n, node in enumerate(nodes))
-    return strays + silent <= len(nodes) // 10
+    unmatched_kernels = found.candidates.count({None})
+    unmatched_nodes = sum(
+        n not in used and node.kind not in VANISHING for n, node in enumerate(nodes)
+    )
+    return unmatched_kernels + unmatched_nodes <= len(nodes) // 10

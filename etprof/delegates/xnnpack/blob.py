@@ -1,4 +1,4 @@
-"""The graph in an XNNPACK delegate's blob.
+"""Parses the graph in an XNNPACK delegate's blob.
 
 Field positions follow backends/xnnpack/serialization/schema.fbs.
 """
@@ -62,7 +62,7 @@ def _nodes(graph: Table) -> tuple[DelegateNode, ...]:
     }
 
     nodes: list[DelegateNode] = []
-    writers: dict[int, int] = {}  # a tensor's id to its node's index
+    writers: dict[int, int] = {}  # maps a tensor id to the index of the node that writes it
     for node in graph.tables(1):
         kind, handle = KINDS.get(node.number(0, "B")), node.number(2, "I")
         if handle == _INSERTED:

@@ -4,7 +4,7 @@ import re
 
 TABLE = "invalid unary op"  # a lookup table, for a run of elementwise nodes on 8-bit data
 PACK = "pack lh"  # on CPUs with SME, it can come before a matrix kernel to rearrange its input
-APPENDED = "AppendedConvert"  # no kind of the schema: the runtime adds such nodes itself
+APPENDED = "AppendedConvert"  # not in the schema: the runtime adds these nodes itself
 _COPY = ("copy", "static reshape")
 _CONCATENATE = ("concatenate", "copy")
 _CONVOLUTION = ("convolution", "fully connected")  # a 1x1 convolution runs as a matrix product
@@ -69,14 +69,14 @@ VANISHING = {
 ELEMENTWISE = {
     *_UNARY, "Convert", "Add", "Subtract", "Multiply", "Div", "Minimum", "Maximum", "PReLU",
 }  # fmt: skip
-# These need no kernel for a particular float type.
+# These node kinds work on any float type, so they need no fp16 kernel.
 ANY_TYPE = (VANISHING - {"Clamp"}) | {kind for kind in KERNELS if kind.startswith("Concatenate")}
 FAMILIES = {name for names in KERNELS.values() for name in names}
 MATRIX_FAMILIES = {name for kind in MATRIX for name in KERNELS[kind]}
 
 
 def family(event: str) -> str:
-    """The family of "Convolution (NHWC, F32) IGEMM #7" is "convolution"."""
+    """Return a kernel's family, such as "convolution" for "Convolution (NHWC, F32) IGEMM #7"."""
     return re.split(r" \(| #", event)[0].lower()
 
 
@@ -89,11 +89,11 @@ def is_convert(event: str) -> bool:
 
 
 def is_requantized(event: str) -> bool:
-    """Whether it is a float matrix product that takes its second operand as integers."""
+    """Return whether the kernel is a float matrix product whose second operand is quantized."""
     return event.startswith("Batch Matrix Multiply (NC, F32, QC8W)")
 
 
 def is_integer(event: str) -> bool:
-    """Whether it is a matrix kernel with quantized data, as "QS8" or "QC4W" in its name says."""
+    """Return whether the kernel is a quantized matrix kernel ("QS8" or "QC4W" in its name)."""
     quantized = bool(re.search(r"\bQ[A-Z]+[48]", event))
     return quantized and is_matrix(event) and not is_requantized(event)

@@ -1,4 +1,4 @@
-"""The order in which XNNPACK runs a graph's nodes, which is not always that of the blob.
+"""Predicts the order in which XNNPACK runs a graph's nodes, which can differ from the blob's.
 
 Two of its rewrites append Convert nodes to the graph:
 - Where the CPU has no fp16 kernel for a node, that node and all after it compute in float32, and
@@ -6,10 +6,10 @@ Two of its rewrites append Convert nodes to the graph:
 - A matrix product takes a dequantized operand with a zero point of 0 as integers, by a Convert
   that replaces the old one (`xnn_subgraph_rewrite_dequant_bmm`).
 
-It then sweeps the list again and again, taking each node whose inputs are ready
+XNNPACK then sweeps the node list repeatedly, taking each node whose inputs are ready
 (`xnn_subgraph_clean_up`). So a node that reads an appended Convert waits for the next sweep, and
-other branches overtake it. A dump does not say which kernels the CPU lacks, so each possibility is
-played through, and those that explain the dump best are kept.
+other branches overtake it. A dump does not say which kernels the CPU lacks, so this module
+simulates each possibility, and keeps those that explain the dump best.
 """
 
 from collections import Counter
@@ -25,14 +25,14 @@ _APPENDED = DelegateNode(names.APPENDED, None, overhead="convert")
 
 class Step(NamedTuple):
     node: DelegateNode
-    origin: int  # its index in the blob; for an appended Convert, that of the node that it serves
+    origin: int  # the node's index in the blob; an appended Convert has that of the node it serves
 
 
-Choices = list[set[Step | None]]  # for each kernel, the steps that it may be; None for no step
+Choices = list[set[Step | None]]  # each kernel's candidate steps; None stands for "no step"
 
 
 def match(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Choices | None:
-    """The steps that each kernel may be. None if the kernels cannot be this graph's."""
+    """Return each kernel's candidate steps, or None if the kernels cannot come from this graph."""
     readings = []
     for schedule in _schedules(kernels, nodes):
         if found := alignment.align(kernels, [step.node for step in schedule]):
@@ -64,7 +64,7 @@ def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
 
 
 def _schedules(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Iterator[list[Step]]:
-    """Each order that appends no more Converts than there are among the kernels."""
+    """Yield each possible order that appends no more Converts than the dump has convert kernels."""
     converts = sum(map(names.is_convert, kernels))
     moved = _requantized(kernels, nodes)
     pending: list[set[str]] = [set()]
@@ -85,9 +85,10 @@ def _schedules(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Iterato
 def _schedule(
     nodes: Sequence[DelegateNode], lacking: set[str], moved: set[int]
 ) -> tuple[list[Step], set[str]]:
-    """The order on a CPU with no fp16 kernels for the kinds in `lacking`.
+    """Return the execution order on a CPU with no fp16 kernels for the node kinds in `lacking`.
 
-    `moved` are the Converts that go to the end. Also returns the kinds whose kernel was asked for.
+    `moved` holds the Converts that XNNPACK moves to the end. The second result is the node kinds
+    that needed an fp16 kernel.
     """
     sweeps: list[int] = []  # the sweep that takes each node
     kept: list[tuple[int, Step]] = []
@@ -120,7 +121,7 @@ def _schedule(
 
 
 def _requantized(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> set[int]:
-    """The dequantize nodes that matrix products take over, if the dump shows that all do."""
+    """Return the dequantize nodes fused into matrix products, if the dump shows that all were."""
     operands = {
         node.producers[-1]
         for node in nodes
@@ -131,12 +132,12 @@ def _requantized(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> set[i
 
 
 def _certain_in_any_order(nodes: Sequence[DelegateNode]) -> set[int]:
-    """The nodes that no reordering can confuse with another.
+    """Return the nodes that can be identified whatever order XNNPACK runs them in.
 
-    A matrix node must come before or after each other one by the flow of data. Any other node must
-    be the only one that its kernels' names fit.
+    A matrix node qualifies if data dependencies fix its order relative to every other matrix node.
+    Any other node qualifies if no other node can run as a kernel of the same name.
     """
-    ancestors: list[set[int]] = []  # the matrix nodes among them
+    ancestors: list[set[int]] = []  # each node's ancestors that are matrix nodes
     matrix = {index for index, node in enumerate(nodes) if node.kind in names.MATRIX}
     for node in nodes:
         own = matrix.intersection(node.producers)
@@ -148,7 +149,7 @@ def _certain_in_any_order(nodes: Sequence[DelegateNode]) -> set[int]:
 
     uses = Counter(name for node in nodes for name in names.KERNELS.get(node.kind, ())[:1])
     for index, node in enumerate(nodes):
-        rivals = sum(uses[name] for name in names.KERNELS.get(node.kind, ()))
-        if index not in matrix and rivals == 1:
+        same_named = sum(uses[name] for name in names.KERNELS.get(node.kind, ()))
+        if index not in matrix and same_named == 1:
             certain.add(index)
     return certain

@@ -1,4 +1,4 @@
-"""The call behind each node of an XNNPACK graph. The backend's own passes leave some no handle."""
+"""Finds the model call behind each XNNPACK node, including nodes that have no debug handle."""
 
 from collections import Counter, defaultdict
 
@@ -10,7 +10,7 @@ _LINEAR = ("linear", "addmm", "mm", "matmul")
 
 
 def node_calls(partition: Partition) -> list[str]:
-    """The call of each node, or "" where that is not certain."""
+    """Return the id of the model call behind each node, or "" where that is not certain."""
     nodes = partition.instruction.nodes
     owners = [partition.links.call_of(node.handle) for node in nodes]
     for index, call in _rebuilt(partition, set(owners)).items():
@@ -28,11 +28,12 @@ def node_calls(partition: Partition) -> list[str]:
             index = neighbour.get(index)
         return owners[index] if index is not None and nodes[index].kind in names.MATRIX else ""
 
-    # The reshapes around a conv1d serve that conv. A node that computes is never a neighbour's.
+    # Attribute the reshapes around a conv1d to that conv. Nodes that do real arithmetic are never
+    # attributed to a neighbour.
     for index, node in enumerate(nodes):
         if node.handle is None and not node.overhead and node.kind in names.VANISHING:
             owners[index] = matrix_call(index, producer) or matrix_call(index, reader)
-    # A transpose or a quantize serves the node that reads it.
+    # Attribute a transpose or a quantize to the node that reads it.
     for index in sorted(reader, reverse=True):
         if nodes[index].overhead in ("transpose", "quantize"):
             owners[index] = owners[reader[index]] or owners[index]
@@ -43,10 +44,10 @@ def node_calls(partition: Partition) -> list[str]:
 
 
 def _rebuilt(partition: Partition, placed: set[str]) -> dict[int, str]:
-    """By node, the call of each node that a pass built anew, with no handle.
+    """Map each node that a pass rebuilt without a debug handle to its call.
 
-    Such a node stands where its call's last part stood. So the nodes of one kind come in the order
-    of the calls that are left with no node, and they are paired if there are as many of each.
+    A rebuilt node takes the position of its call's last node. So rebuilt nodes of one kind are in
+    the same order as the calls that have no node, and the two are paired if their counts match.
     """
     nodes, links = partition.instruction.nodes, partition.links
     last_first = links.calls_of(reversed(links.instructions.get(partition.index, ())))
@@ -68,8 +69,9 @@ def _rebuilt(partition: Partition, placed: set[str]) -> dict[int, str]:
 
 
 def _rebuilt_as(call: Call, hosts: set[str]) -> tuple[str, ...]:
-    """The kinds of node that a pass makes of a call. `hosts` can take in a batch norm."""
-    if call.op in _LINEAR:  # it came in parts: its weight is computed, or `to_edge` split it
+    """Return the node kinds that a pass rebuilds `call` as. `hosts` can absorb a batch norm."""
+    # the linear was decomposed: its weight is computed, or `to_edge` split it
+    if call.op in _LINEAR:
         return ("FullyConnected",)
     if call.op == "silu":  # in fp16
         return ("Sigmoid", "Multiply")
