@@ -16,7 +16,7 @@ from swaps import swaps
 from torch import nn
 
 import etprof
-from etprof.upstream import toolchain
+from etprof.workflows.setup.isolation import isolate
 
 TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
 MARK = "<!-- `make zoo` writes what follows -->"
@@ -149,7 +149,7 @@ def stock_runs(model, example, recipe):
     from stock import lowered, runtime_module
 
     try:
-        with toolchain.isolate(1):
+        with isolate(1):
             program = lowered(
                 model, example.get("args", ()), example.get("kwargs"), recipe == "int8"
             )

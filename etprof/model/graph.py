@@ -18,17 +18,12 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 from etprof.analysis import operators
 from etprof.model import notebook
 from etprof.records.graph import GraphNode, Provenance, Shape
+from etprof.upstream.graphs import is_plain_tensor as is_plain_tensor
+from etprof.upstream.graphs import target as target
+from etprof.upstream.graphs import weights as weights
 
 Visit = Callable[[Node, Any], Any]
 Around = Callable[[Node], AbstractContextManager[Any]]
-
-
-def target(node: Node) -> str:
-    """As in "aten.conv2d.default", for ATen and edge operators alike."""
-    name = getattr(node.target, "__name__", "")
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return f"higher_order.{name}"
-    return name if name.count(".") == 2 else str(node.target)
 
 
 def call_of(node: Node) -> Node:
@@ -74,20 +69,10 @@ def _first_tensor(node: Node) -> torch.Tensor | None:
     return value if torch.is_tensor(value) else None
 
 
-def weights(program: ExportedProgram) -> dict[str, Any]:
-    """Its parameters, buffers and constants, by name."""
-    return program.constants | program.state_dict
-
-
 def user_outputs(program: ExportedProgram) -> list[Any]:
     """The nodes that the model returns, without the buffers and inputs that it writes to."""
     returned = zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
     return [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
-
-
-def is_plain_tensor(value: Any) -> bool:
-    """A fake or a quantized tensor is not: each is a subclass, with its own way to hold values."""
-    return type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 def branches(node: Node) -> list[GraphModule]:

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from etprof.model import graph
+from etprof.upstream import graphs
 
 
 class _Unsaved(NamedTuple):
@@ -38,7 +38,7 @@ def weights_to_file() -> Iterator[None]:
     serialize = export_serialize.serialize_torch_artifact
 
     def postpone(artifact: Any) -> Any:
-        if isinstance(artifact, dict) and all(map(graph.is_plain_tensor, artifact.values())):
+        if isinstance(artifact, dict) and all(map(graphs.is_plain_tensor, artifact.values())):
             return _Unsaved(artifact)
         return serialize(artifact)  # it has its own way with fake tensors
 

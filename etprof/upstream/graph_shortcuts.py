@@ -19,7 +19,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 
-from etprof.model import graph
+from etprof.upstream import graphs
 
 _RECOMPILE = GraphModule.recompile
 
@@ -94,7 +94,7 @@ def share_weights() -> AbstractContextManager[Any]:
     from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 
     def copy_but_for_memory(program: ExportedProgram, _options: Any) -> ExportedProgram:
-        weights = filter(_is_dense, graph.weights(program).values())
+        weights = filter(_is_dense, graphs.weights(program).values())
         return copy.deepcopy(program, {id(weight): copy.copy(weight) for weight in weights})
 
     hook = "copy_exported_program_for_preprocess"
@@ -103,6 +103,6 @@ def share_weights() -> AbstractContextManager[Any]:
 
 def _is_dense(weight: Any) -> bool:
     """XNNPACK writes out a weight's whole memory, so a view into a larger one needs its copy."""
-    if not graph.is_plain_tensor(weight) or not weight.is_contiguous():
+    if not graphs.is_plain_tensor(weight) or not weight.is_contiguous():
         return False
     return weight.nbytes == weight.untyped_storage().nbytes()

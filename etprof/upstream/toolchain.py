@@ -1,37 +1,23 @@
-"""The installed torch and executorch: whether they fit, and how to use them without side effects.
-
-Neither is imported until `isolate` has checked that importing them will work.
-"""
+"""The installed versions of torch and executorch, checked without importing either."""
 
 import ctypes
-import gc
 import os
 import platform
-import random
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata, util
 
-import numpy as np
-
-from etprof import __version__, interrupts
+from etprof import __version__
 from etprof.devices import hardware
-from etprof.errors import EtprofError, stage
+from etprof.errors import EtprofError
 from etprof.records.measurement import Fact
-from etprof.upstream import quiet
-from etprof.workflows.setup import progress
 
-# executorch 1.5 declares no torch, so a wrong pair installs in silence.
+# The torch that each executorch needs. 1.5 does not declare it, so pip accepts a wrong one.
 TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}
 INSTALL = 'pip install "executorch==1.6.*" "torch==2.15.*"'
 _RUNTIME_LIBRARY = "executorch.extension.pybindings._C"
-
-# The toolchain patches the whole process while it works, and so does `isolate`.
-_turn = threading.RLock()
 
 
 def version(package: str) -> str | None:
@@ -42,7 +28,7 @@ def version(package: str) -> str | None:
 
 
 def describe_need(packages: str) -> str:
-    """For Arm's and Apple's tools, which have no wheels for the newest Python."""
+    """Say that Arm's or Apple's tools are needed. They have no wheels for the newest Python."""
     if sys.version_info >= (3, 14):
         return f"needs {packages}, on Python 3.13 or older"
     return f"needs {packages}"
@@ -58,7 +44,7 @@ def check_system() -> None:
 
 
 def check_pair() -> str:
-    """The installed pair, in words. Raises, with the command that mends it, if they do not fit."""
+    """Describe the installed executorch and torch. Raise an error if they do not work together."""
     check_system()
     checking, executorch, torch = "Checking the install", version("executorch"), version("torch")
     if not executorch or not torch:
@@ -107,7 +93,7 @@ def _commit() -> str | None:
         return None
 
 
-def _load_runtime_library() -> None:
+def load_runtime_library() -> None:
     """Load the runtime's shared library before anything can import the quantized kernels.
 
     If `executorch.kernels.quantized` comes first, XNNPACK picks slower kernels for the rest of the
@@ -119,37 +105,3 @@ def _load_runtime_library() -> None:
         spec = util.find_spec(_RUNTIME_LIBRARY)
         if spec and spec.origin:
             ctypes.CDLL(spec.origin)
-
-
-@contextmanager
-def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progress]:
-    """Show a progress bar in place of the toolchain's noise, and put global state back after.
-
-    Calls from several threads take turns.
-    """
-    check_pair()
-    with _turn, interrupts.deferred(), ExitStack() as stack:
-        start_step = stack.enter_context(progress.show(steps))
-        stack.enter_context(quiet.this_thread())
-        # Lowering makes millions of objects that stay alive, so they are seldom visited again.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(20_000, 10, 50)
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        with stage("Importing torch", f"run `etprof doctor`, or reinstall: {INSTALL}"):
-            import torch
-
-            from etprof.upstream import inductor
-
-            inductor.postpone_import()
-        _load_runtime_library()
-        # What is alive by now is mostly modules, which a collection need not visit.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())  # with gradients on, a KV cache fails to lower
-        torch.set_num_threads(threads or torch.get_num_threads())
-        yield start_step

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etprof.model import graph
+from etprof.upstream import graphs
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def skip_idle_passes() -> Iterator[None]:
 
 
 def _named(*words: str) -> Callable[[Node], bool]:
-    return lambda node: any(word in graph.target(node) for word in words)
+    return lambda node: any(word in graphs.target(node) for word in words)
 
 
 def _is_view(node: Node) -> bool:
@@ -106,7 +106,7 @@ def _takes_number_as_tensor(node: Node) -> bool:
 
 
 def _mixes_types(node: Node) -> bool:
-    if graph.op(node) not in ("add", "sub", "mul", "div", "minimum", "cat", "stack"):
+    if not _named("add", "sub", "mul", "div", "minimum", "cat", "stack")(node):
         return False
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     return len({getattr(value, "dtype", None) for value in values}) > 1

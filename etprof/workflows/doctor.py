@@ -12,6 +12,7 @@ from etprof.lowering.backends import ethos_u
 from etprof.records.device import Device, as_device
 from etprof.upstream import toolchain
 from etprof.workflows.inspect import inspect
+from etprof.workflows.setup.isolation import isolate
 from etprof.workflows.steps import generate_etdump, generate_etrecord
 
 
@@ -80,7 +81,7 @@ def _try_runtime() -> str:
 
 
 def _try_tracing(backend: str, device: Device | str | None = None) -> str:
-    with toolchain.isolate(steps=1):
+    with isolate(steps=1):
         import torch
 
         model, example = torch.nn.Linear(8, 8), torch.ones(1, 8)

@@ -17,6 +17,7 @@ from etprof.measure.time import interleaving
 from etprof.records.device import Device
 from etprof.upstream import toolchain
 from etprof.workflows.setup import arguments
+from etprof.workflows.setup.isolation import isolate
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
     check_out(request.out)
     with interrupts.deferred(), devices.connect(request.device) as connection:
         connection.find_runtime()
-        with toolchain.isolate(steps, threads) as progress:
+        with isolate(steps, threads) as progress:
             yield Plan(connection, threads, request.runs, metrics, progress, request.errors, scores)
 
 
