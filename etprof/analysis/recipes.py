@@ -33,9 +33,12 @@ def likely_recipe(record: Lowering) -> Recipe:
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
     halved = halved or bool(partitions.halved(record))
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
+    # A model that came quantized is lowered with the recipe fp32, so there the graph knows better.
+    if stated.format.is_known and not stated.format.is_float32:
+        base = stated.base
     return replace(
         stated,
-        base=base if stated.base in (None, CUSTOM, "fp32") else stated.base,
+        base=base,
         backend=_likely_backend(record) if stated.backend in (None, CUSTOM) else stated.backend,
     )
 
@@ -51,12 +54,12 @@ def _likely_backend(record: Lowering) -> str:
 
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
     """Notes on where the recipe did less than its name promises."""
-    if recipe.base == "fp32":
+    if recipe.format.is_float32:
         titles = {reader_for(record.delegates[index]).title for index in partitions.halved(record)}
         return [f"{title} computes in float16, as its partitioner asks." for title in titles]
-    if recipe.base == "fp16":
+    if recipe.format.is_float16:
         if record.source and not any(node.dtype == "float32" for node in record.source):
-            return ["The recipe fp16 changed nothing: the model has no float32 tensor."]
+            return [f"The recipe {recipe.base} changed nothing: the model has no float32 tensor."]
         readers = map(reader_for, sorted(set(record.delegates.values())))
         return [note for reader in readers if (note := reader.shortfall(recipe.base, calls))]
 

@@ -9,14 +9,15 @@ from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
-from etprof.lowering import recipes, rewrites, to_executorch
+from etprof.lowering import rewrites, to_executorch
 from etprof.lowering.built_program import Built
-from etprof.lowering.recipes import Blueprint, pt2e
+from etprof.lowering.recipes import Blueprint
 from etprof.lowering.weight_checksums import with_checksums
 from etprof.model import counterparts
 from etprof.model.inputs import Data
 from etprof.records.graph import Lowering
 from etprof.records.measurement import Fact, Measurement
+from etprof.records.number_format import FORMATS
 from etprof.records.recipe import FOLD_CONSTANTS
 from etprof.upstream import shortcuts
 
@@ -64,7 +65,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
 
     recipe = blueprint.applied_recipe()
-    if pt2e.is_done(blueprint):
+    if blueprint.is_already_quantized:
         notes.append(
             f"The model is already quantized, so the recipe {recipe.base} changed nothing."
         )
@@ -82,7 +83,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
     facts: dict[str, Fact] = {}
     if precision := _own_precision(blueprint, graphs.lowering):
-        if precision in recipes.RECIPES:
+        if precision in FORMATS:
             recipe = replace(recipe, base=precision)
         if not blueprint.reference:
             facts["reference_precision"] = precision
@@ -110,16 +111,17 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
 
 def _own_precision(blueprint: Blueprint, record: Lowering) -> str:
     """What a model that the recipe left alone is in, such as "int8"; or "" if it is in float32."""
-    if blueprint.recipe.base != "fp32" and not pt2e.is_done(blueprint):
+    if not (blueprint.recipe.format.is_float32 or blueprint.is_already_quantized):
         return ""
-    base = likely_recipe(replace(record, delegate_events={})).base  # whatever a delegate made of it
-    if base != "fp32":
-        return base
+    # Leave out the delegates' events: a delegate may compute a float32 model in float16.
+    found = likely_recipe(replace(record, delegate_events={})).format
+    if not found.is_float32:
+        return found.name
     return "quantized" if blueprint.subject.has_torchao_weights else ""
 
 
 def _calibration_notes(blueprint: Blueprint) -> list[str]:
-    if not recipes.calibrates(blueprint.recipe):
+    if not blueprint.recipe.format.calibrates:
         return []
     if not isinstance(blueprint.calibration, Data):
         return [

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from etprof.records.number_format import CUSTOM, Format, format_named
 from etprof.records.values import plain
 
-CUSTOM = "custom"  # stands in a file for a quantizer or partitioners of the user's own
 DEFAULT_BACKEND = "xnnpack"
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS = "fold-constants"
@@ -64,6 +64,11 @@ class Recipe:
             object.__setattr__(self, "options", options)
         passes = self.passes if isinstance(self.passes, list | tuple) else [self.passes]
         object.__setattr__(self, "passes", tuple(each for each in passes if each is not None))
+
+    @property
+    def format(self) -> Format:
+        """What is known about the number format, as in `recipe.format.weight_bits`."""
+        return format_named(_name(self.base))
 
     def keeps(self, module: str, layer: str = "") -> bool:
         """Whether a module, or one layer of it, stays in float, as in `recipe.keeps("head.0")`."""

@@ -167,7 +167,7 @@ class Search:
 
     def _avoid_wrong_layers(self, recipe: Recipe, trial: Trial, built: Built) -> Recipe | None:
         """If the error is far larger than expected, look for layers that the backend gets wrong."""
-        is_float = recipe.base == "fp32"
+        is_float = recipe.format.is_float32
         expected_db = trial.simulated_sqnr_db - _UNEXPLAINED_DB
         if math.isnan(expected_db):
             expected_db = quality.ROUNDING_DB if is_float else self.goal.min_sqnr_db

@@ -76,7 +76,7 @@ def try_formats(search: Search, patience_s: float) -> None:
         mixed = static.adding(dynamic=[places[call.id] for call in linears])
         _try_quantized(search, "static int8 with dynamic Linears", mixed, patience_s)
     halved = replace(plain, base="fp16")
-    if search.blueprint.recipe.base != halved.base and _has_data_for(search, "fp16", halved):
+    if not search.blueprint.recipe.format.is_float16 and _has_data_for(search, "fp16", halved):
         search.try_recipe("fp16", halved)
 
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from etprof.analysis.attribution import calls
 from etprof.devices.session import Scenario
 from etprof.errors import EtprofError, Kind
-from etprof.lowering import build, recipes, runs_locally
+from etprof.lowering import build, runs_locally
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
 from etprof.lowering.rewrites import UNSHARE, sharing
@@ -270,8 +270,7 @@ class _Mending:
         except EtprofError:
             return []
         fields = []
-        is_left_alone = recipe.base == "fp32" or recipe.base in blueprint.backend.own_recipes
-        if not (is_left_alone or recipes.pt2e.is_done(blueprint)):
+        if replace(blueprint, recipe=recipe).applies_format:
             fields.append("keep_float")
         if partitioners:
             fields.append("keep_portable")

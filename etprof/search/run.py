@@ -49,7 +49,7 @@ def _propose_for_time(search: Search) -> None:
     if search.best and search.best.built and search.best.built.is_simulated:
         cause = "this backend's times are estimates, and optimize judges by measured ones"
         raise EtprofError("Optimizing", cause, "etprof.tune, or etprof.compare")
-    if start.base != "fp32" and not search.is_goal_met:
+    if not start.format.is_float32 and not search.is_goal_met:
         search.try_recipe("fp32", replace(start, base="fp32", dynamic=(), keep_float=()))
     _require_program(search)
     if search.plan.connection.address:

@@ -120,7 +120,7 @@ def dynamic_scales(evidence: Evidence) -> list[Cure]:
     """Dynamic int8, if it suits the model and the backend. It is meant for Linears."""
     macs = evidence.layers.groupby("op")["macs"].sum()
     mostly_linear = macs.get("linear", 0) > macs.sum() / 2
-    if evidence.recipe.base == "int8-dynamic" or not mostly_linear or has_fixed_scales(evidence):
+    if evidence.recipe.format.is_dynamic_int8 or not mostly_linear or has_fixed_scales(evidence):
         return []
     return [cured(evidence, "Use scales that follow each input: {}.", base="int8-dynamic")]
 

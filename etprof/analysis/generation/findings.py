@@ -64,18 +64,18 @@ def _gentler(run: GenerationEvidence) -> Cure:
         )
     if recipe.options.get("embedding_bits") == 4:
         recipe = recipe.adding(options={"embedding_bits": 8})
-    if recipe.base in ("int8-dynamic", "fp16", "fp32"):
+    if recipe.format.is_float or recipe.format.is_dynamic_int8:
         if recipe == run.recipe:
             return _without_the_worst(run)
         return _trying("an 8-bit embedding", recipe)
-    what = "8-bit weights" if recipe.base == "8da4w" else "scales that follow each token"
+    what = "8-bit weights" if recipe.format.has_narrow_weights else "scales that follow each token"
     if recipe != run.recipe:
         what += " and an 8-bit embedding"
     return _trying(what, replace(recipe, base="int8-dynamic", dynamic=()))
 
 
 def _without_the_worst(run: GenerationEvidence) -> Cure:
-    if run.kinds.empty or run.recipe.base == "fp32":
+    if run.kinds.empty or run.recipe.format.is_float32:
         options = {name: on for name, on in run.recipe.options.items() if name != "embedding_bits"}
         exact = replace(run.recipe, base="fp32", keep_float=(), options=options)
         if exact == run.recipe:
@@ -103,7 +103,7 @@ def _setting(run: GenerationEvidence, what: str, **options: object) -> Cure:
 def float_embedding(run: GenerationEvidence) -> Iterator[Finding]:
     size = run.traits.embedding_bytes
     share = 100 * size / run.summary["pte_bytes"]
-    if share >= _LARGE_EMBEDDING_PCT and run.recipe.base not in ("fp32", "fp16"):
+    if share >= _LARGE_EMBEDDING_PCT and not run.recipe.format.is_float:
         message = (
             f"The tokens' embedding is in float: {_size(size)}, which is {share:.0f}% of the .pte."
         )

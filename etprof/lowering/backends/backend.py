@@ -9,6 +9,7 @@ from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement
+from etprof.records.number_format import Format
 from etprof.records.recipe import Recipe
 
 
@@ -25,7 +26,7 @@ class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
     default_options: Mapping[str, Any] = {}  # those that it needs, unless the recipe sets them
-    own_recipes: tuple[str, ...] = ()  # those that its compiler applies to the float graph itself
+    own_formats: tuple[Format, ...] = ()  # those that its own compiler applies to a float graph
     preserved_ops: tuple[Any, ...] = ()  # ATen operators to keep whole, with no partitioner to ask
 
     def check_recipe(self, recipe: Recipe) -> None:
@@ -34,7 +35,7 @@ class Backend:
     def partitioners(self) -> list[Any]:
         raise NotImplementedError
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+    def quantizer(self, number_format: Format) -> Any:
         raise NotImplementedError
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from etprof.delegates import reader_for
 from etprof.errors import EtprofError
 from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.records.number_format import Format
 from etprof.records.recipe import Recipe
 
 
@@ -30,7 +31,7 @@ class Foreign(Backend):
     def __init__(self, partitioner: Any) -> None:
         self._kind = type(partitioner).__name__
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+    def quantizer(self, number_format: Format) -> Any:
         cause = f"etprof does not know which quantizer suits a {self._kind}"
         raise EtprofError("Choosing the recipe", cause, "recipe= that backend's own Quantizer")
 
@@ -45,7 +46,7 @@ class Chain(Backend):
         self.options = tuple(option for backend in named for option in backend.options)
         if links[0].partitioner is None:
             self.default_recipe = self._first.default_recipe
-            self.own_recipes = self._first.own_recipes
+            self.own_formats = self._first.own_formats
 
     def partitioners(self) -> list[Any]:
         return [partitioner for partitioner, _ in self._partitioners]
@@ -53,8 +54,8 @@ class Chain(Backend):
     def check_recipe(self, recipe: Recipe) -> None:
         self._first.check_recipe(recipe)
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        return self._first.quantizer(per_channel, dynamic)
+    def quantizer(self, number_format: Format) -> Any:
+        return self._first.quantizer(number_format)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         return self._first.keep_float(quantizer, kept)

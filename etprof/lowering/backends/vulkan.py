@@ -20,6 +20,7 @@ from etprof.lowering.backends.backend import Backend, Simulator
 from etprof.lowering.backends.refusing import refusing
 from etprof.lowering.backends.xnnpack import Portable
 from etprof.model import graph
+from etprof.records.number_format import Format
 from etprof.records.recipe import Recipe
 
 # Those of VulkanPartitioner's `compile_options` that a recipe can set.
@@ -37,14 +38,14 @@ class Vulkan(Backend):
     def partitioners(self) -> list[Any]:
         return [vulkan_partitioner.VulkanPartitioner(dict(self._compile_options))]
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+    def quantizer(self, number_format: Format) -> Any:
         """Vulkan's own has no static scales. Its int8 shaders are written for XNNPACK's."""
-        if dynamic:
+        if number_format.is_dynamic:
             from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
 
             config = vulkan.get_symmetric_quantization_config(is_dynamic=True)
             return vulkan.VulkanQuantizer().set_global(config)
-        return Portable().quantizer(per_channel, dynamic)
+        return Portable().quantizer(number_format)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         return refusing(partitioner, _SUPPORT, kept)

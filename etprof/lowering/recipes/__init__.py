@@ -1,13 +1,13 @@
 """Chooses a recipe, and turns the float graph into the one that it describes.
 
 Every recipe works on the exported graph, not on the model. So the model is exported once, and each
-node keeps its provenance, which is what gives a layer one id in every variant. A new recipe is one
-function, and one entry of `RECIPES`.
+node keeps its provenance, which is what gives a layer one id in every variant.
+records/number_format.py says how to add a number format.
 """
 
 import difflib
-from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -16,19 +16,14 @@ from etprof.errors import EtprofError, stage
 from etprof.lowering import backends, rewrites
 from etprof.lowering.backends import options as backend_options
 from etprof.lowering.backends.backend import Backend
-from etprof.lowering.recipes import embeddings, fp16, int4, pt2e
+from etprof.lowering.recipes import embeddings
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.recipes.pt2e import calibrated, calibrates, quantizer_of
+from etprof.records.number_format import FORMATS
 from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
 
 __all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
 
-RECIPES: dict[str, Callable[[Blueprint], ExportedProgram]] = {
-    "fp32": Blueprint.unquantized,
-    "fp16": fp16.apply,
-    **dict.fromkeys(pt2e.SCHEMES, pt2e.apply),
-    "8da4w": int4.apply,
-}
 _OPTIONS = ("channels_last", "group_size", embeddings.OPTION)  # a backend adds its own
 _CHECKED_OPTIONS: dict[str, backend_options.Option] = {
     "channels_last": backend_options.FLAG,
@@ -46,9 +41,9 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
     builder = backends.resolve(recipe)
 
     base = builder.default_recipe if recipe.base is None else recipe.base
-    is_known = isinstance(base, str) and base in RECIPES
+    is_known = isinstance(base, str) and base in FORMATS
     if not is_known and not hasattr(base, "annotate"):
-        advice = f"one of {', '.join(RECIPES)}; a PT2E Quantizer; or an etprof.Recipe"
+        advice = f"one of {', '.join(FORMATS)}; a PT2E Quantizer; or an etprof.Recipe"
         raise EtprofError(_STAGE, f"there is no recipe {base!r}", advice)
     options = (*_OPTIONS, *builder.options)
     for name in sorted(recipe.options):
@@ -57,7 +52,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
                 _STAGE, f"there is no option {name!r}", f"one of {', '.join(options)}"
             )
     recipe = replace(recipe, base=base, options={**builder.default_options, **recipe.options})
-    if base in builder.own_recipes and recipe.keep_float:
+    if recipe.format in builder.own_formats and recipe.keep_float:
         cause = f"this backend's compiler applies {base} to all that it takes"
         raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
@@ -75,7 +70,7 @@ def _check_refinements(recipe: Recipe) -> None:
     bits = recipe.options.get(embeddings.OPTION)
     if bits is not None and bits not in embeddings.BITS:
         raise EtprofError(_STAGE, f"{embeddings.OPTION} is {bits!r}", "8 or 4")
-    if recipe.dynamic and not calibrates(recipe):
+    if recipe.dynamic and not recipe.format.calibrates:
         cause = f"dynamic= refines a static recipe, and {recipe.base} is not one"
         raise EtprofError(_STAGE, cause, "'int8' as the base, or leave dynamic= out")
     if (
@@ -116,16 +111,14 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
     """The graph that the blueprint's recipe describes, ready to lower."""
     for field in PLACES:
         _check_places(blueprint, field)
-    base = blueprint.recipe.base
-    transform = RECIPES[base] if isinstance(base, str) else pt2e.apply
-    if base in blueprint.backend.own_recipes:
-        transform = Blueprint.unquantized
     advice = (
         "another recipe, or etprof.Recipe(..., keep_float=[...]) with the module that the error "
         "names"
     )
     with stage("Quantization", advice):
-        return transform(blueprint)
+        if not blueprint.applies_format:
+            return blueprint.unquantized()
+        return import_module(blueprint.recipe.format.module).apply(blueprint)
 
 
 def _check_places(blueprint: Blueprint, field: str) -> None:

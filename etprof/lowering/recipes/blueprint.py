@@ -67,6 +67,24 @@ class Blueprint:
         """Whether `module` gives another graph than the model's."""
         return bool(self.recipe.rewrites or self.recipe.options.get(embeddings.OPTION))
 
+    @property
+    def is_already_quantized(self) -> bool:
+        """Whether the recipe names a PT2E format, and the model has static scales already.
+
+        An NPU's default recipe is such a format, and must not quantize the model a second time.
+        """
+        number_format = self.recipe.format
+        if not (number_format.is_known and number_format.has_quantizer):
+            return False
+        return any(map(graph.is_static_quantize, self.subject.program.graph.nodes))
+
+    @property
+    def applies_format(self) -> bool:
+        """Whether etprof converts the graph to the recipe's number format before lowering it."""
+        if self.recipe.format in self.backend.own_formats or self.is_already_quantized:
+            return False
+        return bool(self.recipe.format.module)
+
     def unquantized(self) -> ExportedProgram:
         """The graph with no recipe's number format applied."""
         return self.export(self.module()) if self.changes_graph else self.subject.program

@@ -1,6 +1,5 @@
 """PT2E quantization: the backend's quantizer or the user's, calibrated and then converted."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,49 +10,24 @@ from torch.fx import GraphModule
 from etprof.errors import EtprofError, stage
 from etprof.lowering.recipes import mutable_weights
 from etprof.lowering.recipes.blueprint import Blueprint
-from etprof.model import graph
+from etprof.records.number_format import FORMATS
 from etprof.records.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class Scheme:
-    per_channel: bool  # weights have one scale for each output channel
-    dynamic: bool  # activations get their scales as the program runs
-
-
-SCHEMES = {
-    "int8": Scheme(per_channel=True, dynamic=False),
-    "int8-per-tensor": Scheme(per_channel=False, dynamic=False),
-    "int8-dynamic": Scheme(per_channel=True, dynamic=True),
-}
 
 
 def calibrates(recipe: Recipe) -> bool:
     """Whether the recipe's scales come from calibration data. A user's quantizer's may."""
-    if not isinstance(recipe.base, str):
-        return True
-    return recipe.base in SCHEMES and not SCHEMES[recipe.base].dynamic
-
-
-def is_done(blueprint: Blueprint) -> bool:
-    """Whether the recipe is one of `SCHEMES`, and the model has fixed scales already.
-
-    An NPU's default recipe is one, and must not quantize a second time.
-    """
-    base = blueprint.recipe.base
-    is_scheme = isinstance(base, str) and base in SCHEMES
-    return is_scheme and any(map(graph.is_static_quantize, blueprint.subject.program.graph.nodes))
+    return recipe.format.calibrates
 
 
 def quantizer_of(blueprint: Blueprint) -> Any | None:
     """The PT2E quantizer of the blueprint's recipe, or None if it has none."""
-    base = blueprint.recipe.base
-    if not isinstance(base, str):
-        quantizer = base
-    elif scheme := SCHEMES.get(base):
-        quantizer = blueprint.backend.quantizer(scheme.per_channel, scheme.dynamic)
-    else:
+    number_format = blueprint.recipe.format
+    if not number_format.has_quantizer:
         return None
+    if number_format.is_known:
+        quantizer = blueprint.backend.quantizer(number_format)
+    else:
+        quantizer = blueprint.recipe.base  # the user's own
     if blueprint.recipe.dynamic:
         return _mix(blueprint, quantizer)
     if blueprint.recipe.keep_float:
@@ -67,7 +41,7 @@ def _mix(blueprint: Blueprint, static: Any) -> Any:
 
     backend, kept = blueprint.backend, blueprint.kept
     is_dynamic = partial(blueprint.names, blueprint.recipe.dynamic)
-    dynamic = backend.quantizer(per_channel=True, dynamic=True)
+    dynamic = backend.quantizer(FORMATS["int8-dynamic"])
     return ComposableQuantizer(
         [
             backend.keep_float(static, lambda node: kept(node) or is_dynamic(node)),
@@ -80,7 +54,7 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
     """The graph with observers that have seen the calibration data."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
-    if is_done(blueprint):
+    if blueprint.is_already_quantized:
         raise EtprofError("Quantization", "the model is already quantized", "pass its float model")
     module = blueprint.module()
     initial = blueprint.subject.snapshot(module)
@@ -101,8 +75,6 @@ def calibrated(blueprint: Blueprint) -> GraphModule:
 def apply(blueprint: Blueprint) -> ExportedProgram:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-    if is_done(blueprint):
-        return blueprint.unquantized()
     prepared = calibrated(blueprint)
     with mutable_weights.preserving_writes():
         converted = convert_pt2e(prepared)

@@ -17,7 +17,6 @@ from etprof.records.program import PORTABLE
 from etprof.records.recipe import EMBEDDING_BITS
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform")
-_NOT_TUNABLE = (None, "fp32", "fp16", "8da4w")
 
 
 def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
@@ -43,29 +42,28 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
     layer = culprit.layer if culprit else ""
     (fix, recipe), *alternatives = _next_steps(evidence)
     finding = Finding("low-accuracy", severity, message, fix, cost, layer, recipe)
-    can_tune = evidence.recipe.base not in _NOT_TUNABLE
-    otherwise = tune_advice(evidence) if can_tune else ""
+    otherwise = tune_advice(evidence) if evidence.recipe.format.has_quantizer else ""
     yield finding.naming(quality.culprits(layers)).trying(alternatives, otherwise)
 
 
 def _next_steps(evidence: Evidence) -> list[Cure]:
     """What to build next, to find the cause or to work around it. The cheapest comes first."""
-    base = evidence.recipe.base
+    number_format = evidence.recipe.format
     if draws := [call.id for call in evidence.calls.values() if call.op.startswith(_RANDOM)]:
         fix = f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
         return [Cure(fix)]
     if _is_from_4_bit_embedding(evidence):
         return _wider_embedding(evidence)
-    if base in (None, "fp32"):
+    if evidence.recipe.base is None or number_format.is_float32:
         return [_without_quantization(evidence)]
-    if base == "fp16":
+    if number_format.is_float:
         return [*_keeping_culprits(evidence), cured(evidence, "Use {}.", base="fp32")]
-    if base == "8da4w":
+    if number_format.has_narrow_weights:
         eight_bits = cured(evidence, "Use 8-bit weights: {}.", base="int8-dynamic")
         return [eight_bits, *_keeping_culprits(evidence)]
 
     cures = []
-    if base == "int8-per-tensor":
+    if number_format.scale_per == "tensor":
         cures.append(cured(evidence, "Give each channel's weights a scale: {}.", base="int8"))
     cures += dynamic_scales(evidence)
     # Keeping a layer or two in float seldom helps, so it is offered only once it was seen to.
@@ -77,13 +75,13 @@ def _is_from_4_bit_embedding(evidence: Evidence) -> bool:
         return False
     source = quality.noisiest(evidence.layers)
     # Without per-layer errors, or with nothing else quantized, it is the likeliest cause.
-    return source is None or source.op == "embedding" or evidence.recipe.base in ("fp32", "fp16")
+    return source is None or source.op == "embedding" or evidence.recipe.format.is_float
 
 
 def _wider_embedding(evidence: Evidence) -> list[Cure]:
     options = {EMBEDDING_BITS: 8}
     cures = [cured(evidence, "Use an 8-bit embedding: {}.", options=options)]
-    if evidence.recipe.base not in ("fp32", "fp16", "int8-dynamic"):
+    if not (evidence.recipe.format.is_float or evidence.recipe.format.is_dynamic_int8):
         advice = "Use an 8-bit embedding, and dynamic int8 for the rest: {}."
         cures.append(cured(evidence, advice, base="int8-dynamic", options=options))
     return cures

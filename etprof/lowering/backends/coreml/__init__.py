@@ -20,11 +20,11 @@ def backend(recipe: Recipe) -> Backend:
         cause = f"coreml {toolchain.describe_need('coremltools')}"
         raise EtprofError("Choosing the backend", cause, INSTALL)
     options.check(recipe, OPTIONS)
-    if recipe.base in ("int8-dynamic", "8da4w"):
+    if recipe.format.is_dynamic:
         cause = f"Core ML has no dynamic scales, so it cannot run {recipe.base}"
         raise EtprofError("Choosing the recipe", cause, "fp16, fp32, int8 or int8-per-tensor")
     target = recipe.options.get("deployment_target")
-    if recipe.base in ("int8", "int8-per-tensor") and target in _TARGETS_WITHOUT_INT8:
+    if recipe.format.is_known and recipe.format.calibrates and target in _TARGETS_WITHOUT_INT8:
         cause = (
             f"Core ML quantizes activations only from iOS17, so {target} cannot run {recipe.base}"
         )

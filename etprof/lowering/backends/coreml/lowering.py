@@ -16,6 +16,7 @@ from etprof.lowering.backends.annotating import passing_over
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.backends.refusing import refusing
 from etprof.model import graph
+from etprof.records.number_format import FORMATS, Format
 from etprof.records.recipe import Recipe
 
 _SUPPORT = coreml_partitioner._OperatorsSupportedForCoreMLBackend
@@ -27,34 +28,34 @@ class CoreMl(Backend):
     """Core ML's compiler turns a float32 graph into float16 unless it is told not to."""
 
     default_recipe = "fp16"
-    own_recipes = ("fp16",)
+    own_formats = (FORMATS["fp16"],)
 
     def __init__(self, recipe: Recipe, options: tuple[str, ...]) -> None:
         self._recipe, self.options = recipe, options
 
     def partitioners(self) -> list[Any]:
-        base, given = self._recipe.base, self._recipe.options
-        is_float = base in (None, "fp32", "fp16")
-        target = given.get("deployment_target", None if is_float else _FIRST_WITH_INT8)
+        number_format, given = self._recipe.format, self._recipe.options
+        default_target = _FIRST_WITH_INT8 if number_format.is_quantized else None
+        target = given.get("deployment_target", default_target)
         precision = coremltools.precision
         specs = CoreMLBackend.generate_compile_specs(
             compute_unit=coremltools.ComputeUnit[given.get("compute_unit", "all").upper()],
             minimum_deployment_target=target and coremltools.target[target],
-            compute_precision=precision.FLOAT32 if base == "fp32" else precision.FLOAT16,
+            compute_precision=precision.FLOAT32 if number_format.is_float32 else precision.FLOAT16,
         )
         return [coreml_partitioner.CoreMLPartitioner(compile_specs=specs)]
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+    def quantizer(self, number_format: Format) -> Any:
         from coremltools.optimize.torch import quantization
         from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
 
-        if dynamic:
+        if number_format.is_dynamic:
             raise EtprofError("Quantization", "Core ML has no dynamic scales", "keep_float=[...]")
         config = quantization.ModuleLinearQuantizerConfig(
             quantization_scheme="symmetric",
             activation_dtype=torch.quint8,
             weight_dtype=torch.qint8,
-            weight_per_channel=per_channel,
+            weight_per_channel=number_format.scale_per == "channel",
         )
         return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=config))
 

@@ -10,7 +10,6 @@ INSTALL = 'pip install "executorch[ethos-u]"'
 DEFAULT_CORE = "cortex-m55"
 _NUMBERS = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
 CORES = tuple(f"cortex-m{number}" for number in _NUMBERS)
-_OTHER_RECIPES = ("fp32", "fp16", "int8-per-tensor", "int8-dynamic", "8da4w")
 
 
 def check_version() -> None:
@@ -24,7 +23,8 @@ def backend(recipe: Recipe) -> Backend:
     if core not in CORES:
         advice = f"cortex-m, or one of {', '.join(CORES)}"
         raise EtprofError("Choosing the backend", f"there is no core {core!r}", advice)
-    if recipe.base in _OTHER_RECIPES:
+    has_kernels = recipe.format.calibrates and recipe.format.scale_per == "channel"
+    if recipe.format.is_known and not has_kernels:
         cause = f"the CMSIS-NN kernels have no form for {recipe.base}"
         advice = "int8, or a CortexMQuantizer of your own; backend='portable' runs float"
         raise EtprofError("Choosing the recipe", cause, advice)

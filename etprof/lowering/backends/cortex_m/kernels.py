@@ -27,6 +27,7 @@ from etprof.lowering.backends.interpreting import GraphRunner, KeptGraph
 from etprof.model import graph
 from etprof.records.graph import Call
 from etprof.records.measurement import Fact, Measurement
+from etprof.records.number_format import Format
 from etprof.records.program import PORTABLE
 
 _NOTES = (
@@ -51,8 +52,8 @@ class CortexM(Backend):
     def partitioners(self) -> list[Any]:
         return []
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        if dynamic:
+    def quantizer(self, number_format: Format) -> Any:
+        if number_format.is_dynamic:
             raise EtprofError("Quantization", "CMSIS-NN has no dynamic scales", "keep_float=[...]")
         return CortexMQuantizer()
 

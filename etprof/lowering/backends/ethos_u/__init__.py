@@ -14,8 +14,6 @@ from etprof.upstream import toolchain
 # The MACs a cycle that each family comes in.
 SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 INSTALL = cortex_m.INSTALL  # one extra has Arm's tools for both
-_RECIPES = ("int8", "int8-per-tensor")
-_FLOAT_RECIPES = ("fp32", "fp16", "int8-dynamic", "8da4w")
 
 
 def _is_word(value: Any) -> bool:
@@ -71,9 +69,9 @@ def backend(recipe: Recipe) -> Backend:
     if missing := [name for name in ("ethos-u-vela", "tosa-tools") if not toolchain.version(name)]:
         cause = f"{recipe.backend} {toolchain.describe_need(' and '.join(missing))}"
         raise EtprofError("Choosing the backend", cause, INSTALL)
-    if recipe.base in _FLOAT_RECIPES:
+    if recipe.format.is_known and not recipe.format.calibrates:
         cause = f"an Ethos-U computes in integers with fixed scales, so it cannot run {recipe.base}"
-        advice = f"{', '.join(_RECIPES)}, or an EthosUQuantizer of your own"
+        advice = "int8, int8-per-tensor, or an EthosUQuantizer of your own"
         raise EtprofError("Choosing the recipe", cause, advice)
     options.check(recipe, OPTIONS)
     _check_sections(recipe)

@@ -21,6 +21,7 @@ from etprof.lowering.backends.backend import Backend, Simulator
 from etprof.lowering.backends.ethos_u import compiler, estimate, reference
 from etprof.model import graph
 from etprof.records.measurement import Measurement
+from etprof.records.number_format import Format
 from etprof.upstream import toolchain
 
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
@@ -45,8 +46,8 @@ class EthosU(Backend):
     def partitioners(self) -> list[Any]:
         return [EthosUPartitioner(self._compile_spec())]
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        config = get_symmetric_quantization_config(per_channel)
+    def quantizer(self, number_format: Format) -> Any:
+        config = get_symmetric_quantization_config(number_format.scale_per == "channel")
         quantizer = EthosUQuantizer(self._compile_spec()).set_global(config)
         if "cpu" in self._given:  # CMSIS-NN's Linear has one scale for all of its weights
             quantizer.set_module_type(Linear, get_symmetric_quantization_config(False))

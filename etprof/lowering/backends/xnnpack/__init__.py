@@ -11,6 +11,7 @@ from etprof.lowering.backends.annotating import passing_over
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.backends.xnnpack import written_weights
 from etprof.model import graph
+from etprof.records.number_format import Format
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 from etprof.upstream import graph_shortcuts, xnnpack_shortcuts
@@ -20,8 +21,8 @@ _GROUP_MULTIPLE = 32  # XNNPACK's 4-bit kernels work on blocks of this many weig
 
 class Portable(Backend):
     def check_recipe(self, recipe: Recipe) -> None:
-        if recipe.base == "8da4w":
-            cause = "the portable backend has no kernels for 8da4w"
+        if recipe.format.scale_per == "group":
+            cause = f"the portable backend has no kernels for {recipe.base}"
             raise EtprofError(
                 "Choosing the recipe", cause, "backend='xnnpack', or recipe='int8-dynamic'"
             )
@@ -29,10 +30,12 @@ class Portable(Backend):
     def partitioners(self) -> list[Any]:
         return []
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
+    def quantizer(self, number_format: Format) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-        config = xnnpack.get_symmetric_quantization_config(per_channel, is_dynamic=dynamic)
+        config = xnnpack.get_symmetric_quantization_config(
+            is_per_channel=number_format.scale_per == "channel", is_dynamic=number_format.is_dynamic
+        )
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
@@ -69,7 +72,7 @@ class Xnnpack(Portable):
 
     def check_recipe(self, recipe: Recipe) -> None:
         size = recipe.options.get("group_size", _GROUP_MULTIPLE)
-        if recipe.base == "8da4w" and size % _GROUP_MULTIPLE:
+        if recipe.format.scale_per == "group" and size % _GROUP_MULTIPLE:
             cause = f"group_size is {size}, and XNNPACK needs a multiple of {_GROUP_MULTIPLE}"
             raise EtprofError("Choosing the recipe", cause, "options={'group_size': 32}")
 
@@ -78,8 +81,8 @@ class Xnnpack(Portable):
 
         return [written_weights.refuse(XnnpackPartitioner())]
 
-    def quantizer(self, per_channel: bool, dynamic: bool) -> Any:
-        quantizer = super().quantizer(per_channel, dynamic)
+    def quantizer(self, number_format: Format) -> Any:
+        quantizer = super().quantizer(number_format)
         xnnpack_shortcuts.drop_training_patterns(quantizer)
         return quantizer
 
