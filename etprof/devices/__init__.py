@@ -1,4 +1,7 @@
-"""Where a program runs. A new device is a module with `connect`, and an entry in `DEVICES`."""
+"""The devices that a program can run on: this machine, or one reached over ssh or adb.
+
+To add a kind of device, write a module with a `connect` function and list it in `DEVICES`.
+"""
 
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -7,7 +10,7 @@ from etprof.devices.session import Connection
 from etprof.errors import EtprofError
 from etprof.records.device import Device, as_device
 
-# The scheme of an address, and the module whose `connect(device)` reaches it.
+# Maps an address's scheme to the module that connects to such devices.
 DEVICES = {
     "": "etprof.devices.local",
     "ssh": "etprof.devices.ssh",

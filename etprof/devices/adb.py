@@ -1,4 +1,4 @@
-"""An Android device, through the user's own `adb`. It needs Android 9 or later."""
+"""Connects to an Android device (Android 9 or later) through the user's own `adb`."""
 
 from contextlib import AbstractContextManager
 

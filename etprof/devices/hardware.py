@@ -1,4 +1,7 @@
-"""What a machine says of itself. Any POSIX shell runs these scripts, leaving out what it lacks."""
+"""Identifies a machine's processor, and reads its CPU governor and temperature.
+
+The scripts run in any POSIX shell, and skip whatever the machine does not have.
+"""
 
 import functools
 import re
@@ -26,7 +29,7 @@ for zone in /sys/class/thermal/thermal_zone*; do
 done
 } 2> /dev/null"""
 
-# Linux names an Arm core only by number. These are those of the implementer 0x41, Arm itself.
+# Linux identifies Arm cores only by part number. These are Arm's own (implementer 0x41).
 _ARM_PARTS = {
     "0xc07": "Cortex-A7", "0xc09": "Cortex-A9", "0xd03": "Cortex-A53", "0xd04": "Cortex-A35",
     "0xd05": "Cortex-A55", "0xd07": "Cortex-A57", "0xd08": "Cortex-A72", "0xd09": "Cortex-A73",
@@ -37,9 +40,9 @@ _ARM_PARTS = {
     "0xd81": "Cortex-A720", "0xd82": "Cortex-X4", "0xd85": "Cortex-X925", "0xd87": "Cortex-A725",
 }  # fmt: skip
 _PROCESSOR_ZONE = re.compile("cpu|soc|pkg|big|little", re.IGNORECASE)
-# A Snapdragon's "cpu-hw-trip-0" is no sensor. It always reads the limit, 95 or 105 °C.
+# A Snapdragon's "cpu-hw-trip-0" is not a sensor: it always reads the limit, 95 or 105 °C.
 _TRIP_POINT_ZONE = re.compile("trip", re.IGNORECASE)
-_HOTTEST_CELSIUS = 130  # phones list zones that are no thermometers
+_HOTTEST_CELSIUS = 130  # phones also list thermal zones that do not report a temperature
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Conditions:
     """What can change a machine's speed from one minute to the next."""
 
     governor: str | None = None
-    celsius: float | None = None  # of the hottest part of the processor
+    celsius: float | None = None  # the temperature of the processor's hottest part
 
 
 def run_here(script: str) -> str:
@@ -60,7 +63,7 @@ def this_machine() -> Machine:
 
 
 def _fields(text: str) -> dict[str, list[str]]:
-    """The values of each name, in lines of "name: value"."""
+    """Parse lines of "name: value" into a list of values for each name."""
     fields = defaultdict(list)
     for line in text.splitlines():
         name, _, value = line.partition(":")
@@ -74,7 +77,7 @@ def _first(fields: dict[str, list[str]], name: str) -> str:
 
 
 def read_identity(text: str) -> Machine:
-    """From what `IDENTITY` prints."""
+    """Parse the output of the `IDENTITY` script."""
     fields = _fields(text)
     system, cores, board = (_first(fields, name) for name in ("system", "cores", "board"))
     processor = name_processor(text) or _first(fields, "brand") or system.rpartition(" ")[2]
@@ -87,7 +90,7 @@ def read_identity(text: str) -> Machine:
 
 
 def name_processor(cpuinfo: str) -> str:
-    """Every kind of core that it has. On Arm the "model name", if any, is the same for them all."""
+    """Name each kind of core. On Arm, "model name" does not tell big and little cores apart."""
     fields = _fields(cpuinfo)
     names = []
     for implementer, part in zip(fields["CPU implementer"], fields["CPU part"]):
@@ -97,7 +100,7 @@ def name_processor(cpuinfo: str) -> str:
 
 
 def read_conditions(text: str) -> Conditions:
-    """From what `CONDITIONS` prints. The kernel counts thousandths of a degree."""
+    """Parse the output of the `CONDITIONS` script. Temperatures are in thousandths of a degree."""
     fields = _fields(text)
     readings = []
     for zone in fields["zone"]:

@@ -1,4 +1,4 @@
-"""This machine. The runtime is in a worker process, so that an abort spares the notebook."""
+"""Runs programs on this machine, in a worker process so that a crash cannot kill the notebook."""
 
 import os
 import sys
@@ -34,8 +34,8 @@ _BUILT_IN = (
 )
 _MOST_SPARES = 2
 
-# On 1.5 a worker must import torch, which takes seconds, so one that ended well is kept.
-# They are listed by owner, since a forked child must not share its parent's.
+# On ExecuTorch 1.5 a worker must import torch, which takes seconds, so healthy workers are reused.
+# They are keyed by process id, because a forked child must not use its parent's workers.
 _spares: dict[int, list[WorkerProcess]] = defaultdict(list)
 
 
@@ -45,10 +45,10 @@ def connect(device: Device) -> AbstractContextManager[Connection]:
 
 class ThisMachine(Connection):
     can_step = True
-    _early: WorkerProcess | None = None  # launched for the next `open`
+    _early: WorkerProcess | None = None  # a worker launched in advance for the next `open`
 
     def expect_program(self, threads: int) -> None:
-        """Python starts on another core meanwhile."""
+        """Launch the worker now, so that it starts up while the model is being lowered."""
         if not self._early and not _spares[os.getpid()]:
             self._early = launch_worker(threads)
 
@@ -83,7 +83,7 @@ def describe(threads: int) -> Machine:
 
 
 def _needs_torch(method: Method) -> bool:
-    """It is torch that loads the libraries of custom operators."""
+    """The worker needs torch for bfloat16 tensors, and to load custom operator libraries."""
     is_built_in = all(name.startswith(_BUILT_IN) for name in operators_of(method))
     return uses_bfloat16(method) or not is_built_in
 
@@ -95,7 +95,7 @@ def start_runtime(
     with_llm: bool = False,
     launched: WorkerProcess | None = None,
 ) -> Iterator[Runtime]:
-    """Its worker is never left running anything when the block ends."""
+    """Start the runtime in a worker. When the block ends, the worker is killed or kept idle."""
     libraries = []
     if with_torch and "torch" in sys.modules:
         libraries = sorted(sys.modules["torch"].ops.loaded_libraries)
@@ -122,7 +122,7 @@ def _take_spare() -> WorkerProcess | None:
     spares = _spares[os.getpid()]
     while spares:
         spare = spares.pop()
-        if spare.child.process.poll() is None:  # interrupting a kernel ends idle workers too
+        if spare.child.process.poll() is None:  # interrupting a Jupyter kernel kills idle workers
             return spare
     return None
 

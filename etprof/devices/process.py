@@ -1,4 +1,4 @@
-"""The parent's end of a child process. One that fails or dies becomes an `EtprofError`."""
+"""Starts and talks to child processes, and turns their failures into an `EtprofError`."""
 
 import contextlib
 import os
@@ -14,13 +14,13 @@ from etprof.errors import EtprofError, Kind
 
 RUN_TIMEOUT_S = 600
 _EXIT_TIMEOUT_S = 5
-_LAST_WORDS = 6
-# The signals that a process gets for its own faults. Any other was sent to it from outside.
+_STDERR_LINES = 6
+# The signals that mean a process crashed. Any other signal was sent to it from outside.
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "SIGTRAP")
 
 
 class Child:
-    """A process that is spoken to through pipes. What it writes to stderr is kept."""
+    """A child process with pipes for requests and replies. Its stderr goes to a temporary file."""
 
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], **options: Any
@@ -47,7 +47,7 @@ class Child:
             pass  # leaving the block closes the pipes and waits
 
     def wait(self) -> int:
-        """Its exit code. It is killed if it does not end by itself."""
+        """Wait for the process and return its exit code. Kill it if it does not exit soon."""
         try:
             return self.process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
@@ -55,7 +55,7 @@ class Child:
             return self.process.wait()
 
     def describe_end(self) -> str:
-        """How it ended, as in "SIGSEGV" or "exit code 1"."""
+        """Describe how the process ended, such as "SIGSEGV" or "exit code 1"."""
         code = self.wait()
         return signal.Signals(-code).name if code < 0 else f"exit code {code}"
 
@@ -80,21 +80,21 @@ class WorkerProcess:
     ) -> Any:
         """Call the method `name` of the worker. `stage` and `advice` are for the error.
 
-        `keep` is as for `worker.receive`.
+        `keep` is passed on to `worker.receive`.
         """
-        # What it printed as it started may be why it cannot.
+        # If starting fails, the reason may be in what the worker printed before this request.
         log_start = 0 if name == "start" else self.child.log_size()
         failure, reply = self._exchange((name, arguments), RUN_TIMEOUT_S * runs, keep)
         if failure is None:
             return reply
         if name == "start" and failure in (Kind.REFUSED, Kind.CRASHED):
             failure = Kind.OTHER  # no program has been loaded yet, so none is at fault
-        # 1.5 puts only a hex code in its exceptions, and the reason in its log.
+        # ExecuTorch 1.5 puts only a hex code in its exceptions, and logs the reason to stderr.
         cause = with_last_words(reply, self.child.read_log(log_start))
         raise EtprofError(stage, cause, advice, kind=Kind(failure))
 
     def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[str | None, Any]:
-        """Gives None and the worker's result, or the kind of failure and its cause."""
+        """Send a request, and return (None, result) or (kind of failure, cause)."""
         try:
             worker.send(self.child.requests, request)
             answered, _, _ = select.select([self.child.replies], [], [], timeout_s)
@@ -114,4 +114,4 @@ def with_last_words(cause: str, log: str) -> str:
     lines = [line[:300] for line in log.strip().splitlines() if "with type id" not in line]
     if not lines:
         return cause[:1000]
-    return "\n".join([f"{cause[:1000]}. Its last words:", *lines[-_LAST_WORDS:]])
+    return "\n".join([f"{cause[:1000]}. The end of its stderr:", *lines[-_STDERR_LINES:]])

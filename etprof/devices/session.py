@@ -1,4 +1,4 @@
-"""What the engine asks of a device: a `Connection` opens a `Session` for each program."""
+"""The interface of a device: a `Connection` opens a `Session` for each program."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from etprof.records.measurement import FixedWorkload, Machine, Trace
 from etprof.records.program import Program
 
 Step = tuple[str, Sequence[Any]]  # a method's name, and its inputs as numpy arrays and scalars
-Scenario = Sequence[Step]  # state lasts from step to step; a plain profile has one step
+Scenario = Sequence[Step]  # state carries over between steps; a plain profile has one
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Runnable:
     ptd: Path | None = None
 
     def call(self, inputs: Sequence[Any]) -> Step:
-        """One call of the profiled method."""
+        """Return the step that calls the profiled method with `inputs`."""
         return self.program.methods[0].name, inputs
 
 
@@ -37,7 +37,7 @@ class Recording:
 
 
 class Runner:
-    """Computes a program's outputs. That is all that a backend's simulator can do."""
+    """Computes a program's outputs without timing it, which is all that a simulator can do."""
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
         """Each step's outputs, starting from the program's initial state."""
@@ -47,7 +47,7 @@ class Runner:
         """Put the program back in its initial state."""
 
     def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
-        """One step's outputs, from the state that the last step left. See `Connection.can_step`.
+        """Run one step from the current state, and return its outputs. See `Connection.can_step`.
 
         With `spooled`, they are kept on disk where that is possible.
         """
@@ -55,10 +55,10 @@ class Runner:
 
 
 class Session(Runner):
-    """One program, loaded on a device. After a first `time`, the two flags are right."""
+    """One program, loaded on a device. The two flags are reliable only after `time` is called."""
 
     machine: Machine
-    times_untraced = True  # whether what `time` gives is free of a tracer's cost
+    times_untraced = True  # whether the results of `time` are free of tracing overhead
     traces = True
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
@@ -69,13 +69,13 @@ class Session(Runner):
         raise NotImplementedError
 
     def time_fixed_workload(self, samples: int, longest_ms: float) -> FixedWorkload | None:
-        """Time work that never changes, where the program runs. None if this device cannot."""
+        """Time a constant workload to gauge the device's load. None if it is not supported."""
         return None
 
     def timed_outputs(self, step: Step) -> list[Any]:
-        """The outputs of the step that `time` has run, which may still lie in the program's memory.
+        """Return the outputs of the step that `time` just ran, if possible without rerunning it.
 
-        They must be planned there, as they are in a program that etprof built.
+        The outputs must be memory-planned, as they are in a program that etprof built.
         """
         return self.outputs([step])[0]
 
@@ -84,16 +84,16 @@ class Session(Runner):
         raise NotImplementedError
 
     def collect_traces(self) -> list[Recording]:
-        """All that `trace` has recorded, step by step."""
+        """Return everything that `trace` has recorded, as one recording per step."""
         raise NotImplementedError
 
     def peak_rss_bytes(self, scenario: Scenario) -> int | None:
-        """The most that loading and running added to the process. Asked before any `trace`."""
+        """Return the peak memory that loading and running added. Call this before `trace`."""
         return None
 
 
 class Connection:
-    """A device, for the length of one call."""
+    """An open connection to a device. It lasts for one etprof call, such as `profile`."""
 
     address = ""  # empty for this machine
     machine: Machine
@@ -107,14 +107,14 @@ class Connection:
         raise NotImplementedError
 
     def expect_program(self, threads: int) -> None:
-        """Get ready for an `open`, without waiting. It is called before a lowering."""
+        """Start preparing for `open`, without blocking. This is called before lowering."""
 
     def find_runtime(self) -> str:
-        """Name the runtime there, or raise. It is asked first, so that no build is wasted."""
+        """Name the device's runtime, or raise. This is called before any slow build."""
         return ""
 
     def check_version(self, runtime: str) -> str:
-        """Whether what `find_runtime` named suits this machine's executorch, in words; or raise."""
+        """Say whether `runtime` can run programs built here, or raise if it cannot."""
         return "it does not state one, so only running a program can tell"
 
     def read_conditions(self) -> Conditions:

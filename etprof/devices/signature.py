@@ -1,4 +1,4 @@
-"""Checks inputs against a method: the runtime aborts on some mistakes, and misreads others."""
+"""Validates inputs against a method, as the runtime aborts on some mistakes and misreads others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _SCALARS = {"Int": int, "Double": float, "Bool": bool, "String": str, "Null": ty
 
 
 def check_inputs(inputs: Sequence[Any], method: Method) -> list[Input]:
-    """Each input, with the dtype and the dim order that the method wants it in."""
+    """Validate the inputs, and return each with the dtype and dim order that the method expects."""
     advice = f"pass ({', '.join(map(str, method.inputs))})"
     inputs = _add_frozen_scalars(inputs, method)
     if len(inputs) != len(method.inputs):
@@ -38,7 +38,7 @@ def keeps_state(method: Method) -> bool:
 
 
 def _add_frozen_scalars(inputs: Sequence[Any], method: Method) -> Sequence[Any]:
-    """Scalars are fixed at export, yet must be passed. So a user may give the tensors alone."""
+    """Fill in omitted scalar inputs: export fixes their values, but the runtime needs them."""
     tensors = [value for value in method.inputs if value.shape is not None]
     if len(inputs) != len(tensors) or not all(isinstance(each, np.ndarray) for each in inputs):
         return inputs

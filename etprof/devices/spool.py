@@ -1,4 +1,4 @@
-"""A program's outputs, kept on disk if large. A probe has one for each layer of the model."""
+"""Keeps a program's outputs on disk if they are large, as when it outputs every layer's tensor."""
 
 import io
 import os
@@ -20,7 +20,7 @@ class _Place(NamedTuple):
 
 
 class Spool(Sequence[Any]):
-    """`keep` takes each array as it arrives. Indexing `values` through this reads one back."""
+    """A sequence of outputs. `keep` stores each array, and indexing reads it back."""
 
     def __init__(self) -> None:
         self._room = _IN_MEMORY_BYTES
@@ -33,7 +33,7 @@ class Spool(Sequence[Any]):
         return file
 
     def keep(self, array: np.ndarray) -> np.ndarray | _Place:
-        """The array itself while there is room for it, and then its place on disk."""
+        """Return the array if it fits in memory. Otherwise write it to disk and return where."""
         if array.nbytes <= self._room:
             self._room -= array.nbytes
             return array

@@ -1,4 +1,4 @@
-"""A Linux board or a Mac, through the user's own `ssh`, with its configuration and host checks."""
+"""Connects to a Linux board or a Mac through the user's `ssh`, with its config and host keys."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from etprof.devices.session import Connection
 from etprof.errors import EtprofError
 from etprof.records.device import Device
 
-# ssh puts these names into the commands of its configuration, so they hold no shell syntax.
+# ssh substitutes these names into commands from its config, so shell syntax is not allowed.
 _ADDRESS = re.compile(
     r"(?:(?P<user>\w[\w.@+-]*)@)?"
     r"(?:(?P<host>\w[\w.+-]*)|\[(?P<ipv6>[\da-fA-F:.]+(?:%\w+)?)\])"
@@ -21,7 +21,7 @@ _OPTIONS = (
     "ConnectTimeout=8",
     "ServerAliveInterval=2",  # so a lost connection shows within 10 seconds
     "ServerAliveCountMax=4",
-    # What a configuration may set up for logging in by hand:
+    # Override settings that the user's config may have for interactive logins.
     "RequestTTY=no",
     "RemoteCommand=none",
     "ClearAllForwardings=yes",

@@ -1,7 +1,7 @@
-"""The process that holds the ExecuTorch runtime, which aborts on some inputs.
+"""The worker process that hosts the ExecuTorch runtime, which can abort on bad input.
 
-It imports nothing of etprof's, and needs only numpy and executorch. It answers requests to call a
-method of `Worker` until its input closes. A message is a line of JSON, then its arrays' bytes.
+This file imports nothing from etprof, and needs only numpy and executorch. Each request calls a
+method of `Worker`, until stdin closes. A message is a line of JSON followed by its arrays' bytes.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def send(stream: Any, message: Any) -> None:
 
 
 def receive(stream: Any, keep: Any = None) -> Any:
-    """Raises `ValueError` if the message is cut short, or is none.
+    """Read one message. Raises `ValueError` if it is truncated or malformed.
 
     `keep` is given each array as it arrives, and its result takes the array's place.
     """
@@ -66,9 +66,9 @@ def receive(stream: Any, keep: Any = None) -> Any:
 
 
 def peak_memory() -> int:
-    """On Linux, getrusage would start from the peak of the process that started this one."""
+    """Return this process's peak RSS. On Linux, getrusage would include the parent's peak."""
     if sys.platform == "darwin":
-        import resource  # Windows has none, and etprof reads dumps there
+        import resource  # imported here because Windows lacks it, and etprof reads dumps there
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -76,22 +76,22 @@ def peak_memory() -> int:
 
 
 def trim_heap() -> None:
-    """glibc keeps what is freed, until it is asked to hand that back."""
+    """Ask glibc to return freed memory to the operating system."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def reset_peak_memory() -> None:
-    trim_heap()  # or a program could fill the free heap without seeming to grow
-    with contextlib.suppress(OSError):  # only Linux can forget a peak
+    trim_heap()  # otherwise a program could reuse freed memory without the RSS growing
+    with contextlib.suppress(OSError):  # only Linux can reset the peak
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def time_matmuls(samples: int, sample_ms: float) -> list[float]:
-    """The fixed workload: the mean time of one matrix product, over each span of `sample_ms`.
+    """Run the fixed workload. Each sample is the mean time of a matmul over `sample_ms`.
 
-    Saved profiles are compared by it, so any change here needs a new name in `fixed_workload`.
+    Saved profiles are compared using it, so any change here needs a new name in `fixed_workload`.
     """
     left, right = np.ones((256, 128), np.float32), np.ones((128, 128), np.float32)
     product = left @ right  # this is the warm-up too
@@ -123,7 +123,7 @@ class Worker:
     def start(
         self, threads: int, with_torch: bool, libraries: list[str], with_llm: bool = False
     ) -> dict[str, Any]:
-        """Say what the runtime has, and where it is. Without torch it starts at once."""
+        """Import the runtime, and describe it and this machine. It is faster without torch."""
         os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "torch" if with_torch else "executorch"
         from executorch.extension.pybindings import portable_lib
 
@@ -142,7 +142,7 @@ class Worker:
             for kernels in folder.glob("*custom_ops_aot_lib.*"):
                 ctypes.CDLL(str(kernels))
         portable_lib._unsafe_reset_threadpool(threads)  # the pool ignores torch.set_num_threads
-        self.loaded: dict[bool, Loaded] = {}  # by whether it is traced
+        self.loaded: dict[bool, Loaded] = {}  # keyed by whether the program is traced
         gc.disable()
         cpuinfo = Path("/proc/cpuinfo")
         found = {
@@ -157,11 +157,14 @@ class Worker:
         return found
 
     def added_memory(self) -> int:
-        """The most that has been resident since the start, beyond what was then."""
+        """Return how far the peak RSS has risen since `start`."""
         return peak_memory() - self.idle_bytes
 
     def load(self, traced: bool, pte: str, ptd: str | None, method: str) -> None:
-        """Only a new load resets mutable buffers. A debug buffer makes the runtime abort easily."""
+        """Load or reload the program. Reloading is the only way to reset mutable buffers.
+
+        No debug buffer is used, because it easily makes the runtime abort.
+        """
         self.unload(traced)
         verify, debug_buffer_size = self.runtime.Verification.InternalConsistency, 0
         weights = {"data_path": ptd} if ptd else {}
@@ -171,7 +174,8 @@ class Worker:
 
     def unload(self, traced: bool) -> None:
         if traced in self.loaded:
-            self.loaded[traced].methods.clear()  # first: 1.5 crashes if a traced program goes first
+            # ExecuTorch 1.5 crashes if a traced program is freed before its methods.
+            self.loaded[traced].methods.clear()
             del self.loaded[traced]
 
     def run(self, scenario: list[Step]) -> list[list[Any]]:
@@ -179,14 +183,14 @@ class Worker:
         return [self._exchange(loaded.method(name), inputs) for name, inputs in scenario]
 
     def last_outputs(self, name: str) -> list[Any]:
-        """Of the method's last untraced run."""
+        """Return the outputs of the method's last untraced run."""
         return [self._to_numpy(each) for each in self.loaded[False].method(name).get_outputs()]
 
     def time(self, traced: bool, scenario: list[Step], runs: int, stateful: bool) -> list[Any]:
-        """For each attempt at the scenario, the milliseconds of the steps that succeeded.
+        """Time the scenario. For each attempt, return the milliseconds of the successful steps.
 
-        A cache that counts its own position fills up, and then a step fails. Loading the methods
-        again empties it, and the run is tried once more.
+        A KV cache that tracks its own position eventually fills up, which makes a step fail.
+        Reloading the methods empties it, and the run is then tried once more.
         """
         loaded = self.loaded[traced]
         attempts: list[list[float]] = []
@@ -208,28 +212,28 @@ class Worker:
         return attempts
 
     def _time_execution(self, method: Any, inputs: list[Input]) -> float:
-        values = self._lay_out(inputs)  # anew, since the program may write to them
+        values = self._lay_out(inputs)  # a fresh copy, since the program may write to its inputs
         method.set_inputs(values)
         start = time.perf_counter_ns()
         method.execute()
         return (time.perf_counter_ns() - start) / 1e6
 
     def _time_exchange(self, method: Any, inputs: list[Input]) -> float:
-        """A loop of steps must also hand over each step's inputs, and fetch its outputs."""
+        """Time a step including setting inputs and fetching outputs, as a real loop must do."""
         start = time.perf_counter_ns()
         self._exchange(method, inputs)
         return (time.perf_counter_ns() - start) / 1e6
 
     def _exchange(self, method: Any, inputs: list[Input]) -> list[Any]:
-        values = self._lay_out(inputs)  # named, since the runtime reads their memory as it runs
+        values = self._lay_out(inputs)  # keep a reference: the runtime reads this memory as it runs
         method.set_inputs(values)
         method.execute()
         return [self._to_numpy(output) for output in method.get_outputs()]
 
     def fixed_workload(self, threads: int, samples: int, sample_ms: float) -> list[Any]:
-        """Its name and its times. Like a program, it is as slow as the slowest of its threads.
+        """Return the workload's name and times. As in a program, the slowest thread sets the time.
 
-        It uses numpy and not the runtime, so that a slower runtime cannot pass for a busy machine.
+        It uses numpy, not the runtime, so that a slower runtime is not mistaken for a busy machine.
         """
         name = f"float32 matmul 256x128x128, numpy {np.__version__}, threads={threads}"
         with ThreadPoolExecutor() as pool:
@@ -239,7 +243,7 @@ class Worker:
         return [name, np.max(times, axis=0).tolist()]
 
     def dump(self) -> bytes:
-        """Empty if there is no tracer. A second dump aborts, so the program goes with the first."""
+        """Return the ETDump (empty without a tracer), and unload: dumping twice would abort."""
         content = b""
         if self.loaded[True].program.has_etdump():
             with tempfile.NamedTemporaryFile(prefix="etprof-") as file:
@@ -253,7 +257,7 @@ class Worker:
         return getattr(importlib.import_module(module), name)(*arguments)
 
     def _lay_out(self, inputs: list[Input]) -> list[Any]:
-        """The runtime reads memory as the program's layout, whatever the strides say."""
+        """Copy the inputs into the program's dim order, because the runtime ignores strides."""
         values = []
         for value, dtype, order in inputs:
             if isinstance(value, np.ndarray):
@@ -271,7 +275,7 @@ class Worker:
 
 
 def kind_of(error: Exception) -> str:
-    """A value of `etprof.errors.Kind`, which this file cannot import."""
+    """Classify an error as a value of `etprof.errors.Kind`, which this file cannot import."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "no-space"
     # The runtime's Python bindings raise a RuntimeError for each of its error codes.
@@ -280,7 +284,7 @@ def kind_of(error: Exception) -> str:
 
 def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what the runtime prints is kept as its last words, and cannot corrupt a reply
+    os.dup2(2, 1)  # send the runtime's stdout to stderr, so that it cannot corrupt a reply
     worker = Worker()
     while requests.peek(1):
         name, arguments = receive(requests)
@@ -290,7 +294,7 @@ def main() -> None:
         except Exception as error:
             reply = kind_of(error), f"{type(error).__name__}: {error}"
         send(replies, reply)
-        del reply  # or a probe's outputs would stay until the next ones are there too
+        del reply  # free large outputs before the next request produces more
     os._exit(0)
 
 

@@ -1,1 +1,1 @@
-"""Proposes other recipes, simulates them, and confirms them on the runtime."""
+"""The recipe search: proposes recipes, simulates them, and confirms them on the runtime."""

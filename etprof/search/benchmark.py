@@ -1,4 +1,4 @@
-"""Times two programs in turns, for just as long as it takes to tell which is faster."""
+"""Times two programs in interleaved rounds, stopping as soon as it is clear which is faster."""
 
 import math
 from dataclasses import dataclass
@@ -9,18 +9,20 @@ from etprof.measure.time import timing_loop
 from etprof.model.inputs import Batch
 from etprof.model.workload import arrays_of
 
-LEAST_GAIN = 1.03  # two loads of one program differ by less
+LEAST_GAIN = 1.03  # a smaller speed-up is noise: two loads of one program can differ by nearly this
 _CLEAR_GAIN = 1.25
-_FEWEST_TURNS, _MOST_TURNS = 3, 14
-_MOST_LOSSES = 2  # of 14 turns, equal programs lose so few less than once in a hundred races
-_TURN_MS, _MOST_RUNS = 40, 50
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 14
+# A challenger may be slower in this many rounds. One that is really no faster does that well over
+# 14 rounds less than 1% of the time.
+_MOST_LOSSES = 2
+_ROUND_MS, _MOST_RUNS = 40, 50
 
 
 @dataclass(frozen=True)
 class Outcome:
-    et_ms: float  # the challenger's
-    speedup: float  # the median over the turns
-    is_faster: bool  # beyond noise
+    et_ms: float  # the challenger's median time
+    speedup: float  # the median over the rounds
+    is_faster: bool  # whether the speed-up is larger than noise
 
 
 def benchmark(best: Built, challenger: Built, example: Batch, plan: Plan) -> Outcome:
@@ -42,19 +44,19 @@ def benchmark(best: Built, challenger: Built, example: Batch, plan: Plan) -> Out
         times, runs = [], 1
         while not is_decided(ratios):
             order = (0, 1) if len(ratios) % 2 else (1, 0)
-            turn = {side: time_one(side, runs) for side in order}
-            times.append(turn[1])
-            ratios.append(turn[0] / turn[1])
-            runs = min(math.ceil(_TURN_MS / max(turn.values())), _MOST_RUNS)
+            round_ms = {side: time_one(side, runs) for side in order}
+            times.append(round_ms[1])
+            ratios.append(round_ms[0] / round_ms[1])
+            runs = min(math.ceil(_ROUND_MS / max(round_ms.values())), _MOST_RUNS)
     return Outcome(median(times), median(ratios), is_gain(ratios))
 
 
 def is_decided(ratios: list[float]) -> bool:
-    """`ratios` are the challenger's speed-ups, one for each turn so far."""
-    if len(ratios) < _FEWEST_TURNS:
+    """Return whether to stop, given the challenger's speed-up in each round so far."""
+    if len(ratios) < _FEWEST_ROUNDS:
         return False
     is_lost = _losses(ratios) > _MOST_LOSSES
-    return is_lost or min(ratios) > _CLEAR_GAIN or len(ratios) == _MOST_TURNS
+    return is_lost or min(ratios) > _CLEAR_GAIN or len(ratios) == _MOST_ROUNDS
 
 
 def is_gain(ratios: list[float]) -> bool:

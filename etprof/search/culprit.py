@@ -1,4 +1,4 @@
-"""Which layer an error from lowering, loading or running points at, without building again."""
+"""Works out which layer a lowering, loading or runtime error points at, without rebuilding."""
 
 import re
 import traceback
@@ -22,11 +22,11 @@ _MISSING = re.compile(r"Missing out variants: \{'(\w+::\w+)")
 @dataclass(frozen=True)
 class Culprit:
     layer: str = ""
-    is_portable: bool = False  # then no delegate is at fault, and no recipe works around it
+    is_portable: bool = False  # a portable kernel failed, so no recipe can work around it
 
 
 def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
-    """For an error from the runtime, which names a delegate's node, an instruction or a kernel."""
+    """Find the layer behind a runtime error that names a delegate node, instruction or kernel."""
     links = measurement.links
     instructions = measurement.method.instructions if measurement.method else ()
     for backend in {each.backend for each in instructions if each.delegated}:
@@ -44,17 +44,17 @@ def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
 
 
 def in_lowering(error: EtprofError, blueprint: Blueprint) -> Culprit:
-    """The toolchain names an operator that has no kernel. Otherwise it failed on some node."""
+    """Find the layer behind a lowering error, from a missing operator's name or the traceback."""
     if missing := _MISSING.search(error.cause):
         op = operators.short_name(missing[1])
         layers = [layer for layer in blueprint.layer_ids.values() if f":{op}#" in layer]
         return Culprit(layers[0] if layers else "", is_portable=True)
-    node = _node_at_work(error)
+    node = _node_in_traceback(error)
     return Culprit(blueprint.layer_ids.get(graph.provenance(node).name, "") if node else "")
 
 
-def _node_at_work(error: BaseException) -> Node | None:
-    """The `node` that was passed to the innermost function that takes one."""
+def _node_in_traceback(error: BaseException) -> Node | None:
+    """Return the `node` argument of the innermost function in the traceback that has one."""
     while error.__cause__:
         error = error.__cause__
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
@@ -65,7 +65,7 @@ def _node_at_work(error: BaseException) -> Node | None:
         if not isinstance(node, Node):
             # A converter such as coremltools has nodes of its own, named after the graph's.
             node = _find_node(getattr(node, "name", None), frames)
-        # A `call_module` node stands for a whole partition, and so names no one layer.
+        # A `call_module` node stands for a whole partition, not a single layer.
         if node and node.op != "call_module":
             return node
     return None

@@ -39,12 +39,12 @@ from etprof.records.recipe import CUSTOM, Recipe
 
 TIME_LIMIT_S = 60  # for all the simulations of one program
 _MOST_SAMPLES = 64
-_SAMPLES_FOR_TENSORS = 2  # each is run once for every quantized tensor
+_SAMPLES_FOR_TENSORS = 2  # the model runs once per sample for every quantized tensor
 _STAGE = "Simulating a recipe"
 
 
 def add_simulated_recipes(workload: Workload, built: Built, plan: Plan) -> Built:
-    """It costs next to nothing unless a finding about accuracy has a recipe."""
+    """Simulate each recipe that an accuracy finding offers. This is cheap if there are none."""
     if workload.subject is None or not built.measurement.outputs:
         return built
     simulator = _Simulator(workload, workload.subject, built)
@@ -66,11 +66,11 @@ def add_simulated_recipes(workload: Workload, built: Built, plan: Plan) -> Built
 
 
 class _NotSimulated(EtprofError):
-    """Its cause follows "This recipe was not tried, because"."""
+    """Raised with a cause that completes the sentence "This recipe was not tried, because"."""
 
 
 class _Simulator:
-    """`subject` is the float model, which the results are compared with."""
+    """Runs recipes in PyTorch, and compares their outputs with the float model, `subject`."""
 
     def __init__(self, workload: Workload, subject: Subject, built: Built) -> None:
         self._workload, self._subject, self._built = workload, subject, built
@@ -94,8 +94,8 @@ class _Simulator:
     def round_each_tensor(self) -> tuple[QuantizedTensor, ...]:
         """The quantized tensors, each with the output's SQNR when only that one is rounded.
 
-        A tensor's own error says little of how much the layers after it magnify that error. This
-        takes at most a third of the time, and starts with the tensors that look worst.
+        A tensor's own error says little about how much later layers magnify it. This step uses at
+        most a third of the time limit, and starts with the tensors that look worst.
         """
         tensors = list(self._built.measurement.quantization)
         stop = time.monotonic() + TIME_LIMIT_S / 3
@@ -138,33 +138,35 @@ class _Simulator:
             raise _NotSimulated(_STAGE, "it needs the float model. Pass that as reference=")
         subject, calibration = self._subject, self._workload.calibration
         if graphs and not graphs.blueprint.reference:
-            # Where only a part of the calibration data is left, the baseline must use that part.
+            # If the calibration data can be read only once and just part of it is left, recalibrate
+            # the baseline on that part too.
             is_cut = isinstance(calibration, Data) and calibration.is_one_shot
             if recipe.code == measurement.recipe.code and not is_cut:
                 return graphs.quantized
             subject = graphs.blueprint.subject  # it has this variant's input layout
         recipe, backend = recipes.resolve(self._with_users_objects(recipe), None)
-        blueprint = recipes.Blueprint(subject, recipe, backend, self._in_time(calibration))
+        blueprint = recipes.Blueprint(subject, recipe, backend, self._until_deadline(calibration))
         return recipes.apply(blueprint)
 
     def _with_users_objects(self, recipe: Recipe) -> Recipe:
-        """A finding's recipe has only the names of the user's quantizer and partitioners."""
+        """Restore the user's quantizer and partitioners, which a finding's recipe only names."""
         own = self._built.artifacts.recipe or self._built.measurement.recipe
         base = own.base if recipe.base == CUSTOM else recipe.base
         backend = own.backend if recipe.backend == CUSTOM else recipe.backend
         if base is None or CUSTOM in (base, backend):
             raise _NotSimulated(_STAGE, "etprof does not know how the program was built")
-        return replace(recipe, base=base, backend=backend, passes=())  # they are part of lowering
+        # passes run only during lowering
+        return replace(recipe, base=base, backend=backend, passes=())
 
     def _samples(self, most: int) -> Iterator[tuple[Batch, Named]]:
-        """Each with the float model's outputs."""
-        for batch in self._in_time(itertools.islice(self._workload.samples, most)):
+        """Yield up to `most` samples, each with the float model's outputs."""
+        for batch in self._until_deadline(itertools.islice(self._workload.samples, most)):
             yield batch.copy(), self._subject.outputs(batch)
 
     def _run(
         self, program: ExportedProgram, visit: graph.Visit, samples: Iterable[tuple[Batch, Named]]
     ) -> float:
-        """The SQNR of the worst output, or part of one."""
+        """Run the samples, and return the SQNR of the worst output or part of an output."""
         outputs = Outputs({}, self._subject.stateful)
         kinds = [spec.kind for spec in program.graph_signature.output_specs]
         state: dict[str, torch.Tensor] = {}
@@ -179,7 +181,7 @@ class _Simulator:
             raise _NotSimulated(_STAGE, "the samples gave no SQNR when they were read again")
         return sqnr_db
 
-    def _in_time(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _until_deadline(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
             self._check_time()
             yield batch

@@ -1,7 +1,7 @@
-"""What to keep in float.
+"""Chooses which modules to keep in float so that a quantized model meets its accuracy target.
 
-The search works on any function from a set of quantized places to the output's SQNR. A place is
-what a recipe can name: a module, or a layer.
+The search needs only a function from a set of quantized places to the output's SQNR. A place is
+anything that a recipe can name: a module or a single layer.
 """
 
 import re
@@ -13,11 +13,11 @@ from etprof.analysis.attribution.calls import lineage
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
 
-_BOUND_DB = 300  # stands in for infinity when decibels become noise
+_BOUND_DB = 300  # replaces an infinite SQNR when converting decibels to noise power
 
 
 def _split(group: list[str]) -> list[list[str]]:
-    """Into the places that do the same job in different blocks, or else into halves."""
+    """Split a group by each place's role in the repeated blocks, or failing that, in half."""
     roles = defaultdict(list)
     for place in group:
         roles[re.sub(r"(^|\.)\d+(?=[.:]|$)", "*", place)].append(place)
@@ -28,7 +28,7 @@ def _split(group: list[str]) -> list[list[str]]:
 
 
 class FloatSelection:
-    """`modules` are the places with quantized operators of their own."""
+    """Searches over `modules`, the places that directly contain quantized operators."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class FloatSelection:
     ) -> None:
         self._modules, self._sqnr = frozenset(modules), cache(simulate)
         self._order = list(modules)
-        # Those of `modules` that lie under each one of them, and under each of its ancestors.
+        # Maps each module, and each of its ancestors, to the `modules` at or below it.
         self._under: dict[str, set[str]] = defaultdict(set)
         for module in modules:
             for ancestor in lineage(module):
@@ -50,7 +50,7 @@ class FloatSelection:
                 self._macs[place] += int(call.macs)
 
     def sensitivity(self) -> tuple[Sensitivity, ...]:
-        """For every module that holds something quantized, the most gain first."""
+        """Measure each module's effect on the SQNR, sorted by the gain from keeping it in float."""
         names = []
         for module in self._order:
             names += lineage(module)[1:] or [""]  # the root has a row only for its own operators
@@ -61,27 +61,27 @@ class FloatSelection:
         for name in dict.fromkeys(names):
             under = frozenset(self._under[name])
             kept = self._sqnr(self._modules - under)
-            gain = kept - start if kept != start else 0.0  # infinity less infinity is no gain
+            gain = kept - start if kept != start else 0.0  # avoids inf - inf, which is NaN
             rows.append(Sensitivity(name, self._sqnr(under), kept, gain, macs[name]))
         return tuple(sorted(rows, key=lambda row: (-row.gain_db, row.alone_sqnr_db)))
 
     def cheapest(self, target_db: float) -> list[Trial]:
-        """The steps from all in float to the most that can be quantized within the target.
+        """Start with everything in float, and quantize as much as the target allows.
 
-        The last step is the answer. Modules are quantized in order of the noise that they add for
-        the MACs that they bring. Going this way round finds faults that hide each other: with two
-        ruinous blocks, keeping either one in float gains nothing.
+        Returns each step; the last one is the answer. Modules are quantized in order of noise added
+        per MAC. Starting from float finds problems that mask each other: if two blocks each ruin
+        the output, keeping only one of them in float gains nothing.
         """
         if self._sqnr(self._modules) >= target_db:
             return [self.everything()]
 
-        def price(module: str) -> float:
+        def noise_per_mac(module: str) -> float:
             alone = max(min(self._sqnr(frozenset([module])), _BOUND_DB), -_BOUND_DB)
             return 10 ** (-alone / 10) / (self._macs[module] + 1)
 
         quantized: frozenset[str] = frozenset()
         steps = [self.trial(quantized)]
-        for module in sorted(self._order, key=price):
+        for module in sorted(self._order, key=noise_per_mac):
             wider = quantized | self._modules.intersection(lineage(module))
             if wider != quantized and self._sqnr(wider) >= target_db:
                 quantized = wider
@@ -89,10 +89,10 @@ class FloatSelection:
         return steps
 
     def quickly(self, target_db: float, may_go_on: Callable[[], bool]) -> Trial:
-        """The most that can be quantized within the target, in far fewer tries than `cheapest`.
+        """Quantize as much as the target allows, with far fewer simulations than `cheapest`.
 
-        It adds whole groups, those with the most MACs first, and splits one that adds too much
-        noise. It has an answer whenever `may_go_on` stops it.
+        This adds whole groups, those with the most MACs first, and splits any group that adds too
+        much noise. If `may_go_on` returns False, it returns the best answer so far.
         """
         quantized: frozenset[str] = frozenset()
         groups = [self._order]
@@ -117,7 +117,7 @@ class FloatSelection:
         return self.trial(self._modules)
 
     def _shortest(self, kept: frozenset[str]) -> tuple[str, ...]:
-        """The same set in few names: a block stands for its parts if all of them are kept."""
+        """Shorten the list of names, by naming a whole block if all of its parts are kept."""
         blocks = {name for name, under in self._under.items() if len(under) > 1 and under <= kept}
 
         def outermost(module: str) -> str:

@@ -1,4 +1,4 @@
-"""What a search is after, and whether a measured program achieves it."""
+"""Defines a search's goal, and checks whether a measured program meets it."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ TIME, FLOAT_MACS = "time", "float_macs"
 
 @dataclass(frozen=True)
 class Goal:
-    """With no limit, the starting recipe is measured as it is."""
+    """What to minimize, and lower limits on metrics. With no limits, nothing is searched."""
 
     minimize: str
     at_least: Mapping[str, float] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class Goal:
 
 
 def worst_sqnr_db(built: Built) -> float:
-    """Of the outputs, the parts of those that are joined, and any sample that is far worse."""
+    """Return the lowest SQNR among outputs, parts of concatenated outputs and outlier samples."""
     outputs = built.measurement.outputs
     found = [reading.sqnr_db for reading in quality.readings(outputs)]
     for output in outputs:
@@ -34,7 +34,7 @@ def worst_sqnr_db(built: Built) -> float:
 
 
 def judge(best: Built, goal: Goal) -> Built:
-    """Add whether the goal was met, with notes on how it was judged."""
+    """Record whether the goal was met, with notes on how that was judged."""
     target_db = goal.min_sqnr_db
     sqnr_db, notes = worst_sqnr_db(best), []
     is_met = bool(sqnr_db >= target_db)
@@ -51,8 +51,8 @@ def judge(best: Built, goal: Goal) -> Built:
     is_all_kept = best.measurement.recipe.keep_float and not quality.is_quantized(best.measurement)
     if is_all_kept and best.measurement.sensitivity:
         notes.append(
-            "Nothing is quantized: the search found no module that could be, within the target. "
-            "`sensitivity` shows what each costs."
+            "Nothing is quantized: the search found no module that could be quantized within the "
+            "target. `sensitivity` shows how much accuracy each module costs."
         )
     best = best.with_fields(notes=(*notes, *best.measurement.notes))
     return best.with_facts(target_met=is_met, min_sqnr_db=float(target_db))

@@ -1,4 +1,4 @@
-"""Checks that the rewrite which a speed finding offers brings its layer into the delegate.
+"""Checks that a rewrite suggested by a speed finding really gets its layer delegated.
 
 Lowering the whole model again would double a profile's time. So the layer is cut out of the graph,
 rewritten, and given to the backend's partitioners alone.
@@ -41,13 +41,15 @@ def add_checks(built: Built) -> Built:
 
     blueprint = built.graphs.blueprint
     checks: dict[str, RewriteCheck] = {}
-    by_signature: dict[str, RewriteCheck] = {}  # the blocks of a model repeat one layer
+    # repeated blocks have identical layers, so check each only once
+    by_signature: dict[str, RewriteCheck] = {}
     with shortcuts.take():
         module = blueprint.subject.program.module(check_guards=False)
         nodes = [node for node in reversed(module.graph.nodes) if node.op == "call_function"]
         by_name = {graph.provenance(node).name: node for node in nodes}
         for layer, rewrite in offers.items():
-            # Not every layer exports alone. Its finding then says that the rewrite was not tried.
+            # Some layers cannot be exported alone. The finding then says that the rewrite was not
+            # tried.
             with suppress(Exception):
                 node = by_name[evidence.calls[layer].node]
                 signature = layer if rewrite == FOLD_CONSTANTS else _signature(node)
@@ -58,7 +60,7 @@ def add_checks(built: Built) -> Built:
 
 
 def _signature(node: Node) -> str:
-    """The call's operator and arguments, with each tensor as its kind, shape and dtype."""
+    """Describe the call's operator and arguments, so that identical layers compare equal."""
 
     def describe(source: Node) -> str:
         value = editing.value_of(source)
@@ -80,7 +82,7 @@ def _check(blueprint: Blueprint, module: GraphModule, layer: Node, rewrite: str)
 
 
 def _with_sources(node: Node, among: set[Node]) -> set[Node]:
-    """The node, and those of `among` that make its weights or that it is fused with."""
+    """Return `node`, and the nodes of `among` that compute its weights or are fused with it."""
     found, waiting = set(), [node]
     while waiting:
         reader = waiting.pop()
@@ -93,7 +95,7 @@ def _with_sources(node: Node, among: set[Node]) -> set[Node]:
 
 
 def _excerpt(module: GraphModule, calls: set[Node], result: Node) -> GraphModule:
-    """A graph of these calls alone. What they read from other calls becomes its inputs."""
+    """Copy `calls` into a new graph, whose inputs are the values they read from other calls."""
     excerpt = Graph()
     copies: dict[Node, Node] = {}
     sources = {source for call in calls for source in call.all_input_nodes} - calls
@@ -109,7 +111,7 @@ def _excerpt(module: GraphModule, calls: set[Node], result: Node) -> GraphModule
 
 
 def _export(excerpt: GraphModule) -> ExportedProgram:
-    """For inputs like the layer's own. A size that is dynamic there is so here."""
+    """Export the excerpt with the layer's own input shapes, keeping dynamic sizes dynamic."""
     inputs, dynamic_shapes = [], []
     for node in excerpt.graph.find_nodes(op="placeholder"):
         value = editing.value_of(node)
@@ -120,7 +122,7 @@ def _export(excerpt: GraphModule) -> ExportedProgram:
 
 
 def _is_mostly_delegated(program: ExportedProgram, blueprint: Blueprint) -> bool:
-    """By the values that are computed. Some may stay outside, such as those of a mask."""
+    """Return whether the delegate computes most tensor elements. A mask, say, may stay outside."""
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     config = EdgeCompileConfig(_check_ir_validity=False)
@@ -132,7 +134,7 @@ def _is_mostly_delegated(program: ExportedProgram, blueprint: Blueprint) -> bool
         values = math.prod(node.shape or ())
         if node.target in _NO_WORK:
             continue
-        if "/" in node.name:  # as `graph.nodes` names those of a delegate
+        if "/" in node.name:  # `graph.nodes` puts a "/" in the names of delegated nodes
             inside += values
         else:
             outside += values

@@ -1,4 +1,4 @@
-"""Tries sets of quantized modules without lowering, by switching observers on and off."""
+"""Simulates quantizing any set of modules in PyTorch, by switching observers on and off."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ _ANNOTATION = "quantization_annotation"
 
 
 class Simulation(Interpreter):
-    """A tensor is rounded if the layer that makes it, or the layer that reads it, is quantized."""
+    """Runs the calibrated graph, rounding each tensor whose producer or consumer is quantized."""
 
     def __init__(self, blueprint: recipes.Blueprint, samples: Sequence[Batch]) -> None:
         super().__init__(recipes.calibrated(blueprint))
@@ -29,7 +29,7 @@ class Simulation(Interpreter):
         self._samples = samples
         self._state = blueprint.subject.snapshot(self.module)
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._weights: dict[Node, torch.Tensor] = {}  # already rounded
+        self._weights: dict[Node, torch.Tensor] = {}  # a cache of rounded weights
         self._observers: dict[Node, Any] = {}
         self._layer_ids = blueprint.layer_ids
         self._places = calls.places(calls.calls_of(blueprint.subject.nodes))
@@ -49,13 +49,14 @@ class Simulation(Interpreter):
 
     @property
     def modules(self) -> list[str]:
-        """Those with quantized operators of their own, in graph order."""
+        """The modules that directly contain quantized operators, in graph order."""
         return list(dict.fromkeys(self._owners.values()))
 
     def _owner(self, node: Node) -> str:
-        """The node's place, unless it follows the layer before it.
+        """Return the module or layer whose `keep_float` would leave this node in float.
 
-        A ReLU that ends a pattern does, and so does a reshape that inherits its input's observer.
+        Some nodes are quantized along with the layer before them, and so belong to it: a ReLU that
+        ends a pattern, or a reshape that inherits its input's observer.
         """
         specs = list(filter(None, node.meta[_ANNOTATION].input_qspec_map.values()))
         source: Any = next(iter(node.all_input_nodes), None)

@@ -1,4 +1,7 @@
-"""What all devices behind a shell share. A program runs there in Python, or in a native runner."""
+"""Code shared by the devices that are reached through a shell (ssh and adb).
+
+A program runs there either in the device's Python or in a native `executor_runner`.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +15,7 @@ from etprof.records.device import Device
 
 @contextmanager
 def connect(device: Device, transport: Transport) -> Iterator[Connection]:
-    """The device is this call's alone until the block ends. Then nothing of etprof's is left."""
+    """Lock the device until the block ends, and then remove all of etprof's files from it."""
     with closing(Shell(device.address, transport)) as shell:
         shell.open()
         if device.runner:

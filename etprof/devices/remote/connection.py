@@ -1,4 +1,4 @@
-"""What a connection through a shell can say of its device, whatever runs the programs."""
+"""The base class of shell connections, which reads the device's hardware details."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ class ShellConnection(Connection):
 
 
 def _family(architecture: str) -> str:
-    """A processor runs the 32-bit code of its own family by itself."""
+    """Group 32-bit and 64-bit architectures, since a processor runs both without an emulator."""
     if architecture.startswith(("arm", "aarch64")):
         return "arm"
     return "x86" if "86" in architecture else architecture

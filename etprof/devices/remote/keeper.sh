@@ -10,7 +10,7 @@ lock=$root/etprof.lock
 folder=
 watchdog=
 
-# A job's file holds its process's number while it runs. sshd and adbd make that a group's too.
+# A job's .pid file holds its process id, which sshd and adbd also make its process group id.
 stop() {
     if read -r pid < "$1"; then
         kill -9 "-$pid" || kill -9 "$pid"
@@ -24,8 +24,8 @@ clean_up() {
     if rm "$lock/${folder##*/}"; then rmdir "$lock"; fi
 }
 
-# Counts seconds in the lock, to show that its holder lives. It cleans up if this shell is killed,
-# or if the host falls silent for $1 seconds: sshd can take hours to notice a pulled cable.
+# Updates a counter in the lock to show that its holder is alive. Cleans up if this shell is killed,
+# or if no heartbeat comes for $1 seconds: sshd can take hours to notice a pulled cable.
 watch() {
     trap 'kill "$nap"; wait; exit' TERM
     seconds=0 silence=0
@@ -49,8 +49,8 @@ leave() {
     if [ -n "$folder" ]; then clean_up; fi
 }
 
-# Prints "ready" and the folder for the run's files, or "busy" and what the lock's holder counts.
-take_turn() {
+# Prints "ready" and the folder for the run's files, or "busy" and the lock holder's counter.
+take_lock() {
     if ! mkdir "$lock" 2> /dev/null; then
         if [ -d "$lock" ]; then
             echo "busy $(cat "$lock"/etprof.* 2> /dev/null)"
@@ -68,7 +68,7 @@ take_turn() {
     echo "ready $folder"
 }
 
-# For a lock whose holder has stopped counting, as after a reboot. $1 is that holder's folder.
+# Removes a stale lock, whose counter has stopped, as after a reboot. $1 is its holder's folder.
 break_lock() {
     case ${1##*/} in
         etprof.??????) rm "$lock/${1##*/}" && rm -rf "$1" && rmdir "$lock" ;;
@@ -76,6 +76,6 @@ break_lock() {
     esac
 }
 
-# adbd sends HUP when the connection breaks. The end of the input follows, and with it `leave`.
+# adbd sends HUP when the connection breaks. Ignore it: stdin closes next, which runs `leave`.
 trap '' HUP PIPE
 trap 'leave 2> /dev/null' EXIT

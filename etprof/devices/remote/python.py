@@ -24,7 +24,7 @@ from etprof.devices.session import Runnable, Session
 from etprof.errors import EtprofError
 from etprof.upstream import toolchain
 
-_WHEEL = "executorch==1.6.*"  # the first whose runtime starts without torch
+_WHEEL = "executorch==1.6.*"  # the first release whose runtime starts without torch
 
 
 class PythonConnection(ShellConnection):
@@ -54,7 +54,7 @@ class PythonConnection(ShellConnection):
             return False
 
     def check_version(self, runtime: str) -> str:
-        """A runtime loads the programs of older releases, and need not load those of newer ones."""
+        """Reject a runtime older than this machine's, since it may not load newer programs."""
         ours = toolchain.version("executorch") or "0"
         if Version(runtime.removeprefix("executorch ")).release[:2] < Version(ours).release[:2]:
             cause = f"the device has {runtime}, and programs are built here with {ours}"
@@ -62,7 +62,7 @@ class PythonConnection(ShellConnection):
         return f"it runs the programs of this machine's executorch {ours}"
 
     def _install_advice(self) -> str:
-        """The wheel asks for torch, which the device can do without. It does need libcudart."""
+        """Use --no-deps to skip torch, which the device does not need. It does need libcudart."""
         pip = f"{self._python} -m pip install"
         needs = "numpy" if "Darwin" in self.machine.system else "numpy 'nvidia-cuda-runtime<14'"
         return f"on the device, run: {pip} {needs} && {pip} --no-deps '{_WHEEL}'"
@@ -79,7 +79,7 @@ class PythonConnection(ShellConnection):
     def start_runtime(
         self, threads: int, with_torch: bool = False, with_llm: bool = False
     ) -> Iterator[Runtime]:
-        """Python is told to write no bytecode, which would be files outside etprof's folder."""
+        """Start the runtime on the device. -B keeps Python from leaving bytecode files there."""
         script = (
             f"export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS={threads}\n"
             f"{self._python} -B -W ignore {shlex.quote(self._worker)}"
@@ -95,7 +95,7 @@ class PythonConnection(ShellConnection):
             found = process.call(stage, advice, "start", threads, with_torch, [], with_llm)
             machine = replace(self.machine, threads=threads, runtime=found["version"])
             if self.is_foreign(found["architecture"]):
-                # An emulator may pass on the real processor's name, which is the shell's.
+                # An emulator may report the host's real processor, which the shell also sees.
                 emulated = hardware.name_processor(found["cpuinfo"])
                 if not emulated or emulated in self.machine.processor:
                     emulated = found["architecture"]

@@ -1,4 +1,4 @@
-"""A method's inputs and outputs as the runner's files: bare bytes, in the layout that it states."""
+"""Converts inputs and outputs to and from `executor_runner`'s files: raw bytes in dim order."""
 
 import math
 from typing import Any
@@ -28,7 +28,7 @@ def write(given: Any, stated: Value) -> bytes:
 
 
 def read(content: bytes | None, stated: Value) -> Any:
-    """The runner writes only tensors, and not their shapes."""
+    """Decode one output. The runner writes only tensor data, so the rest comes from the .pte."""
     if stated.shape is None:
         return stated.frozen
     expected = math.prod(stated.shape) * ELEMENT_BYTES[stated.dtype]

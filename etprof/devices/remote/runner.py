@@ -1,7 +1,7 @@
 """Runs programs with ExecuTorch's own `executor_runner`, on a device that has no Python.
 
-The runner loads a program, runs it a number of times on one set of inputs, and ends. With a tracer
-built in it traces every run, and without one it can only log their times.
+The runner loads a program, runs it a number of times on one set of inputs, and exits. If it was
+built with the event tracer, it traces every run. Otherwise it can only log the run times.
 """
 
 import io
@@ -30,10 +30,11 @@ from etprof.formats.files import expanded
 from etprof.records.measurement import Trace
 
 _TRACER_FLAG = "etdump_path"
-# A build without the tracer lacks the first, and an older one the second. gflags then says so.
+# A runner without the tracer lacks --etdump_path, and an older one lacks --print_output. This
+# matches the error that gflags then prints.
 _UNKNOWN_FLAG = re.compile(rf"(?i)unknown.*\b({_TRACER_FLAG}|print_output)\b")
 _ELF_MACHINES = {0x3E: "x86_64", 0x28: "arm", 0xB7: "aarch64"}
-_PLAUSIBLE_TIME = 10**9  # tar warns of a file from 1970, and of one from the device's future
+_PLAUSIBLE_TIME = 10**9  # tar warns about files dated 1970 or in the future
 _LONGEST_WAIT_S = 7 * 24 * 3600  # `poll` overflows at 24 days
 _CANNOT_START = ("exit code 126", "exit code 127")
 
@@ -73,9 +74,9 @@ class RunnerConnection(ShellConnection):
 
     @cached_property
     def _runner(self) -> str:
-        """Its absolute path on the device."""
+        """The runner's absolute path on the device. A local file is uploaded first."""
         if (here := expanded(self._given)).is_file():
-            return self._push(here)
+            return self._upload_runner(here)
         found = self.shell.ask(f"command -v {quote_program(self._given)}").strip()
         if not found:
             cause = f"there is no {self._given}, on this machine or on the device"
@@ -83,7 +84,7 @@ class RunnerConnection(ShellConnection):
             raise EtprofError(f"Starting the runner on {self.address}", cause, advice)
         return found if found.startswith("/") else f"{self.shell.ask('pwd').strip()}/{found}"
 
-    def _push(self, runner: Path) -> str:
+    def _upload_runner(self, runner: Path) -> str:
         content = runner.read_bytes()
         for library in _libraries_of(content, runner.parent):
             self.shell.upload(library, library.name)
@@ -107,7 +108,7 @@ class RunnerConnection(ShellConnection):
     def launch(
         self, flags: Mapping[str, object], inputs: Mapping[str, bytes], runs: int, prefix: str = ""
     ) -> Outcome:
-        """Start the runner once. `inputs` go there, and its files come back, each way as a tar."""
+        """Run the runner once. `inputs` are sent as a tar, and output files come back as one."""
         words = [self._runner]
         for name, value in flags.items():
             if name not in self.unknown_flags:
@@ -131,7 +132,7 @@ def _libraries_of(runner: bytes, folder: Path) -> list[Path]:
     while unread:
         content = unread.pop()
         for library in sorted(folder.glob("lib*.so*")):
-            # QNN's backend puts its libraries' names together at run time, so no file names them.
+            # QNN's backend builds its library names at run time, so no binary contains them.
             is_for_qnn = library.name.startswith("libQnn") and b"QnnBackend" in content
             if library not in libraries and (is_for_qnn or library.name.encode() in content):
                 libraries.append(library)
@@ -151,7 +152,7 @@ def _pack(files: Mapping[str, bytes]) -> io.BytesIO:
 
 
 def _unpack(packed: bytes) -> dict[str, bytes]:
-    """Into memory: no name that the device chose becomes a path on this machine."""
+    """Unpack into memory, so that a name from the device never becomes a local path."""
     files = {}
     with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as archive:
         for entry in archive:
@@ -187,7 +188,7 @@ class RunnerSession(Session):
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
         results = []
-        for step in self._independent(scenario):
+        for step in self._require_stateless(scenario):
             files, _ = self._run(step, 1, {"output_file": "out/value"})
             stated = enumerate(self._methods[step[0]].outputs)
             results.append(
@@ -196,9 +197,9 @@ class RunnerSession(Session):
         return results
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
-        """A runner that has no tracer and logs nothing gives no times."""
+        """Return each step's times. They are empty if the runner has no tracer and no logging."""
         times = []
-        for step in self._independent(scenario):
+        for step in self._require_stateless(scenario):
             files, log = self._run(step, runs + 1)
             if self.traces:
                 times.append(list(self._read_dump(files, runs).trace.totals))
@@ -208,12 +209,12 @@ class RunnerSession(Session):
         return times
 
     def trace(self, scenario: Scenario, runs: int) -> None:
-        for number, step in enumerate(self._independent(scenario)):
+        for number, step in enumerate(self._require_stateless(scenario)):
             files, _ = self._run(step, runs + 1)
             self._recordings.setdefault(number, []).append(self._read_dump(files, runs))
 
     def collect_traces(self) -> list[Recording]:
-        """Each start of the runner writes a dump of its own, and the last is kept."""
+        """Join each step's traces. Every launch writes its own ETDump; only the last is kept."""
         joined = []
         for parts in self._recordings.values():
             note = ""
@@ -224,7 +225,7 @@ class RunnerSession(Session):
         return joined
 
     def peak_rss_bytes(self, scenario: Scenario) -> int | None:
-        """The runner's peak, less that of a runner that only prints its help."""
+        """Return the runner's peak RSS, minus that of a runner that only prints its help."""
         unit, timed = self._connection.memory_unit, peak_memory.TIME_COMMAND
         if unit is None:
             return None
@@ -235,7 +236,7 @@ class RunnerSession(Session):
             return None
         return round(unit * max(max(peaks) - idle, 0))
 
-    def _independent(self, scenario: Scenario) -> Scenario:
+    def _require_stateless(self, scenario: Scenario) -> Scenario:
         keeps_state = any(signature.keeps_state(self._methods[name]) for name, _ in scenario)
         if keeps_state and len(scenario) > 1:
             cause = "the runner starts afresh for each call, and this program keeps state"
@@ -245,7 +246,7 @@ class RunnerSession(Session):
     def _run(
         self, step: Step, runs: int, more: Mapping[str, object] = {}, prefix: str = ""
     ) -> tuple[dict[str, bytes], str]:
-        """The files that the runner wrote, and its log."""
+        """Run one step, and return the files that the runner wrote and its log."""
         method = self._methods[step[0]]
         checked = zip(signature.check_inputs(step[1], method), method.inputs)
         inputs = {
@@ -273,7 +274,7 @@ class RunnerSession(Session):
 
 
 def _join(traces: list[Trace]) -> Trace:
-    """One trace with the runs of all. They ran on the same inputs, so they have the same events."""
+    """Concatenate the traces' runs. They used the same inputs, so they have the same events."""
     events = []
     for parts in zip(*(trace.events for trace in traces), strict=True):
         durations = tuple(duration for part in parts for duration in part.durations)

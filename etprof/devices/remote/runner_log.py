@@ -1,4 +1,4 @@
-"""What `executor_runner` logs: the time of each run, and the reason for a failure.
+"""Parses `executor_runner`'s log for the time of each run and the reason for a failure.
 
 A Release build logs nothing unless logging is turned on. Other builds log to stderr, or to logcat
 if they use ExecuTorch's android preset.
@@ -34,7 +34,7 @@ def run_times(log: str, runs: int) -> list[float]:
 
 
 def explain_failure(ending: str, log: str, method: Method, address: str) -> EtprofError:
-    """`ending` is how the runner's process ended, as in "SIGABRT"."""
+    """Build the error for a failed runner. `ending` says how it ended, such as "SIGABRT"."""
     cause = f"the runner failed ({ending})"
     delegates = sorted({each.name for each in method.instructions if each.delegated})
     needs = " and ".join([*delegates, "the program's operators"])
@@ -56,7 +56,7 @@ def explain_failure(ending: str, log: str, method: Method, address: str) -> Etpr
 
 
 def _full_pool(log: str) -> str:
-    """A kernel's scratch memory comes from one pool, and the loaded method lives in the other."""
+    """Name the pool that ran out: one holds kernels' scratch memory, the other the method."""
     if "Failed to allocate temp memory" in log or "Execution of method" in log:
         return "temp_allocator_pool (1 MB)"
     return "method_allocator_pool (4 MB)"

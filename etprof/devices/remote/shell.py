@@ -1,8 +1,8 @@
 """A shell on a device. It holds the device's lock, keeps a folder there, and starts jobs.
 
-One connection, the keeper, lasts for the whole call and runs keeper.sh. Each job has a connection
-of its own, and is a script in the folder. So no text of the user's meets the login shell, whose
-quoting rules are not known.
+One connection, the keeper, stays open throughout and runs keeper.sh. Each job is a script in the
+folder, run over its own connection. So the user's text never reaches the login shell, whose quoting
+rules are unknown.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ from etprof.devices.process import Child, with_last_words
 from etprof.errors import EtprofError, Kind, stage
 
 ANSWER_TIMEOUT_S = 15
-SILENCE_LIMIT_S = 120  # after which the device takes the host for gone, and cleans up
+SILENCE_LIMIT_S = 120  # with no heartbeat for this long, the device cleans up
 STALE_LOCK_S = 10
 _HEARTBEAT_S = 3
 _POLL_S = 0.5
-_MARK = b"-- etprof --"  # ends each answer, and whatever a login script prints
+_MARK = b"-- etprof --"  # marks the end of each answer, and of any login script's output
 _SIGNALLED = 128  # a shell reports a signal as this plus its number
 _SPACE_ADVICE = "free some space there, or set TMPDIR on the device to a folder that has room"
 
@@ -44,12 +44,12 @@ class Transport:
     """
 
     command: Sequence[str]
-    # For the first of these phrases that a failure's message holds. The last is "", for any other.
+    # Maps a phrase in the client's stderr to advice. The first match wins; the last key is "".
     advice: Mapping[str, str]
 
 
 class Client(Child):
-    """ssh or adb. It has no terminal, so it cannot prompt, and it outlives a Ctrl-C."""
+    """An ssh or adb process. It has no terminal, so it cannot prompt and survives Ctrl-C."""
 
     def __init__(self, transport: Transport, remote_command: str) -> None:
         super().__init__([*transport.command, remote_command], {}, start_new_session=True)
@@ -59,7 +59,7 @@ class Client(Child):
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def read_to_mark(self) -> str | None:
-        """What it prints before the next mark; None if it ends first, or takes too long."""
+        """Return the output up to the next `_MARK`, or None if the client exits or times out."""
         timer = threading.Timer(ANSWER_TIMEOUT_S, self.kill)
         timer.start()
         lines: list[bytes] = []
@@ -81,7 +81,7 @@ class Job(Client):
         self._shell, self._pid_file = shell, f"{script_path}.pid"
 
     def close(self) -> None:
-        """Ending the client does not end a process on the device, so the keeper does."""
+        """Stop the job through the keeper, as killing the client would leave it running."""
         self._shell.jobs.discard(self)
         if self.process.poll() != 0:
             with contextlib.suppress(EtprofError):
@@ -89,7 +89,7 @@ class Job(Client):
         super().close()
 
     def describe_end(self) -> str:
-        """Raises if it is the connection that ended."""
+        """Describe how the job ended, or raise if the connection was lost."""
         code = self.wait()
         self._shell.ask("true")
         if code == 255 or code < 0:  # ssh and adb exit with 255 for a failure of their own
@@ -103,7 +103,7 @@ class Job(Client):
 class Outcome:
     output: bytes
     log: str
-    failure: str  # how it ended, if not well
+    failure: str  # how the job ended if it failed, otherwise ""
 
 
 class Shell:
@@ -114,32 +114,32 @@ class Shell:
         self._stage = f"Connecting to {address}"
         self._numbers = itertools.count()
         self._uploads: dict[tuple[Path, int], str] = {}
-        self._turn, self._closing = threading.Lock(), threading.Event()
+        self._keeper_lock, self._closing = threading.Lock(), threading.Event()
         program = transport.command[0]
         with stage(self._stage, f"install {program}, and put it on the PATH"):
             self._keeper = Client(transport, "exec sh")
 
     def open(self) -> None:
-        """Returns once no other run has the device."""
+        """Lock the device, waiting until no other etprof run is using it."""
         self.ask(resources.files(__package__).joinpath("keeper.sh").read_text())
-        self.folder = self._wait_for_turn()
+        self.folder = self._wait_for_lock()
         self._stage = f"Running on {self.address}"
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def close(self) -> None:
-        """The keeper cleans up when its input ends, and this waits for that."""
+        """Close the keeper's stdin, which makes it clean up, and wait for it to finish."""
         self._closing.set()
         for job in list(self.jobs):
             job.close()
-        with contextlib.suppress(BrokenPipeError), self._turn:
+        with contextlib.suppress(BrokenPipeError), self._keeper_lock:
             self._keeper.requests.close()
         self._keeper.wait()
         self._keeper.close()
 
     def ask(self, command: str) -> str:
-        """Run a quick command in the keeper, and give all that it prints."""
+        """Run a quick command in the keeper, and return its stdout and stderr."""
         text = f"{{ {command}\n}} < /dev/null 2>&1; echo {_MARK.decode()}\n"
-        with self._turn:
+        with self._keeper_lock:
             if not self._keeper.requests.closed:
                 with contextlib.suppress(BrokenPipeError):
                     self._keeper.requests.write(text.encode())
@@ -160,10 +160,10 @@ class Shell:
         advice = next(text for phrase, text in self.transport.advice.items() if phrase in log)
         return EtprofError(self._stage, with_last_words(cause, log), advice, kind=Kind.CONNECTION)
 
-    def _wait_for_turn(self) -> str:
+    def _wait_for_lock(self) -> str:
         holder, since = None, time.monotonic()
         while True:
-            answer = self.ask(f"take_turn {SILENCE_LIMIT_S}").strip()
+            answer = self.ask(f"take_lock {SILENCE_LIMIT_S}").strip()
             state, _, detail = answer.partition(" ")
             if state == "ready":
                 return detail
@@ -181,12 +181,13 @@ class Shell:
 
     def _break_lock(self, holder_folder: str) -> None:
         complaint = self.ask(f"break_lock {shlex.quote(holder_folder)}").strip()
-        if complaint and "No such file" not in complaint:  # or another run broke it first
-            cause = f"a dead run's lock is in the way: {complaint}"
+        # "No such file" means that another run removed the lock first
+        if complaint and "No such file" not in complaint:
+            cause = f"a stale lock from an earlier run could not be removed: {complaint}"
             raise EtprofError(self._stage, cause, "remove that etprof.lock on the device")
 
-    def _beat(self) -> None:
-        """Tell the device that the host lives. If it does not answer, end what waits for it."""
+    def _send_heartbeats(self) -> None:
+        """Send heartbeats to the device. If it stops answering, kill the jobs' clients."""
         while not self._closing.wait(_HEARTBEAT_S):
             try:
                 self.ask('mkdir "$folder/heard"')
@@ -196,7 +197,7 @@ class Shell:
                 return
 
     def write(self, name: str, text: str) -> str:
-        """Put a short text in the folder, and give its path."""
+        """Write a short text file to the run's folder on the device, and return its path."""
         path = f"{self.folder}/{name}"
         if complaint := self.ask(f"printf %s {shlex.quote(text)} > {shlex.quote(path)}").strip():
             cause = f"the device could not store a file: {complaint}"
@@ -204,7 +205,7 @@ class Shell:
         return path
 
     def start(self, script: str) -> Job:
-        """`script` starts in the home folder, with the run's own in `$folder`."""
+        """Start `script` in the device's home folder, with the run's folder in `$folder`."""
         path = self.write(
             f"job-{next(self._numbers)}",
             f"folder={shlex.quote(self.folder)}\n"
@@ -231,19 +232,19 @@ class Shell:
             yield job
 
     def run(self, script: str, given: IO[bytes], timeout_s: float | None = None) -> Outcome:
-        """Run `script` to its end. It must read all of `given` before it prints much."""
+        """Run `script` with `given` as stdin. It must read all of that before it prints much."""
         with self.running(script) as job:
             with contextlib.suppress(BrokenPipeError):
                 shutil.copyfileobj(given, job.requests)
             try:
                 output, _ = job.process.communicate(timeout=timeout_s)
             except subprocess.TimeoutExpired:
-                return Outcome(b"", job.read_log(), f"no end within {timeout_s} s, the limit")
+                return Outcome(b"", job.read_log(), f"timed out after {timeout_s} s")
             failure = job.describe_end() if job.process.returncode else ""
             return Outcome(output, job.read_log(), failure)
 
     def upload(self, file: Path, name: str = "") -> str:
-        """Copy a file to the folder, unless it is there already, and give its path."""
+        """Copy a file to the device, unless it is there already, and return its path there."""
         key = file, file.stat().st_mtime_ns
         if key not in self._uploads:
             path = f"{self.folder}/{name or f'file-{next(self._numbers)}{file.suffix}'}"
@@ -258,7 +259,7 @@ class Shell:
 
 
 def quote_program(path: str | os.PathLike[str]) -> str:
-    """A path on the device as one word of a script. Only a leading "~/" means anything."""
+    """Quote a path on the device for the shell. Only a leading "~/" is expanded."""
     text = os.fspath(path)
     if text.startswith("~/"):
         return f'"$HOME"/{shlex.quote(text.removeprefix("~/"))}'
