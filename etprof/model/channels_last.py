@@ -25,7 +25,7 @@ _VIEWS = (
 
 @contextmanager
 def allowing_views() -> Iterator[None]:
-    """Around an export: a `view` that the tensor's layout does not allow reads a copy."""
+    """While exporting, run `view` on a contiguous copy if the tensor's layout does not allow it."""
     with _CopyBeforeView() as mode:
         yield
     # A view shares its memory with its base, and a copy does not. That matters after a write.
@@ -41,7 +41,7 @@ def allowing_views() -> Iterator[None]:
 class _CopyBeforeView(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        # Each tensor that was copied, and each copy, with its count of in-place writes back then.
+        # Each copied tensor and its copy, with their version counters at the time of copying.
         self.versions: list[tuple[torch.Tensor, int]] = []
 
     def __torch_function__(

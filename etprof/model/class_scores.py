@@ -1,4 +1,4 @@
-"""Decides which outputs are class scores. The top-1 figures mean nothing for any other."""
+"""Decides which outputs are class scores, since top-1 metrics make no sense for other outputs."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from etprof.errors import EtprofError, stage
 from etprof.model import graph
 from etprof.model.export import Subject
 
-# By name, each output that is scores: True if that is known, and False if it is only presumed.
+# Maps each output that holds class scores to True if that is certain, or False if it is a guess.
 Scores = dict[str, bool]
 
 _NAMES = {"logits", "scores", "probs", "probabilities"}
@@ -19,7 +19,7 @@ _RESHAPING = {"view", "reshape", "flatten", "squeeze", "contiguous", "to", "drop
 
 
 class ClassScores:
-    """`said` is the user's `class_scores=`, which outranks every sign in the model."""
+    """Finds class score outputs. `said` is the user's `class_scores=`, which overrides guesses."""
 
     def __init__(
         self, said: bool | tuple[str, ...] | None = None, subject: Subject | None = None
@@ -27,7 +27,7 @@ class ClassScores:
         self._said, self._subject = said, subject
 
     def among(self, outputs: Mapping[str, np.ndarray], has_labels: bool) -> Scores:
-        """`outputs` are the float model's, for one sample. Classes lie on the last axis."""
+        """Pick the class scores among the float model's outputs. Classes are on the last axis."""
         possible = [name for name, value in outputs.items() if _could_be_scores(value)]
         if self._said is not None:
             return dict.fromkeys(self._chosen(possible), True)
@@ -41,7 +41,8 @@ class ClassScores:
                 continue
             if "softmax" in graph.op(node) or "classifier" in _words(graph.module_of(node)):
                 found[name] = True
-            elif graph.op(node) == "linear":  # most classifiers end so, but so do some embeddings
+            # most classifiers end in a Linear, but so do some embeddings
+            elif graph.op(node) == "linear":
                 found[name] = has_labels
         if has_labels and not found:
             return dict.fromkeys(rows, True)
@@ -56,11 +57,11 @@ class ClassScores:
         raise EtprofError(
             "Reading the arguments",
             f"class_scores is {self._said!r}, and the outputs that can be scores are {possible}",
-            "name float outputs of one to three dimensions, whose last holds the classes",
+            "name float outputs with one to three dimensions, and the classes on the last axis",
         )
 
     def _last_calls(self, names: list[str]) -> dict[str, Node]:
-        """By output, the call that computed its values. Empty if the model has no graph."""
+        """Map each output to the call that computed it. Empty if the model cannot be exported."""
         nodes: list[Node] = []
         if self._subject:
             with suppress(EtprofError), stage("Finding the outputs' layers", ""):

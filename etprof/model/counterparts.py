@@ -1,12 +1,12 @@
-"""Ties the graph of a model that the user quantized to the graph of its float model.
+"""Matches the graph of a model that the user quantized to the graph of its float model.
 
-A recipe works on the float graph, so each node that it makes descends from a float call. A model
-that was quantized elsewhere has no such history. Here it is given one, and from then on it is
-measured as a recipe's graph is.
+A recipe starts from the float graph, so each node that it makes records which float call it came
+from (its provenance). A model that was quantized elsewhere has no such record. This module adds
+one, so that the model can be measured like any recipe's graph.
 
-Calls are paired only where that is certain: within one module, and either one for one in operator
-and shape, or all together where the float module makes a single call. The second is how `quantize_`
-leaves a Linear: as a cast, a matmul, a scaling and an add.
+Calls are paired only where that is certain. They must be in the same module, and either match one
+to one in operator and shape, or all map to the float module's only call. The second case covers a
+Linear after `quantize_`, which becomes a cast, a matmul, a scaling and an add.
 """
 
 from collections import defaultdict
@@ -25,7 +25,7 @@ _MAY_VANISH = operators.BATCH_NORMS | operators.IDENTITIES
 
 @dataclass(frozen=True, eq=False)
 class _Call:
-    """The nodes that have one provenance."""
+    """The nodes that came from one call in the original export."""
 
     nodes: list[Node]
     op: str
@@ -42,10 +42,10 @@ class _Call:
 
 
 def tie(program: ExportedProgram, reference: ExportedProgram) -> bool:
-    """Make the nodes of `program` descend from those of `reference`.
+    """Set the provenance of the nodes in `program` to their counterparts in `reference`.
 
-    If `program` lacks a call that quantization would have kept, it is another model: nothing is
-    changed, and the result is False.
+    If `program` lacks a call that quantization would have kept, it is a different model. Then this
+    changes nothing and returns False.
     """
     ours, theirs = _calls_by_module(program), _calls_by_module(reference)
     twins: dict[_Call, _Call] = {}
@@ -69,7 +69,7 @@ def tie(program: ExportedProgram, reference: ExportedProgram) -> bool:
 
 
 def _pair(ours: list[_Call], theirs: list[_Call]) -> dict[_Call, _Call]:
-    """The float counterpart of each of one module's calls that has one."""
+    """Map one module's quantized calls to their float counterparts, where they have one."""
     our_runs = _group(ours, lambda call: call.invocation)
     their_runs = _group(theirs, lambda call: call.invocation)
     if len(our_runs) == len(their_runs) == len(theirs):
@@ -107,7 +107,7 @@ def _is_call(node: Node) -> bool:
 
 
 def _live_nodes(program: ExportedProgram) -> set[Node]:
-    """Those that depend on an input. Quantization may compute the others once and for all."""
+    """Return the nodes that depend on an input. Quantization may fold the others into constants."""
     live: set[Node] = set()
     for node in program.graph.nodes:
         is_input = node.name in program.graph_signature.user_inputs
@@ -117,7 +117,7 @@ def _live_nodes(program: ExportedProgram) -> set[Node]:
 
 
 def _make_own_origin(node: Node) -> None:
-    """Under a name that no float call has, since names are what the two graphs are joined by."""
+    """Give a node a provenance name that no float call has, since graphs are matched by name."""
     node.meta.pop("from_node", None)
     origin = NodeSource(node, "etprof", NodeSourceAction.CREATE)
     origin.node_info.name = f"added_{node.name}"

@@ -1,6 +1,7 @@
 """Says why `torch.export` failed and where, with advice that fits that kind of failure.
 
-torch raises most of these as a plain RuntimeError or UserError, so only the words tell them apart.
+torch raises most of these as a plain RuntimeError or UserError, so only the message text tells them
+apart.
 """
 
 import re
@@ -62,7 +63,7 @@ _KINDS = (
     ),
     (
         r"in output, which is not a known type",
-        "the model returns an object that export cannot take apart",
+        "the model returns an object that export cannot flatten into tensors",
         "return tensors, or tuples, lists and dicts of them",
     ),
     (
@@ -77,7 +78,7 @@ _KINDS = (
     ),
     (
         r"specialized it to be a constant \([01]\)",
-        "a dynamic axis has the size 0 or 1 in the example, and export holds those sizes fixed",
+        "a dynamic axis has the size 0 or 1 in the example, and export treats those as static",
         "an example input whose size on that axis is 2 or more",
     ),
     (
@@ -107,7 +108,7 @@ _BOILERPLATE = re.compile(
 
 
 def explain(error: BaseException, model: torch.nn.Module, trace: Callable[[], Any]) -> EtprofError:
-    """`trace` repeats the export that raised `error`, where that does not show the place."""
+    """Explain an export error. `trace` reruns the export, if needed to find the line at fault."""
     message = str(error)
     uses_data = isinstance(error, lost_writes.UsesDataError) or re.search(_USES_DATA, message)
     if uses_data and (use := _find_use_of_data(model, trace)):
@@ -135,7 +136,7 @@ def explain(error: BaseException, model: torch.nn.Module, trace: Callable[[], An
 
 
 def refuse_missing_axis(error: BaseException, model: torch.nn.Module) -> None:
-    """A strict export would ignore such an axis, and give a program of fixed size."""
+    """Raise if dynamic_shapes names a missing axis, which a strict export would silently ignore."""
     place = user_code.of_frames(traceback.walk_tb(error.__traceback__), model)
     if isinstance(error, IndexError) and place.module is None:
         cause = "dynamic_shapes names an axis that its input does not have"
@@ -176,7 +177,7 @@ def _find_where_fixed(model: torch.nn.Module, trace: Callable[[], Any], size: in
 
 
 def _find_use_of_data(model: torch.nn.Module, trace: Callable[[], Any]) -> Place | None:
-    """Export again, and note the first line that assigns `.data`, or else the first to read it."""
+    """Export again to find the first line that assigns `.data`, or else the first that reads it."""
     places: dict[str, list[Place]] = {"__set__": [], "__get__": []}
 
     class Watch(TorchFunctionMode):

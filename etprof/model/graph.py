@@ -1,4 +1,4 @@
-"""Live exported graphs: their nodes as records, each call's results, and running them."""
+"""Inspects and runs exported graphs, and converts their nodes to records."""
 
 import copy
 import operator
@@ -27,14 +27,14 @@ Around = Callable[[Node], AbstractContextManager[Any]]
 
 
 def call_of(node: Node) -> Node:
-    """The call that computes the node's value. Picking one result of a call is part of it."""
+    """Return the call that computes the node's value, looking through `getitem` nodes."""
     while node.target is operator.getitem:
         node = node.args[0]
     return node
 
 
 def provenance(node: Node) -> Provenance:
-    """The node's oldest ancestor."""
+    """Identify the node in the original export that this node came from."""
     node = call_of(node)
     sources = node.meta.get("from_node")
     if not sources:
@@ -55,7 +55,7 @@ def module_of(node: Node) -> str:
 
 
 def shape_of(node: Node) -> Shape | None:
-    """The shape of its first result. A dynamic dimension has the example's size."""
+    """Return the shape of the node's first result. Dynamic dimensions have the example's size."""
     value = _first_tensor(node)
     if value is None:
         return None
@@ -76,16 +76,16 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
 
 
 def branches(node: Node) -> list[GraphModule]:
-    """The subgraphs of `cond` and its kin."""
+    """Return the subgraphs of a control flow node such as `cond`."""
     names = [source.target for source in node.all_input_nodes if source.op == "get_attr"]
     held = [getattr(node.graph.owning_module, name, None) for name in names]
     return [each for each in held if isinstance(each, GraphModule)]
 
 
 def claim_branches(program: ExportedProgram) -> None:
-    """Make the nodes of subgraphs descend from the call that holds them.
+    """Set the provenance of each node in a subgraph to the call that holds the subgraph.
 
-    Their own names repeat those of the main graph.
+    Their own names cannot identify them, because they repeat names in the main graph.
     """
 
     def claim(holder: Node, owner: Node) -> None:
@@ -124,7 +124,7 @@ def inheriting(*keys: str) -> Iterator[None]:
 
 
 def nodes(program: ExportedProgram) -> tuple[GraphNode, ...]:
-    """The graph as records, with the graphs of delegates in place of the calls to them."""
+    """Return the graph's nodes as records, inlining each delegate's graph at the call to it."""
     records: list[GraphNode] = []
     _flatten(program, "", (), records)
     return tuple(records)
@@ -134,7 +134,7 @@ def _flatten(
     program: ExportedProgram, prefix: str, arguments: Sequence[str], records: list[GraphNode]
 ) -> list[str]:
     """Add the program's nodes to `records`, and return the names of those that it outputs."""
-    # By position, since copying a graph renames "input", and its signature keeps the old name.
+    # Match by position: copying a graph renames "input", but its signature keeps the old name.
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = zip(placeholders, program.graph_signature.input_specs)
     user_inputs = [node.name for node, spec in specs if spec.kind == InputKind.USER_INPUT]
@@ -196,12 +196,12 @@ def _formulas(value: torch.Tensor | None) -> tuple[str, ...]:
 
 
 def op(node: Node) -> str:
-    """As in "conv2d"."""
+    """Return the operator's short name, such as "conv2d"."""
     return operators.short_name(target(node))
 
 
 def converts(node: Node) -> bool:
-    """Whether it quantizes or dequantizes."""
+    """Return whether the node quantizes or dequantizes."""
     return node.op == "call_function" and bool(operators.conversion(target(node)))
 
 
@@ -218,7 +218,7 @@ def readers(node: Node) -> list[Node]:
 
 
 def exits(program: ExportedProgram) -> dict[str, list[Node]]:
-    """The results of each call, by the name of its provenance: the tensors that others read."""
+    """Map each original call's name to its result nodes: those that other calls read."""
     provenances = {node: provenance(node) for node in program.graph.nodes}
 
     def is_outside(reader: Node, node: Node) -> bool:
@@ -243,7 +243,7 @@ class _Visitor(Interpreter):
         self._around = around
 
     def run_node(self, node: Node) -> Any:
-        """Unlike the stock one, it does not prepare the metadata that only a tracer reads."""
+        """Run a node, skipping the metadata that `Interpreter` prepares only for tracing."""
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         with self._around(node):
             value = getattr(self, node.op)(node.target, args, kwargs)
@@ -257,7 +257,7 @@ def run(
     state: dict[str, torch.Tensor],
     around: Around = nullcontext,
 ) -> Any:
-    """Run the graph, taking as each node's value what `visit` returns for it.
+    """Run the graph, replacing each node's value with what `visit` returns for it.
 
     `state` has copies of the buffers that the graph writes to, and the run updates those. So
     neither the inputs nor the program change. Each node runs inside `around(node)`.

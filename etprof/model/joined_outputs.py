@@ -1,7 +1,8 @@
-"""Finds the parts of an output that the model joined from several tensors.
+"""Finds the parts of an output that the model concatenated or stacked from several tensors.
 
-A detector puts pixels and probabilities in one tensor. The pixels hold nearly all of its energy, so
-its SQNR can be high while every probability is lost. Each part is therefore measured alone too.
+A detector returns pixel coordinates and probabilities in one tensor. The coordinates hold nearly
+all of its energy, so its SQNR can be high even if every probability is wrong. Each part is
+therefore also measured separately.
 """
 
 from collections.abc import Sequence
@@ -26,19 +27,21 @@ _REARRANGING = {
 
 
 class Joins:
-    """Follows each value of a joined output back to its part.
+    """Works out which part each element of a concatenated output came from.
 
-    The float graph runs with a second tensor beside each one from the join to the output. That
-    holds the number of the part in place of every value, and is rearranged as the real one is.
+    While the float graph runs, each tensor between the concatenation and the output gets a shadow
+    tensor. The shadow holds each element's part number, and is rearranged in the same way as the
+    real tensor.
     """
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._shapes: list[Any] | None = None  # of the sample that `_places` is for
+        # the shapes of the sample that `_places` was computed for
+        self._shapes: list[Any] | None = None
         self._places: dict[int, Places] = {}
 
     def places(self, batch: Batch, expected: Sequence[tuple[str, Any]]) -> dict[int, Places]:
-        """For each joined output, by its position in `expected`: where its parts lie."""
+        """Map each concatenated output's position in `expected` to its parts' element indices."""
         values = [value for _name, value in expected]
         shapes = [getattr(each, "shape", None) for each in (*batch.tensors(), *values)]
         if shapes != self._shapes:
@@ -46,7 +49,8 @@ class Joins:
             try:
                 with stage("Finding the outputs' parts", ""):
                     self._places = self._find(batch, values)
-            except EtprofError:  # a reference need not be exportable; its outputs are then whole
+            # a reference model may not be exportable; its outputs are then not split
+            except EtprofError:
                 self._places = {}
         return self._places
 
@@ -70,13 +74,13 @@ class Joins:
         return found
 
     def _number(self, batch: Batch, tail: set[Node]) -> tuple[dict[Node, Any], list[str]]:
-        """For each node of `tail`, the part number of each of its values; and the parts' names."""
+        """Return the tensor of part numbers for each node in `tail`, and the parts' names."""
         ids = {call.node: call.id for call in calls.calls_of(self._subject.nodes)}
         numbers: dict[str, int] = {}
         numbered: dict[Node, Any] = {}
 
         def visit(node: Node, value: Any) -> Any:
-            if node in tail and _keeps_places(node):
+            if node in tail and _is_elementwise(node):
                 numbered[node] = numbered[node.args[0]]
             elif node in tail:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), numbered.get)
@@ -84,7 +88,7 @@ class Joins:
             elif not torch.is_tensor(value):
                 numbered[node] = value if isinstance(value, int) else None  # a size
             elif not tail.isdisjoint(node.users):
-                name = ids.get(graph.provenance(_maker(node)).name, node.name)
+                name = ids.get(graph.provenance(_producer(node)).name, node.name)
                 number = numbers.setdefault(name, len(numbers))
                 numbered[node] = torch.full_like(value, number, dtype=torch.int32)
             return value
@@ -94,26 +98,26 @@ class Joins:
 
 
 def _tail(node: Any) -> set[Node]:
-    """The nodes on the way from the joins that `node` is made of, up to itself. Empty if none."""
+    """Return the nodes between `node` and the concatenations that feed it, inclusive, if any."""
     if not isinstance(node, Node) or node.op != "call_function":
         return set()
     if graph.op(node) in operators.JOINS:
         return {node}.union(*map(_tail, node.args[0]))
-    if graph.op(node) in _REARRANGING or _keeps_places(node):
+    if graph.op(node) in _REARRANGING or _is_elementwise(node):
         earlier = _tail(node.args[0])
         return earlier | {node} if earlier else set()
     return set()
 
 
-def _keeps_places(node: Node) -> bool:
-    """Whether each of its values follows from the one at the same place in its first input."""
+def _is_elementwise(node: Node) -> bool:
+    """Return whether each output element depends only on the same element of the first input."""
     op = graph.op(node)
     if op in operators.IDENTITIES or graph.converts(node):
         return True
     return operators.category(op) == "elementwise" and node.all_input_nodes == [node.args[0]]
 
 
-def _maker(node: Node) -> Node:
+def _producer(node: Node) -> Node:
     """The node that computed a part, before it was rearranged for the join."""
     while node.op == "call_function" and (graph.op(node) in _REARRANGING or graph.converts(node)):
         if node.args[0].op != "call_function" or len(node.args[0].users) > 1:

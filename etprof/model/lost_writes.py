@@ -1,7 +1,7 @@
-"""Refuses an exported graph that has lost a write which the model makes.
+"""Rejects an exported graph that is missing a write that the model makes.
 
-`torch.export` does not follow `Tensor.data`. It drops `tensor.data = value` without a word. For any
-other use it records a constant that has no memory, and lowering that crashes the process.
+`torch.export` does not trace `Tensor.data`. It silently drops `tensor.data = value`. For any other
+use it records a constant with no storage, and lowering that crashes the process.
 """
 
 import torch
@@ -17,7 +17,7 @@ DATA_ADVICE = (
     "`self.state.add_(1)` or `self.state.copy_(value)`. To only read a tensor, use `.detach()`"
 )
 BUFFER_ADVICE = "make that tensor a buffer, with register_buffer, so that the program can keep it"
-# All that is left of `tensor.data = value`, in a non-strict export and in a strict one.
+# The operators that `tensor.data = value` leaves in a non-strict export and in a strict one.
 _ASSIGNMENTS = ("aten._has_compatible_shallow_copy_type.", "aten.shallow_copy_data_.")
 
 

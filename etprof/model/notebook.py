@@ -1,4 +1,4 @@
-"""What etprof needs of the notebook that it runs in, if it runs in one."""
+"""Detects a running notebook, and names its cells in stack traces."""
 
 import re
 import sys
@@ -8,13 +8,13 @@ _FILE = re.compile(r'(?<=File ")[^"]+')
 
 
 def shell() -> Any:
-    """The running IPython, or None. Outside one, IPython is not even imported."""
+    """Return the running IPython shell or None, without importing IPython."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None
 
 
 def name_cells(stack_trace: str) -> str:
-    """With "In[3]" in place of the made-up file name of a cell."""
+    """Replace each cell's generated file name in a stack trace with a name such as "In[3]"."""
     running = shell()
     if running is None:
         return stack_trace

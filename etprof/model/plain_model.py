@@ -1,7 +1,7 @@
-"""Models as people have them, made into a plain module in eval mode.
+"""Turns a compiled, lazy, training or quantization-prepared model into a plain eval-mode module.
 
-Each step changes the user's model in place, so the caller holds it under `state.preserved`. A step
-that changes a graph works on a copy.
+These steps change the user's model in place, so the caller must wrap them in `state.preserved`.
+Steps that change a graph work on a copy.
 """
 
 import copy
@@ -32,7 +32,7 @@ def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
             )
         was_training = _is_training(model)
         if any(_is_prepared(each) or _training_nodes(each) for each in model.modules()):
-            model = _copy_but_for_weights(model)
+            model = _copy_sharing_weights(model)
         if _is_prepared(model):
             from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
@@ -49,8 +49,8 @@ def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
         with stage(RUNNING, EXAMPLE_ADVICE):
             model(*batch.args, **batch.kwargs)
         notes.append(
-            "The model's lazy modules had no weights yet. They were profiled with random ones, "
-            "and left without."
+            "The model's lazy modules had no weights yet. They were profiled with random weights, "
+            "and your model was left uninitialized."
         )
     return model, notes
 
@@ -64,7 +64,7 @@ def _is_compiled(module: Module) -> bool:
 
 
 def _has_compiled_forward(module: Module) -> bool:
-    """`torch.compiler.disable` wraps a function too, and compiles nothing."""
+    """Detect a compiled `forward`. `torch.compiler.disable` also wraps it, but compiles nothing."""
     wrapped = hasattr(module.forward, "_torchdynamo_orig_callable")
     return wrapped and not getattr(module.forward, "_torchdynamo_disable", False)
 
@@ -101,14 +101,14 @@ def is_exported(module: Module) -> bool:
 
 
 def _is_training(module: Module) -> bool:
-    """An exported graph's flag, and those of the bare modules in it, are always set."""
+    """Detect train mode. An exported graph's `training` flags are always set: check its nodes."""
     if is_exported(module):
         return bool(_training_nodes(module))
     return module.training or any(map(_is_training, module.children()))
 
 
 def _training_nodes(module: Module) -> dict[Node, int]:
-    """An exported graph's dropouts and batch norms that are in train mode, and each one's flag."""
+    """Map each dropout or batch norm node in train mode to the index of its training argument."""
     found = {}
     for node in module.graph.nodes if isinstance(module, GraphModule) else ():
         if not isinstance(node.target, torch._ops.OpOverload):
@@ -145,13 +145,13 @@ def _drop_batch_counters(module: GraphModule) -> None:
 
 
 def _refresh_derived_weights(model: Module) -> None:
-    """`weight_norm` and `prune` compute a weight before each call. A stale one is not state."""
+    """Update weights that `weight_norm` or `prune` compute, so that they do not look like state."""
     for module in model.modules():
         for hook in module._forward_pre_hooks.values():
             if type(hook).__module__.startswith("torch.nn.utils."):
                 hook(module, ())
 
 
-def _copy_but_for_weights(model: Module) -> Module:
+def _copy_sharing_weights(model: Module) -> Module:
     shared = {id(weight): weight for weight in model.parameters()}
     return copy.deepcopy(model, shared)

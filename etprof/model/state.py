@@ -1,8 +1,8 @@
-"""Leaves a model as it was found, bit for bit.
+"""Snapshots and restores a model, so that etprof leaves it exactly as it was.
 
-Running a model, or only calling `eval()`, can change anything in it: LoRA folds an adapter into a
+Running a model, or even calling `eval()`, can change anything in it: LoRA folds an adapter into a
 weight through `.data`, an `Embedding(max_norm=)` rescales the rows that it reads, and a lazy module
-changes its class. No version counter sees all of that, so the bytes themselves are kept.
+changes its class. Version counters miss some of that, so the bytes themselves are saved.
 """
 
 import tempfile
@@ -22,7 +22,7 @@ _CHUNK_BYTES = 1 << 20  # also the most that a snapshot holds in memory
 
 
 class _Values:
-    """The bytes that some chunks of memory held."""
+    """A saved copy of some chunks of tensor memory."""
 
     def __init__(self, chunks: list[torch.Tensor]) -> None:
         self._chunks = chunks
@@ -35,7 +35,7 @@ class _Values:
             self._file.flush()
 
     def changes(self) -> Iterator[tuple[torch.Tensor, bytearray]]:
-        """Each chunk that holds other bytes now, with those that it held."""
+        """Yield each chunk that has changed, with its saved bytes."""
         self._file.seek(0)
         for chunk in self._chunks:
             saved = bytearray(len(chunk))
@@ -43,8 +43,8 @@ class _Values:
             if saved != _bytes_of(chunk):
                 yield chunk, saved
 
-    def are_those_of(self, chunks: list[torch.Tensor]) -> bool:
-        """Whether it is the same memory, and that has not changed."""
+    def matches(self, chunks: list[torch.Tensor]) -> bool:
+        """Return whether this is a copy of the same memory, and that memory has not changed."""
         ours, theirs = (
             {(chunk.data_ptr(), len(chunk)) for chunk in each} for each in (self._chunks, chunks)
         )
@@ -52,13 +52,13 @@ class _Values:
 
 
 class Snapshot:
-    """A model's attributes, hooks and tensors. The tensors' bytes wait in a nameless file.
+    """A record of a model's attributes, hooks and tensors. Tensor data goes to a temporary file.
 
-    The contents of its dicts and lists count too. A transformers model adds hooks on its first call
-    and sets a flag; were only the flag undone, each call would add them again.
+    The contents of its dicts and lists are recorded too. A transformers model adds hooks on its
+    first call and sets a flag; if only the flag were restored, each call would add the hooks again.
 
-    `constant` has the addresses of tensors that nothing will write to. Their bytes are not kept.
-    Nor are those that an `earlier` snapshot has already.
+    `constant` has the addresses of tensors that nothing will write to, whose data is not saved.
+    Data that an `earlier` snapshot already holds is reused.
     """
 
     def __init__(
@@ -69,26 +69,26 @@ class Snapshot:
     ) -> None:
         parts = _parts(model)
         self._classes = [(part, type(part)) for part in parts if isinstance(part, torch.nn.Module)]
-        self._tables = [(part, dict(part)) for part in parts if _is_table(part)]
+        self._dicts = [(part, dict(part)) for part in parts if _is_plain_dict(part)]
         self._lists = [(part, list(part)) for part in parts if type(part) in (list, set, deque)]
         self._tensors = [_TensorState(part) for part in parts if torch.is_tensor(part)]
 
-        self.written: set[int] = set()  # the addresses of those whose bytes had to be put back
+        self.written: set[int] = set()  # the addresses of the tensors whose data had to be restored
         chunks: list[torch.Tensor] = []
         for place, tensor in {address(each.data): each.data for each in self._tensors}.items():
             if place and place not in constant:
                 raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
                 chunks += raw.set_(tensor.untyped_storage()).split(_CHUNK_BYTES)
-        if earlier and earlier._values.are_those_of(chunks):
+        if earlier and earlier._values.matches(chunks):
             self._values: _Values = earlier._values
         else:
             self._values = _Values(chunks)
 
     def restore(self) -> bool:
-        """Put everything back. True if a tensor had changed: the model keeps state."""
+        """Restore everything. Return True if a tensor had changed, so the model is stateful."""
         changes = [self.restore_values()]
         changes += [tensor.restore() for tensor in self._tensors]
-        changes += [_restore_table(table, saved) for table, saved in self._tables]
+        changes += [_restore_dict(table, saved) for table, saved in self._dicts]
         for items, saved_items in self._lists:
             _restore_items(items, saved_items)
         for module, kind in self._classes:
@@ -97,9 +97,9 @@ class Snapshot:
         return any(changes)
 
     def restore_values(self) -> bool:
-        """Put back only what the tensors held. True if one had changed.
+        """Restore only the tensors' data. Return True if any had changed.
 
-        This goes behind autograd's back, so a backward pass that the user has pending still works.
+        This bypasses autograd's version counters, so the user's pending backward pass still works.
         """
         changed = False
         for chunk, saved in self._values.changes():
@@ -110,7 +110,7 @@ class Snapshot:
 
 
 class _TensorState:
-    """All of a tensor but its bytes."""
+    """Everything about a tensor except its data."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -120,7 +120,7 @@ class _TensorState:
         self.data = _data_of(tensor)
 
     def restore(self) -> bool:
-        """True if it had been given other memory or another shape."""
+        """Restore the tensor. Return True if its storage, shape or dtype had been replaced."""
         tensor = self._tensor
         moved = _layout(_data_of(tensor)) != _layout(self.data)
         if moved:
@@ -140,17 +140,17 @@ def _parts(model: torch.nn.Module) -> list[Any]:
     pending: list[Any] = [model]
     while pending:
         part = pending.pop()
-        if id(part) not in parts and (inside := _inside(part)) is not None:
+        if id(part) not in parts and (inside := _children(part)) is not None:
             parts[id(part)] = part
             pending += inside
     return list(parts.values())
 
 
-def _inside(part: Any) -> list[Any] | None:
-    """What a part of a model holds, or None if it is not one.
+def _children(part: Any) -> list[Any] | None:
+    """Return the children of a part of a model, or None if the object should not be tracked.
 
-    Of other objects only those that hold tensors count, such as a cache. A logger or a trainer
-    leads to the whole process, which is not the model's to put back.
+    An arbitrary object, such as a cache, is tracked only if it holds tensors. Following a logger or
+    a trainer would reach the whole process, which etprof must not restore.
     """
     if torch.is_tensor(part):
         return [vars(part), _grad_of(part)]
@@ -165,13 +165,13 @@ def _inside(part: Any) -> list[Any] | None:
     return None
 
 
-def _is_table(part: Any) -> bool:
-    """Other kinds of dict can refuse to be changed."""
+def _is_plain_dict(part: Any) -> bool:
+    """Accept only standard dicts, because other subclasses may be read-only."""
     return isinstance(part, dict) and type(part).__module__ in ("builtins", "collections")
 
 
-def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> bool:
-    """True if one of its tensors had been replaced by one with other values."""
+def _restore_dict(table: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+    """Restore a dict. Return True if a tensor in it had been replaced by a different one."""
     replaced = [name for name, value in saved.items() if table.get(name, table) is not value]
     changed = any(
         torch.is_tensor(saved[name]) and not equal(saved[name], table.get(name))
@@ -192,7 +192,7 @@ def _restore_items(items: Any, saved: list[Any]) -> None:
 
 
 def _data_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor on the same memory. A lazy parameter would refuse to say where that is."""
+    """Return a plain tensor on the same memory, since a lazy parameter hides its storage."""
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.data
 
@@ -206,12 +206,12 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _bytes_of(chunk: torch.Tensor) -> memoryview:
-    """By way of a copy, since `numpy()` would forbid the user's tensor to be resized for good."""
+    """Copy the bytes, because `numpy()` would make the user's tensor unresizable forever."""
     return chunk.to("cpu", copy=True).numpy().data
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Where its memory starts, or 0 if it has none of its own."""
+    """Return the address of the tensor's storage, or 0 if it has none of its own."""
     if tensor.layout != torch.strided or is_traceable_wrapper_subclass(tensor):
         return 0
     storage = tensor.untyped_storage()
@@ -219,13 +219,13 @@ def address(tensor: torch.Tensor) -> int:
 
 
 def named_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """Its parameters and buffers. One that is tied has several names."""
+    """List the model's parameters and buffers. A tied tensor appears under each of its names."""
     parameters = model.named_parameters(remove_duplicate=False)
     return [*parameters, *model.named_buffers(remove_duplicate=False)]
 
 
 def versions(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
-    """By name, a value that changes when a parameter or a buffer is replaced or written to."""
+    """Map each parameter and buffer to a value that changes when it is replaced or written to."""
     return {
         name: (id(tensor), 0 if tensor.is_inference() else tensor._version)
         for name, tensor in named_tensors(model)

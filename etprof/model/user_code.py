@@ -11,18 +11,18 @@ from torch.fx import Node
 from etprof.analysis.attribution.calls import source_line
 from etprof.model import graph
 
-# The packages whose frames lie between the user's own and the place where export notices a fault.
+# Frames from these packages are skipped when looking for the user's own code.
 _TOOLS = ("torch", "etprof", "sympy", "numpy", "contextlib", "functools")
 
 
 @dataclass(frozen=True)
 class Place:
     line: str = ""  # as in "model.py:12: y = self.rnn(x)"
-    path: str = ""  # of the innermost module; "" for the model itself
+    path: str = ""  # the path of the innermost module; "" for the model itself
     module: torch.nn.Module | None = None
 
     def __str__(self) -> str:
-        """As in " (module 'rnn', model.py:12: y = self.rnn(x))"; "" if nothing is known."""
+        """Format as " (module 'rnn', model.py:12: y = self.rnn(x))", or "" if nothing is known."""
         parts = [f"module {self.path!r}"] if self.path else []
         if self.line:
             parts.append(self.line)
@@ -30,7 +30,7 @@ class Place:
 
 
 def of_frames(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> Place:
-    """From a stack or a traceback, outermost frame first."""
+    """Find the user's innermost line and module in `frames`, which are outermost first."""
     paths = {id(module): path for path, module in model.named_modules()}
     stack_trace, innermost = "", None
     for frame, number in frames:

@@ -1,4 +1,4 @@
-"""What programs are run on, and what they are compared with."""
+"""`Workload` holds the data that programs run on, and the float model to compare them with."""
 
 import os
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ _DEFAULT_CALLS, _EXAMPLE_CALLS = 16, 8
 
 @dataclass(frozen=True)
 class Workload:
-    example: Batch  # it is what is timed
+    example: Batch  # the input that is used for timing
     subject: Subject | None = None  # the float model
     calibration: Iterable[Batch] = ()
     samples: Iterable[Batch] = ()  # errors are measured on these
@@ -34,7 +34,7 @@ class Workload:
 
 
 def arrays_of(batch: Batch) -> list[Any]:
-    """A batch as a program takes it."""
+    """Flatten a batch into the numpy arrays and scalars that a program takes."""
     return [to_numpy(leaf) for leaf in batch.flat()]
 
 
@@ -45,7 +45,7 @@ def wants_channels_last(recipe: Recipe) -> bool:
 def open_subject(
     model: Any, example: Batch | None, dynamic_shapes: Any, recipe: Recipe
 ) -> AbstractContextManager[Subject]:
-    """`model` may also be the path of a .pt2."""
+    """Return a context manager for the model's `Subject`. `model` may be the path of a .pt2."""
     title = ""
     if isinstance(model, str | os.PathLike):
         file, title = files.expect(model, "pt2"), Path(model).stem
@@ -59,7 +59,7 @@ def open_subject(
 
 
 def read_data(subject: Subject, name: str, source: Any, dynamic: bool = False) -> Data:
-    """The user's argument `name`. A model with state takes its batches as one sequence."""
+    """Read the user's argument `name`. A stateful model takes the batches as one sequence."""
     data = subject.data(name, source, dynamic)
     if subject.stateful:
         data.make_repeatable()
@@ -68,7 +68,7 @@ def read_data(subject: Subject, name: str, source: Any, dynamic: bool = False) -
 
 
 def example_batches(subject: Subject) -> list[Batch]:
-    """What stands in where no data was given: the example, repeated for a model with state."""
+    """Return the default data: the example, repeated several times for a stateful model."""
     if not subject.stateful:
         return [subject.example]
     continuing = _find_continuing(subject, [subject.example] * _EXAMPLE_CALLS)
@@ -76,7 +76,7 @@ def example_batches(subject: Subject) -> list[Batch]:
 
 
 def _find_continuing(subject: Subject, batches: Iterable[Batch]) -> set[int]:
-    """The numbers of the batches that the model can take after the one before.
+    """Return the indices of the batches that can continue from the previous batch's state.
 
     That is all but the first, unless the model fails, as it does once a cache is full. Then the
     sequence starts again from the initial state.
@@ -94,21 +94,21 @@ def _find_continuing(subject: Subject, batches: Iterable[Batch]) -> set[int]:
 def choose_workload(
     subject: Subject, calibration: Any, samples: Any, builds: int = 1, dynamic: bool = False
 ) -> Workload:
-    """From the user's arguments. The data will be read once for each of `builds`."""
-    for_ranges: Iterable[Batch]
+    """Build the workload from the user's arguments. The data is read once for each of `builds`."""
+    for_calibration: Iterable[Batch]
     for_errors: Iterable[Batch]
     if calibration is None:
-        for_ranges = example_batches(subject)
+        for_calibration = example_batches(subject)
     else:
-        for_ranges = read_data(subject, CALIBRATION, calibration, dynamic)
+        for_calibration = read_data(subject, CALIBRATION, calibration, dynamic)
 
     notes = []
     if samples is not None and samples is calibration:
-        source, for_errors = CALIBRATION, for_ranges
+        source, for_errors = CALIBRATION, for_calibration
     elif samples is not None:
         source, for_errors = SAMPLES, read_data(subject, SAMPLES, samples, dynamic)
-    elif isinstance(for_ranges, Data):
-        first = for_ranges.first(_DEFAULT_CALLS if subject.stateful else _DEFAULT_SAMPLES)
+    elif isinstance(for_calibration, Data):
+        first = for_calibration.first(_DEFAULT_CALLS if subject.stateful else _DEFAULT_SAMPLES)
         source, for_errors = CALIBRATION, first
         noun = "batch" if len(first) == 1 else "batches"
         notes.append(
@@ -116,27 +116,28 @@ def choose_workload(
             "Pass samples= for other data."
         )
     else:
-        source, for_errors = EXAMPLE, for_ranges
+        source, for_errors = EXAMPLE, for_calibration
         notes.append(
             "Errors were measured on the example input alone. Pass samples= for more data."
         )
 
-    for data in (for_ranges, for_errors):
-        if isinstance(data, Data) and (builds > 1 or for_ranges is for_errors):
+    for data in (for_calibration, for_errors):
+        if isinstance(data, Data) and (builds > 1 or for_calibration is for_errors):
             data.make_repeatable()
         elif isinstance(data, Data) and data.is_one_shot:
-            data.first(_DEFAULT_SAMPLES)  # they are kept, to try the findings' recipes on
+            data.first(_DEFAULT_SAMPLES)  # cache these for simulating the findings' recipes later
     is_blank = isinstance(for_errors, list) and are_blank(for_errors, source != EXAMPLE)
     return Workload(
-        subject.example, subject, for_ranges, for_errors, tuple(notes), source, is_blank
+        subject.example, subject, for_calibration, for_errors, tuple(notes), source, is_blank
     )
 
 
 def are_blank(batches: Iterable[Batch], is_given: bool) -> bool:
     """Whether the batches are placeholders, such as `torch.zeros`, that say nothing of real data.
 
-    Data that the user gave is taken for real if any input varies. The example must pass a stricter
-    test, since a float input of zeros beside a real one, such as a first state, gets a wrong scale.
+    Data that the user gave counts as real if any input varies. For the example, every float input
+    must vary, because an all-zero one (such as an initial state) would get a wrong quantization
+    scale.
     """
     first_values: dict[int, torch.Tensor] = {}
     varying: set[int] = set()

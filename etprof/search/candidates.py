@@ -23,13 +23,13 @@ from etprof.search.goal import TIME, Goal, worst_sqnr_db
 _TRACED_RUNS = 2
 # While the target is missed, a candidate this much more accurate wins even if it is slower.
 _BETTER_DB = 3
-# A runtime that reads this far below the simulation may be computing a layer wrongly.
+# If the runtime's SQNR is this far below the simulation's, it may be computing a layer wrongly.
 _UNEXPLAINED_DB = 6
 
 
 @dataclass
 class Candidate:
-    """A recipe, its row of `trials`, and its program if that may still be needed."""
+    """A recipe, its row in the `trials` table, and its built program if still needed."""
 
     recipe: Recipe
     trial: Trial
@@ -40,7 +40,7 @@ class Candidate:
 class Search:
     """The state of one search. The first candidate is the starting point."""
 
-    blueprint: Blueprint  # of the starting point
+    blueprint: Blueprint  # the starting point's model and recipe
     workload: Workload  # candidates are confirmed on its samples
     searched: list[Batch]  # the batches that simulations run on
     goal: Goal
@@ -52,7 +52,7 @@ class Search:
 
     @property
     def best(self) -> Candidate | None:
-        """None until some recipe has built and run."""
+        """The best candidate so far, or None until some recipe has built and run."""
         return next((each for each in reversed(self.candidates) if each.trial.kept), None)
 
     @property
@@ -91,7 +91,8 @@ class Search:
             trial = replace(trial, keep_float=recipe.keep_float, change=change)
 
         trial = self._judge(trial, built)
-        # A timed search has its time by now. Any other times all its programs at the end.
+        # A search for speed has already timed this program. Other searches time all programs at the
+        # end.
         is_needed = trial.kept or self.goal.minimize != TIME
         self.record(recipe, trial, built if is_needed else None)
         if workaround := self._avoid_wrong_layers(recipe, trial, built):
@@ -100,9 +101,12 @@ class Search:
         return trial
 
     def trace(self, built: Built) -> Built:
-        """A copy with a few traced runs, which show each kernel's layers and time."""
-        alone, briefly = Workload(self.workload.example), replace(self.plan, runs=_TRACED_RUNS)
-        traced = timing_loop.add_times(alone, {"only": built}, briefly)["only"]
+        """Return `built` with a few traced runs added, which give each layer's time."""
+        example_only, short_plan = (
+            Workload(self.workload.example),
+            replace(self.plan, runs=_TRACED_RUNS),
+        )
+        traced = timing_loop.add_times(example_only, {"only": built}, short_plan)["only"]
         return built if isinstance(traced, EtprofError) else traced
 
     def _describe_workaround(self, change: str, old: Recipe, new: Recipe) -> str:
@@ -114,14 +118,15 @@ class Search:
         return "; ".join(parts)
 
     def _judge(self, trial: Trial, built: Built) -> Trial:
-        """The trial with its figures, and with whether it is the new best."""
+        """Fill in the trial's measurements, and decide whether it is the new best."""
         summary = Evidence(built.measurement).summary
         in_float = 100 - summary["quantized_macs_pct"]
         trial = replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float)
         try:
             try:
                 return self._compare_with_best(trial, built)
-            except EtprofError:  # it has run once, so the fault may be the machine's
+            # the program has run before, so retry in case the machine was at fault
+            except EtprofError:
                 return self._compare_with_best(trial, built)
         except EtprofError as error:
             if not self.best:
@@ -130,7 +135,7 @@ class Search:
             return replace(trial, reason=reason, unmeasured=True)
 
     def _measure_sqnr_db(self, built: Built) -> float:
-        """The lower of the figures on the samples and on the batches of the search."""
+        """Return the lower of the SQNRs on the samples and on the search's own batches."""
         workloads = [self.workload]
         if self.searched is not self.workload.samples:
             workloads.append(replace(self.workload, samples=self.searched))
@@ -141,7 +146,7 @@ class Search:
         )
 
     def _compare_with_best(self, trial: Trial, built: Built) -> Trial:
-        """Accuracy decides until the target is met, and time from then on."""
+        """Compare by accuracy until the target is met, and by time after that."""
         trial = replace(trial, sqnr_db=self._measure_sqnr_db(built))
         if not self.best:
             return replace(trial, kept=True, reason="It builds." if self.candidates else "")
@@ -182,7 +187,7 @@ class Search:
 
 
 def _was_interrupted(result: Built | repair.Failure) -> bool:
-    """Whether a build failed to run for a reason that is not its own."""
+    """Return whether the run failed for an outside reason: a killed worker or lost connection."""
     if not isinstance(result, repair.Failure):
         return False
     return result.error.kind in (Kind.KILLED, Kind.CONNECTION)

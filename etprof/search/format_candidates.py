@@ -17,11 +17,11 @@ from etprof.search.candidates import Search
 from etprof.search.float_selection import FloatSelection
 from etprof.search.simulation import Simulation
 
-_QUICK_BATCHES = 2  # simulated for each format, where several formats are tried
+_QUICK_BATCHES = 2  # how many batches to simulate per format when several formats are tried
 _MARGIN_DB = 1  # allows for the simulation seeing fewer samples than the runtime
 _FEWEST_SIMULATIONS = 6
-_LEAST_PCT = 10  # a format or a kind of layer matters from this share of the MACs
-_HOPELESS_PCT = 25  # with this much more of the MACs in float than the best, a format cannot win
+_LEAST_PCT = 10  # a format or kind of layer is ignored below this share of the MACs
+_HOPELESS_PCT = 25  # a format with this much more of its MACs in float than the best cannot win
 
 
 def start_simulation(search: Search, recipe: Recipe, batches: list[Batch]) -> FloatSelection:
@@ -40,7 +40,7 @@ def start_simulation(search: Search, recipe: Recipe, batches: list[Batch]) -> Fl
 
 
 def try_keeping_float(search: Search, selection: FloatSelection) -> None:
-    """Keep the best recipe's format, with as few MACs in float as meet the target."""
+    """Keep the recipe's format, and leave as few MACs in float as the target allows."""
     recipe = search.recipe
 
     def select(aim_db: float) -> Trial:
@@ -57,7 +57,7 @@ def try_keeping_float(search: Search, selection: FloatSelection) -> None:
 
 
 def try_formats(search: Search, patience_s: float) -> None:
-    """`patience_s` is how long the simulations of one format may take."""
+    """Try each promising format. `patience_s` limits the simulation time for each one."""
     found = calls.calls_of(search.blueprint.subject.nodes)
     matrix = [call for call in found if call.macs > 0]
     linears = [call for call in matrix if call.op == "linear"]
@@ -70,7 +70,7 @@ def try_formats(search: Search, patience_s: float) -> None:
         _try_quantized(search, "dynamic int8", replace(plain, base="int8-dynamic"), patience_s)
     static = replace(plain, base="int8")
     is_all_static = _try_quantized(search, "static int8", static, patience_s)
-    # Over dynamic int8, the mix gains only in the convolutions.
+    # Mixing static and dynamic int8 beats pure dynamic int8 only in the convolutions.
     if not is_all_static and min(linear_pct, convolution_pct) >= _LEAST_PCT:
         places = calls.places(found)
         mixed = static.adding(dynamic=[places[call.id] for call in linears])
@@ -81,7 +81,7 @@ def try_formats(search: Search, patience_s: float) -> None:
 
 
 def _has_data_for(search: Search, name: str, recipe: Recipe) -> bool:
-    """If the data is only a placeholder, this records why the format was not tried."""
+    """Return whether there is real data for `recipe`. If not, record why it was not tried."""
     if not data.lacks_real_data(recipe, search.workload):
         return True
     reason = f"Not tried: {data.BLANK_DATA}. Pass real data as calibration=."
@@ -90,7 +90,7 @@ def _has_data_for(search: Search, name: str, recipe: Recipe) -> bool:
 
 
 def _try_quantized(search: Search, name: str, recipe: Recipe, patience_s: float) -> bool:
-    """Returns whether the whole model can take the format within the target."""
+    """Try a format, and return whether the whole model meets the target with it."""
     if not _has_data_for(search, name, recipe):
         return False
     try:
@@ -110,9 +110,9 @@ def _try_quantized(search: Search, name: str, recipe: Recipe, patience_s: float)
 def _confirm(
     search: Search, name: str, recipe: Recipe, select: Callable[[float], Trial], attempts: int
 ) -> Trial:
-    """Build what `select` simulates for an SQNR. If the runtime falls short of it, aim higher.
+    """Build what `select` picks for a target SQNR. If the runtime falls short, aim higher.
 
-    Returns the last simulated trial. One that comes with a reason is recorded, and not built.
+    Returns the last simulated trial. A trial that already has a `reason` is recorded but not built.
     """
     target_db = search.goal.min_sqnr_db
     aim_db = target_db + _MARGIN_DB

@@ -24,7 +24,7 @@ from etprof.search import culprit
 from etprof.search.culprit import Culprit
 
 # The failures that another recipe can avoid. A lost connection or a full disk is no layer's fault.
-_CURABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
+_AVOIDABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
 _MOST_BUILDS, _MOST_SECONDS = 32, 300
 # Once this many layers with the same operator have failed, assume that the others fail too.
 _SAME_OP = 2
@@ -37,21 +37,22 @@ class Failure:
     culprit: Culprit
 
     @property
-    def is_curable(self) -> bool:
-        return self.error.kind in _CURABLE and not self.culprit.is_portable
+    def is_avoidable(self) -> bool:
+        return self.error.kind in _AVOIDABLE and not self.culprit.is_portable
 
 
 @dataclass(frozen=True)
 class Repair:
-    layers: tuple[str, ...]  # at fault, in the order that they were found
-    built: Built | None  # the program without those faults
+    layers: tuple[str, ...]  # the failing layers, in the order that they were found
+    built: Built | None  # a program that works around them, if one was found
     drops_channels_last: bool = False  # `built` avoids them by taking contiguous inputs
 
 
 def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | Failure:
     """Build a program in a temporary folder, and run it once.
 
-    Without `must_run`, it is enough that the program builds if there is nothing here to run it.
+    If `must_run` is false, a program that builds but cannot run on this machine counts as a
+    success.
     """
     try:
         with build.make_folder(blueprint, None).discarded_on_failure() as folder:
@@ -81,7 +82,7 @@ def _try_running(built: Built, blueprint: Blueprint, plan: Plan) -> Failure | No
 
 @contextmanager
 def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
-    """Around a build: if lowering fails, the error gains the layer and a recipe that builds."""
+    """If lowering fails in the block, add the failing layer and a working recipe to the error."""
     try:
         yield
     except EtprofError as error:
@@ -92,13 +93,13 @@ def naming_layer(blueprint: Blueprint, plan: Plan) -> Iterator[None]:
 
 
 def explain_run(error: EtprofError, built: Built, plan: Plan) -> EtprofError:
-    """An error from loading or running `built`, with its layer and a recipe if they are found."""
+    """Add the failing layer and a working recipe, if found, to an error from running `built`."""
     if error.kind not in (Kind.REFUSED, Kind.CRASHED, Kind.MISSING_KERNEL):
         return error
     failure = Failure(error, culprit.in_program(error, built.measurement))
     blueprint = built.graphs.blueprint if built.graphs else None
     # If the example runs, it was another input that failed, and other builds would show nothing.
-    if blueprint and failure.is_curable and _try_running(built, blueprint, plan):
+    if blueprint and failure.is_avoidable and _try_running(built, blueprint, plan):
         return explain(failure, _best_repair(blueprint, failure, plan))
     return explain(failure, Repair((), None))
 
@@ -136,15 +137,15 @@ def _advise(repair: Repair) -> str:
 
 
 def mend(blueprint: Blueprint, failure: Failure, plan: Plan) -> Repair:
-    """Work around the layers at fault. The program still takes the same inputs."""
-    return _Mending(blueprint, plan).run(failure)
+    """Search for a recipe that works around the failing layers, keeping the same input layout."""
+    return _WorkaroundSearch(blueprint, plan).run(failure)
 
 
 def _best_repair(blueprint: Blueprint, failure: Failure, plan: Plan) -> Repair:
-    """As `mend`, or without channels_last where that avoids the failure and is faster."""
+    """Work around the failing layers, or drop channels_last if that also works and is faster."""
     repair = mend(blueprint, failure, plan)
     is_needed = blueprint.backend.default_options.get("channels_last")
-    if is_needed or not (failure.is_curable and wants_channels_last(blueprint.recipe)):
+    if is_needed or not (failure.is_avoidable and wants_channels_last(blueprint.recipe)):
         return repair
     contiguous = _attempt_contiguous(blueprint, plan)
     if not contiguous or (repair.built and _is_faster(repair.built, contiguous, blueprint, plan)):
@@ -179,14 +180,14 @@ def _is_faster(first: Built, second: Built, blueprint: Blueprint, plan: Plan) ->
 
 @dataclass(frozen=True)
 class _Change:
-    """An addition to one of a recipe's lists, made for the sake of `layer`."""
+    """An addition to one of a recipe's lists, made to work around `layer`."""
 
     layer: str
     field: str
     added: tuple[str, ...]
 
 
-class _Mending:
+class _WorkaroundSearch:
     def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
         self._blueprint, self._plan = blueprint, plan
         self._calls = {call.id: call for call in calls.calls_of(blueprint.source.nodes)}
@@ -196,7 +197,7 @@ class _Mending:
     def run(self, failure: Failure) -> Repair:
         changes: list[_Change] = []
         result: Built | Failure | None = failure
-        while isinstance(result, Failure) and result.is_curable and self._fields:
+        while isinstance(result, Failure) and result.is_avoidable and self._fields:
             change = self._next_change(result.culprit.layer, changes)
             if not change:
                 break
@@ -214,18 +215,18 @@ class _Mending:
         return recipe
 
     def _next_change(self, suspect: str, changes: list[_Change]) -> _Change | None:
-        """`suspect` is the layer that the last error pointed at, or ""."""
+        """Choose the next workaround. `suspect` is the layer that the last error named, or ""."""
         recipe = self._recipe_with(changes)
         if changes and not suspect:
-            suspect = changes[-1].layer  # its next workaround costs fewer builds than a bisection
+            suspect = changes[-1].layer  # trying its next workaround is cheaper than bisecting
         change = self._mildest_change(suspect, changes) if suspect else None
         was_checked = any(each.layer == suspect for each in changes)
-        if change and (was_checked or not self._is_innocent(suspect, recipe)):
+        if change and (was_checked or not self._works_up_to(suspect, recipe)):
             return change
         layer = self._bisect(recipe)
         return self._mildest_change(layer, changes) if layer else None
 
-    def _is_innocent(self, layer: str, recipe: Recipe) -> bool:
+    def _works_up_to(self, layer: str, recipe: Recipe) -> bool:
         """Whether the program works with `layer`, once all the later layers are taken out."""
         if layer not in self._layers[:-1]:
             return False
@@ -244,7 +245,7 @@ class _Mending:
         return None
 
     def _drop_unneeded(self, changes: list[_Change], built: Built) -> tuple[list[_Change], Built]:
-        """Keep only the changes that the program fails without, as it did without the last one.
+        """Remove each change that the program turns out to work without. The last is needed.
 
         Going backwards drops a layer's harsher workaround before its milder one.
         """
@@ -257,13 +258,13 @@ class _Mending:
 
     @cached_property
     def _sharing(self) -> set[str]:
-        """The layers whose weights another call reads too."""
+        """The layers that share their weights with another call."""
         nodes = sharing.find(self._blueprint.subject.program.module(check_guards=False).graph)
         return {self._blueprint.layer_ids.get(graph.provenance(node).name, "") for node in nodes}
 
     @cached_property
     def _fields(self) -> list[str]:
-        """The lists of a recipe that can work around a layer on this backend, mildest first."""
+        """The recipe fields that can work around a layer on this backend, mildest first."""
         blueprint, recipe = self._blueprint, self._blueprint.recipe
         try:
             partitioners = replace(blueprint, recipe=recipe.adding(keep_portable="")).partitioners()
@@ -277,9 +278,10 @@ class _Mending:
         return fields
 
     def _layers_to_take_out(self, layer: str, failed: set[str]) -> tuple[str, ...]:
-        """`layer`, or every layer with its operator once several of those have failed.
+        """Return `layer`, or every layer with its operator once several of those have failed.
 
-        One build for each layer is too slow for a deep model. Matrix layers are worth it.
+        One build per layer is too slow for a deep model. Matrix layers are still tried one by one,
+        because they cost the most to take out.
         """
         call = self._calls[layer]
         if call.macs > 0 or sum(self._calls[each].op == call.op for each in failed) <= _SAME_OP:
@@ -287,7 +289,7 @@ class _Mending:
         return tuple(other.id for other in self._calls.values() if other.op == call.op)
 
     def _bisect(self, recipe: Recipe) -> str:
-        """The first layer that the program fails with, when all after it are taken out."""
+        """Find the first failing layer, by bisecting on how many layers are delegated."""
         if not self._layers or not isinstance(self._attempt_first(0, recipe), Built):
             return ""
         working, failing = 0, len(self._layers)
@@ -307,7 +309,7 @@ class _Mending:
         return self._attempt(recipe.adding(**dict.fromkeys(self._fields, self._layers[count:])))
 
     def _attempt(self, recipe: Recipe) -> Built | Failure | None:
-        """None once the search has used up its builds or its time."""
+        """Try a recipe, or return None if the search has used up its builds or its time."""
         self._builds += 1
         if self._builds > _MOST_BUILDS or time.monotonic() > self._end:
             return None

@@ -20,7 +20,7 @@ from etprof.search.goal import TIME, judge, worst_sqnr_db
 
 
 def run_search(search: Search, out: FilePath | None) -> Built:
-    """The program that best meets the goal, fully measured, with every trial."""
+    """Run the search, and return the best program, fully measured and with all trials attached."""
     data.require_real_data(search.blueprint.recipe, search.workload)
     if search.goal.minimize == TIME:
         _propose_for_time(search)
@@ -45,7 +45,7 @@ def run_search(search: Search, out: FilePath | None) -> Built:
 def _propose_for_time(search: Search) -> None:
     start, began = search.recipe, time.monotonic()
     search.try_recipe(STARTING_POINT, start)
-    seconds_a_build = time.monotonic() - began
+    build_seconds = time.monotonic() - began
     if search.best and search.best.built and search.best.built.is_simulated:
         cause = "this backend's times are estimates, and optimize judges by measured ones"
         raise EtprofError("Optimizing", cause, "etprof.tune, or etprof.compare")
@@ -56,7 +56,7 @@ def _propose_for_time(search: Search) -> None:
         _require_times(search)
     rewrite_candidates.try_rewrites(search)
     if search.goal.min_sqnr_db < quality.ROUNDING_DB:
-        format_candidates.try_formats(search, patience_s=seconds_a_build)
+        format_candidates.try_formats(search, patience_s=build_seconds)
 
 
 def _require_program(search: Search) -> None:
@@ -65,7 +65,7 @@ def _require_program(search: Search) -> None:
 
 
 def _require_times(search: Search) -> None:
-    """Raise if the device gives none. Otherwise every candidate would seem to gain nothing."""
+    """Raise if the device reports no times, since every candidate would seem to gain nothing."""
     assert search.best and search.best.built
     runnable, plan = search.best.built.runnable, search.plan
     with plan.connection.open(runnable, plan.threads) as session:
@@ -109,14 +109,14 @@ def _conclude(search: Search, out: FilePath | None) -> Built:
 
 
 def _measure_finalists(search: Search, finalists: list[Candidate]) -> Built:
-    """Update each one's trial, and return the first, which alone gets per-layer errors."""
+    """Measure the finalists and update their trials. Return the first, with per-layer errors."""
     builds = {}
     for number, each in enumerate(finalists):
         assert each.built
         builds[str(number)] = replace(each.built, probed=number == 0)
     results = advice.measure_and_advise(search.workload, builds, search.plan)
     if any(isinstance(each, EtprofError) for each in results.values()):
-        # All of them have run before, so it is the worker or the connection that failed.
+        # They have all run before, so the worker or the connection failed. Try once more.
         results = advice.measure_and_advise(search.workload, builds, search.plan)
     for each, result in zip(finalists, results.values()):
         if isinstance(result, EtprofError):

@@ -1,4 +1,4 @@
-"""What the model is fed: the user's example, and calibration data and samples shaped like it."""
+"""The model's inputs: the user's example, and the calibration data and samples that match it."""
 
 from etprof.model.inputs.batch import (
     Batch,

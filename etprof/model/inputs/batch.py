@@ -17,7 +17,7 @@ leaves = pytree.tree_leaves
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
-    """Each leaf, named by its place: "logits", "0", "boxes.1". A lone leaf is "output"."""
+    """Name each leaf by its path, such as "logits", "0" or "boxes.1". A single leaf is "output"."""
     named = []
     for path, leaf in pytree.tree_leaves_with_path(tree):
         name = ".".join(str(key).strip("[].'") for key in path)
@@ -26,7 +26,7 @@ def named_leaves(tree: Any) -> list[tuple[str, Any]]:
 
 
 def to_numpy(value: Any) -> Any:
-    """A tensor as an array, and anything else as it is. numpy has no bfloat16."""
+    """Convert a tensor to numpy (bfloat16 to float32), and return other values unchanged."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype == torch.bfloat16:
@@ -35,22 +35,22 @@ def to_numpy(value: Any) -> Any:
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    """By way of a copy: torch takes neither a flipped array nor one in the other byte order."""
+    """Copy an array to a tensor. torch cannot share negative strides or a foreign byte order."""
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The arguments of one call, and the right answer if the user's data has one."""
+    """The arguments of one call, and its label if the user's data has one."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     label: Any = None
-    # Whether a model with state goes on from the previous batch, instead of starting afresh.
+    # Whether a stateful model keeps its state from the previous batch, instead of being reset.
     continues: bool = False
 
     def flat(self) -> list[Any]:
-        """In the order that export gives a program's inputs, which is not the signature's."""
+        """Flatten the inputs in export's order, which can differ from `forward`'s signature."""
         return leaves((self.args, self.kwargs))
 
     def tensors(self) -> list[torch.Tensor]:
@@ -91,12 +91,12 @@ def example(args: Any, kwargs: Mapping[str, Any] | None) -> Batch | None:
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
-    """A tuple or a list is several values. Anything else is one."""
+    """Convert a tuple or list to a tuple, and wrap any other value in one."""
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 def made_up(method: Method) -> Batch:
-    """Seeded inputs of the stated shapes. Integers are zeros, which are always a valid index."""
+    """Make seeded random inputs for a method. Integers are zeros, which are valid as indices."""
     generator = torch.Generator().manual_seed(0)
 
     def make(stated: Any) -> Any:
@@ -112,7 +112,7 @@ def made_up(method: Method) -> Batch:
 
 
 def ordered(batch: Batch, method: Method) -> Batch:
-    """`batch` with its keywords in the program's order, which is the one they had at export."""
+    """Reorder the batch's keyword arguments to the order that they had at export."""
     if len(batch.kwargs) < 2:
         return batch
     if batch.kwargs.keys() != set(method.keywords):
