@@ -1,4 +1,4 @@
-"""The exception that users see, and the one way in which other exceptions become it."""
+"""`EtprofError`, the exception that users see, and `stage`, which wraps other exceptions in it."""
 
 import errno
 import os
@@ -71,16 +71,16 @@ class EtprofError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows these lines in place of a traceback."""
-        return _brief_then_whole(self, f"EtprofError: {self}")
+        return _traceback_lines(self, f"EtprofError: {self}")
 
 
 def show_briefly(stop: KeyboardInterrupt, message: str) -> None:
     """Have IPython show `message` in place of the traceback."""
-    vars(stop).setdefault("_render_traceback_", partial(_brief_then_whole, stop, message))
+    vars(stop).setdefault("_render_traceback_", partial(_traceback_lines, stop, message))
 
 
-def _brief_then_whole(error: BaseException, message: str) -> list[str]:
-    """`%tb` shows the last error a second time, and so gets the rest."""
+def _traceback_lines(error: BaseException, message: str) -> list[str]:
+    """Return `message` the first time, and the full traceback when `%tb` shows the error again."""
     if vars(error).get("_was_shown"):
         return "".join(traceback.format_exception(error)).splitlines()
     vars(error)["_was_shown"] = True
@@ -88,7 +88,7 @@ def _brief_then_whole(error: BaseException, message: str) -> list[str]:
 
 
 def cause_of(error: BaseException) -> str:
-    """The start of an exception's message, which can run to pages, and then its root cause."""
+    """Return the start of an exception's message, which can be pages long, and its root cause."""
     if isinstance(error, EtprofError):
         return error.cause
     lines = [line for line in str(error).splitlines() if line.strip()][:_CAUSE_LINES]
@@ -105,14 +105,14 @@ def stage(name: str, advice: str, kind: Kind = Kind.OTHER) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         cause = cause_of(error)
-        # torch reports a full disk as a RuntimeError with no errno, so only the words can tell.
+        # torch reports a full disk as a RuntimeError with no errno, so check the message.
         if any(words in cause for words in _NO_SPACE):
             advice, kind = space_advice(), Kind.NO_SPACE
         raise EtprofError(name, cause, advice, kind=kind) from error
 
 
 def space_advice() -> str:
-    # Not `gettempdir()`, which writes a file to try a folder out.
+    # Avoid `gettempdir()`: it writes a test file, which fails on a full disk.
     folder = tempfile.tempdir or "/tmp"
     return (
         f"free some space where the file goes, and in the temporary folder, {folder}; "

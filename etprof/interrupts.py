@@ -1,8 +1,9 @@
-"""Holds back Stop (Ctrl-C) for as long as it would leave the process broken.
+"""Delays a KeyboardInterrupt (Stop, or Ctrl-C) while it would leave the process broken.
 
-A library whose import is cut short cannot be imported again: torch, pandas and executorch have by
-then registered things that they refuse to register twice. A `with` block that is cut short while it
-starts or ends leaves its patches on. A notebook's kernel lives on with either.
+A library whose import is interrupted cannot be imported again: by then torch, pandas and executorch
+have registered things that they refuse to register twice. A `with` block that is interrupted while
+it starts or ends leaves its patches applied. In a notebook, the kernel keeps running in that broken
+state.
 """
 
 import signal
@@ -21,7 +22,7 @@ _IMPORTING = "_find_and_load"  # importlib runs every import under this function
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """In this block, Stop waits for any import or cleanup that is under way, and no longer.
+    """In this block, delay Ctrl-C until any import or cleanup in progress has finished.
 
     A notebook then shows one line in place of the traceback.
     """
@@ -38,9 +39,9 @@ def _held_back_while_fragile() -> Iterator[None]:
     previous = signal.getsignal(signal.SIGINT)
     main = threading.main_thread()
     if threading.current_thread() is not main or not callable(previous):
-        yield  # only the main thread is ever interrupted
+        yield  # only the main thread receives interrupts
         return
-    if not hasattr(signal, "pthread_kill"):  # Windows cannot send Stop again later
+    if not hasattr(signal, "pthread_kill"):  # Windows cannot resend the signal later
         yield
         return
     outside = _fragile_calls(sys._getframe())  # the block itself may run within an import
@@ -75,7 +76,7 @@ def _fragile_calls(frame: FrameType | None) -> int:
 
 
 def _is_entering(frame: FrameType | None) -> bool:
-    """Whether a library is starting a `with` block. etprof's own can start with long work."""
+    """Whether a library is entering a `with` block. etprof's own are skipped: they can be slow."""
     for caller, _ in traceback.walk_stack(frame):
         if caller.f_globals.get("__name__", "").startswith("etprof."):
             return False

@@ -12,7 +12,7 @@ _SAME = "the same prompts and new_tokens for both"
 
 
 class GenerationChanges:
-    """Time is judged in both phases. Any figure that a profile has too is that of decode."""
+    """Checks time in both prefill and decode. A profile's other figures are those of decode."""
 
     def __init__(self, new: GenerationEvidence, old: GenerationEvidence) -> None:
         self._new, self._old = new, old
@@ -53,7 +53,9 @@ class GenerationChanges:
             for each in (self._old, self._new)
         )
         if olds != news or len(set(self._values("new_tokens"))) > 1:
-            raise EtprofError("Checking", "the two were given other things to write", _SAME)
+            raise EtprofError(
+                "Checking", "the two runs have different prompts or new_tokens", _SAME
+            )
         rise = 0.0 if was == now else now - was
         return Change(KL, was, now, rise, layers=self._decode.local_drops())
 

@@ -14,56 +14,58 @@ from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE
 
-FLOOR = 0.02  # no two runs are trusted to agree better than this
-_FEW = 5  # with fewer samples their spread says nothing
-_FEW_NOISE = 0.25
+FLOOR = 0.02  # the smallest relative noise that is assumed between two runs
+_MIN_SAMPLES = 5  # the spread of fewer samples than this is not meaningful
+_FEW_SAMPLES_NOISE = 0.25
 _TICK_MS = 0.001  # a delegate may count whole microseconds
-_LEAST_UNCHANGED = 0.25  # of the time: less unchanged work than this cannot speak for the machine
-_NAMED_SHARE = 0.01  # a layer is named if it moves the whole by this much,
-_NAMED_CHANGE = 0.1  # and itself by this much
+# The unchanged layers must take this share of the time to be a measure of the machine's speed.
+_LEAST_UNCHANGED = 0.25
+# A layer is listed if its change is at least this share of the total time, and of its own time.
+_NAMED_SHARE = 0.01
+_NAMED_CHANGE = 0.1
 
 
 @dataclass(frozen=True)
 class Level:
-    """A time, or a change of time, and how far it may be off."""
+    """A time, or a change in time, with its uncertainty."""
 
     value: float = 0.0
     noise: float = 0.0
 
     @classmethod
     def of(cls, samples: Sequence[float] | np.ndarray, tick: float = 0.0) -> "Level":
-        """Other work only ever adds time, so the fast end of the samples is the steadiest."""
+        """Use the 10th percentile: other processes only add time, so fast runs are steadiest."""
         values = np.asarray(samples, float)
         values = np.sort(values[~np.isnan(values)])
         if not values.size:
             return cls()
         low = float(np.percentile(values, 10))
-        fastest = values[: max(_FEW, values.size // 10 + 1)]
+        fastest = values[: max(_MIN_SAMPLES, values.size // 10 + 1)]
         noise = max(float(np.ptp(fastest)), tick)
-        if values.size < _FEW:
-            noise = max(noise, _FEW_NOISE * low)
+        if values.size < _MIN_SAMPLES:
+            noise = max(noise, _FEW_SAMPLES_NOISE * low)
         return cls(low, noise)
 
     def since(self, was: "Level", machine: float) -> "Level":
-        """The change from `was`, if the machine has become `machine` times as slow."""
+        """Return the change from `was`, corrected for a machine that is `machine` times as slow."""
         return Level(self.value / machine - was.value, math.hypot(self.noise / machine, was.noise))
 
     def share_of(self, whole: float) -> "Level":
         return Level(self.value / whole, FLOOR + self.noise / whole)
 
 
-Levels = Mapping[str, Level]  # by merged layer; one that is not there takes no time
+Levels = Mapping[str, Level]  # by merged layer; a missing layer takes no time
 
 
 @dataclass(frozen=True)
 class Slowdown:
     readings: list[Level]  # as shares of the baseline's time; the first is of the whole run
-    drift: float  # the fixed workload's time, new over old; NaN where nothing tells
-    layers: dict[str, float]  # what each layer that moved adds, in percent
+    drift: float  # the fixed workload's new time divided by its old time; NaN if unknown
+    layers: dict[str, float]  # the percentage that each changed layer adds to the run time
 
 
 def run_level(tables: Tables) -> Level:
-    """Of whole runs: the untraced ones if there are any, and else those of the trace."""
+    """Return the time of a whole run, from the untraced runs if any, or else from the trace."""
     measurement = tables.measurement
     if tables.untraced:
         return Level.of(measurement.timings["et"])
@@ -71,9 +73,13 @@ def run_level(tables: Tables) -> Level:
 
 
 def slowdown(new: Tables, old: Tables) -> Slowdown:
-    """Two readings: the whole run against the fixed workload, and the layers against each other."""
+    """Measure the slowdown in two ways, each with its own correction for the machine's speed.
+
+    The whole run is corrected by the fixed workload, and the sum of the layers by the layers that
+    did not change.
+    """
     old_rows, new_rows = groups([old, new]).row_of
-    before, after = _work(old, old_rows), _work(new, new_rows)
+    before, after = _work_signatures(old, old_rows), _work_signatures(new, new_rows)
     unchanged = [layer for layer, work in before.items() if after.get(layer) == work]
     drift = _machine_drift(new, old)
     assumed = drift or Level(1.0)
@@ -95,8 +101,8 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     return Slowdown(readings, drift.value if drift else math.nan, moved)
 
 
-def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
-    """By merged layer, a value that is equal where two models compute the same."""
+def _work_signatures(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
+    """Return a signature for each merged layer that is equal if two models do the same work there."""
     found: dict[str, list[object]] = defaultdict(list)
     for call in tables.measurement.calls:
         found[merged[call.id]].append((call.op, call.shape, call.macs if call.macs > 0 else 0))
@@ -104,8 +110,8 @@ def _work(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
 
 
 def _machine_drift(new: Tables, old: Tables) -> Level | None:
-    """The fixed workload's time, new over old. None unless both timed the same one."""
-    if DEVICE in (old.origin, new.origin):  # a dump's runs were not timed beside it
+    """Return the fixed workload's new time over its old time, or None unless both timed it."""
+    if DEVICE in (old.origin, new.origin):  # the workload was not timed along with a dump's runs
         return None
     was, now = old.measurement.fixed_workload, new.measurement.fixed_workload
     if was is None or now is None or was.name != now.name:
@@ -118,7 +124,7 @@ def _machine_drift(new: Tables, old: Tables) -> Level | None:
 
 
 def _whole_run(now: Level, was: Level, drift: Level) -> Level:
-    """The slowdown of the whole run, had the machine's speed stayed the same."""
+    """Return the slowdown of the whole run, corrected for the change in the machine's speed."""
     change = now.since(was, drift.value)
     corrected = now.value / drift.value
     noise = math.hypot(change.noise, corrected * drift.noise / drift.value)
@@ -145,7 +151,7 @@ def _levels(series: Iterable[tuple[str, Sequence[float]]], tick: float = 0.0) ->
 
 
 def _common_ratio(news: Levels, olds: Levels, among: Sequence[str]) -> float:
-    """The median of new over old, weighted by time."""
+    """Return the median ratio of new to old layer time, weighted by time."""
     timed = [layer for layer in among if olds[layer].value and news[layer].value]
     weights = [olds[layer].value for layer in timed]
     if not timed or sum(weights) < _LEAST_UNCHANGED * _sum(olds.values()).value:
@@ -159,6 +165,6 @@ def _changes(news: Levels, olds: Levels, machine: float) -> Levels:
 
 
 def _sum(levels: Collection[Level]) -> Level:
-    """Their noises are taken to be independent."""
+    """Add up times, assuming that their noise is independent."""
     noise = math.hypot(*(level.noise for level in levels))
     return Level(sum(level.value for level in levels), noise)

@@ -1,4 +1,4 @@
-"""Static quantization happens to fold constants, which can pass for the gain of int8 itself."""
+"""Notes when constant folding, a side effect of static quantization, could pass for int8's gain."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +12,7 @@ def folding_notes(good: Mapping[str, Tables]) -> Iterator[str]:
     for name, tables in good.items():
         constants = tables.constant_layers
         times = constants[f"et_{tables.unit}"]
-        shares = {}  # by each other variant that folds some of them
+        shares = {}  # the share of the run that each other variant folds away
         for other, each in good.items():
             removed = each.layers.loc[each.layers["kind"] == "removed", "layer"]
             share = share_of_run(tables, times[constants["layer"].isin(removed)])
@@ -22,5 +22,6 @@ def folding_notes(good: Mapping[str, Tables]) -> Iterator[str]:
             yield (
                 f"The variants differ in folding: {name!r} spends {min(shares.values()):.0f}% of "
                 f"its run on constants that are computed once in {listed(list(shares))}. That gain "
-                f"is not the number format's: rewrites=[{FOLD_CONSTANTS!r}] gives it to any recipe."
+                f"does not come from the number format: "
+                f"rewrites=[{FOLD_CONSTANTS!r}] gives it to any recipe."
             )

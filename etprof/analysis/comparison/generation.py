@@ -1,4 +1,4 @@
-"""What a comparison of language models has beyond that of their decode steps."""
+"""The extra columns and notes for a comparison of language models."""
 
 from collections.abc import Mapping
 
@@ -10,14 +10,15 @@ Runs = Mapping[str, GenerationTables]
 
 
 def with_summaries(table: pd.DataFrame, runs: Runs) -> pd.DataFrame:
-    """Each run's own summary first. It overrides a figure of decode's with the same name."""
+    """Put each run's summary columns first. They replace decode columns with the same name."""
     own = pd.DataFrame([run.summary for run in runs.values()], list(runs)).reindex(table.index)
     return own.join(table.drop(columns=own.columns, errors="ignore"))
 
 
 def notes(runs: Runs) -> list[str]:
     found = [
-        "The variants were not timed in turns. Layers, SQNR and speed-ups are of a decode step."
+        "The variants were timed one after another, not interleaved. Layers, SQNR and speed-ups "
+        "describe one decode step."
     ]
     tasks = {
         (tuple(answer.prompt for answer in run.transcript.answers), run.summary["new_tokens"])

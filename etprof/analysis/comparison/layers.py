@@ -1,7 +1,7 @@
 """Per-layer differences between profiles.
 
-Variants fuse differently, so rows that share a call in any of them are merged. Where a model was
-edited, its layers go by their ids in the last profile.
+Variants fuse operators differently, so rows that share a call in any variant are merged. If the
+model was edited, layers are named by their ids in the last profile.
 """
 
 import math
@@ -31,8 +31,8 @@ _ABSENT = {"kind": "absent"}
 class Groups:
     """The rows that several profiles have in common."""
 
-    members: dict[str, list[str]]  # by merged row, in graph order, the other calls in it
-    row_of: list[dict[str, str]]  # for each profile, the merged row of its calls and its own rows
+    members: dict[str, list[str]]  # for each merged row, in graph order, the other calls in it
+    row_of: list[dict[str, str]]  # for each profile, the merged row of each call and each own row
     leads: dict[str, Call]  # the call that a merged row is named for
 
 
@@ -50,8 +50,8 @@ def groups(profiles: Sequence[Tables]) -> Groups:
                 sets.union(ids[row.layer], *fused)
                 followers.update(fused)
     order = _interleave(ids.values() for ids in renamed)
-    # A merged row is named for its first call that leads a row in every variant. That is the main
-    # operator, even with a pad or a view fused before it.
+    # Name a merged row after its first call that is a row's main call in every variant. That picks
+    # the main operator, even if a pad or a view is fused in before it.
     names: dict[str, str] = {}
     for call in sorted(order, key=lambda call: call in followers):
         names.setdefault(sets[call], call)
@@ -70,7 +70,7 @@ def groups(profiles: Sequence[Tables]) -> Groups:
 
 
 def _interleave(sequences: Iterable[Iterable[str]]) -> list[str]:
-    """Every id once. One that only a later sequence has stands before what follows it there."""
+    """Merge sequences of ids. An id new in a later sequence goes before its successor there."""
     order: list[str] = []
     for sequence in sequences:
         seen, pending = set(order), []
@@ -91,7 +91,7 @@ def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     first = next(iter(profiles), "")
     rows = []
     for name, tables in profiles.items():
-        timed = _times_subtract(tables, profiles[first])
+        timed = _times_are_comparable(tables, profiles[first])
         for layer, members in merged.members.items():
             new, old = own[name].get(layer, _ABSENT), own[first].get(layer, _ABSENT)
             row = {"variant": name, "layer": layer, "fused": tuple(members), **new}
@@ -108,8 +108,8 @@ def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
     return frame(rows, _BLANK)
 
 
-def _times_subtract(one: Tables, other: Tables) -> bool:
-    """A missing layer takes no time only in a profile whose kernels are tied to layers."""
+def _times_are_comparable(one: Tables, other: Tables) -> bool:
+    """Whether times can be subtracted: same clock, and both or neither have per-layer times."""
     one_tied, other_tied = (each.layers["kind"].eq("layer").any() for each in (one, other))
     return one.clock == other.clock and one_tied == other_tied
 
@@ -135,7 +135,7 @@ def _merge(rows: list[Cells], place: Mapping[str, int]) -> Cells:
     return {
         "kind": last["kind"],
         "backend": "mixed" if len(backends) > 1 else "".join(backends),
-        # A time is NaN if one part has none: the rest would look fast.
+        # The time is NaN if any part was not timed, since a partial sum would look fast.
         "et_ms": math.fsum(row["et_ms"] for row in ran),
         "et_cycles": math.fsum(row["et_cycles"] for row in ran),
         "sqnr_db": last["sqnr_db"],

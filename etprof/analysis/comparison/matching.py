@@ -1,8 +1,8 @@
-"""Which call of one version of a model is which call of another.
+"""Matches the calls of two versions of a model.
 
-An id holds numbers that an edit shifts: insert a layer in an `nn.Sequential`, and every later one
-is renumbered. So calls are paired by what they compute, in order, as a diff pairs lines. Their ids
-only decide between pairings that are otherwise equally good.
+Ids contain numbers that an edit can shift: insert a layer in an `nn.Sequential`, and every later
+one is renumbered. So calls are paired by what they compute, in order, as a diff pairs lines. Ids
+only break ties.
 """
 
 import re
@@ -18,16 +18,16 @@ _NUMBER = re.compile(r"(?<![^.#])\d+(?![^.:])")  # a place in a container, or th
 
 
 def pairs(old: Calls, new: Calls) -> dict[str, str]:
-    """For each call of `old` that is also in `new`, its id there."""
+    """Map the id of each call in `old` to its id in `new`, if it is still there."""
     old_ids, new_ids = {call.id for call in old}, {call.id for call in new}
     found = {} if old_ids == new_ids else _align(old, new, _scores(old, new))
-    # What kept its id and has no better partner is itself, even if it moved in the graph.
+    # An unpaired call that kept its id matches itself, even if it moved in the graph.
     unpaired = (old_ids - found.keys()) & (new_ids - set(found.values()))
     return found | {call: call for call in unpaired}
 
 
 def is_ambiguous(old: Calls, new: Calls) -> bool:
-    """Whether a layer was added or removed among others like it, so that any could be the one."""
+    """Whether a layer was added or removed among identical ones, so it is unclear which."""
     if {call.id for call in old} == {call.id for call in new}:
         return False
     scores = _scores(old, new, by_id=False)
@@ -39,10 +39,12 @@ def is_ambiguous(old: Calls, new: Calls) -> bool:
 
 
 def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
-    """How alike each old call is to each new one; 0 where the two cannot be one."""
+    """Score how similar each old call is to each new one. A score of 0 rules out a match."""
 
     def equal(values: Iterable[Hashable]) -> np.ndarray:
-        """`values` has one for each old call and then each new one. None equals nothing."""
+        """Compare all old values with all new ones. `values` lists the old first. None never
+        matches.
+        """
         codes: dict[Hashable, int] = {None: 0}
         coded = np.array([codes.setdefault(value, len(codes)) for value in values])
         olds, news = coded[: len(old), None], coded[len(old) :]
@@ -62,8 +64,9 @@ def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
 
 
 def _align(old: Calls, new: Calls, scores: np.ndarray) -> dict[str, str]:
-    """The pairs with the highest total score that keep the order of both."""
-    best = np.zeros((len(old) + 1, len(new) + 1), int)  # of the first so many calls of each
+    """Return the pairs with the highest total score that keep the order of both lists."""
+    # Best[i, j] is the score for old[:i] and new[:j].
+    best = np.zeros((len(old) + 1, len(new) + 1), int)
     for row, own in enumerate(scores):
         best[row + 1, 1:] = np.maximum.accumulate(np.maximum(best[row, 1:], best[row, :-1] + own))
     found = {}
@@ -81,9 +84,9 @@ def _align(old: Calls, new: Calls, scores: np.ndarray) -> dict[str, str]:
 
 
 def common_ids(versions: Sequence[Calls]) -> list[dict[str, str]]:
-    """For each version, what each of its calls is called in the last version that has calls.
+    """For each version, map its call ids to the ids in the last version that has calls.
 
-    A call that is gone there keeps its id, with a mark if another call has taken that.
+    A call that no longer exists keeps its id, marked "(earlier)" if another call now uses that id.
     """
     latest = next((calls for calls in reversed(versions) if calls), ())
     taken = {call.id for call in latest}

@@ -1,4 +1,4 @@
-"""One row a variant: its summary, and its ratios to baselines that the columns name."""
+"""The comparison table: a row for each variant, with its summary and its ratios to baselines."""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
@@ -17,7 +17,7 @@ COMPILED, ET_FP32 = "compiled", "et_fp32"
 QUANTIZED_EAGER, QUANTIZED_COMPILED = "quantized_eager", "quantized_compiled"
 FP32_BYTES, TORCH_QUANTIZED = "fp32_pte_bytes", "torch_quantized_macs_pct"
 
-Variants = Mapping[str, Tables | str]  # a failed variant is its cause
+Variants = Mapping[str, Tables | str]  # a variant that failed is stored as its error message
 
 _FIRST = ["et_ms", "speedup", "speedup_vs_fp32", "sqnr_db", "pte_bytes", "size_vs_fp32", "error"]
 _TEXT = ["error", "recipe", "backend", "times", "fp32_variant"]
@@ -85,7 +85,7 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
 
 
 def _speedup(own: Tables, baseline: Tables) -> float:
-    """Two runs on one device's runner are both traced, which is equal work too."""
+    """Return the speed-up, if both times are untraced or both were traced on the same device."""
     are_alike = (own.untraced and baseline.untraced) or own.origin == REMOTE
     if are_alike and own.clock == baseline.clock and not own.summary["emulated"]:
         return ratio(baseline.summary["et_ms"], own.summary["et_ms"])
@@ -93,9 +93,10 @@ def _speedup(own: Tables, baseline: Tables) -> float:
 
 
 def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
-    """The fp32 variant of the same model; "" if there is none.
+    """Return the name of the fp32 variant of the same model, or "" if there is none.
 
-    Of several, the one timed in turn with it, else one on the same machine, else the first.
+    If there are several, prefer one whose runs were interleaved with this variant's, then one from
+    the same machine, then the first.
     """
     own = good[name]
     floats = [
@@ -112,7 +113,7 @@ def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
 
 
 def _same_model(one: Tables, other: Tables) -> bool:
-    """Whether two profiles are of one float model, on inputs of one size."""
+    """Whether two profiles are of the same float model, with inputs of the same size."""
     if clocks.in_turns(one.measurement, other.measurement):
         return True
     return one.title == other.title and _matrix_work(one) == _matrix_work(other)
@@ -123,7 +124,7 @@ def _matrix_work(tables: Tables) -> set[object]:
 
 
 def ratio_notes(good: Mapping[str, Tables]) -> Iterator[str]:
-    """Why a ratio is missing, or is less sure than it looks."""
+    """Yield notes on why a ratio is missing, or is less reliable than it looks."""
     for origin, sentence in _NO_SPEEDUP.items():
         if names := [name for name, each in good.items() if each.origin == origin]:
             yield sentence.format(_quoted(names))
@@ -131,7 +132,7 @@ def ratio_notes(good: Mapping[str, Tables]) -> Iterator[str]:
     if hosted := {name: each.measurement for name, each in good.items() if each.origin == HOST}:
         yield from _host_notes(hosted)
     if good and all(math.isnan(_row(name, good)["size_vs_fp32"]) for name in good):
-        yield "No variant is an fp32 program, so nothing is set against fp32."
+        yield "No variant is an fp32 program, so nothing is compared with fp32."
 
 
 def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
@@ -145,11 +146,14 @@ def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
             yield f"The times of {_quoted(names)} are an emulator's, and give no speed-up."
             continue
         yield (
-            f"The times of {_quoted(names)} are a device's. They are set against neither PyTorch's "
-            "nor those from anywhere else."
+            f"The times of {_quoted(names)} come from a device. They are not compared with "
+            "PyTorch's times, or with times from any other machine."
         )
         if not all(clocks.in_turns(first, other) for other in others):
-            yield f"{_quoted(names)} were timed in separate runs, so their ratios hold any drift."
+            yield (
+                f"{_quoted(names)} were timed in separate runs, so their ratios include any "
+                "drift in the device's speed."
+            )
 
 
 def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
@@ -159,10 +163,10 @@ def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
         if changes := clocks.machine_changes(hosted[first], hosted[name]):
             yield (
                 f"{_quoted([first, name])} were timed on different machines or thread counts "
-                f"({changes}), so their times are not set against each other."
+                f"({changes}), so their times are not compared."
             )
         elif doubt := clocks.machine_doubt(hosted[first], hosted[name]):
-            yield f"{_quoted([first, name])} {doubt}. Their times are not set against each other."
+            yield f"{_quoted([first, name])} {doubt}. Their times are not compared."
         elif not clocks.in_turns(hosted[first], hosted[name]):
             apart.append(name)
     if apart:
@@ -173,7 +177,7 @@ def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
 
 
 def variant_notes(good: Mapping[str, Tables]) -> Iterator[str]:
-    """The variants' own notes, each once, and named where not all have it."""
+    """Yield each variant's note once, naming the variants that have it unless all do."""
     owners: dict[str, list[str]] = {}
     for name, each in good.items():
         for note in dict.fromkeys(each.notes):

@@ -17,10 +17,11 @@ from etprof.analysis.comparison.table import (
 
 
 class ComparisonTables:
-    """`succeeded` has the variants' profiles by name, and `failures` the causes of the rest."""
+    """`succeeded` has the variants' profiles by name, and `failures` the other variants' errors."""
 
     def __init__(self, variants: Variants, generations: generation.Runs | None = None) -> None:
-        self.generations = dict(generations or {})  # whose decode steps the variants are
+        # For language models: the runs whose decode steps are the variants.
+        self.generations = dict(generations or {})
         self.variants = dict(variants)
         self.succeeded = succeeded(variants)
         self.failures = {name: cause for name, cause in variants.items() if isinstance(cause, str)}
@@ -33,12 +34,12 @@ class ComparisonTables:
 
     @property
     def baseline(self) -> str:
-        """The first variant that did not fail. `layers` and `speedup_vs_first` are against it."""
+        """The first variant that did not fail. `layers` and `speedup_vs_first` compare with it."""
         return next(iter(self.succeeded), "")
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """One row a variant: its summary, its ratios to the baselines, and why it failed."""
+        """One row for each variant: its summary, its ratios to the baselines, and any error."""
         table = variant_table(self.variants)
         return generation.with_summaries(table, self.generations) if self.generations else table
 
@@ -49,7 +50,7 @@ class ComparisonTables:
 
     @cached_property
     def notes(self) -> list[str]:
-        """Why a ratio is missing or unsure, and then the variants' own notes."""
+        """Notes on missing or unreliable ratios, followed by the variants' own notes."""
         of_runs = generation.notes(self.generations) if self.generations else []
         good = self.succeeded
         return [*of_runs, *folding_notes(good), *ratio_notes(good), *variant_notes(good)]

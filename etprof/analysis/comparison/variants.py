@@ -32,7 +32,7 @@ def check_names(given: Mapping[Any, Any], what: str, advice: str) -> None:
 
 
 def name_of(recipe: object) -> str:
-    """Says all that the recipe states, so that two backends or settings never share a name."""
+    """Return a name that lists all the recipe's settings, so that no two recipes share one."""
     if recipe is None or isinstance(recipe, str):
         return recipe or "default"
     if not isinstance(recipe, Recipe):

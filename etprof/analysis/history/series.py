@@ -1,7 +1,7 @@
-"""Sorts saved profiles into series: one model, built one way.
+"""Groups saved profiles into series. A series is one model, built in one way.
 
-A title does not tell models apart, since many share a class name such as "Sequential". And a model
-changes between commits. So a profile joins the series whose latest model is most like its own.
+Titles do not tell models apart, since many share a class name such as "Sequential", and a model
+also changes between commits. So a profile joins the series whose latest model is most similar.
 """
 
 import math
@@ -15,12 +15,13 @@ from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE, ESTIMATE
 from etprof.records.recipe import LISTS, Recipe
 
-_NOT_BUILT_IN = ("sram_budget", "clock_hz")  # options that leave the program as it is
+_REPORTING_OPTIONS = ("sram_budget", "clock_hz")  # options that leave the program as it is
 _SOURCES = {DEVICE: ", from a dump", ESTIMATE: ", estimated"}
-# One model may gain or lose this share of its calls at a time, or a few: a conv, its norm and ReLU.
+# One edit may add or remove this share of a model's calls, or a few (a conv, its norm and ReLU).
 _EDITED_SHARE, _FEW_CALLS = 0.35, 3
-_GROWTH = 3  # models whose layers mostly differ in size by more are two models
-_FEW_RESIZED = 2  # a layer that is widened takes the one that reads it along
+# Two models are different if most of their layers differ in size by more than this factor.
+_GROWTH = 3
+_FEW_RESIZED = 2  # widening a layer also resizes the layer that reads it
 
 
 @dataclass
@@ -31,7 +32,7 @@ class _Series:
 
 
 def series_names(profiles: Iterable[Tables]) -> list[str]:
-    """The name of each profile's series. The profiles are in the order of their making."""
+    """Return the name of each profile's series. `profiles` must be in chronological order."""
     known: list[_Series] = []
     names = []
     for profile in profiles:
@@ -49,7 +50,7 @@ def series_names(profiles: Iterable[Tables]) -> list[str]:
 
 def _recipe(profile: Tables) -> Recipe:
     recipe = profile.measurement.recipe
-    options = {key: value for key, value in recipe.options.items() if key not in _NOT_BUILT_IN}
+    options = {key: value for key, value in recipe.options.items() if key not in _REPORTING_OPTIONS}
     lists: dict[str, Any] = {name: sorted(set(getattr(recipe, name))) for name in LISTS}
     return replace(recipe, options=dict(sorted(options.items())), **lists)
 
@@ -68,7 +69,7 @@ def _name(profile: Tables) -> str:
 
 
 def _distance(old: Tables, new: Tables) -> float:
-    """0 for the same model, more for an edited one, and infinite for another model."""
+    """Return 0 for the same model, more for an edited one, and infinity for a different model."""
     if not old.calls or not new.calls:
         return 0
     paired = matching.pairs(old.measurement.calls, new.measurement.calls)
@@ -79,17 +80,18 @@ def _distance(old: Tables, new: Tables) -> float:
 
     label = new.environment.get("label")
     if distance and label and label == old.environment.get("label"):
-        return math.inf  # one version of a project has both, so neither came from the other
+        return math.inf  # both have the same version label, so neither is an edit of the other
     fewer, more = sorted([len(old.calls), len(new.calls)])
     if edits > max(_FEW_CALLS, _EDITED_SHARE * more) or len(paired) < fewer / 2:
         return math.inf
-    # Half of the weights must be about as they were, or half of the layers exactly so.
+    # It is the same model if half of the weights kept about the same size, or half of the layers
+    # kept exactly the same size.
     lighter = min(sum(call.weight_bytes for call in each.calls.values()) for each in (old, new))
     kept = sum(small for small, large in sizes if large <= _GROWTH * small)
     unchanged = sum(small == large for small, large in sizes)
     if kept >= lighter / 2 or unchanged >= max(len(sizes) / 2, 1):
         return distance
-    # Or just one layer grew, by however much, in a model that takes the same inputs.
+    # It is also the same model if only one layer was resized and the inputs are unchanged.
     if len(sizes) - unchanged <= _FEW_RESIZED and _inputs(old) == _inputs(new):
         return distance
     return math.inf

@@ -1,4 +1,4 @@
-"""Saved profiles in the order of their making, and where a figure moved."""
+"""Lists saved profiles in chronological order, and marks where a figure changed."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import ESTIMATE
 
-# What counts as a move: percent, or dB. Time has the check's allowance for noise on top.
+# The smallest change that is reported, in percent or dB. Times also get an allowance for noise.
 STEPS = {
     "et_ms": 10.0,
     "et_cycles": 1.0,
@@ -25,9 +25,10 @@ STEPS = {
 
 
 def history_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
-    """`profiles` is by file name.
+    """Build the history table from `profiles`, which is keyed by file name.
 
-    Each is held against the one before it in its series: one model, built one way.
+    Each profile is compared with the previous one in its series (the same model, built the same
+    way).
     """
     dates = {file: _date(profile) for file, profile in sorted(profiles.items())}
     files = pd.Series(dates).sort_values(kind="stable").index  # those with no date come last
@@ -57,7 +58,7 @@ def _date(profile: Tables) -> pd.Timestamp:
 
 
 def _judged_ms(profile: Tables) -> float:
-    """The level at which a check reads the samples. A median can rise while this falls."""
+    """Return the 10th percentile time, which checks use. It can fall while the median rises."""
     if profile.origin == ESTIMATE:
         return NAN
     scale = 1.0 if profile.untraced else scales(profile.measurement.trace).ms
@@ -66,7 +67,7 @@ def _judged_ms(profile: Tables) -> float:
 
 
 def _moves(new: Tables, old: Tables) -> Cells:
-    """Which figures moved, and in which layers. The first of a series is its own `old`."""
+    """Return which figures changed, and in which layers. For a series' first profile, `old is new`."""
     other_machine = old.clock != new.clock
     figures = [] if old is new else list(STEPS)
     moved: dict[str, list[str]] = {"worse": [], "better": [], "cannot_tell": [], "layers": []}

@@ -99,7 +99,7 @@ def test_check_gates_on_both_speeds_and_on_kl(llama_run, change, failed):
 
 def test_check_refuses_what_it_cannot_judge(llama_run, gpt2_run):
     for new, limit, words in (
-        (gpt2_run, {"max_kl_rise": 1}, "other things to write"),
+        (gpt2_run, {"max_kl_rise": 1}, "different prompts or new_tokens"),
         (gpt2_run, {"max_slowdown": 1}, "prompt_tokens is 7 in the baseline and 70 now"),
         (llama_run.decode, {"max_slowdown": 1}, "a Generation on both sides"),
     ):
