@@ -1,1 +1,1 @@
-"""Records in, tables out. Pure functions, with neither torch nor executorch."""
+"""Turns records into tables. These are pure functions that import neither torch nor executorch."""

@@ -1,16 +1,18 @@
-"""Finds a model's repeated blocks, so that thirty of them can be read as one.
+"""Finds a model's repeated blocks, so that thirty of them can be shown as one.
 
-Numbered siblings, such as `layers.0` and `layers.1`, are blocks if they do much the same. The parts
-of a `Sequential` are numbered too, and most often they are not.
+Numbered siblings, such as `layers.0` and `layers.1`, are blocks if they run mostly the same
+operators. The children of a `Sequential` are numbered too, but usually differ, and so are not
+blocks.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
+from etprof.analysis.attribution.calls import lineage
 from etprof.records.graph import Call
 
 ANY = "*"  # stands for a block's number
-MANY_BLOCKS = 6  # from here on, a view folds them by itself
+MANY_BLOCKS = 6  # views fold blocks by default once there are this many
 Work = frozenset[tuple[str, str]]  # each operator, with its module's name inside the block
 
 
@@ -25,14 +27,14 @@ class Blocks:
                     work = siblings[parent].setdefault(path, set())
                     work.add((".".join(parts[place + 1 :]), call.op))
         families = [
-            _alike({path: frozenset(work) for path, work in family.items()})
+            _similar_siblings({path: frozenset(work) for path, work in family.items()})
             for family in siblings.values()
         ]
         self._paths = {path for family in families for path in family}
         self.most_repeats = max(map(len, families), default=0)
 
     def fold(self, name: str) -> str:
-        """A module's name or a layer's id, with `*` for the number of each block that holds it."""
+        """Replace each block's number in a module name or a layer id with `*`."""
         module, colon, rest = name.rpartition(":") if ":" in name else (name, "", "")
         parts = module.split(".")
         folded = [
@@ -42,14 +44,12 @@ class Blocks:
         return ".".join(folded) + colon + rest
 
     def holding(self, module: str) -> str:
-        """The outermost block that holds a module, or ""."""
-        parts = module.split(".")
-        paths = (".".join(parts[: place + 1]) for place in range(len(parts)))
-        return next((path for path in paths if path in self._paths), "")
+        """Return the outermost block that contains a module, or ""."""
+        return next((path for path in lineage(module) if path in self._paths), "")
 
 
-def _alike(family: Mapping[str, Work]) -> list[str]:
-    """Those siblings that share most of their work with the usual one. One alone is no block."""
+def _similar_siblings(family: Mapping[str, Work]) -> list[str]:
+    """Return the siblings that share most of their work with the commonest, if two or more."""
     usual, count = Counter(family.values()).most_common(1)[0]
     if len(usual) == 1 and count < len(family):  # single layers, such as a Linear after each ReLU
         return []

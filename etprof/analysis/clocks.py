@@ -1,4 +1,4 @@
-"""Where the runtime's times come from, and whose times may be set against whose."""
+"""Where a profile's times come from, and which profiles' times can be compared."""
 
 import re
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, 
 
 _MACHINE = ("cpu", "cores", "os", "threads")
 _SOFTWARE = ("executorch", "torch", "torchao", "device_runtime")
-# What `platform` and an Arm kernel say of a processor that they have no name for.
+# What `platform` or an Arm kernel reports when it does not know the processor's name.
 _ARCHITECTURE = re.compile(
     r"|none|unknown|(aarch|arm|amd|x86|i\d86|riscv|ppc|powerpc|s390)\w*( processor rev .*)?",
     re.IGNORECASE,
@@ -16,7 +16,7 @@ _ARCHITECTURE = re.compile(
 
 
 def origin(measurement: Measurement) -> str:
-    """HOST, REMOTE, DEVICE or ESTIMATE; "" if the runtime has no times at all."""
+    """Return HOST, REMOTE, DEVICE or ESTIMATE, or "" if the runtime has no times at all."""
     if measurement.trace:
         return measurement.trace.origin
     if "et" not in measurement.timings:
@@ -25,7 +25,7 @@ def origin(measurement: Measurement) -> str:
 
 
 def device(measurement: Measurement) -> Machine | None:
-    """The device that etprof measured the times on, unless they come from anywhere else."""
+    """Return the remote device that etprof timed the program on, or None for other origins."""
     return measurement.device if origin(measurement) == REMOTE else None
 
 
@@ -35,29 +35,29 @@ def emulated(measurement: Measurement) -> bool:
 
 
 def untraced(measurement: Measurement) -> bool:
-    """Whether the headline time is of whole runs, free of a tracer's cost."""
+    """Whether the headline time comes from whole runs without tracing overhead."""
     return origin(measurement) in (HOST, REMOTE) and "et" in measurement.timings
 
 
 def timed_apart(measurement: Measurement) -> bool:
-    """Whether the headline time has runs of its own. It needs none where tracing is negligible."""
+    """Whether the headline time has separate runs. They are skipped if tracing costs little."""
     traced_runs = measurement.trace.totals if measurement.trace else ()
     return untraced(measurement) and measurement.timings["et"] != traced_runs
 
 
 def beside_pytorch(measurement: Measurement) -> bool:
-    """Whether the headline time may be set against PyTorch's, which are always this machine's."""
+    """Whether the headline time can be compared with PyTorch's, which is always the host's."""
     return origin(measurement) == HOST and untraced(measurement)
 
 
 def describe_device(machine: Machine) -> str:
-    """As in "ssh://pi@board (Cortex-A76, 1 thread)"."""
+    """Describe a device, as in "ssh://pi@board (Cortex-A76, 1 thread)"."""
     processor = f"emulated {machine.processor}" if machine.emulated else machine.processor
     return f"{machine.address} ({processor}, {count(machine.threads, 'thread')})"
 
 
 def clock(measurement: Measurement) -> Hashable:
-    """Equal for two measurements whose times can be subtracted."""
+    """Return a key that is equal for two measurements whose times are comparable."""
     trace = measurement.trace
     if trace and trace.origin == ESTIMATE:
         return ESTIMATE, trace.name, trace.clock_hz, measurement.recipe.backend
@@ -67,7 +67,8 @@ def clock(measurement: Measurement) -> Hashable:
         return REMOTE, describe_device(remote), untraced(measurement)
     machine = origin(measurement), *map(measurement.environment.get, _MACHINE)
     if origin(measurement) == HOST and _is_unnamed(measurement):
-        # Only what was timed in turns is known to be from one machine, and it shares these.
+        # Without a processor name, only interleaved runs are known to come from one machine. They
+        # share the same timing samples, so add those to the key.
         timings = measurement.timings
         return machine, timings.get("torch") or timings.get("et") or (trace and trace.totals)
     return machine
@@ -78,25 +79,25 @@ def _is_unnamed(measurement: Measurement) -> bool:
 
 
 def in_turns(one: Measurement, other: Measurement) -> bool:
-    """Whether the two were timed together. Then they share PyTorch's very samples."""
+    """Whether the two were timed with interleaved runs. If so, they share PyTorch's samples."""
     samples = one.timings.get("torch")
     return bool(samples) and samples == other.timings.get("torch")
 
 
 def machine_changes(old: Measurement, new: Measurement) -> str:
-    """How the two machines differ, in words; "" if they do not."""
+    """Describe how the two machines differ, or return "" if they do not."""
     return _changes(old, new, _MACHINE)
 
 
 def machine_doubt(old: Measurement, new: Measurement) -> str:
-    """Why two measurements with no `machine_changes` still have two clocks; else ""."""
+    """Return why two measurements with no `machine_changes` are still not comparable, or ""."""
     if origin(old) == origin(new) == HOST and clock(old) != clock(new):
         return "may come from different machines, since they do not name their processor"
     return ""
 
 
 def software_changes(old: Measurement, new: Measurement) -> str:
-    """How the two sets of packages differ, in words; "" if they do not."""
+    """Describe how the package versions differ, or return "" if they do not."""
     return _changes(old, new, _SOFTWARE)
 
 

@@ -20,7 +20,7 @@ from etprof.records.recipe import Recipe
 
 
 class Evidence:
-    """What findings are drawn from. `Tables` adds the findings themselves, and the roll-ups."""
+    """The measured tables that findings are based on. `Tables` adds the findings and roll-ups."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.measurement = measurement
@@ -37,7 +37,7 @@ class Evidence:
 
     @property
     def program(self) -> Program | None:
-        """What the .pte holds: each method's inputs, outputs and instructions, and the weights."""
+        """The .pte's contents: each method's inputs, outputs and instructions, and the weights."""
         return self.measurement.program
 
     @property
@@ -52,7 +52,7 @@ class Evidence:
 
     @cached_property
     def attribution(self) -> Attribution:
-        """Which calls of the model each kernel ran. The tables below follow from it."""
+        """Which calls of the model each kernel ran. The other tables are built from this."""
         return attribute(self.measurement)
 
     @cached_property
@@ -67,14 +67,14 @@ class Evidence:
 
     @cached_property
     def layers(self) -> pd.DataFrame:
-        """One row a layer, in run order: its time on both sides, its error and its size."""
+        """One row per layer, in run order: its ExecuTorch and PyTorch times, error and size."""
         return layers.layer_table(
             self.measurement, self.attribution, self.kernels, self.torch_ops, self._interruptions
         )
 
     @cached_property
     def constant_layers(self) -> pd.DataFrame:
-        """The rows of `layers` that take time on every run, though no input reaches them."""
+        """The rows of `layers` that take time on every run but do not depend on the inputs."""
         constants = [call.id for call in self.measurement.calls if call.constant]
         is_timed = self.layers[f"et_{self.unit}"] > 0
         return self.layers[self.layers["layer"].isin(constants) & is_timed]
@@ -109,7 +109,7 @@ class Evidence:
 
     @cached_property
     def weakest(self) -> quality.Reading:
-        """The output with the lowest SQNR, or the part of a joined output if that is lower."""
+        """The output, or part of a concatenated output, with the lowest SQNR."""
         return quality.weakest(self.measurement.outputs)
 
     @cached_property
@@ -119,7 +119,7 @@ class Evidence:
 
     @cached_property
     def memory(self) -> pd.DataFrame:
-        """One row for each tensor in the arena: its place, and when it is in use."""
+        """One row for each tensor in the arena: its offset and size, and when it is live."""
         return memory.memory_table(self.measurement, self.attribution)
 
     @cached_property
@@ -163,12 +163,12 @@ class Evidence:
 
     @property
     def untraced(self) -> bool:
-        """Whether `summary["et_ms"]` is free of a tracer's cost. Only then is there a speed-up."""
+        """Whether `summary["et_ms"]` has no tracing overhead. Only then is a speed-up reported."""
         return clocks.untraced(self.measurement)
 
     @property
     def clock(self) -> Hashable:
-        """Equal for two profiles whose times can be subtracted."""
+        """A key that is equal for two profiles whose times are comparable."""
         return clocks.clock(self.measurement)
 
     @property

@@ -1,4 +1,4 @@
-"""The layer table, and the kernel and operator tables that hang from it."""
+"""Builds the layer table, and the kernel and PyTorch operator tables that it is summed from."""
 
 import math
 import warnings
@@ -21,8 +21,8 @@ NAN = math.nan
 UNACCOUNTED = "(unaccounted)"
 ERRORS = ["sqnr_db", "sqnr_drop_db", "local_sqnr_db", "backend_sqnr_db", "max_abs_error"]
 _ROUNDING = 1e-12
-_INTERRUPTED = 0.1  # of the run
-_FEWEST_RUNS = 5
+_INTERRUPTED = 0.1  # interruptions are reported if they take more than this share of the run
+_MIN_RUNS = 5
 _TIMES = ["et_ms", "et_cycles", "fallback_ms", "torch_ms"]
 _LAYER = {
     **dict.fromkeys(["layer", "module", "op", "category", "kind"], ""),
@@ -33,7 +33,8 @@ _LAYER = {
     **dict.fromkeys(["source", "precision", "near"], ""),
     "gmacs_per_s": NAN,
 }
-_OPTIONAL = {"holds": (), "refusal": "", "estimated": False}  # only where some row has them
+# Columns that appear only if some row has them.
+_OPTIONAL = {"holds": (), "refusal": "", "estimated": False}
 _KERNEL = {
     **dict.fromkeys(["name", "layer", "module", "backend"], ""),
     **dict.fromkeys(["et_ms", "et_cycles", "p10_ms", "p90_ms", "start_ms", "start_cycles"], NAN),
@@ -48,25 +49,26 @@ Cells = dict[str, Any]  # one row of a table, by column
 
 
 class Time(NamedTuple):
-    """One span in both units. Either is NaN where the clock is not known."""
+    """A duration in both units. One of them is NaN if the clock frequency is not known."""
 
     ms: float
     cycles: float
 
 
 def frame(rows: Sequence[Cells], blank: Cells) -> pd.DataFrame:
-    """A table with the columns of `blank` first, and their types even when it is empty."""
+    """Build a table that starts with the columns and types of `blank`, even if it is empty."""
     table = pd.DataFrame([blank | row for row in rows] or [blank]).iloc[: len(rows)]
     floats = {column: float for column, value in blank.items() if isinstance(value, float)}
     return table.astype(floats)
 
 
 def percentiles(samples: Sequence[Sequence[float]]) -> np.ndarray:
-    """The 10th, 50th and 90th percentile of each series; NaN for one with no value."""
+    """Return the 10th, 50th and 90th percentile of each series (NaN for one with no value)."""
     if not samples or not len(samples[0]):
         return np.full((len(samples), 3), NAN)
     values = np.array(samples, float)
-    percentile = np.nanpercentile if np.isnan(values).any() else np.percentile  # which is faster
+    # The nan version is slower.
+    percentile = np.nanpercentile if np.isnan(values).any() else np.percentile
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return percentile(values, [10, 50, 90], axis=1).T
 
@@ -76,7 +78,7 @@ def median(samples: Sequence[float]) -> float:
 
 
 def scales(trace: Trace | None) -> Time:
-    """How long one unit of the trace is."""
+    """Return the length of one unit of the trace, in milliseconds and in cycles."""
     if trace is None:
         return Time(NAN, NAN)
     cycles_per_ms = (trace.clock_hz or NAN) / 1e3
@@ -86,14 +88,14 @@ def scales(trace: Trace | None) -> Time:
 
 
 def samples_of(kernel: Kernel, trace: Trace | None, unit: str) -> np.ndarray:
-    """A kernel's time in each run."""
+    """Return a kernel's time in each run."""
     if unit == "cycles" and kernel.cycles:
         return np.array(kernel.cycles)
     return np.array(kernel.event.durations) * getattr(scales(trace), unit)
 
 
 def total(values: Iterable[float], combine: Callable[[list[float]], float] = math.fsum) -> float:
-    """Of the values that are known; NaN where none is."""
+    """Combine the values that are not NaN (by default, sum them). Return NaN if there are none."""
     found = [value for value in values if not math.isnan(value)]
     return combine(found) if found else NAN
 
@@ -103,7 +105,7 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
     ms, cycles = scales(measurement.trace)
     on_board = board.by_instruction(measurement)
     spreads = percentiles([kernel.event.durations for kernel in attribution.kernels])
-    counted = _own_cycles(attribution.kernels)
+    counted = _delegate_cycles(attribution.kernels)
     has_estimates = any(kernel.estimate for kernel in attribution.kernels)
     numbers: Counter[str] = Counter()
     rows = []
@@ -138,8 +140,8 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
     return frame(rows, _KERNEL)
 
 
-def _own_cycles(kernels: Sequence[Kernel]) -> np.ndarray:
-    """The median of each kernel's, or NaN where its delegate counts none."""
+def _delegate_cycles(kernels: Sequence[Kernel]) -> np.ndarray:
+    """Return each kernel's median cycle count, or NaN if its delegate does not count cycles."""
     cycles = np.full(len(kernels), NAN)
     counted = [place for place, kernel in enumerate(kernels) if kernel.cycles]
     cycles[counted] = percentiles([kernels[place].cycles for place in counted])[:, 1]
@@ -168,27 +170,27 @@ def layer_table(
     attribution: Attribution,
     kernels: pd.DataFrame,
     torch_ops: pd.DataFrame,
-    held_up: float,
+    interrupted: float,
 ) -> pd.DataFrame:
-    """`held_up` is the time of the `interruptions`, which no row holds."""
+    """Build the layer table. `interrupted` is the time of `interruptions`, which is in no row."""
     calls = {call.id: call for call in measurement.calls}
     timed: dict[str, list[Any]] = {}  # each layer's rows of `kernels`
     for kernel in kernels.itertuples():
-        # Popped and put back, since a layer's place in the run is where it ends.
+        # Reinsert the key, so that layers are ordered by their last kernel.
         timed[kernel.layer] = timed.pop(kernel.layer, [])
         timed[kernel.layer].append(kernel)
-    held = _held_layers(measurement, attribution, timed)
+    held = _partition_layers(measurement, attribution, timed)
     eager = torch_ops.groupby("layer")["torch_ms"].sum().to_dict()
-    errors, details = _errors(measurement, attribution), _details(kernels)
+    errors, details = _errors(measurement, attribution), _backend_columns(kernels)
 
     rows = []
     for layer in _run_order(measurement, attribution, timed, held):
         row: Cells = {"layer": layer, "backend": attribution.untimed.get(layer, "")}
         if layer in timed:
-            row |= _times(timed[layer])
+            row |= _time_cells(timed[layer])
         if layer in calls:
             group = [calls[member] for member in attribution.groups.get(layer, [layer])]
-            row |= _described(calls[layer], group) | errors.get(layer, {})
+            row |= _call_cells(calls[layer], group) | errors.get(layer, {})
             row["torch_ms"] = eager.get(layer, NAN)
             row["kind"] = "layer" if layer in attribution.groups else "removed"
             if reason := _refusal(measurement, group, row["backend"]):
@@ -197,20 +199,20 @@ def layer_table(
             row |= {"op": "partition", "category": "partition", "kind": "partition"}
             row["holds"] = held[layer]
         else:
-            row |= _without_call(attribution.kernels[timed[layer][0].Index], attribution)
+            row |= _cells_without_call(attribution.kernels[timed[layer][0].Index], attribution)
         rows.append(row | details.get(layer, {}))
     if measurement.trace:
-        rows.append(_unaccounted(measurement.trace, kernels, held_up))
+        rows.append(_unaccounted(measurement.trace, kernels, interrupted))
     blank = _LAYER | {key: empty for key, empty in _OPTIONAL.items() if any(key in r for r in rows)}
     table = frame(rows, blank)
     multiplies = table["category"].eq("matrix") & (table["et_ms"] > 0) & (table["macs"] > 0)
     return table.assign(gmacs_per_s=(table["macs"] / table["et_ms"] / 1e6).where(multiplies))
 
 
-def _held_layers(
+def _partition_layers(
     measurement: Measurement, attribution: Attribution, timed: Cells
 ) -> dict[str, tuple[str, ...]]:
-    """By a partition's row, its layers that have no time of their own."""
+    """For each partition's row, return its layers that have no time of their own."""
     held = {}
     for index, name in attribution.partitions.items():
         layers = dict.fromkeys(map(attribution.row, measurement.links.calls_at(index)))
@@ -219,7 +221,7 @@ def _held_layers(
 
 
 def _refusal(measurement: Measurement, group: list[Call], backend: str) -> str:
-    """Why a layer is not in the first delegate. Where there are several, each reason names one."""
+    """Return why a layer was not delegated. With several delegates, each reason names its own."""
     refusals = measurement.links.refusals
     reason = next((refusals[call.id] for call in group if call.id in refusals), "")
     if backend in (PORTABLE, "mixed") or not reason:
@@ -237,7 +239,7 @@ def _run_order(
     timed: Cells,
     held: dict[str, tuple[str, ...]],
 ) -> list[str]:
-    """A call with no kernel has no place in the run: it follows its partition, or the last call."""
+    """Sort the layers in run order. One with no kernel follows its partition or predecessor."""
     holders = {layer: partition for partition, layers in held.items() for layer in layers}
     followers = defaultdict(list)
     anchor = ""
@@ -254,7 +256,7 @@ def _run_order(
     return order
 
 
-def _times(kernels: list[Any]) -> Cells:
+def _time_cells(kernels: list[Any]) -> Cells:
     backends = {kernel.backend for kernel in kernels}
     outside = [kernel.et_ms for kernel in kernels if kernel.backend == PORTABLE]
     et_ms = total(kernel.et_ms for kernel in kernels)
@@ -267,11 +269,11 @@ def _times(kernels: list[Any]) -> Cells:
     }
 
 
-def _details(kernels: pd.DataFrame) -> dict[str, Cells]:
-    """By layer, the columns that a backend adds to its kernels.
+def _backend_columns(kernels: pd.DataFrame) -> dict[str, Cells]:
+    """Combine the columns that a backend adds to its kernels into one value per layer.
 
-    A size is the largest, a percentage the mean over time, a word that of the longest kernel,
-    a flag is set if any kernel's is, and the rest add up.
+    Sizes take the maximum, percentages the time-weighted mean, and text the value of the longest
+    kernel. A flag is set if any kernel's is. Other numbers are summed.
     """
     time = kernels["et_ms"].fillna(kernels["et_cycles"])
     columns = {}
@@ -290,7 +292,7 @@ def _details(kernels: pd.DataFrame) -> dict[str, Cells]:
     return pd.DataFrame(columns).to_dict("index")
 
 
-def _described(lead: Call, group: list[Call]) -> Cells:
+def _call_cells(lead: Call, group: list[Call]) -> Cells:
     return {
         "module": lead.module,
         "op": lead.op,
@@ -304,8 +306,8 @@ def _described(lead: Call, group: list[Call]) -> Cells:
     }
 
 
-def _without_call(kernel: Kernel, attribution: Attribution) -> Cells:
-    """The row of a kernel that the lowering added, or that could not be tied to a layer."""
+def _cells_without_call(kernel: Kernel, attribution: Attribution) -> Cells:
+    """Return the cells for a kernel that lowering added, or that matches no layer."""
     near = attribution.row(kernel.near)
     if kernel.overhead:
         return {"op": kernel.overhead, "category": "overhead", "kind": "overhead", "near": near}
@@ -314,12 +316,12 @@ def _without_call(kernel: Kernel, attribution: Attribution) -> Cells:
 
 
 def interruptions(trace: Trace | None, attribution: Attribution) -> float:
-    """How much of the median run is in no kernel's median, though kernels spent it.
+    """Return the part of the median run that was spent in kernels but is in no kernel's median.
 
-    On a busy machine every run is held up, at another kernel each time. It is in the trace's unit,
-    and 0 if it is too little to matter, or the runs are too few to tell.
+    On a busy machine every run is interrupted, in a different kernel each time. The result is in
+    the trace's unit. It is 0 if it is too small to matter, or there are too few runs to tell.
     """
-    if trace is None or not attribution.kernels or len(trace.totals) < _FEWEST_RUNS:
+    if trace is None or not attribution.kernels or len(trace.totals) < _MIN_RUNS:
         return 0.0
     durations = [kernel.event.durations for kernel in attribution.kernels]
     usual = [
@@ -333,15 +335,15 @@ def interruptions(trace: Trace | None, attribution: Attribution) -> float:
     return lost if lost > _INTERRUPTED * whole else 0.0
 
 
-def _unaccounted(trace: Trace, kernels: pd.DataFrame, held_up: float) -> Cells:
-    """What is left of the run's median. Medians of parts can add up to more: then nothing is."""
+def _unaccounted(trace: Trace, kernels: pd.DataFrame, interrupted: float) -> Cells:
+    """Return the row for the run time that no kernel accounts for, or 0 if they add up to more."""
     row: Cells = {
         "layer": UNACCOUNTED,
         "op": "unaccounted",
         "category": "overhead",
         "kind": "overhead",
     }
-    undisturbed = median(trace.totals) - held_up
+    undisturbed = median(trace.totals) - interrupted
     for column, scale in zip(("et_ms", "et_cycles"), scales(trace)):
         whole = undisturbed * scale
         left = whole - kernels[column].sum()
@@ -350,7 +352,7 @@ def _unaccounted(trace: Trace, kernels: pd.DataFrame, held_up: float) -> Cells:
 
 
 def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Cells]:
-    """Each group's error is that of its last tensor."""
+    """Return each layer's error columns, which are those of the last tensor that it computes."""
     measured = {error.call: error for error in measurement.errors}
     arriving = _arriving_sqnrs(measurement, attribution)
     rows = {}
@@ -364,7 +366,7 @@ def _errors(measurement: Measurement, attribution: Attribution) -> dict[str, Cel
 
 
 def _arriving_sqnrs(measurement: Measurement, attribution: Attribution) -> dict[str, list[float]]:
-    """By group, the SQNR of each input. Inputs are found through calls that were removed."""
+    """Return the SQNR of each layer's inputs, looking through calls that lowering removed."""
     measured = {error.call: error.sqnr_db for error in measurement.errors}
     leads = attribution.leads
     arriving: dict[str, list[float]] = defaultdict(list)

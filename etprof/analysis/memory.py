@@ -27,7 +27,7 @@ _BLANK = {
 
 
 def live_bytes(measurement: Measurement) -> list[int]:
-    """The planned bytes in use at each instruction."""
+    """Return the number of planned bytes in use at each instruction."""
     method = measurement.method
     if method is None:
         return []
@@ -43,9 +43,9 @@ def live_bytes(measurement: Measurement) -> list[int]:
 
 
 def _covered_bytes(tensors: Iterable[PlannedTensor]) -> int:
-    """Tensors that share a place count once."""
+    """Return the bytes that the tensors occupy, counting overlapping bytes once."""
     covered = 0
-    reach: dict[int, int] = defaultdict(int)  # by memory, where the tensors so far end
+    reach: dict[int, int] = defaultdict(int)  # the end offset of the tensors so far, in each memory
     for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
         start = max(tensor.offset, reach[tensor.memory])
         reach[tensor.memory] = max(start, tensor.offset + tensor.bytes)

@@ -62,7 +62,7 @@ IDENTITIES = {
 
 
 def short_name(target: str) -> str:
-    """The name of "aten.add_.Tensor", "aten::add_" and "aten::add.out" is "add"."""
+    """Return the bare operator name: "add" for "aten.add_.Tensor" and for "aten::add.out"."""
     namespace, *rest = re.split(r"::|\.", target)
     return (rest[0] if rest else namespace).strip("_")
 
@@ -72,7 +72,7 @@ def category(op: str) -> str:
 
 
 def conversion(target: str) -> str:
-    """Either "quantize" or "dequantize" if it only changes a number format; else empty."""
+    """Return "quantize" or "dequantize" for an operator that converts number formats, else ""."""
     op = short_name(target)
     if op.startswith("dequantize_"):
         return "dequantize"
@@ -82,7 +82,7 @@ def conversion(target: str) -> str:
 def macs(
     op: str, inputs: Sequence[Shape | None], output: Shape | None, transposed: bool = False
 ) -> float:
-    """Multiply-accumulates of a matrix operator; NaN for any other."""
+    """Return the multiply-accumulate count of a matrix operator, or NaN for any other."""
     shapes = [shape for shape in inputs if shape]
     if output is None or len(shapes) < 2:
         return math.nan

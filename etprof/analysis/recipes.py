@@ -1,4 +1,4 @@
-"""What a lowered graph says of its recipe: which one made it, and where that fell short."""
+"""Infers from a lowered graph which recipe built it, and where that recipe had little effect."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _SIGNS = {
 
 
 def likely_recipe(record: Lowering) -> Recipe:
-    """The recipe that etprof wrote into the record, or else the one that its graph looks like."""
+    """Return the recipe that etprof stored in the ETRecord, or else infer one from the graph."""
     stated = Recipe(**json.loads(record.recipe)) if record.recipe else Recipe()
     ops = {operators.short_name(node.target) for node in record.edge}
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
@@ -44,7 +44,7 @@ def likely_recipe(record: Lowering) -> Recipe:
 
 
 def _likely_backend(record: Lowering) -> str:
-    """Of several delegates, the default one is taken to be what the others fall back to."""
+    """Infer the backend. With several delegates, assume that the default one is the fallback."""
     names = {reader_for(name).backend for name in record.delegates.values()}
     if not names:
         names = {backend_of_operator(node.target) for node in record.edge} - {PORTABLE}
@@ -53,7 +53,7 @@ def _likely_backend(record: Lowering) -> str:
 
 
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
-    """Notes on where the recipe did less than its name promises."""
+    """Return notes on where the recipe did less than its name promises."""
     if recipe.format.is_float32:
         titles = {reader_for(record.delegates[index]).title for index in partitions.halved(record)}
         return [f"{title} computes in float16, as its partitioner asks." for title in titles]

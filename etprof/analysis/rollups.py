@@ -1,7 +1,7 @@
 """The layer table, summed by module, operator or category.
 
-`group` and `roll_up` hold the rules, for the tables and for the views alike. They take any rows
-that have the layer table's columns as attributes.
+Both the tables and the views use `group` and `roll_up`, which accept any rows that have the layer
+table's columns as attributes.
 """
 
 import math
@@ -17,7 +17,7 @@ from etprof.analysis.blocks import Blocks
 from etprof.analysis.layers import total
 from etprof.errors import EtprofError
 
-# By kind of row, the name that stands for its module.
+# The name shown in place of a module, for each kind of row that has none.
 NO_MODULE = {"overhead": "(overhead)", "unmatched": "(unmatched)", "partition": "(partitions)"}
 
 _SUMS = ["et_ms", "et_cycles", "fallback_ms", "torch_ms", "macs", "weight_bytes"]
@@ -40,7 +40,7 @@ def ancestor(module: str, depth: int | None) -> str:
 
 
 def group(rows: Iterable[Any], by: str, depth: int | None = None) -> dict[str, list[Any]]:
-    """The rows for each value of the column `by`, in run order. Modules are cut at `depth`."""
+    """Group rows by the column `by`, in run order. Module names are cut at `depth` levels."""
     groups = defaultdict(list)
     for row in rows:
         name = getattr(row, by)
@@ -51,7 +51,7 @@ def group(rows: Iterable[Any], by: str, depth: int | None = None) -> dict[str, l
 
 
 def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, Any]:
-    """A group's figures: each error is its worst, and the rest add up. NaN where none is known."""
+    """Combine a group's rows: take the worst of each error, and sum the other columns."""
     return {
         column: total((getattr(row, column) for row in rows), _WORST.get(column, math.fsum))
         for column in columns
@@ -59,14 +59,14 @@ def roll_up(rows: Sequence[Any], columns: Iterable[str]) -> dict[str, Any]:
 
 
 def folded_depth(depth: int | None) -> int | None:
-    """At the default depth of 1 no block's number is left to fold, so it stands for all levels."""
+    """Return the depth for folding. Depth 1 has no block numbers, so it means all levels."""
     return None if depth == 1 else depth
 
 
 def by_module(
     layers: pd.DataFrame, torch_ops: pd.DataFrame, depth: int | None, blocks: Blocks | None = None
 ) -> pd.DataFrame:
-    """In run order. Work that belongs to no one module has rows such as "(overhead)"."""
+    """Sum by module, in run order. Work that belongs to no module gets rows like "(overhead)"."""
     check_depth(depth)
     rows = with_loose_operators(layers, torch_ops)
     if blocks:
@@ -75,16 +75,16 @@ def by_module(
 
 
 def by_column(layers: pd.DataFrame, torch_ops: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Slowest first."""
+    """Sum the layers by `column`, slowest first."""
     table = _table(with_loose_operators(layers, torch_ops), column)
     times = ["et_ms", "et_cycles", "torch_ms"]
     return table.sort_values(times, ascending=False, kind="stable", ignore_index=True)
 
 
 def with_loose_operators(layers: pd.DataFrame, torch_ops: pd.DataFrame) -> pd.DataFrame:
-    """`layers`, then a row of kind "eager" for each operator of PyTorch's that is no layer.
+    """Return `layers` plus a row of kind "eager" for each PyTorch operator that matches no layer.
 
-    Its fused attention is one.
+    PyTorch's fused attention is one example.
     """
     loose = torch_ops[torch_ops["layer"] == ""]
     if loose.empty:

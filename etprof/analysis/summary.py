@@ -23,7 +23,7 @@ def ratio(part: float, whole: float) -> float:
 def figures(
     measurement: Measurement, layers: pd.DataFrame, kernels: pd.DataFrame, interruptions: float
 ) -> dict[str, Any]:
-    """`interruptions` are left out of the layers, and are still part of a run's time."""
+    """Return the summary. `interruptions` count towards the run's time, but are in no layer."""
     trace, origin = measurement.trace, clocks.origin(measurement)
     untraced = measurement.timings["et"] if clocks.untraced(measurement) else ()
     traced_ms, cycles = total(layers["et_ms"]), total(layers["et_cycles"])
@@ -33,7 +33,7 @@ def figures(
     return {
         "et_ms": median(untraced) if untraced else traced_ms + interruptions * scales(trace).ms,
         "torch_ms": torch_ms,
-        # Only two untraced timings on one machine make a speed-up.
+        # A speed-up needs two untraced timings from the same machine.
         "speedup": ratio(torch_ms, median(untraced)) if origin == HOST else NAN,
         "traced_ms": traced_ms,
         "et_cycles": cycles,
@@ -41,7 +41,7 @@ def figures(
         "sqnr_db": total((output.metrics["sqnr_db"] for output in measurement.outputs), min),
         **_worst_part(measurement),
         **_sizes(measurement),
-        "peak_rss_bytes": NAN,  # one of the facts, where it was measured
+        "peak_rss_bytes": NAN,  # overridden by `facts`, if it was measured
         **_shares(layers, kernels),
         **partitions.figures(measurement.method),
         "estimated": origin == ESTIMATE,
@@ -55,7 +55,7 @@ def figures(
 
 
 def _worst_part(measurement: Measurement) -> dict[str, float]:
-    """Only a model with a joined output has this figure."""
+    """Return the lowest SQNR of any part of a concatenated output, if the model has one."""
     parts = [each.sqnr_db for each in quality.readings(measurement.outputs) if each.part]
     return {"part_sqnr_db": min(parts)} if parts else {}
 
@@ -79,7 +79,7 @@ def _sizes(measurement: Measurement) -> dict[str, float]:
 
 def _shares(layers: pd.DataFrame, kernels: pd.DataFrame) -> dict[str, float]:
     time = kernels["et_ms"].fillna(kernels["et_cycles"])
-    if not time.sum():  # a delegate may count whole microseconds, so all its kernels can read 0
+    if not time.sum():  # a delegate may round to microseconds, so all its times can be 0
         time = time + 1
     delegated = time[kernels["backend"] != PORTABLE]
     nameless = layers.loc[layers["kind"].isin(["unmatched", "partition"]), "layer"]
@@ -133,14 +133,14 @@ def _device_source(measurement: Measurement, machine: Machine) -> str:
 def describe_interruptions(trace: Trace | None, interruptions: float) -> Iterator[str]:
     if trace and interruptions:
         yield (
-            f"The traced runs were held up, each at other kernels, for "
-            f"{interruptions / median(trace.totals):.0%} of the median run. A busy machine does "
-            "that. The layer table and its shares leave that time out."
+            "The traced runs were interrupted, each in different kernels, for "
+            f"{interruptions / median(trace.totals):.0%} of the median run. That happens on a busy "
+            "machine. The layer table and its shares leave that time out."
         )
 
 
 def gaps(measurement: Measurement, layers: pd.DataFrame) -> Iterator[str]:
-    """Why columns are empty, and what would fill them."""
+    """Yield notes on why columns are empty, and what would fill them."""
     yield from board.notes(measurement)
     yield from _missing_arguments(measurement, layers)
     yield from _missing_cells(measurement, layers)
@@ -202,16 +202,16 @@ def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[s
     blind = (layers["kind"].eq("layer") & layers["sqnr_db"].isna()).sum()
     if measurement.errors and blind:
         yield (
-            f"{blind} of the layers have no error figure: no tensor of the runtime's is certain "
-            "to be theirs."
+            f"{blind} of the layers have no error figure, because no runtime tensor could be "
+            "matched to them with certainty."
         )
     lost = layers["kind"].eq("unmatched").sum()
     if measurement.links.instructions and trace and lost:
         yield f"{lost} of the runtime's kernels could not be tied to a layer with certainty."
     if trace and "holds" in layers and (held := len(set().union(*layers["holds"]))):
         yield (
-            f"The delegate gives no time of their own to {count(held, 'layer')}. Theirs is in the "
-            "row of their partition, whose `holds` lists them."
+            f"The delegate reports no separate time for {count(held, 'layer')}. Their time is in "
+            "their partition's row, whose `holds` column lists them."
         )
 
 

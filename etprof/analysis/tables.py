@@ -1,4 +1,4 @@
-"""Every table of one measurement: the evidence, and what is concluded and summed from it."""
+"""Every table of one measurement: the evidence, plus the findings and roll-ups."""
 
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from etprof.analysis.generation import phase
 class Tables(Evidence):
     @cached_property
     def findings(self) -> pd.DataFrame:
-        """What is wrong with the model and what to change, the gravest first."""
+        """What is wrong with the model and what to change, the most severe first."""
         table = finding_table(self)
         return phase.adapt_findings(table, self) if phase.is_phase(self) else table
 
@@ -29,8 +29,8 @@ class Tables(Evidence):
         `depth` is how many levels of a module's name count: at 2, "block.0.conv" is part of
         "block.0". With None, every module has a row of its own.
 
-        `fold` sums repeated blocks, as "layers.*.self_attn.q_proj". Then names are whole, unless
-        `depth` is 2 or more.
+        `fold` sums repeated blocks into one row, such as "layers.*.self_attn.q_proj". Names are
+        then shown in full, unless `depth` is 2 or more.
         """
         blocks = self.blocks if fold else None
         return rollups.by_module(self.layers, self.torch_ops, depth, blocks)

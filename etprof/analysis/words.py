@@ -1,4 +1,4 @@
-"""Numbers and names inside sentences."""
+"""Formats numbers and names for use in sentences."""
 
 import math
 from collections.abc import Container, Iterable, Sequence
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def number(value: float) -> str:
-    """Three significant digits, with no exponent in the everyday range."""
+    """Format to three significant digits, with an exponent only for extreme values."""
     size = abs(value)
     if not size or not 1e-4 <= size < 1e12:
         return f"{value:.3g}"
@@ -20,7 +20,7 @@ def number(value: float) -> str:
 
 
 def milliseconds(value: float) -> str:
-    """In a unit that fits, as in "2.81 s", "0.250 ms" and "969 ns"."""
+    """Format a time in a suitable unit, as in "2.81 s", "0.250 ms" and "969 ns"."""
     size = float(f"{abs(value):.3g}")
     if size >= 1000:
         return f"{number(value / 1e3)} s"
@@ -31,21 +31,26 @@ def milliseconds(value: float) -> str:
     return f"{number(value * 1e6)} ns"
 
 
+def byte_size(amount: float) -> str:
+    """Format a number of bytes, as in "12.5 KiB" and "3.0 MiB"."""
+    return f"{amount / 2**20:,.1f} MiB" if amount >= 2**20 else f"{amount / 1024:,.1f} KiB"
+
+
 def count(amount: Any, noun: str) -> str:
-    """As in "1 layer" and "2 layers"."""
+    """Format a count with its noun, as in "1 layer" and "2 layers"."""
     if amount == 1:
         return f"1 {noun}"
     return f"{amount:,} {noun}s" if isinstance(amount, Integral) else f"{amount} {noun}s"
 
 
 def listed(names: Sequence[str]) -> str:
-    """As in "a, b and c"."""
+    """Join names, as in "a, b and c"."""
     *most, last = names
     return f"{', '.join(most)} and {last}" if most else last
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    """`name`, or "name (2)" and so on if that is taken."""
+    """Return `name`, or "name (2)" and so on if that is taken."""
     free, repeat = name, 1
     while free in taken:
         repeat += 1
@@ -54,7 +59,7 @@ def unused(name: str, taken: Container[str]) -> str:
 
 
 def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """By name. One that comes again is numbered, so that none is lost."""
+    """Build a dict from (name, value) pairs, numbering repeated names so that none is lost."""
     found: dict[str, T] = {}
     for name, value in named:
         found[unused(name, found)] = value
@@ -62,7 +67,7 @@ def numbered(named: Iterable[tuple[str, T]]) -> dict[str, T]:
 
 
 def places(names: Sequence[str]) -> str:
-    """Modules and layers by name if they are few, and else by number."""
+    """List modules and layers by name if there are one or two, or else count them."""
     if 0 < len(names) <= 2 and all(names):
         return listed(names)
     return count_places(tuple(names)) or "nothing"

@@ -1,4 +1,4 @@
-"""What was measured of a language model, beyond the `Measurement` of each of its two phases."""
+"""A language model's measurements, apart from the `Measurement` of each of its two phases."""
 
 from dataclasses import dataclass, field
 
@@ -12,24 +12,24 @@ FAST_ATTENTION, LAST_LOGITS = "fast_attention", "last_logits"
 
 @dataclass(frozen=True)
 class Answer:
-    """What both sides make of one prompt. Without a float model, its fields are empty."""
+    """Both models' answers to one prompt. The float model's fields are empty if there is none."""
 
     prompt: Tokens
-    et_tokens: Tokens  # what the runtime writes by itself, greedily, up to an end token
+    et_tokens: Tokens  # the runtime's own greedy output, up to an end token
     float_tokens: Tokens = ()
-    # For each of `float_tokens`, with both sides fed those before it:
+    # One value for each of `float_tokens`, with both models fed the earlier ones (teacher forcing):
     et_top_tokens: Tokens = ()
-    kl: Samples = ()  # of the runtime's distribution from the float model's, in nats
-    nll: Samples = ()  # minus the log of the probability that the runtime gives that token
+    kl: Samples = ()  # KL divergence of the runtime's distribution from the float model's, in nats
+    nll: Samples = ()  # the runtime's negative log-likelihood of that token
     float_nll: Samples = ()
     prompt_text: str = ""
     et_text: str = ""
     float_text: str = ""
-    shared_text: str = ""  # with which both texts start, up to the first token that differs
+    shared_text: str = ""  # the common start of both texts, up to the first token that differs
 
     @property
     def shared_tokens(self) -> int:
-        """How many tokens both sides write alike, before the first that differs."""
+        """The number of tokens that both models generate before they first differ."""
         pairs = list(zip(self.float_tokens, self.et_tokens))
         return next((n for n, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 
@@ -37,8 +37,8 @@ class Answer:
 @dataclass(frozen=True)
 class Transcript:
     answers: tuple[Answer, ...]
-    # By side, "et" or "torch", each new token's milliseconds in each run of the first prompt.
+    # For "et" and "torch": the milliseconds of each new token, in each run of the first prompt.
     token_times: dict[str, tuple[Samples, ...]]
-    max_length: int | None = None  # the positions that the cache holds, if the program says
+    max_length: int | None = None  # the KV cache's capacity in tokens, if the program states it
     pieces: dict[int, str] = field(default_factory=dict)  # the text of each token in `answers`
     is_given: bool = False  # the program was built elsewhere, so no recipe can change it

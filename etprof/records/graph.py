@@ -1,4 +1,4 @@
-"""The model's graph, and what ties a lowered program to it."""
+"""The model's graph, and the links from a lowered program back to it."""
 
 import math
 from collections.abc import Iterable
@@ -36,13 +36,13 @@ class GraphNode:
 
 @dataclass(frozen=True)
 class Lowering:
-    """What an ETRecord says of one method."""
+    """The contents of an ETRecord for one method."""
 
     source: tuple[GraphNode, ...]  # before lowering; empty where the record has none
     edge: tuple[GraphNode, ...]
     instructions: dict[int, tuple[int, ...]]  # instruction index to debug handles
     delegates: dict[int, str]  # instruction index to the delegate's id
-    # Instruction index, then the name of an event, to debug handles.
+    # Maps an instruction index, and then an event's name, to debug handles.
     delegate_events: dict[int, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     recipe: str = ""  # `Recipe.to_json()`, in the records that etprof writes
 
@@ -59,11 +59,11 @@ class Call:
     shape: Shape | None = None
     dtype: str = ""
     macs: float = math.nan
-    weight_bytes: int = 0  # of the float model's weights that no earlier call reads
+    weight_bytes: int = 0  # the size of the float weights that it is the first call to read
     source: str = ""
-    constant: bool = False  # no input of the model reaches it
+    constant: bool = False  # whether it is independent of the model's inputs
     precision: str = ""  # of its weights in the program: "float32", "float16" or "quantized"
-    weights_checksum: int | None = None  # tells layers of one shape apart between two versions
+    weights_checksum: int | None = None  # tells same-shaped layers apart across model versions
     reads_input: bool = False  # an input of the model is among its operands
 
 
@@ -75,12 +75,12 @@ class EdgeNode:
     target: str
     call: str
     shape: Shape | None = None
-    producers: tuple[int, ...] = ()  # places, among the partition's nodes, of those that it reads
+    producers: tuple[int, ...] = ()  # indices of the partition's nodes that it reads
 
 
 @dataclass(frozen=True)
 class Links:
-    """Which calls stand behind the instructions of a method."""
+    """Maps the instructions of a method to the calls of the float model."""
 
     calls: dict[int, str] = field(default_factory=dict)  # debug handle to call id
     instructions: dict[int, tuple[int, ...]] = field(default_factory=dict)
@@ -89,16 +89,16 @@ class Links:
     refusals: dict[str, str] = field(default_factory=dict)  # call id to the partitioner's reason
     # By instruction: a partition's graph, in order, where the delegate's reader needs it.
     edge_nodes: dict[int, tuple[EdgeNode, ...]] = field(default_factory=dict)
-    # By instruction: the operators under its handles that a backend's library of kernels runs.
+    # By instruction: its operators that run in a backend's kernel library, not in a delegate.
     library_operators: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    has_default_scales: bool = False  # as a model has that was quantized without calibration
+    has_default_scales: bool = False  # whether it was quantized without calibration
 
     def call_of(self, handle: int | None) -> str:
-        """The call behind a debug handle, or ""."""
+        """Return the id of the call that a debug handle belongs to, or ""."""
         return "" if handle is None else self.calls.get(handle, "")
 
     def calls_of(self, handles: Iterable[int | None]) -> tuple[str, ...]:
-        """The calls behind some debug handles, each once."""
+        """Return the ids of the calls that the debug handles belong to, without repeats."""
         return tuple(dict.fromkeys(filter(None, map(self.call_of, handles))))
 
     def calls_at(self, instruction: int) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from etprof.records.graph import Call, Links, Shape
 from etprof.records.program import Method, Program
 from etprof.records.recipe import Recipe
 
-Samples = tuple[float, ...]  # one value a run, NaN where that run has none
+Samples = tuple[float, ...]  # one value per run; NaN for a run that has none
 Fact = bool | int | float | str | None
 
 # Where times come from: this machine; a device that etprof ran the program on; a dump that was
@@ -15,7 +15,7 @@ Fact = bool | int | float | str | None
 HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
 # The arguments that errors can be measured on.
 EXAMPLE, CALIBRATION, SAMPLES = "example", "calibration", "samples"
-STARTING_POINT = "starting point"  # the change of a search's first trial
+STARTING_POINT = "starting point"  # the `change` of a search's first trial
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,24 @@ class Machine:
     """What ran a program, or what an estimate is for."""
 
     processor: str  # the CPU or the NPU
-    threads: int | None = None  # that the runtime was given
+    threads: int | None = None  # the number that the runtime was given
     address: str = ""  # as given in `device=`; empty for this machine
     system: str = ""  # as in "Linux aarch64"
     cores: int | None = None
     runtime: str = ""  # on a device: "executorch" and its version, or "executor_runner"
-    emulated: bool = False  # then its times are the emulator's, and say nothing of the processor
+    emulated: bool = False  # if so, its times say nothing about the real processor
 
 
 @dataclass(frozen=True)
 class Event:
-    """One timed span of a run, over all runs."""
+    """One profiling event, with its duration in every run."""
 
     instruction: int
     name: str
     durations: Samples
     start: float = math.nan  # the median, from the start of the run
-    call: str = ""  # a backend that estimates knows the layer itself
-    overhead: str = ""  # or that the lowering added this work
+    call: str = ""  # set by a backend that estimates times, since it knows the layer
+    overhead: str = ""  # set in place of `call` if lowering added this work
     details: dict[str, float | str] = field(default_factory=dict)  # columns of the kernel table
 
 
@@ -55,17 +55,18 @@ class Trace:
     clock_hz: float | None = None
     load: float = math.nan
     name: str = ""  # of the dump, or of what made the estimate
-    tick: str = "ns"  # what the dump itself counts
-    machine: Machine | None = None  # a dump that was made elsewhere does not say
+    tick: str = "ns"  # the unit that the dump itself counts in
+    machine: Machine | None = None  # None for a dump that was made elsewhere
     first_block: int = 0  # where the first of these runs is in the dump
     notes: tuple[str, ...] = ()  # on how the dump was read, and which of its runs these are
 
 
 @dataclass(frozen=True)
 class FixedWorkload:
-    """Work that no edit of the model can change, timed between the program's runs.
+    """A constant benchmark, independent of the model, that is timed between the program's runs.
 
-    Its time tells how fast the machine was then. Only two of the same name can be compared.
+    Its time shows how fast the machine was at that moment. Only workloads with the same name can be
+    compared.
     """
 
     name: str
@@ -92,7 +93,7 @@ class LayerError:
     backend_sqnr_db: float = math.nan
     backend_steps: float = math.nan  # the RMS of the backend's error, in quantization steps
     non_finite: int = 0  # values that are NaN or infinite in the runtime alone
-    has_runtime_scales: bool = False  # `backend_sqnr_db` took dynamic scales as the delegate does
+    has_runtime_scales: bool = False  # whether `backend_sqnr_db` used the delegate's dynamic scales
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,16 @@ class Output:
     shape: tuple[int, ...]
     dtype: str
     metrics: dict[str, float]
-    # If it was joined from several tensors: the SQNR of each, by the call that made it.
+    # For a concatenated output: the SQNR of each part, by the call that computed it.
     parts: dict[str, float] = field(default_factory=dict)
     by_sample: Samples = ()  # the SQNR of each sample alone
     in_order: bool = False  # the samples were successive calls of a model with state
-    class_scores: bool = False  # it is known to hold class scores, and not only presumed to
+    class_scores: bool = False  # whether it is known, not just presumed, to be class scores
 
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """An activation with a static scale, and the values that met its quantizer."""
+    """An activation with a static scale, and statistics of the values that were quantized."""
 
     call: str  # the call that made it; "" for an input of the model
     name: str
@@ -129,20 +130,21 @@ class QuantizedTensor:
     bulk_sqnr_db: float  # of the typical channel
     histogram: tuple[int, ...]  # over the range, in equal bins
     readers: tuple[str, ...] = ()  # ids of the calls that read it
-    group: int = -1  # tensors that share one observer have one number
+    group: int = -1  # tensors that share an observer have the same number
     joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
-    masked: bool = False  # it holds a mask, which is in its range and in none of its SQNRs
-    widest_channel: int | None = None  # holds the largest magnitude; None without channels
-    # The worst output's, simulated with only this tensor rounded. Set for `uneven-channels`.
+    masked: bool = False  # whether it contains a mask, which counts in its range but not its SQNRs
+    widest_channel: int | None = None  # the channel with the largest magnitude, if it has channels
+    # The worst output SQNR, simulated with only this tensor quantized. Set for `uneven-channels`.
     alone_sqnr_db: float = math.nan
 
 
 @dataclass(frozen=True)
 class PeakTensor:
-    """A tensor that is in an NPU's SRAM when that is fullest."""
+    """A tensor that is in an NPU's SRAM at the moment of peak usage."""
 
     call: str  # the call that made it, where that is known
-    # The "output" of that call, "transposed" for it, or "inner"; the NPU's "input"; or "weights".
+    # "output", "transposed" (a copy) or "inner" for a tensor of that call; else "input" or
+    # "weights".
     role: str
     bytes: int
 
@@ -160,10 +162,10 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class RewriteCheck:
-    """What came of trying a rewrite on the layer that a speed finding names."""
+    """The result of trying a rewrite on the layer that a speed finding names."""
 
     frees: bool  # the delegate took the layer's work, or the layer no longer runs
-    added_bytes: int = 0  # that the whole model then stores, before any quantization
+    added_bytes: int = 0  # how much the model's stored weights grow, before any quantization
 
 
 @dataclass(frozen=True)
@@ -176,13 +178,13 @@ class Trial:
     sqnr_db: float = math.nan
     et_ms: float = math.nan
     chosen: bool = False  # it is the result
-    change: str = ""  # in words, against the last trial that was kept
+    change: str = ""  # how it differs from the last trial that was kept, in words
     pte_bytes: float = math.nan
-    kept: bool = False  # the search went on from it
-    speedup: float = math.nan  # over the last trial that was kept, timed in turns with it
+    kept: bool = False  # whether the search continued from it
+    speedup: float = math.nan  # over the last trial that was kept, from interleaved runs
     reason: str = ""  # why it was kept or not
     recipe: Recipe | None = None  # builds it again
-    unmeasured: bool = False  # its runs were lost, for a reason that is not the recipe's
+    unmeasured: bool = False  # whether its runs failed for a reason unrelated to the recipe
 
 
 @dataclass(frozen=True)
@@ -198,13 +200,13 @@ class SimulatedRecipe:
 class Measurement:
     title: str
     recipe: Recipe = field(default_factory=Recipe)
-    program: Program | None = None  # holds the profiled method first
+    program: Program | None = None  # the profiled method is its first
     calls: tuple[Call, ...] = ()
     links: Links = field(default_factory=Links)
     trace: Trace | None = None
     board: Trace | None = None  # a device's dump, beside an estimate
     peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
-    # Whole runs in ms, free of a tracer's cost: "et", "torch" and any baselines.
+    # Times of whole untraced runs in ms, for "et", "torch" and any baselines.
     timings: dict[str, Samples] = field(default_factory=dict)
     eager: tuple[EagerOp, ...] = ()
     errors: tuple[LayerError, ...] = ()
@@ -224,7 +226,7 @@ class Measurement:
     interface_changes: tuple[str, ...] = ()
     fixed_workload: FixedWorkload | None = None
     lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
-    simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # the program's own recipe among them
+    simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # includes the program's own recipe
     input_shapes: tuple[Shape, ...] = ()  # of the example's tensors
 
     @property

@@ -1,4 +1,4 @@
-"""What a .pte holds."""
+"""The contents of a .pte file."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Value:
     shape: tuple[int, ...] | None = None  # None for a non-tensor; the upper bound where `dynamic`
     dim_order: tuple[int, ...] = ()
     dynamic: bool = False
-    frozen: bool | int | float | str | None = None  # a scalar: fixed at export, yet still passed
+    frozen: bool | int | float | str | None = None  # a scalar fixed at export, but still passed
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -26,7 +26,7 @@ class Value:
 class DelegateNode:
     """One node of the graph in a delegate's blob."""
 
-    kind: str  # in the delegate's own words
+    kind: str  # the delegate's own name for the operator
     handle: int | None  # None where the backend's own passes inserted it
     producers: tuple[int, ...] = ()  # indices of the nodes that it reads
     overhead: str = ""  # "transpose", "quantize" or "dequantize" where the lowering added it
@@ -40,12 +40,12 @@ class DelegateNode:
 
 @dataclass(frozen=True)
 class Blob:
-    """What a delegate's own part of a .pte holds."""
+    """The contents of a delegate's own part of a .pte."""
 
     weight_bytes: int = 0
     nodes: tuple[DelegateNode, ...] = ()
     scratch_bytes: int = 0  # the workspace that it declares
-    keys: Collection[str] = ()  # of the weights that lie outside it
+    keys: Collection[str] = ()  # the keys of its weights that are stored outside the blob
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Instruction:
     backend: str = PORTABLE
     nodes: tuple[DelegateNode, ...] = ()
     scratch_bytes: int = 0  # the workspace that a delegate declares
-    writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to touch
-    # Its other tensors, each as the instruction and the position that wrote it.
+    writes: tuple[int, ...] = ()  # positions of the tensor arguments that it is the first to use
+    # Its other tensor arguments, each as the (instruction, argument position) that wrote it.
     reads: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -78,8 +78,8 @@ class PlannedTensor:
     first: int
     last: int
     role: str  # "input", "state", "output", "activation" or a delegate's "scratch"
-    argument: int | None = None  # its place among the arguments of `first`, which writes it
-    has_initial_value: bool = False  # of state: whether the .pte or its .ptd stores one
+    argument: int | None = None  # its position among the arguments of `first`, which writes it
+    has_initial_value: bool = False  # for state: whether the .pte or its .ptd stores a value
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,11 @@ class Method:
     instructions: tuple[Instruction, ...]
     tensors: tuple[PlannedTensor, ...] = ()
     arena_bytes: int = 0
-    keywords: tuple[str, ...] = ()  # of the inputs that export was given by name, which come last
+    keywords: tuple[str, ...] = ()  # names of the keyword inputs, which come last
 
     @property
     def scratch_bytes(self) -> int:
-        """The largest workspace that a delegate declares. Delegates use it in turn."""
+        """The largest workspace that a delegate declares. Delegates share it, one at a time."""
         return max((each.scratch_bytes for each in self.instructions), default=0)
 
     @property

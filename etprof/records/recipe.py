@@ -13,14 +13,14 @@ DEFAULT_BACKEND = "xnnpack"
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS = "fold-constants"
 EMBEDDING_BITS = "embedding_bits"
-# The fields that list modules and layers, and what each makes of them.
+# The fields that list modules and layers, each with the words that describe its effect.
 PLACES = {"keep_float": "in float", "dynamic": "dynamic", "keep_portable": "portable"}
 LISTS = ("rewrites", *PLACES)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a model: what every `recipe=` takes where a name is not enough.
+    """How to build a model. Pass one as `recipe=` when a recipe's name is not enough.
 
     `base` and `backend` may be left out: the call's own `backend`, then the defaults, fill them in.
 
@@ -29,8 +29,8 @@ class Recipe:
             `Quantizer` of your own.
         backend: A backend's name, such as "xnnpack", "vulkan", "coreml", "cortex-m" or
             "ethos-u55-128"; or a list of names and your own partitioners, which fall back in order.
-        keep_float: What stays in float32: modules, each with all under it, and ids of layers such
-            as ":cat#0". "" is the whole model.
+        keep_float: What stays in float32: modules (with their submodules), and layer ids such as
+            ":cat#0". "" is the whole model.
         options: Settings of the recipe or the backend, such as `channels_last` or
             `embedding_bits`. docs/reference.md lists them.
         passes: Transform passes of your own, which run on the edge graph before it is partitioned,
@@ -44,7 +44,8 @@ class Recipe:
         etprof.profile(model, x, recipe=etprof.Recipe("int8", keep_float=["head"]))
     """
 
-    # The types of a quantizer and of a partitioner are torch's, and a record opens without torch.
+    # These are `Any` because quantizers and partitioners are torch types, and records load without
+    # torch.
     base: Any = None
     backend: Any = None
     keep_float: tuple[str, ...] = ()
@@ -75,7 +76,7 @@ class Recipe:
         return covers(self.keep_float, module, layer)
 
     def adding(self, **more: Any) -> "Recipe":
-        """A copy with more in its lists and its options, as in `adding(keep_float=["head"])`."""
+        """Return a copy with more list entries or options, as in `adding(keep_float=["head"])`."""
         changed: dict[str, Any] = {"options": {**self.options, **more.pop("options", {})}}
         for name, added in more.items():
             listed = [added] if isinstance(added, str) else added
@@ -83,7 +84,7 @@ class Recipe:
         return replace(self, **changed)
 
     def named(self) -> "Recipe":
-        """This recipe as a file can hold it.
+        """Return this recipe in a form that can be saved to a file.
 
         A user's quantizer or partitioners become "custom", and each pass becomes its name.
         """
@@ -111,7 +112,7 @@ class Recipe:
 
     @property
     def code(self) -> str:
-        """The Python that makes this recipe. Your own objects stand as names."""
+        """Python source that creates this recipe, with placeholder names for your own objects."""
         named = self.named()
         arguments = ["your_quantizer" if named.base == CUSTOM else repr(named.base)]
         if named.backend == CUSTOM:
@@ -148,7 +149,7 @@ def is_layer_id(name: str) -> bool:
 
 
 def covers(places: Iterable[str], module: str, layer: str = "") -> bool:
-    """Whether a list of modules and layer ids names this layer, or a module that holds it."""
+    """Whether a list of modules and layer ids names this layer, or a module that contains it."""
     return any(place == layer or inside(module, place) for place in places)
 
 

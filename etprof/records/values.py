@@ -1,4 +1,4 @@
-"""Arguments as the plain values that records hold and files can store."""
+"""Converts arguments to plain Python values, which records and files can store."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def plain(value: Any) -> Any:
-    """A number of numpy's as Python's own, and a path as text, also in a list or a tuple."""
+    """Convert numpy scalars to Python numbers and paths to strings, also in lists and tuples."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     if isinstance(value, os.PathLike):
@@ -23,7 +23,7 @@ def _is_array_scalar(value: Any) -> bool:
 
 
 def takes_numpy_numbers(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Let a keyword such as `runs=` be a numpy number, as one taken from a table is."""
+    """Let a keyword such as `runs=` be a numpy number, such as a value taken from a table."""
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:

@@ -85,7 +85,7 @@ def test_runs_that_were_held_up_do_not_become_unaccounted_time():
     assert profile.layers.set_index("layer")["et_ms"]["(unaccounted)"] == pytest.approx(0.5)
     assert "fallback" in set(profile.findings["code"])
     assert profile.summary["et_ms"] == pytest.approx(36)
-    assert any("held up" in note and "56%" in note for note in profile.notes)
+    assert any("interrupted" in note and "56%" in note for note in profile.notes)
 
 
 def test_a_program_alone_says_what_was_not_measured_and_counts_its_scratch(tmp_path):

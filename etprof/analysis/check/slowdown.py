@@ -102,7 +102,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
 
 
 def _work_signatures(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
-    """Return a signature for each merged layer that is equal if two models do the same work there."""
+    """Return a signature of each merged layer's work, for comparing two models."""
     found: dict[str, list[object]] = defaultdict(list)
     for call in tables.measurement.calls:
         found[merged[call.id]].append((call.op, call.shape, call.macs if call.macs > 0 else 0))

@@ -1,4 +1,4 @@
-"""What is wrong with a model, and what to change. A rule is a function of the evidence."""
+"""Finds what is wrong with a model and what to change. Each rule is a function of the evidence."""
 
 import math
 from dataclasses import replace
@@ -47,14 +47,14 @@ _BLANK = {
     "layers": (),
     "expected_sqnr_db": math.nan,
 }
-# Why a finding has no recipe, where it has none and its rule does not say so itself.
+# Why a finding comes without a recipe, for the rules that do not say so themselves.
 _NO_RECIPE = {
     "clipping": "the ranges come from the calibration data",
-    "conversion-overhead": "etprof knows no setting that saves these",
+    "conversion-overhead": "etprof knows no setting that removes these conversions",
     "heating": "the cause is in the device",
     "large-arena": "the tensors' sizes come from the model and its dynamic shapes",
     "lost-state": "the program was lowered elsewhere",
-    "low-accuracy": "no single change is known to mend it",
+    "low-accuracy": "no single change is known to fix it",
     "never-calibrated": "the scales are part of the model that was given",
     "noisy-timing": "the cause is in the measurement",
     "non-finite": "etprof cannot tell which value is at fault",
@@ -64,9 +64,9 @@ _NO_RECIPE = {
 
 
 def accuracy_findings(evidence: Evidence, trials: Trials) -> list[Finding]:
-    """The causes of a poor output, each with the recipe that its trials chose.
+    """Return the causes of an inaccurate output, each with the recipe that simulated best.
 
-    The more general findings come in only where the specific ones do not account for the output.
+    The general rules run only if the specific ones do not explain the error.
     """
     found = [trials.settle(finding) for rule in CAUSES for finding in rule(evidence)]
     errors = [finding for finding in found if finding.severity == "error"]
@@ -78,7 +78,7 @@ def accuracy_findings(evidence: Evidence, trials: Trials) -> list[Finding]:
 
 
 def finding_table(evidence: Evidence) -> pd.DataFrame:
-    """The gravest first, and among equals the costliest."""
+    """Build the findings table, sorted by severity and then by cost."""
     found = accuracy_findings(evidence, Trials(evidence, evidence.measurement.simulated_recipes))
     found += [finding for rule in RULES for finding in rule(evidence)]
     found.sort(key=lambda finding: (SEVERITIES.index(finding.severity), -finding.cost))

@@ -1,11 +1,11 @@
-"""A finding about a planned arena that is far larger than the model needs, or than its weights."""
+"""The finding for a memory arena that is far larger than the model needs, or than its weights."""
 
 import math
 from collections.abc import Iterator
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding
-from etprof.analysis.words import listed
+from etprof.analysis.words import byte_size, listed
 from etprof.records.graph import Shape
 from etprof.records.program import Method, PlannedTensor, Value
 
@@ -13,8 +13,8 @@ _MIB = 2**20
 # A small model's activations are often larger than its weights, so a small arena is never reported.
 _LEAST_WITH_LOOSE_BOUND = 4 * _MIB
 _LEAST_OTHERWISE = 32 * _MIB
-_LOOSE = 8  # a bound is loose if it allows this many times the example's elements
-_DWARFS = 10  # times the weights
+_LOOSE_FACTOR = 8  # a bound is loose if it allows this many times the example's elements
+_WEIGHTS_FACTOR = 10  # an arena is large if it is this many times the size of the weights
 _LISTED = 3
 
 
@@ -28,12 +28,14 @@ def large_arena(evidence: Evidence) -> Iterator[Finding]:
     is_from_bounds = 2 * dynamic_bytes > sum(tensor.bytes for tensor, _ in at_peak)
     loose = _loose_bounds(evidence, method) if is_from_bounds and arena > weights else []
     # Weights in a .ptd file are not counted, so there is nothing to compare the arena with.
-    dwarfs_weights = arena >= max(_LEAST_OTHERWISE, _DWARFS * weights) and not program.needs_ptd
-    if not at_peak or not (loose or dwarfs_weights):
+    exceeds_weights = (
+        arena >= max(_LEAST_OTHERWISE, _WEIGHTS_FACTOR * weights) and not program.needs_ptd
+    )
+    if not at_peak or not (loose or exceeds_weights):
         return
 
-    message = f"The planned arena takes {_size(arena)}"
-    message += "." if program.needs_ptd else f", and the weights take {_size(weights)}."
+    message = f"The planned arena takes {byte_size(arena)}"
+    message += "." if program.needs_ptd else f", and the weights take {byte_size(weights)}."
     fix = (
         "If the device is short of memory, shrink those tensors with a smaller input or batch, an "
         "earlier stride or a smaller cache. A tensor inside a delegate is not in the arena."
@@ -48,8 +50,8 @@ def large_arena(evidence: Evidence) -> Iterator[Finding]:
             "in dynamic_shapes, or resize the input before it reaches the model."
         )
     largest = at_peak[:_LISTED]
-    held = [_describe(tensor, layer, method) for tensor, layer in largest]
-    message += f" At its peak the arena holds {listed(held)}."
+    described = [_describe(tensor, layer, method) for tensor, layer in largest]
+    message += f" At its peak the arena holds {listed(described)}."
 
     layers = [layer for _, layer in largest if layer]
     severity = "warning" if loose else "info"
@@ -58,14 +60,14 @@ def large_arena(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _tensors_at_peak(evidence: Evidence, method: Method) -> list[tuple[PlannedTensor, str]]:
-    """Largest first, each with the layer that writes it, or "" if that is not known."""
+    """Return the tensors live at the peak, largest first, each with its layer ("" if unknown)."""
     rows = zip(method.tensors, evidence.memory["layer"], evidence.memory["at_peak"])
     live = [(tensor, layer) for tensor, layer, is_live in rows if is_live]
     return sorted(live, key=lambda pair: -pair[0].bytes)
 
 
 def _loose_bounds(evidence: Evidence, method: Method) -> list[str]:
-    """In words, each input whose upper bound is far above the size of the user's example."""
+    """Describe each input whose upper bound is far above the size of the user's example."""
     if evidence.measurement.facts.get("inputs_made_up"):
         return []
     tensors = [pair for pair in enumerate(method.inputs) if pair[1].shape is not None]
@@ -77,7 +79,7 @@ def _loose_bounds(evidence: Evidence, method: Method) -> list[str]:
 
 
 def _is_loose(bound: Value, example: Shape) -> bool:
-    return bound.dynamic and math.prod(bound.shape or ()) >= _LOOSE * math.prod(example)
+    return bound.dynamic and math.prod(bound.shape or ()) >= _LOOSE_FACTOR * math.prod(example)
 
 
 def _describe(tensor: PlannedTensor, layer: str, method: Method) -> str:
@@ -89,10 +91,4 @@ def _describe(tensor: PlannedTensor, layer: str, method: Method) -> str:
         name = "a delegate's workspace"
     else:
         name = f"a result of {layer or method.instructions[tensor.first].name}"
-    return f"{name} ({tensor.value}, {_size(tensor.bytes)})"
-
-
-def _size(count: int) -> str:
-    if count >= _MIB:
-        return f"{count / _MIB:,.1f} MiB"
-    return f"{count / 1024:,.1f} KiB"
+    return f"{name} ({tensor.value}, {byte_size(tensor.bytes)})"

@@ -1,4 +1,4 @@
-"""What a rule finds, and the parts that rules build their findings from."""
+"""The `Finding` record, and the functions that rules share to build one."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, Recipe
 
 SEVERITIES = ("error", "warning", "info")
-WORTH_PCT, _LARGE_PCT = 5, 15  # of the traced run
+WORTH_PCT, _LARGE_PCT = 5, 15  # shares of the traced run: worth a finding, and worth a warning
 
 
 class Cure(NamedTuple):
@@ -28,15 +28,15 @@ class Finding:
     severity: str
     message: str  # the evidence, in numbers
     fix: str
-    cost: float = 0.0  # the percentage of run time, or the decibels, that it costs
+    cost: float = 0.0  # the percentage of run time, or the decibels of SQNR, that the problem costs
     layer: str = ""  # "" for a finding about the whole model
-    recipe: Recipe | None = None  # the profile's own, with the fix applied
+    recipe: Recipe | None = None  # the profile's recipe, with the fix applied
     others: tuple[str, ...] = ()  # the other layers that it is about
-    # The rest is for findings about accuracy, whose recipes are simulated. See trials.py.
+    # The rest is for accuracy findings, whose recipes are simulated. See accuracy/tried_recipes.py.
     alternatives: tuple[Cure, ...] = ()  # to try if `recipe` falls short, the cheapest first
-    otherwise: str = ""  # advice that holds whichever recipe is offered, and if none is
+    otherwise: str = ""  # advice that applies whichever recipe is offered, or if none is
     expected_sqnr_db: float = math.nan  # of the worst output, simulated with `recipe`
-    is_refuted: bool = False  # its recipes were simulated, and gained nothing
+    is_refuted: bool = False  # whether its recipes were simulated and none helped
 
     def trying(self, alternatives: Iterable[Cure], otherwise: str = "") -> "Finding":
         return replace(self, alternatives=tuple(alternatives), otherwise=otherwise)
@@ -45,7 +45,7 @@ class Finding:
         return replace(self, others=tuple(others))
 
     def as_row(self) -> dict[str, Any]:
-        """In the table, `layers` holds every layer that it is about, its main one first."""
+        """Return the finding as a table row. `layers` lists all its layers, the main one first."""
         row = dict(vars(self))
         del row["alternatives"], row["is_refuted"]
         layers = filter(None, (self.layer, *row.pop("others")))
@@ -65,7 +65,7 @@ def costliest(findings: Iterable[Finding], most: int | None) -> list[Finding]:
 
 
 def share_of_run(evidence: Evidence, times: pd.Series) -> float:
-    """The percentage of the traced run that `times` add up to."""
+    """Return the percentage of the traced run that `times` add up to."""
     whole = evidence.layers[f"et_{evidence.unit}"].sum()
     return 100 * times.sum() / whole if whole else 0.0
 
@@ -79,7 +79,7 @@ def name_layers(layers: pd.Series, op: str) -> str:
 
 
 def tune_code(evidence: Evidence) -> str:
-    """The call that tunes the profile's recipe."""
+    """Return the `etprof.tune` call for the profile's recipe, as Python source."""
     recipe = evidence.recipe.code
     if recipe == "etprof.Recipe('int8')":  # the default
         return "etprof.tune(model, args, calibration=data)"
@@ -101,7 +101,10 @@ def has_fixed_scales(evidence: Evidence) -> bool:
 
 
 def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
-    """The profile's recipe with another base, or with `more` added, in the `{}` of `advice`."""
+    """Return the profile's recipe with a new `base` or with `more` added, and the advice for it.
+
+    The recipe's code replaces the last `{}` in `advice`.
+    """
     recipe = evidence.recipe.adding(**more)
     if base or recipe.base is None:
         recipe = replace(recipe, base=base or "fp32", dynamic=())
@@ -117,16 +120,22 @@ def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
 
 
 def dynamic_scales(evidence: Evidence) -> list[Cure]:
-    """Dynamic int8, if it suits the model and the backend. It is meant for Linears."""
+    """Suggest dynamic int8, if the model is mostly Linear layers and the backend supports it."""
     macs = evidence.layers.groupby("op")["macs"].sum()
     mostly_linear = macs.get("linear", 0) > macs.sum() / 2
     if evidence.recipe.format.is_dynamic_int8 or not mostly_linear or has_fixed_scales(evidence):
         return []
-    return [cured(evidence, "Use scales that follow each input: {}.", base="int8-dynamic")]
+    return [
+        cured(
+            evidence,
+            "Use dynamic quantization, which computes scales for each input: {}.",
+            base="int8-dynamic",
+        )
+    ]
 
 
 def kept_macs_pct(evidence: Evidence, recipe: Recipe) -> float:
-    """The percentage of the model's MACs that the recipe's `keep_float` names."""
+    """Return the percentage of the model's MACs that the recipe keeps in float."""
     calls = [call for call in evidence.measurement.calls if call.macs > 0]
     kept = sum(call.macs for call in calls if recipe.keeps(call.module, call.id))
     return 100 * kept / sum(call.macs for call in calls) if kept else 0.0

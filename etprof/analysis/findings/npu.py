@@ -29,7 +29,7 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
     budget = evidence.summary.get("sram_budget", math.nan)
     if not peak > budget or "sram_bytes" not in layers:
         return
-    # An inserted transpose is not the user's to change, but the layer that needs it is.
+    # The user cannot change an inserted transpose, so charge its SRAM to the layer that needs it.
     owners = layers["near"].where(layers["near"] != "", layers["layer"])
     needs = layers["sram_bytes"].groupby(owners, sort=False).max().dropna()
     needs = needs.sort_values(ascending=False, kind="stable")
@@ -40,10 +40,10 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
         f"{_kib(budget)}."
     )
     if tensors := evidence.measurement.peak_tensors[:_LISTED]:
-        held = ", ".join(_describe(evidence, tensor) for tensor in tensors)
-        message += f" At the peak, in {layer}, it holds {held}."
+        described = ", ".join(_describe(evidence, tensor) for tensor in tensors)
+        message += f" At the peak, in {layer}, it holds {described}."
     if len(others):
-        message += f" Also over: {', '.join(others[:_LISTED])}"
+        message += f" Other layers over the budget: {', '.join(others[:_LISTED])}"
         message += f" and {len(others) - _LISTED} more." if len(others) > _LISTED else "."
     fix = (
         f"Shrink those tensors by {math.ceil(100 * (1 - budget / peak))}%, with an earlier stride, "
@@ -51,13 +51,13 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
     )
     for backend in layers["backend"].unique():
         fix = f"{fix} {delegates.reader_for(backend).sram_advice(recipe, budget)}".rstrip()
-    makers = [evidence.layer_of(tensor.call) for tensor in tensors if tensor.call]
+    producers = [evidence.layer_of(tensor.call) for tensor in tensors if tensor.call]
     finding = Finding("sram-over-budget", "error", message, fix, 100 * (peak / budget - 1), layer)
-    yield finding.naming([*makers, *others])
+    yield finding.naming([*producers, *others])
 
 
 def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
-    """With no NPU, all of a program's tensors are in the planned arena."""
+    """Report an arena over the SRAM budget. Without an NPU, all tensors are in the arena."""
     summary, memory = evidence.summary, evidence.memory
     needed, budget = summary["arena_bytes"], summary.get("sram_budget", math.nan)
     if not needed > budget or "sram_peak_bytes" in summary:
@@ -65,13 +65,13 @@ def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
     live = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
     latest = live[live["first_use"] == live["first_use"].max()]
     layer = next(filter(None, [*latest["layer"], *live["layer"]]), "")
-    held = ", ".join(
+    described = ", ".join(
         f"{_name_planned(row.layer, row.role, row.first_use == row.last_use)} ({_kib(row.bytes)})"
         for row in live.head(_LISTED).itertuples()
     )
     message = (
         f"The arena takes {_kib(needed)} of SRAM, {_kib(needed - budget)} over the budget of "
-        f"{_kib(budget)}. At the peak it holds {held}."
+        f"{_kib(budget)}. At the peak it holds {described}."
     )
     fix = (
         f"Shrink the arena by {math.ceil(100 * (1 - budget / needed))}%, with an earlier stride, "
@@ -81,12 +81,12 @@ def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
     yield finding.naming(live["layer"].head(_LISTED))
 
 
-def _name_planned(layer: str, role: str, is_brief: bool) -> str:
+def _name_planned(layer: str, role: str, is_temporary: bool) -> str:
     if role == "input":
         return "an input of the model"
     if role == "state":
         return "a buffer"
-    if is_brief and role != "output":
+    if is_temporary and role != "output":
         return f"a temporary tensor of {layer}" if layer else "a temporary tensor"
     return f"the output of {layer}" if layer else "a converted tensor"
 
@@ -100,7 +100,7 @@ def cpu_io_quantization(evidence: Evidence) -> Iterator[Finding]:
     method, kernels = evidence.measurement.method, evidence.kernels
     if method is None or not evidence.summary.get("npu_partitions"):
         return
-    converted = {  # by instruction, the number of elements
+    converted = {  # the number of elements that each instruction converts
         tensor.first: math.prod(tensor.value.shape or ())
         for tensor in method.tensors
         if tensor.argument is not None and _is_converted_io(method, tensor)
@@ -118,7 +118,7 @@ def cpu_io_quantization(evidence: Evidence) -> Iterator[Finding]:
         share = 100 * cycles / whole
         message += f"On the board that took {cycles:,.0f} cycles, {share:.0f}% of the run."
     else:
-        message += "The estimate leaves that out, and it can take longer than the NPU's whole work."
+        message += "The estimate leaves that out, and it can take longer than all the NPU's work."
     advice = (
         "Take and return integers: {}. In your own export, apply QuantizeInputs and "
         "QuantizeOutputs from executorch.exir.passes.quantize_io_pass before to_executorch."

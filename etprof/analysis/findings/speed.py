@@ -25,11 +25,11 @@ from etprof.records.program import PORTABLE
 from etprof.records.recipe import DEFAULT_BACKEND
 
 _CONVERSION_PCT = 10
-_SLOWER = 1.2
-_NOISY_PCT, _FEWEST_RUNS = 30, 5
-_SLOWED, _FEWEST_IN_A_THIRD = 1.1, 3
+_SLOWER_FACTOR = 1.2
+_NOISY_PCT, _MIN_RUNS = 30, 5
+_SLOWDOWN_FACTOR, _MIN_RUNS_PER_THIRD = 1.1, 3
 _WARMER_CELSIUS, _HOT_CELSIUS = 2, 75
-_MOST = 3  # findings of one code
+_MAX_FINDINGS = 3  # with the same code
 
 
 def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
@@ -64,7 +64,7 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
     at_input = any(layer in calls and not calls[layer].inputs for layer in near)
     can_change_layout = not (recipe.options.get("channels_last") or _has_gray_image(evidence))
     if at_input and recipe.base and can_change_layout:
-        advice = fix + " To save the input's, use {}."
+        advice = fix + " To avoid the transpose at the input, use {}."
         return cured(evidence, advice, options={"channels_last": True})
     return Cure(fix)
 
@@ -77,13 +77,15 @@ def _has_gray_image(evidence: Evidence) -> bool:
 
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
-    if set(evidence.kernels["backend"]) - {PORTABLE, DEFAULT_BACKEND}:  # fp32 runs elsewhere
+    # Fp32 would not run on this backend.
+    if set(evidence.kernels["backend"]) - {PORTABLE, DEFAULT_BACKEND}:
         return Cure(
-            "Each change of number format costs one: at the model's inputs and outputs, and "
-            "around each layer that stays in float."
+            "Each change of number format needs a conversion: at the model's inputs and outputs, "
+            "and around each layer that stays in float."
         )
     return Cure(
-        "Each change of number format between layers costs one. See whether the recipe pays: "
+        "Each change of number format between layers needs a conversion. To see whether the "
+        "recipe is still faster than fp32, run "
         f"etprof.compare(model, args, recipes=['fp32', {evidence.recipe.code}])."
     )
 
@@ -95,7 +97,7 @@ def constant_work(evidence: Evidence) -> Iterator[Finding]:
     if share < WORTH_PCT:
         return
     worst = rows["layer"][times.idxmax()]
-    message = f"No input reaches {worst}, yet it is computed on every run."
+    message = f"{worst} does not depend on the inputs, yet it is computed on every run."
     if len(rows) > 1:
         message += f" With {count(len(rows) - 1, 'more such layer')}, it"
     else:
@@ -107,14 +109,14 @@ def constant_work(evidence: Evidence) -> Iterator[Finding]:
 
 
 def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
-    """A layer loses beyond noise if its quick runs are slower than PyTorch's slow ones."""
+    """Report layers whose fast runs on ExecuTorch are slower than their slow runs in PyTorch."""
     is_comparable = evidence.traced and clocks.beside_pytorch(evidence.measurement)
     if not is_comparable or fallback.delegates_nothing(evidence):
         return []
     layers = evidence.layers
     quick = layers["layer"].map(evidence.kernels.groupby("layer")["p10_ms"].sum())
     slow = layers["layer"].map(evidence.torch_ops.groupby("layer")["p90_ms"].sum())
-    losing = layers[(quick > slow) & (layers["et_ms"] > _SLOWER * layers["torch_ms"])]
+    losing = layers[(quick > slow) & (layers["et_ms"] > _SLOWER_FACTOR * layers["torch_ms"])]
     found = []
     for op, rows in losing.groupby("op"):
         lost = rows["et_ms"] - rows["torch_ms"]
@@ -137,11 +139,11 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
         fix, recipe = cure
         finding = Finding("slower-than-pytorch", severity, message, fix, share, layer, recipe)
         found.append(finding.naming(rows["layer"]))
-    return costliest(found, _MOST)
+    return costliest(found, _MAX_FINDINGS)
 
 
 def _whole_runs(evidence: Evidence) -> Samples:
-    """In the order that they ran. An estimate has none, and an emulator's say nothing."""
+    """Return the run times in order. Estimates have none, and an emulator's are not meaningful."""
     trace, summary = evidence.measurement.trace, evidence.summary
     if summary["estimated"] or summary["emulated"]:
         return ()
@@ -149,13 +151,13 @@ def _whole_runs(evidence: Evidence) -> Samples:
 
 
 def heating(evidence: Evidence) -> Iterator[Finding]:
-    """The runs slowed for good if even the quick ones at the end are slower than the first."""
+    """Report a lasting slowdown: even the fast runs at the end are slower than the first runs."""
     runs, environment = _whole_runs(evidence), evidence.environment
     third = len(runs) // 3
-    if evidence.origin not in (HOST, REMOTE) or third < _FEWEST_IN_A_THIRD:
+    if evidence.origin not in (HOST, REMOTE) or third < _MIN_RUNS_PER_THIRD:
         return
     first, last = np.median(runs[:third]), np.median(runs[-third:])
-    if not np.percentile(runs[-third:], 10) > _SLOWED * first > 0:
+    if not np.percentile(runs[-third:], 10) > _SLOWDOWN_FACTOR * first > 0:
         return
     pct = 100 * float(last / first - 1)
     message = f"The last third of the runs took {pct:.0f}% longer than the first"
@@ -169,8 +171,8 @@ def heating(evidence: Evidence) -> Iterator[Finding]:
     else:
         return
     fix = (
-        "The median mixes the two speeds. For a short burst's, let the device cool and lower "
-        "runs=. For the speed that it sustains, raise runs=."
+        "The median mixes the two speeds. To measure a short burst, let the device cool and lower "
+        "runs=. To measure the sustained speed, raise runs=."
     )
     yield Finding("heating", "warning", message, fix, pct)
 
@@ -188,15 +190,15 @@ def noisy_timing(evidence: Evidence) -> Iterator[Finding]:
         if (evidence.summary["threads"] or 1) > 1:
             steps.append("use threads=1")
         yield Finding("noisy-timing", "warning", message, f"{listed(steps)}.")
-    elif 0 < len(runs) < _FEWEST_RUNS:
+    elif 0 < len(runs) < _MIN_RUNS:
         message = f"With {count(len(runs), 'timed run')}, the noise cannot be judged."
-        fix = f"It takes {_FEWEST_RUNS}: {more_runs}."
+        fix = f"At least {_MIN_RUNS} runs are needed: {more_runs}."
         yield Finding("noisy-timing", "info", message, fix)
 
 
 def _spread_pct(samples: tuple[float, ...]) -> float:
-    """How wide the middle 80% of the samples are, against their median; 0 if too few tell."""
-    if len(samples) < _FEWEST_RUNS:
+    """Return the 10th-90th percentile range as a percentage of the median (0 if too few runs)."""
+    if len(samples) < _MIN_RUNS:
         return 0.0
     low, middle, high = np.percentile(samples, [10, 50, 90])
     return 100 * (high - low) / middle if middle > 0 else 0.0

@@ -6,9 +6,9 @@ import numpy as np
 
 
 def score(reference: np.ndarray, actual: np.ndarray, token: int) -> tuple[float, float, float]:
-    """KL(reference ‖ actual), then what `token` costs under `actual` and under `reference`.
+    """Return KL(reference ‖ actual), and `token`'s negative log-likelihood under each model.
 
-    All are in nats. Logits that are NaN make the first two infinite.
+    The order is KL, `actual`, `reference`, all in nats. NaN logits make the first two infinite.
     """
     with np.errstate(invalid="ignore"):
         expected, got = _log_softmax(reference), _log_softmax(actual)

@@ -33,9 +33,9 @@ _TEXT = {
     **dict.fromkeys(["prompt_ids", "float_ids", "et_ids"], ()),
 }
 _KIND = {"module": "", "layers": 0, "local_sqnr_db": NAN, "worst_sqnr_db": NAN, "worst_layer": ""}
-_OF_THE_PROGRAM = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
-_OF_THE_RUN = ("emulated", "device", "threads", "runs")
-_ENDS = 4  # a step's growth is from the first quarter of the steps to the last
+_SIZE_FIGURES = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
+_RUN_FIGURES = ("emulated", "device", "threads", "runs")
+_ENDS = 4  # compare the first and the last quarter of the steps, to show how a step's time grows
 
 
 class GenerationEvidence:
@@ -69,7 +69,7 @@ class GenerationEvidence:
 
     @cached_property
     def traits(self) -> traits.Traits:
-        """What the .pte shows of its attention, its embedding, its logits and its cache."""
+        """Facts from the .pte about its attention, embedding, logits and KV cache."""
         assert self.decode.measurement.method
         return traits.read(self.decode.measurement.method)
 
@@ -77,18 +77,15 @@ class GenerationEvidence:
     def steps(self) -> pd.DataFrame:
         """One row for each timed decode step: the position that it reads, and its median time."""
         start = len(self.transcript.answers[0].prompt)
-        times = {side: list(map(median, each[1:])) for side, each in self._token_times.items()}
+        token_times = self.transcript.token_times
+        times = {side: list(map(median, each[1:])) for side, each in token_times.items()}
         table = pd.DataFrame({"et_ms": times["et"], "torch_ms": times.get("torch", NAN)})
         table.insert(0, "position", range(start, start + len(table)))
         return table
 
-    @property
-    def _token_times(self) -> dict[str, Any]:
-        return self.transcript.token_times
-
     @cached_property
     def tokens(self) -> pd.DataFrame:
-        """One row for each new token, with both sides fed the float model's tokens before it."""
+        """One row per new token, with both models fed the float model's earlier tokens."""
         answers = enumerate(self.transcript.answers)
         rows = [row for number, answer in answers for row in self._token_rows(number, answer)]
         return frame(rows, _TOKEN)
@@ -104,7 +101,8 @@ class GenerationEvidence:
                 "et_id": token,
             }
             if number == 0:
-                row |= {f"{side}_ms": median(ms[place]) for side, ms in self._token_times.items()}
+                for side, times in self.transcript.token_times.items():
+                    row[f"{side}_ms"] = median(times[place])
             if answer.float_tokens:
                 expected = answer.float_tokens[place]
                 row |= {"float_token": pieces[expected], "float_id": expected}
@@ -115,7 +113,7 @@ class GenerationEvidence:
 
     @cached_property
     def text(self) -> pd.DataFrame:
-        """One row a prompt: what each side writes by itself, and the first token that differs."""
+        """One row per prompt: the text that each model generates, and where they first differ."""
         rows = []
         for answer in self.transcript.answers:
             differs = answer.float_tokens and answer.float_tokens != answer.et_tokens
@@ -160,7 +158,7 @@ class GenerationEvidence:
             "early_step_ms": float(step_ms.head(some).median()),
             "late_step_ms": float(step_ms.tail(some).median()),
             **answer_quality(answers),
-            **{name: self.decode.summary[name] for name in _OF_THE_PROGRAM},
+            **{name: self.decode.summary[name] for name in _SIZE_FIGURES},
             "kv_cache_bytes": self.traits.kv_cache_bytes,
             "logits_bytes": self.traits.logits_bytes,
             "embedding_bits": self.traits.embedding_bits,
@@ -171,7 +169,7 @@ class GenerationEvidence:
             "prompt_tokens": len(answers[0].prompt),
             "new_tokens": len(step_ms) + 1,
             "compared_tokens": sum(len(answer.kl) for answer in answers),
-            **{name: self.decode.summary[name] for name in _OF_THE_RUN},
+            **{name: self.decode.summary[name] for name in _RUN_FIGURES},
         }
 
     def _speed(self, time: str, prefix: str) -> dict[str, float]:
@@ -184,25 +182,25 @@ class GenerationEvidence:
 
     @cached_property
     def notes(self) -> list[str]:
-        """What was skipped or assumed. A note that holds for one phase alone names it."""
+        """What was skipped or assumed. A note that applies to only one phase names it."""
         prefill, decode = self.prefill.notes, self.decode.notes
         notes = [note for note in decode if note in prefill]
         notes += [f"Prefill: {note}" for note in prefill if note not in decode]
         notes += [f"Decode: {note}" for note in decode if note not in prefill]
         first, wanted = self.transcript.answers[0], self.summary["new_tokens"]
         if len(self.transcript.answers) > 1:
-            notes.append("Only the first prompt was timed. All count towards the answers' quality.")
+            notes.append("Only the first prompt was timed. Quality is measured on all of them.")
         if (written := len(first.float_tokens or first.et_tokens)) < wanted:
             notes.append(
                 f"The timed answer ends after {count(written, 'token')}. It was repeated, so that "
                 f"all {wanted} could be timed."
             )
-        # A program that is given takes its reference without an example.
+        # With a ready-made .pte, `reference=` needs no example inputs.
         return [note.replace("the float model, and args=", "the float model,") for note in notes]
 
 
 def answer_quality(answers: Sequence[Answer]) -> dict[str, float]:
-    """Every token counts alike, whichever prompt it follows."""
+    """Return the quality metrics over all tokens, each weighted equally whatever its prompt."""
 
     def joined(name: str) -> np.ndarray:
         return np.array([value for answer in answers for value in getattr(answer, name)])

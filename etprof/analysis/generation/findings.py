@@ -1,4 +1,4 @@
-"""What is wrong with a language model's program, and the recipe that mends it."""
+"""Finds what is wrong with a language model's program, and the recipe that fixes it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -16,13 +16,12 @@ from etprof.analysis.findings.finding import (
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
-from etprof.analysis.words import listed
+from etprof.analysis.words import byte_size, listed
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
 from etprof.records.recipe import Recipe
 
 _LARGE_EMBEDDING_PCT = 20  # of the file
 _CACHE_WRITES = ("index_copy", "index_put")
-_MIB = 1 << 20
 _BLANK = {
     **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),
     "cost": 0.0,
@@ -49,55 +48,55 @@ def hurt_answers(run: GenerationEvidence) -> Iterator[Finding]:
             f" Of all kinds of layer, {worst['module'] or layer} has the lowest median local SQNR "
             f"in decode ({worst['local_sqnr_db']:z.1f} dB)."
         )
-    fix, recipe = _gentler(run)
+    fix, recipe = _more_precise_recipe(run)
     kl = summary["kl"]
     yield Finding("hurt-answers", severity(kl), message, fix, kl, layer, recipe)
 
 
-def _gentler(run: GenerationEvidence) -> Cure:
-    """The next recipe up in precision."""
+def _more_precise_recipe(run: GenerationEvidence) -> Cure:
+    """Suggest the next more precise recipe."""
     recipe = run.recipe
     if run.transcript.is_given:
         return Cure(
-            "Check that the program was made from this very model. If it was, pass the model "
+            "Check that the program was made from exactly this model. If it was, pass the model "
             "itself to etprof.profile_generation with recipe='int8-dynamic', for 8-bit weights."
         )
     if recipe.options.get("embedding_bits") == 4:
         recipe = recipe.adding(options={"embedding_bits": 8})
     if recipe.format.is_float or recipe.format.is_dynamic_int8:
         if recipe == run.recipe:
-            return _without_the_worst(run)
-        return _trying("an 8-bit embedding", recipe)
-    what = "8-bit weights" if recipe.format.has_narrow_weights else "scales that follow each token"
+            return _keep_worst_in_float(run)
+        return _suggest("an 8-bit embedding", recipe)
+    what = "8-bit weights" if recipe.format.has_narrow_weights else "dynamic scales"
     if recipe != run.recipe:
         what += " and an 8-bit embedding"
-    return _trying(what, replace(recipe, base="int8-dynamic", dynamic=()))
+    return _suggest(what, replace(recipe, base="int8-dynamic", dynamic=()))
 
 
-def _without_the_worst(run: GenerationEvidence) -> Cure:
+def _keep_worst_in_float(run: GenerationEvidence) -> Cure:
     if run.kinds.empty or run.recipe.format.is_float32:
         options = {name: on for name, on in run.recipe.options.items() if name != "embedding_bits"}
         exact = replace(run.recipe, base="fp32", keep_float=(), options=options)
         if exact == run.recipe:
             return Cure("Nothing is quantized, so lowering is at fault: report it to ExecuTorch.")
-        return _trying("float weights", exact)
+        return _suggest("float weights", exact)
     kind, layers = run.kinds.iloc[0]["module"], run.decode.layers
     own = layers[layers["module"].map(run.decode.blocks.fold) == kind]
     modules = list(dict.fromkeys(own["module"]))
     recipe = run.recipe.adding(keep_float=modules)
     if len(modules) > 1:
         return Cure(f"Keep {kind} in float: this finding's `recipe` lists them all.", recipe)
-    return _trying(f"{kind} in float", recipe)
+    return _suggest(f"{kind} in float", recipe)
 
 
-def _trying(what: str, recipe: Recipe) -> Cure:
+def _suggest(what: str, recipe: Recipe) -> Cure:
     return Cure(f"Try {what}: recipe={recipe.code}.", recipe)
 
 
-def _setting(run: GenerationEvidence, what: str, **options: object) -> Cure:
+def _suggest_option(run: GenerationEvidence, what: str, **options: object) -> Cure:
     if run.transcript.is_given:
         return Cure(f"{_FROM_THE_MODEL} has {what}.")
-    return _trying(what, run.recipe.adding(options=options))
+    return _suggest(what, run.recipe.adding(options=options))
 
 
 def float_embedding(run: GenerationEvidence) -> Iterator[Finding]:
@@ -105,34 +104,35 @@ def float_embedding(run: GenerationEvidence) -> Iterator[Finding]:
     share = 100 * size / run.summary["pte_bytes"]
     if share >= _LARGE_EMBEDDING_PCT and not run.recipe.format.is_float:
         message = (
-            f"The tokens' embedding is in float: {_size(size)}, which is {share:.0f}% of the .pte."
+            f"The token embedding is in float: {byte_size(size)}, which is {share:.0f}% of the "
+            ".pte."
         )
         layers = run.decode.layers
         lookups = layers["op"].eq("embedding") & layers["kind"].eq("layer")
         layer = next(iter(layers.loc[lookups, "layer"]), "")
-        fix, recipe = _setting(run, "an 8-bit embedding", embedding_bits=8)
+        fix, recipe = _suggest_option(run, "an 8-bit embedding", embedding_bits=8)
         yield Finding("float-embedding", "warning", message, fix, share, layer, recipe)
 
 
 def all_logits(run: GenerationEvidence) -> Iterator[Finding]:
     if run.traits.last_logits:
         return
-    arena = _size(run.summary["arena_bytes"])
+    arena = byte_size(run.summary["arena_bytes"])
     message = (
-        "The program returns the logits of every position, and only the last choose a token. They "
-        f"take {_size(run.traits.logits_bytes)} of an arena of {arena}."
+        "The program returns the logits of every position, but only the last position's are "
+        f"needed. They take {byte_size(run.traits.logits_bytes)} of an arena of {arena}."
     )
     layers, layer, share = run.prefill.layers, "", 0.0
     heads = layers[layers["category"].eq("matrix") & layers["kind"].eq("layer")].tail(1)
     if not heads.empty:
         layer, share = heads["layer"].iloc[0], share_of_run(run.prefill, heads["et_ms"])
         message += f" {layer} is {share:.0f}% of prefill."
-    fix, recipe = _setting(run, "the last position's logits alone", **{LAST_LOGITS: True})
+    fix, recipe = _suggest_option(run, "the last position's logits alone", **{LAST_LOGITS: True})
     yield Finding("all-logits", time_severity(share), message, fix, share, layer, recipe)
 
 
 def slow_attention(run: GenerationEvidence) -> Iterator[Finding]:
-    """Not for a build that asked for the operators in vain: its note says why it has none."""
+    """Report slow attention, unless the build asked for fast attention and a note says why not."""
     was_refused = not run.transcript.is_given and run.recipe.options.get(FAST_ATTENTION, True)
     if run.traits.fast_attention or was_refused:
         return
@@ -146,7 +146,7 @@ def slow_attention(run: GenerationEvidence) -> Iterator[Finding]:
         message += (
             f" Its {listed(sorted(set(slow['op'])))} layers are {share:.0f}% of a decode step."
         )
-    fix, recipe = _setting(run, "the fast attention", **{FAST_ATTENTION: True})
+    fix, recipe = _suggest_option(run, "the fast attention", **{FAST_ATTENTION: True})
     if run.transcript.is_given:
         fix += " In ExecuTorch's export_llm, set model.use_sdpa_with_kv_cache=True."
     yield Finding("slow-attention", time_severity(share), message, fix, share, layer, recipe)
@@ -156,11 +156,7 @@ def _is_attention(op: str) -> bool:
     return op in _CACHE_WRITES or operators.category(op) == "attention"
 
 
-def _size(size: float) -> str:
-    return f"{size / _MIB:,.1f} MiB" if size >= _MIB else f"{size / 1024:,.1f} KiB"
-
-
-# With the phase whose layers each speaks of.
+# Each rule, with the phase whose layers it reports on.
 RULES: dict[Callable[[GenerationEvidence], Iterable[Finding]], str] = {
     hurt_answers: "",
     float_embedding: "",
@@ -170,7 +166,7 @@ RULES: dict[Callable[[GenerationEvidence], Iterable[Finding]], str] = {
 
 
 def finding_table(run: GenerationEvidence) -> pd.DataFrame:
-    """The rules above, then what the phases' own findings add to them."""
+    """Build the findings table from the rules above and the findings of each phase."""
     modules = {call.id: call.module for call in run.decode.measurement.calls}
     rows = [
         finding.as_row() | {"phase": phase, "module": modules.get(finding.layer, "")}
@@ -178,19 +174,19 @@ def finding_table(run: GenerationEvidence) -> pd.DataFrame:
         for finding in rule(run)
     ]
     for phase in ("decode", "prefill"):
-        said = {row["code"] for row in rows}
+        reported = {row["code"] for row in rows}
         for row in run.phases[phase].findings.to_dict("records"):
-            if row["code"] not in said and not _is_replaced(run, row, said):
+            if row["code"] not in reported and not _is_replaced(run, row, reported):
                 rows.append(row | {"phase": phase})
     rows.sort(key=lambda row: SEVERITIES.index(row["severity"]))
     return frame(rows, _BLANK)
 
 
-def _is_replaced(run: GenerationEvidence, row: dict, said: set[str]) -> bool:
-    """Whether one of the rules above says it better."""
+def _is_replaced(run: GenerationEvidence, row: dict, reported: set[str]) -> bool:
+    """Whether a rule above already reports the same problem as this phase's finding."""
     call = run.decode.calls.get(row["layer"])
     if row["code"] == "float-weights":
-        return "float-embedding" in said and bool(call and call.op == "embedding")
+        return "float-embedding" in reported and bool(call and call.op == "embedding")
     if row["code"] == "fallback":
-        return "slow-attention" in said and bool(call and _is_attention(call.op))
+        return "slow-attention" in reported and bool(call and _is_attention(call.op))
     return False

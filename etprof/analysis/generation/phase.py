@@ -1,8 +1,8 @@
-"""A phase of a language model is a profile, with two differences in its findings.
+"""Adapts a profile's findings for one phase (prefill or decode) of a language model.
 
-Its quality is judged by the KL divergence of the answers, since the SQNR of logits says little of
-which token wins. And its advice must run for `profile_generation`, which takes other arguments
-than `profile` and cannot be tuned.
+There are two differences. Quality is judged by the KL divergence of the answers, because the SQNR
+of logits says little about which token wins. And the advice must work with `profile_generation`,
+which takes different arguments from `profile` and cannot be tuned.
 """
 
 import math
@@ -14,13 +14,12 @@ import pandas as pd
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import SEVERITIES
 
-HURT_KL, RUINED_KL = 0.05, 1.0  # in nats a token
+HURT_KL, RUINED_KL = 0.05, 1.0  # in nats per token
 # These findings are errors where the output's SQNR is poor.
 _GRADED_BY_SQNR = (
     "quantized-mask",
     "shared-observer",
     "outlier-range",
-    "uneven-channels",
     "uneven-channels",
     "clipping",
 )
@@ -32,11 +31,11 @@ _UNAVAILABLE = re.compile(
     r"|\b(args|samples|calibration|dynamic_shapes)=|(^| )backend='[^']+' "
 )
 _SENTENCE_END = re.compile(r"(?<=\.) ")
-# These take the place of a profile's whole fix.
+# These replace the whole fix of a profile's finding.
 _OWN_FIXES = {
     "clipping": "The ranges come from the prompts. Pass more, or use recipe='int8-dynamic'.",
-    "large-arena": "The cache and the longest step grow with max_length, so build with less.",
-    "conversion-overhead": "To see whether the recipe pays, run again with recipe='fp32'.",
+    "large-arena": "The cache and the longest step grow with max_length, so reduce it.",
+    "conversion-overhead": "To see whether the recipe is faster, run again with recipe='fp32'.",
 }
 
 
@@ -45,12 +44,12 @@ def is_phase(evidence: Evidence) -> bool:
 
 
 def kl_of(evidence: Evidence) -> float:
-    """Of the answers that this phase helped to write; NaN if it was not measured."""
+    """Return the KL divergence of the model's answers, or NaN if it was not measured."""
     return evidence.summary.get("kl", math.nan)
 
 
 def grade(kl: float) -> str:
-    """The sentence that leads every verdict on the answers, or "" if they are close to float."""
+    """Return the first sentence of a verdict on the answers, or "" if they are close to float."""
     if kl >= RUINED_KL:
         return "The answers are ruined."
     if kl >= HURT_KL:
@@ -65,13 +64,13 @@ def severity(kl: float) -> str:
 
 
 def adapt_findings(findings: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
-    """A profile's findings as those of a phase. `hurt-answers` replaces `low-accuracy`."""
+    """Adapt a profile's findings to a phase. `hurt-answers` replaces `low-accuracy`."""
     table = findings[findings["code"] != "low-accuracy"].copy()
     table.loc[table["code"].isin(_GRADED_BY_SQNR), "severity"] = severity(kl_of(evidence))
     for index, row in table.iterrows():
         table.at[index, "fix"] = _reword(row["fix"], row["code"], evidence)
-    gravest_first = table["severity"].map(SEVERITIES.index).argsort(kind="stable")
-    return table.iloc[gravest_first].reset_index(drop=True)
+    by_severity = table["severity"].map(SEVERITIES.index).argsort(kind="stable")
+    return table.iloc[by_severity].reset_index(drop=True)
 
 
 def _reword(fix: str, code: str, evidence: Evidence) -> str:

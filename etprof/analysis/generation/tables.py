@@ -11,5 +11,5 @@ from etprof.analysis.generation.findings import finding_table
 class GenerationTables(GenerationEvidence):
     @cached_property
     def findings(self) -> pd.DataFrame:
-        """What is wrong with the program and what to change, the gravest first."""
+        """What is wrong with the program and what to change, the most severe first."""
         return finding_table(self)

@@ -1,4 +1,4 @@
-"""What a language model's .pte shows of how it was built, whoever built it."""
+"""Reads from a language model's .pte how it was built, whether by etprof or not."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ _QUANTIZED_EMBEDDINGS = {
 @dataclass(frozen=True)
 class Traits:
     fast_attention: bool
-    last_logits: bool  # it returns those of the last position alone
-    embedding_bits: float  # of the tokens' table; NaN if a delegate looks the tokens up
+    last_logits: bool  # whether it returns only the last position's logits
+    embedding_bits: float  # of the token embedding; NaN if the lookup is inside a delegate
     embedding_bytes: float  # NaN unless the table is in float
     logits_bytes: int  # as planned, for the longest step
     kv_cache_bytes: int
@@ -39,7 +39,7 @@ def read(method: Method) -> Traits:
 
 
 def _embedding(method: Method, vocabulary: int) -> tuple[float, float]:
-    """The first lookup is that of the tokens. Its result has the table's width and type."""
+    """Return the token embedding's bits and bytes, from the result of the first lookup."""
     for index, instruction in enumerate(method.instructions):
         name = instruction.name.partition(".")[0]
         if name in _QUANTIZED_EMBEDDINGS:

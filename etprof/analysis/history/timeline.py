@@ -67,7 +67,7 @@ def _judged_ms(profile: Tables) -> float:
 
 
 def _moves(new: Tables, old: Tables) -> Cells:
-    """Return which figures changed, and in which layers. For a series' first profile, `old is new`."""
+    """Return which figures changed, and where. For a series' first profile, `old is new`."""
     other_machine = old.clock != new.clock
     figures = [] if old is new else list(STEPS)
     moved: dict[str, list[str]] = {"worse": [], "better": [], "cannot_tell": [], "layers": []}

@@ -1,4 +1,4 @@
-"""Findings about a step that was left out when the user quantized or lowered the model."""
+"""Findings about a step that the user skipped when quantizing or lowering the model themselves."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding
 from etprof.analysis.recipes import CALIBRATE
 
-_COST = 400  # above that of any finding which these faults cause in turn
+_COST = 400  # sorts these findings before any that they cause
 
 
 def never_calibrated(evidence: Evidence) -> Iterator[Finding]:
@@ -31,7 +31,7 @@ def lost_state(evidence: Evidence) -> Iterator[Finding]:
         "which is not zero in the model. By default ExecuTorch stores only the shape of a buffer "
         "that the model writes to, whatever the backend."
     )
-    # The pass looks for each of these in the names of the graph's inputs.
+    # The pass searches the names of the graph's inputs for these patterns.
     patterns = [name.replace(".", "_").lower() for name in names]
     fix = (
         "Lower the model again, and end with to_executorch(ExecutorchBackendConfig(passes="

@@ -1,4 +1,4 @@
-"""The finding for a poor output that no other rule explains, and the next step from there."""
+"""The finding for an inaccurate output that no other rule explains, and what to try next."""
 
 import math
 from collections.abc import Iterator
@@ -24,16 +24,20 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
     if not weakest.sqnr_db < quality.POOR_DB:
         return
     if weakest.sqnr_db == -math.inf:
-        message = f"{weakest.subject} is all zero in the reference, and not as run."
+        message = f"{weakest.subject} is all zero in the reference, but not in the program."
     else:
         error = 10 ** (-weakest.sqnr_db / 20)
         size = f"{error:.0%} of" if error < 2 else f"{error:,.0f} times"
         message = (
-            f"{weakest.subject} reads {weakest.sqnr_db:z.1f} dB: its error is {size} its own size."
+            f"{weakest.subject} has an SQNR of {weakest.sqnr_db:z.1f} dB: its error is {size} "
+            "its own size."
         )
     output = next(each for each in evidence.measurement.outputs if each.name == weakest.output)
     if "float" not in output.dtype:
-        message += f" It holds {output.dtype} values. If those are indices, one swap costs much."
+        message += (
+            f" Its values are {output.dtype}. If they are indices, a single swapped pair is "
+            "enough for a low SQNR."
+        )
     message += quality.blame(layers)
 
     severity = "error" if weakest.sqnr_db < quality.RUINED_DB else "warning"
@@ -47,10 +51,13 @@ def low_accuracy(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _next_steps(evidence: Evidence) -> list[Cure]:
-    """What to build next, to find the cause or to work around it. The cheapest comes first."""
+    """Return what to build next to find the cause or work around it, cheapest first."""
     number_format = evidence.recipe.format
     if draws := [call.id for call in evidence.calls.values() if call.op.startswith(_RANDOM)]:
-        fix = f"{draws[0]} draws other random numbers on each side. Pass them in as an input."
+        fix = (
+            f"{draws[0]} draws different random numbers in PyTorch and in ExecuTorch. Pass them "
+            "in as an input."
+        )
         return [Cure(fix)]
     if _is_from_4_bit_embedding(evidence):
         return _wider_embedding(evidence)
@@ -66,7 +73,8 @@ def _next_steps(evidence: Evidence) -> list[Cure]:
     if number_format.scale_per == "tensor":
         cures.append(cured(evidence, "Give each channel's weights a scale: {}.", base="int8"))
     cures += dynamic_scales(evidence)
-    # Keeping a layer or two in float seldom helps, so it is offered only once it was seen to.
+    # Keeping a layer or two in float seldom helps, so it is offered only if a simulation confirms
+    # it.
     return [*(cures or [Cure("")]), *_keeping_culprits(evidence)]
 
 
@@ -96,10 +104,10 @@ def _keeping_culprits(evidence: Evidence) -> list[Cure]:
 def _without_quantization(evidence: Evidence) -> Cure:
     if evidence.recipe.base is None:
         return Cure(
-            "Check that the program was made from this very model, with the same weights. If it "
+            "Check that the program was made from exactly this model, with the same weights. If it "
             "was, pass etrecord=, its ETRecord, to find the layer."
         )
-    step = "Check that the reference is this very model, with the same weights."
+    step = "Check that the reference is exactly this model, with the same weights."
     if any(backend != PORTABLE for backend in evidence.kernels["backend"]):
         step = (
             f"Try etprof.profile(model, args, backend={PORTABLE!r}). If that is right, lowering to "

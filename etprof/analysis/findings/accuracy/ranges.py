@@ -24,12 +24,12 @@ from etprof.analysis.words import count
 
 _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its eight bits
 _STARVED_DB = 30
-_OUTLIER_RATIO, _CRUSHED_DB, _LARGE_DROP_DB = 16, 15, 10
+_OUTLIER_RATIO, _SEVERE_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
-_MOST = 4  # findings of one code
+_MAX_FINDINGS = 4  # with the same code
 _FEW_LINEARS = 4  # keeping more than this in float costs more time than dynamic scales do
 
-TensorRow = Any  # of `Evidence.quantization`, as `itertuples` gives it
+TensorRow = Any  # a row of `Evidence.quantization`, from `itertuples`
 
 
 def _severity(evidence: Evidence, harmful: bool) -> str:
@@ -44,13 +44,13 @@ def _op(layer: str) -> str:
     return layer.rpartition(":")[2].partition("#")[0]
 
 
-def _passes_on(row: TensorRow) -> bool:
-    """Whether the tensor only carries on the values of another that it shares an observer with."""
+def _only_moves_values(row: TensorRow) -> bool:
+    """Whether the tensor only moves or pools the values of another that shares its observer."""
     return operators.category(_op(row.layer)) in ("data movement", "pooling")
 
 
 class _Starvation(NamedTuple):
-    """One observer, whose range is too wide for some of the tensors that share it."""
+    """An observer whose range is so wide that some tensors sharing it use few of their levels."""
 
     sharing: list[TensorRow]
     wide: TensorRow  # sets the range
@@ -61,11 +61,13 @@ def _starvations(evidence: Evidence) -> Iterator[_Starvation]:
     observers = [tensor.group for tensor in evidence.measurement.quantization]
     for _, group in evidence.quantization.groupby(np.array(observers)):
         sharing = list(group.itertuples())
-        # A join's result holds the values of its inputs, so it is neither culprit nor victim.
+        # A concatenation only repeats its inputs' values, so it is neither cause nor victim.
         rows = [row for row in sharing if row.joins and _op(row.layer) not in operators.JOINS]
-        rows.sort(key=_passes_on)  # of equal tensors, the one that computed the values is named
+        rows.sort(
+            key=_only_moves_values
+        )  # among equal ranges, name the layer that computed the values
         wide = max(rows, key=_span, default=None)
-        # Tensors that are all tiny get an observer's least scale, whether they share it or not.
+        # Tiny tensors get the observer's minimum scale, whether or not they share it.
         if wide is None or _STARVED_RATIO * _span(wide) < wide.high - wide.low:
             continue
         starved: dict[float, TensorRow] = {}
@@ -73,7 +75,9 @@ def _starvations(evidence: Evidence) -> Iterator[_Starvation]:
             if row.sqnr_db < _STARVED_DB and 0 < _STARVED_RATIO * _span(row) < _span(wide):
                 starved.setdefault(_span(row), row)
         if starved:
-            worst_first = sorted(starved.values(), key=lambda row: (_passes_on(row), _span(row)))
+            worst_first = sorted(
+                starved.values(), key=lambda row: (_only_moves_values(row), _span(row))
+            )
             yield _Starvation(sharing, wide, worst_first)
 
 
@@ -87,9 +91,9 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
             f"{wide.tensor}, whose range is {ratio:.0f} times as wide."
         )
         if others:
-            message += f" That starves {count(len(others), 'more tensor')}."
-        (fix, recipe), otherwise = _unsharing(evidence, join, wide, sharing)
-        severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
+            message += f" The same happens to {count(len(others), 'more tensor')}."
+        (fix, recipe), otherwise = _separate_observers(evidence, join, wide, sharing)
+        severity = _severity(evidence, row.sqnr_db < _SEVERE_DB)
         cost = 20 * math.log10(ratio)
         finding = Finding("shared-observer", severity, message, fix, cost, row.layer, recipe)
         finding = finding.naming([join, wide.layer, *(other.layer for other in others)])
@@ -97,12 +101,12 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
     return _with_joint_recipe(evidence, found)
 
 
-def _unsharing(
+def _separate_observers(
     evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]
 ) -> tuple[Cure, str]:
-    """The cure, and advice on how the model itself can be changed instead.
+    """Return the fix, and advice on how to change the model itself instead.
 
-    The quantizers have a cat's inputs share their scale, unless the cat stays in float.
+    The quantizers make the inputs of a `cat` share one scale, unless the `cat` stays in float.
     """
     rescale = f"scale the values of {wide.tensor} down so that the ranges match"
     if _op(join) not in operators.JOINS:
@@ -123,7 +127,7 @@ def _unsharing(
 
 
 def _joined_readers(evidence: Evidence, sharing: list[TensorRow]) -> list[str]:
-    """The joins, and the layers that would round a joined tensor to one scale again."""
+    """Return the concatenations, and the layers that would requantize their results."""
     found = [join for row in sharing for join in row.joins if _op(join) in operators.JOINS]
     joined = [row.Index for row in sharing if row.layer in found]
     found += layers_around(evidence, WideChannels(evidence).follow(joined))
@@ -131,9 +135,9 @@ def _joined_readers(evidence: Evidence, sharing: list[TensorRow]) -> list[str]:
 
 
 def _with_joint_recipe(evidence: Evidence, found: list[Finding]) -> list[Finding]:
-    """The costliest findings. Where their own recipe falls short, they try all of them together.
+    """Return the costliest findings, each with a fallback recipe that fixes all of them at once.
 
-    Faults hide each other: with two ruined tensors, curing either one alone gains nothing.
+    Faults hide each other: if two tensors are badly quantized, fixing only one gains nothing.
     """
     recipes = [finding.recipe for finding in found if finding.recipe]
     kept = [place for recipe in recipes for place in recipe.keep_float]
@@ -143,23 +147,23 @@ def _with_joint_recipe(evidence: Evidence, found: list[Finding]) -> list[Finding
     together = [cured(evidence, advice, keep_float=kept)] if len(recipes) > 1 else []
     return [
         finding.trying([*finding.alternatives, *together], finding.otherwise)
-        for finding in costliest(found, _MOST)
+        for finding in costliest(found, _MAX_FINDINGS)
     ]
 
 
 def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
-    """Every attention block of a model has the same fault, so they make one finding."""
+    """Report quantized attention masks as one finding, since every block has the same fault."""
     table = evidence.quantization
-    lost = table[table["masked"] & (table["sqnr_db"] < _CRUSHED_DB)]
+    lost = table[table["masked"] & (table["sqnr_db"] < _SEVERE_DB)]
     if lost.empty:
         return
     row = lost.iloc[0]
     message = (
-        f"{row.tensor} holds a mask, which stretches its range to {row.low:.3g}. The values that "
-        f"are not masked read {row.sqnr_db:z.1f} dB."
+        f"{row.tensor} contains a mask, which stretches its range to {row.low:.3g}. The values "
+        f"that are not masked have an SQNR of {row.sqnr_db:z.1f} dB."
     )
     if len(lost) > 1:
-        message += f" The same befalls {count(len(lost) - 1, 'more tensor')}."
+        message += f" The same happens to {count(len(lost) - 1, 'more tensor')}."
     if has_fixed_scales(evidence):
         fix = "There is no recipe for this: the backend has no dynamic scales."
         recipe = None
@@ -172,7 +176,7 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
 
 
 def outlier_range(evidence: Evidence) -> list[Finding]:
-    """One finding for each wide channel, at the first tensor that it harms."""
+    """Report each outlier channel once, at the first tensor that it harms."""
     explained = {row.tensor for each in _starvations(evidence) for row in each.sharing}
     drops = dict(zip(evidence.layers["layer"], quality.later_drops(evidence.layers).fillna(0)))
     table, channels = evidence.quantization, WideChannels(evidence)
@@ -185,14 +189,15 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
         carriers = channels.follow([row.Index])
         readers = list(dict.fromkeys(table["readers"].iloc[carriers].sum()))
         drop, reader = max(((drops.get(each, 0), each) for each in readers), default=(0, ""))
-        if not (row.bulk_sqnr_db < _CRUSHED_DB or drop > _LARGE_DROP_DB):
+        if not (row.bulk_sqnr_db < _SEVERE_DB or drop > _LARGE_DROP_DB):
             continue
         explained.update(row.shares_with, table["tensor"].iloc[carriers])
 
         after = f", and the SQNR falls by {drop:.1f} dB at {reader}" if drop > 1 else ""
         message = (
             f"A few channels or values of {row.tensor} reach {peak:.3g}, while the rest stay under "
-            f"about {row.bulk:.3g}. They set the range for all: a typical channel reads "
+            f"about {row.bulk:.3g}. They set the range of the whole tensor, so a typical "
+            "channel has an SQNR of "
             f"{row.bulk_sqnr_db:.1f} dB{after}."
         )
         if not math.isnan(row.widest_channel):
@@ -201,26 +206,26 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
             message += f" They also set the range of {count(len(carriers) - 1, 'more tensor')}."
         (fix, recipe), *alternatives = _outlier_cures(evidence, carriers)
         severity = _severity(evidence, drop > _LARGE_DROP_DB)
-        cost = max(drop, 0) + max(_CRUSHED_DB - row.bulk_sqnr_db, 0)
+        cost = max(drop, 0) + max(_SEVERE_DB - row.bulk_sqnr_db, 0)
         finding = Finding("outlier-range", severity, message, fix, cost, row.layer, recipe)
         found.append(finding.naming(readers).trying(alternatives, tune_advice(evidence)))
     return _with_joint_recipe(evidence, found)
 
 
 def _outlier_cures(evidence: Evidence, carriers: list[int]) -> list[Cure]:
-    """The cheapest first."""
+    """Return the possible fixes for an outlier channel, cheapest first."""
     layers = layers_around(evidence, carriers)
-    advice = "Keep the layers from where those values arise to where they end in float, with {}."
+    advice = "Keep the layers that those values pass through in float, with {}."
     keeping = cured(evidence, advice, keep_float=places_of(evidence, layers))
     if evidence.weakest.sqnr_db >= quality.GOOD_DB:
-        return [keeping]  # dynamic scales would gain a little, whether this fault matters or not
+        return [keeping]  # dynamic scales always gain a little, which would prove nothing here
     if sum(_op(layer) == "linear" for layer in layers) > _FEW_LINEARS:
         return [*dynamic_scales(evidence), keeping]
     return [keeping, *dynamic_scales(evidence)]
 
 
 def clipping(evidence: Evidence) -> Iterator[Finding]:
-    """Observers clip a little on purpose, so it counts only if it costs far more than rounding."""
+    """Report clipping that costs far more than rounding. Observers clip a little on purpose."""
     table = evidence.quantization
     table = table.assign(loss=(table["unclipped_sqnr_db"] - table["sqnr_db"]).clip(upper=100))
     costly = (table["loss"] > _CLIPPING_LOSS_DB) & (table["sqnr_db"] < _CLIPPED_DB)
@@ -239,5 +244,5 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
         "Build it with calibration= data that is like the samples. If it was, the observer cut off "
         "rare values on purpose: let etprof.tune choose modules to keep in float."
     )
-    severity = _severity(evidence, row.sqnr_db < _CRUSHED_DB)
+    severity = _severity(evidence, row.sqnr_db < _SEVERE_DB)
     yield Finding("clipping", severity, message, fix, row.loss, row.layer).naming(clipped["layer"])

@@ -1,7 +1,6 @@
-"""Chooses an accuracy finding's recipe by what its candidates reached when they were simulated.
+"""Chooses the recipe for an accuracy finding, by the simulated SQNR of each candidate.
 
-`search/cure_checks.py` runs the simulations that `Trials.wanted` asks for, while the model is at
-hand.
+`search/cure_checks.py` runs the simulations listed in `Trials.wanted` while it still has the model.
 """
 
 import math
@@ -19,7 +18,7 @@ _LEAST_GAIN_DB = 1
 _NEAR_BEST_DB = 3  # a cheaper recipe is preferred to one that is at most this much better
 # A simulation that is this far from the runtime has missed the cause of the error.
 _MOST_DISAGREEMENT_DB = 6
-# This fault is in the delegate, so no simulation has it. Its recipe removes it by construction.
+# This fault is in the delegate, so no simulation shows it. Its recipe always removes it.
 _BACKEND_FAULT = "backend-mismatch"
 
 
@@ -29,17 +28,18 @@ class _Tried(NamedTuple):
 
 
 class Trials:
-    """Gains are measured against the simulation of the profile's own recipe, the baseline."""
+    """Picks recipes by their gain over the baseline: the simulation of the profile's own recipe."""
 
     def __init__(self, evidence: Evidence, simulated: Sequence[SimulatedRecipe]) -> None:
         self._evidence = evidence
         self._results = {each.code: each for each in simulated}
         self._baseline = self._results.get(evidence.recipe.code)
-        # The recipes that the findings settled so far still want simulated, the most urgent first.
+        # The recipes that still need to be simulated for the findings seen so far, most urgent
+        # first.
         self.wanted: list[Recipe] = []
 
     def settle(self, finding: Finding) -> Finding:
-        """The finding with the recipe to offer, and with the SQNR that it is expected to reach."""
+        """Return the finding with the recipe to offer and the SQNR that it should reach."""
         tried = self._tried(finding)
         if not any(map(self._is_enough, tried)):
             self._ask_for_more(finding)
@@ -56,20 +56,20 @@ class Trials:
         if tried and tried[0].cure.recipe == finding.recipe:
             return self._refute(finding, max(each.sqnr_db for each in tried))
         own = self._results.get(finding.recipe.code)
-        reason = own.failure if own else self._obstacle()
+        reason = own.failure if own else self._why_no_baseline()
         return replace(finding, fix=f"{finding.fix} This recipe was not tried, because {reason}.")
 
     def _ask_for_more(self, finding: Finding) -> None:
         recipes = [cure.recipe for cure in _candidates(finding) if cure.recipe]
         waiting = [recipe for recipe in recipes if recipe.code not in self._results]
-        if finding.code == _BACKEND_FAULT or not self._obstacle():
+        if finding.code == _BACKEND_FAULT or not self._why_no_baseline():
             self.wanted += waiting
         elif waiting and self._baseline is None:
             self.wanted.append(self._evidence.recipe)
 
     def _tried(self, finding: Finding) -> list[_Tried]:
-        """Its candidates that have a simulated SQNR, the cheapest first."""
-        if finding.code != _BACKEND_FAULT and self._obstacle():
+        """Return the finding's candidates that have a simulated SQNR, cheapest first."""
+        if finding.code != _BACKEND_FAULT and self._why_no_baseline():
             return []
         tried = []
         for cure in _candidates(finding):
@@ -78,10 +78,10 @@ class Trials:
                 tried.append(_Tried(cure, result.sqnr_db))
         return tried
 
-    def _obstacle(self) -> str:
-        """Why no gain can be judged, in words that follow "because"; or "" if it can be."""
+    def _why_no_baseline(self) -> str:
+        """Return why gains cannot be judged, worded to follow "because", or "" if they can."""
         if self._baseline is None:
-            return "this result holds no simulation of the float model"
+            return "this result has no simulation of the float model"
         if self._baseline.failure:
             return self._baseline.failure
         simulated_db, measured_db = self._baseline.sqnr_db, self._evidence.weakest.sqnr_db
@@ -89,8 +89,8 @@ class Trials:
         both_ruined = max(simulated_db, measured_db) < 0
         if not both_ruined and abs(quality.fall(simulated_db, measured_db)) > _MOST_DISAGREEMENT_DB:
             return (
-                f"a simulation does not reproduce the error: it reads {_decibels(simulated_db)} "
-                f"where the runtime reads {_decibels(measured_db)}"
+                f"a simulation does not reproduce the error: it gives {_decibels(simulated_db)} "
+                f"where the runtime gives {_decibels(measured_db)}"
             )
         return ""
 

@@ -19,11 +19,11 @@ from etprof.analysis.findings.finding import (
 from etprof.analysis.words import count, listed
 
 CODE = "uneven-channels"
-_UNEVEN_DB = 6  # how far the typical channel reads under its whole tensor: one bit
-_FEWEST, _NAMED = 2, 4
-# Each candidate recipe keeps the most harmful tensors in float, until the others allow this SQNR.
-_AIMS_DB = (quality.RUINED_DB, quality.POOR_DB + 3, quality.GOOD_DB + 3)
-_CHEAP_PCT = 50  # of the MACs in float. Beyond that, little of the int8 speed is left
+_UNEVEN_DB = 6  # how far a typical channel's SQNR is below its whole tensor's: one bit
+_MIN_TENSORS, _MAX_NAMED = 2, 4
+# Each candidate recipe keeps enough of the most harmful tensors in float to reach one of these.
+_TARGETS_DB = (quality.RUINED_DB, quality.POOR_DB + 3, quality.GOOD_DB + 3)
+_CHEAP_PCT = 50  # with more of the MACs in float than this, little of int8's speed is left
 
 
 def uneven_channels(evidence: Evidence) -> Iterator[Finding]:
@@ -37,7 +37,7 @@ def uneven_channels(evidence: Evidence) -> Iterator[Finding]:
     is_uneven = table["sqnr_db"] - table["bulk_sqnr_db"] >= _UNEVEN_DB
     is_harmful = table["harm_db"] < quality.POOR_DB
     uneven = table[is_uneven & is_harmful & ~table["masked"]].drop_duplicates("tensor")
-    if len(uneven) < _FEWEST:
+    if len(uneven) < _MIN_TENSORS:
         return
 
     (fix, recipe), *alternatives = _candidates(evidence, table["harm_db"])
@@ -49,13 +49,14 @@ def uneven_channels(evidence: Evidence) -> Iterator[Finding]:
 
 def _describe(evidence: Evidence, uneven: pd.DataFrame) -> str:
     names = list(uneven["tensor"])
-    if len(names) > _NAMED:
-        names[_NAMED:] = [count(len(names) - _NAMED, "more tensor")]
+    if len(names) > _MAX_NAMED:
+        names[_MAX_NAMED:] = [count(len(names) - _MAX_NAMED, "more tensor")]
     worst = next(uneven.itertuples())
     message = (
-        f"{evidence.weakest.subject} reads {evidence.weakest.sqnr_db:z.1f} dB. The channels of "
-        f"{listed(names)} have very different ranges but share one scale, so the narrow ones lose "
-        f"most of their bits. In the first, a typical channel reads {worst.bulk_sqnr_db:z.1f} dB."
+        f"{evidence.weakest.subject} has an SQNR of {evidence.weakest.sqnr_db:z.1f} dB. The "
+        f"channels of {listed(names)} have very different ranges but share one scale, so the "
+        "narrow ones lose most of their bits. In the first tensor, a typical channel has an SQNR "
+        f"of {worst.bulk_sqnr_db:z.1f} dB."
     )
     if pd.notna(worst.alone_db):
         message += f" Rounding it alone leaves the output at {worst.alone_db:z.1f} dB (simulated)."
@@ -63,19 +64,19 @@ def _describe(evidence: Evidence, uneven: pd.DataFrame) -> str:
 
 
 def _candidates(evidence: Evidence, harm_db: pd.Series) -> list[Cure]:
-    """From the cheapest to the most thorough. `harm_db` has the most harmful tensor first."""
+    """Return fixes from cheapest to most thorough. `harm_db` has the most harmful tensor first."""
     noise = 10 ** (-harm_db / 10)
     noise_from_here_on = noise[::-1].cumsum()[::-1]
     cures: list[Cure] = []
-    for aim_db in _AIMS_DB:
-        tensors = sorted(harm_db.index[noise_from_here_on > 10 ** (-aim_db / 10)])
+    for target_db in _TARGETS_DB:
+        tensors = sorted(harm_db.index[noise_from_here_on > 10 ** (-target_db / 10)])
         if not tensors:
             continue
         kept = places_of(evidence, wide_channels.layers_around(evidence, tensors))
         advice = f"Keep the {count(len(tensors), 'most harmful tensor')} in float, with {{}}."
         cure = cured(evidence, advice, keep_float=kept)
         is_costly = cure.recipe and kept_macs_pct(evidence, cure.recipe) > _CHEAP_PCT
-        if cures and is_costly and aim_db > quality.GOOD_DB:
-            break  # the last one aimed at a fair output, which has to do
+        if cures and is_costly and target_db > quality.GOOD_DB:
+            break  # too much would stay in float, so settle for the previous target
         cures.append(cure)
     return [*dynamic_scales(evidence), *cures]

@@ -1,7 +1,7 @@
-"""Follows a wide channel from the layer that makes it to the layer that scales it back.
+"""Follows a channel with a wide range, from the layer that creates it to the one that shrinks it.
 
 Every quantized tensor on the way takes its range from that channel, so a recipe has to keep all of
-them in float. One that is left is enough to round the other channels away.
+them in float. If just one stays quantized, it rounds the other channels to zero.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ _WIDE_DB = 12  # the same two bits
 
 
 def peak_of(tensor: QuantizedTensor) -> float:
-    """The largest magnitude that the tensor held, as far as its range can represent that."""
+    """Return the tensor's largest magnitude, limited to what its quantized range can represent."""
     return min(max(-tensor.seen_low, tensor.seen_high), max(-tensor.low, tensor.high))
 
 
@@ -26,7 +26,7 @@ def _is_wide(tensor: QuantizedTensor) -> bool:
 
 
 def _starves_most_channels(tensor: QuantizedTensor) -> bool:
-    """This also holds where the wide channels are too many to count as outliers."""
+    """Whether a typical channel has lost two bits, however many channels are wide."""
     return tensor.sqnr_db - tensor.bulk_sqnr_db >= _WIDE_DB
 
 
@@ -39,7 +39,7 @@ class _Link(NamedTuple):
 
 
 class WideChannels:
-    """Tensors are named by their position in `quantization`."""
+    """Tracks wide channels between tensors, which are identified by position in `quantization`."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
@@ -51,7 +51,7 @@ class WideChannels:
             for reader in tensor.readers:
                 self._read_by[reader].append(position)
 
-        # For each tensor, its neighbours that hold the same wide channel, if it has one.
+        # For each tensor, the neighbouring tensors that contain the same wide channel.
         self._carriers: dict[int, list[int]] = defaultdict(list)
         for position in range(len(self._tensors)):
             for link in self._links_to(position):
@@ -61,7 +61,7 @@ class WideChannels:
                         self._carriers[link.later].append(link.earlier)
 
     def follow(self, starts: Iterable[int]) -> list[int]:
-        """The tensors that hold the wide channels of `starts`, in graph order."""
+        """Return the tensors that contain the wide channels of `starts`, in graph order."""
         found: set[int] = set()
         pending = list(starts)
         while pending:
@@ -100,12 +100,12 @@ class WideChannels:
             if later.widest_channel == earlier.widest_channel:
                 return _is_wide(later)
             return _starves_most_channels(earlier) and _starves_most_channels(later)
-        # After a reshape the channel is no longer one place on an axis, but its values are there.
+        # After a reshape the channel has no single index, but its large values are still there.
         return _is_wide(later) or _WIDE_RATIO * peak_of(later) > peak_of(earlier)
 
 
 def layers_around(evidence: Evidence, tensors: Iterable[int]) -> list[str]:
-    """The layers that make or read these tensors. If any of them is quantized, so is its tensor."""
+    """Return the layers that write or read these tensors. All must be in float for them to be."""
     layers = []
     for row in evidence.quantization.iloc[list(tensors)].itertuples():
         layers += [row.layer, *row.readers]
