@@ -78,7 +78,7 @@ def _is_unnamed(measurement: Measurement) -> bool:
     return bool(_ARCHITECTURE.fullmatch(str(measurement.environment.get("cpu")).strip()))
 
 
-def in_turns(one: Measurement, other: Measurement) -> bool:
+def interleaved(one: Measurement, other: Measurement) -> bool:
     """Whether the two were timed with interleaved runs. If so, they share PyTorch's samples."""
     samples = one.timings.get("torch")
     return bool(samples) and samples == other.timings.get("torch")

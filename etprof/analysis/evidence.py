@@ -48,7 +48,7 @@ class Evidence:
     @cached_property
     def calls(self) -> dict[str, Call]:
         """Every operator call of the float model, by its id."""
-        return {call.id: call for call in self.measurement.calls}
+        return self.measurement.calls_by_id()
 
     @cached_property
     def attribution(self) -> Attribution:

@@ -173,7 +173,7 @@ def layer_table(
     interrupted: float,
 ) -> pd.DataFrame:
     """Build the layer table. `interrupted` is the time of `interruptions`, which is in no row."""
-    calls = {call.id: call for call in measurement.calls}
+    calls = measurement.calls_by_id()
     timed: dict[str, list[Any]] = {}  # each layer's rows of `kernels`
     for kernel in kernels.itertuples():
         # Reinsert the key, so that layers are ordered by their last kernel.

@@ -1,6 +1,5 @@
 """The arena's planned tensors, by layer."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -51,10 +50,6 @@ def _covered_bytes(tensors: Iterable[PlannedTensor]) -> int:
         reach[tensor.memory] = max(start, tensor.offset + tensor.bytes)
         covered += reach[tensor.memory] - start
     return covered
-
-
-def peak_bytes(measurement: Measurement) -> float:
-    return max(live_bytes(measurement), default=math.nan)
 
 
 def memory_table(measurement: Measurement, attribution: Attribution) -> pd.DataFrame:

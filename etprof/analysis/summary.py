@@ -69,7 +69,7 @@ def _sizes(measurement: Measurement) -> dict[str, float]:
         "pte_bytes": program.bytes,
         "weight_bytes": program.weight_bytes,
         "arena_bytes": method.arena_bytes,
-        "peak_bytes": memory.peak_bytes(measurement),
+        "peak_bytes": max(memory.live_bytes(measurement)),
         "scratch_bytes": method.scratch_bytes,
     }
     if method.scratch_bytes:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from etprof.records.graph import Call, Links, Shape
-from etprof.records.program import Method, Program
+from etprof.records.program import Instruction, Method, Program
 from etprof.records.recipe import Recipe
 
 Samples = tuple[float, ...]  # one value per run; NaN for a run that has none
@@ -232,3 +232,11 @@ class Measurement:
     @property
     def method(self) -> Method | None:
         return self.program.methods[0] if self.program else None
+
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        """The profiled method's instructions, or none without a .pte."""
+        return self.method.instructions if self.method else ()
+
+    def calls_by_id(self) -> dict[str, Call]:
+        return {call.id: call for call in self.calls}

@@ -15,7 +15,7 @@ Places = Mapping[str, np.ndarray]  # for each part of a tensor, the flat indices
 NEAR_ZERO = 1e-5  # the SQNR of values this small is not meaningful
 TOLERANCE_MARGIN = 1.25
 _TOP_K = 5
-_FEW_VALUES = 8
+FEW_VALUES = 8
 _ALL_NOISE_DB = 3
 
 
@@ -114,7 +114,7 @@ class PartNoise:
             part: noise.sqnr_db
             for part, noise in self._noises.items()
             if noise.signal > NEAR_ZERO**2 * noise.count
-            and (noise.count >= _FEW_VALUES or noise.sqnr_db < _ALL_NOISE_DB)
+            and (noise.count >= FEW_VALUES or noise.sqnr_db < _ALL_NOISE_DB)
         }
 
 

@@ -5,9 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from etprof.analysis.accuracy.metrics import NEAR_ZERO, Noise, count_shared_nan, decibels
+from etprof.analysis.accuracy.metrics import (
+    FEW_VALUES,
+    NEAR_ZERO,
+    Noise,
+    count_shared_nan,
+    decibels,
+)
 
-_FEW_VALUES = 8
 _OUTLIER_DB = 6  # a sample this far below the whole has twice the relative error
 
 
@@ -31,7 +36,7 @@ class SampleNoise:
         usual_power = sum(each.signal for each in self._samples) / (values or 1)
         found = []
         for each in self._samples:
-            is_near_zero = each.count < _FEW_VALUES or each.signal < NEAR_ZERO**2 * each.count
+            is_near_zero = each.count < FEW_VALUES or each.signal < NEAR_ZERO**2 * each.count
             if is_near_zero and each.count and not each.non_finite:
                 found.append(decibels(max(each.signal, usual_power * each.count), each.noise))
             else:

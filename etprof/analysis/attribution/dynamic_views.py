@@ -17,8 +17,8 @@ _VIEW = "executorch_prim::et_view"
 class DynamicViews:
     def __init__(self, measurement: Measurement) -> None:
         self._links = measurement.links
-        self._calls = {call.id: call for call in measurement.calls}
-        self._instructions = measurement.method.instructions if measurement.method else ()
+        self._calls = measurement.calls_by_id()
+        self._instructions = measurement.instructions
         self._with_handles: set[str] = set()  # the calls that an instruction is known to compute
         # For each instruction, the instructions that read its output.
         self._readers = defaultdict(list)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from etprof.analysis import operators
+from etprof.analysis.attribution.partitions import ByHandle, nodes_by_handle
 from etprof.delegates import reader_for
 from etprof.errors import EtprofError
 from etprof.formats.etdump import DELEGATE, NATIVE, OPERATOR
@@ -17,8 +18,6 @@ from etprof.records.measurement import Trace
 from etprof.records.program import Instruction, Method
 
 _MATRIX = {"convolution", "linear", "addmm", "mm", "bmm"}
-
-ByHandle = dict[int | None, list[GraphNode]]
 
 
 def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
@@ -32,7 +31,7 @@ def check_dump(trace: Trace, method: Method | None, links: Links) -> None:
 
 def check_dump_against_record(trace: Trace, lowering: Lowering) -> None:
     """Check what can be compared without the .pte: operators, and delegates' matrix kernels."""
-    names, nodes = _names(trace), _by_handle(lowering)
+    names, nodes = _names(trace), nodes_by_handle(lowering.edge)
     if lowering.instructions and names:
         branches = any(node.target.startswith("higher_order") for node in lowering.edge)
         _check_dump_against_maps(names, lowering, branches)
@@ -58,7 +57,7 @@ def check_record(lowering: Lowering, method: Method) -> None:
         inputs = ", ".join(map(str, method.inputs))
         _refuse(".pte", "ETRecord", f"the .pte takes {inputs}, and the ETRecord does not")
 
-    nodes = _by_handle(lowering)
+    nodes = nodes_by_handle(lowering.edge)
     for index, instruction in enumerate(method.instructions):
         if not instruction.delegated:
             _check_operator(operators.short_name(instruction.name), index, lowering, nodes, ".pte")
@@ -186,14 +185,6 @@ def _native_operator(names: list[str]) -> str:
     """Return the operator that is named in an instruction's events, or "" if there is none."""
     native = next((name for name in names if name.startswith(NATIVE)), "")
     return operators.short_name(native.replace(NATIVE, "aten::"))
-
-
-def _by_handle(lowering: Lowering) -> ByHandle:
-    nodes: ByHandle = defaultdict(list)
-    for node in lowering.edge:
-        if node.handle is not None:
-            nodes[node.handle].append(node)
-    return nodes
 
 
 def _is_matrix(node: GraphNode) -> bool:

@@ -1,12 +1,22 @@
 """Facts about a program's delegate partitions that are known without running it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from etprof.analysis import operators
 from etprof.delegates import backend_of_operator, reader_for
 from etprof.records.graph import EdgeNode, GraphNode, Lowering
 from etprof.records.program import PORTABLE, Method
+
+ByHandle = dict[int | None, list[GraphNode]]
+
+
+def nodes_by_handle(nodes: Iterable[GraphNode]) -> ByHandle:
+    """Group nodes by debug handle. An unknown handle gives an empty list."""
+    by_handle: ByHandle = defaultdict(list)
+    for node in nodes:
+        by_handle[node.handle].append(node)
+    return by_handle
 
 
 def figures(method: Method | None) -> dict[str, int]:
@@ -48,12 +58,12 @@ def halved(lowering: Lowering) -> list[int]:
 
 
 def library_operators(lowering: Lowering) -> dict[int, tuple[str, ...]]:
-    by_handle = defaultdict(list)
-    for node in lowering.edge:
-        if backend_of_operator(node.target) != PORTABLE:
-            by_handle[node.handle].append(node.target)
+    """Return each instruction's operators that run in a backend's kernel library."""
+    by_handle = nodes_by_handle(
+        node for node in lowering.edge if backend_of_operator(node.target) != PORTABLE
+    )
     found = {
-        index: tuple(target for handle in handles for target in by_handle[handle])
+        index: tuple(node.target for handle in handles for node in by_handle[handle])
         for index, handles in lowering.instructions.items()
         if index not in lowering.delegates
     }
@@ -70,10 +80,11 @@ def edge_nodes(lowering: Lowering, calls: Mapping[int, str]) -> dict[int, tuple[
     stage = _stage(lowering.edge[-1]) if lowering.edge else ""
     nodes = [node for node in lowering.edge if _stage(node) == stage]
     by_name = {node.name: node for node in nodes}
-    by_handle = defaultdict(list)
-    for node in nodes:
-        if node.target not in ("input", "weight") and not operators.conversion(node.target):
-            by_handle[node.handle].append(node)
+    by_handle = nodes_by_handle(
+        node
+        for node in nodes
+        if node.target not in ("input", "weight") and not operators.conversion(node.target)
+    )
 
     graphs = {}
     for index in wanted:

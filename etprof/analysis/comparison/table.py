@@ -107,14 +107,14 @@ def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
 
     def closeness(each: str) -> tuple[bool, bool]:
         other = good[each]
-        return own.clock == other.clock, clocks.in_turns(own.measurement, other.measurement)
+        return own.clock == other.clock, clocks.interleaved(own.measurement, other.measurement)
 
     return max(floats, key=closeness, default="")
 
 
 def _same_model(one: Tables, other: Tables) -> bool:
     """Whether two profiles are of the same float model, with inputs of the same size."""
-    if clocks.in_turns(one.measurement, other.measurement):
+    if clocks.interleaved(one.measurement, other.measurement):
         return True
     return one.title == other.title and _matrix_work(one) == _matrix_work(other)
 
@@ -149,7 +149,7 @@ def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
             f"The times of {_quoted(names)} come from a device. They are not compared with "
             "PyTorch's times, or with times from any other machine."
         )
-        if not all(clocks.in_turns(first, other) for other in others):
+        if not all(clocks.interleaved(first, other) for other in others):
             yield (
                 f"{_quoted(names)} were timed in separate runs, so their ratios include any "
                 "drift in the device's speed."
@@ -167,7 +167,7 @@ def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
             )
         elif doubt := clocks.machine_doubt(hosted[first], hosted[name]):
             yield f"{_quoted([first, name])} {doubt}. Their times are not compared."
-        elif not clocks.in_turns(hosted[first], hosted[name]):
+        elif not clocks.interleaved(hosted[first], hosted[name]):
             apart.append(name)
     if apart:
         yield (

@@ -15,7 +15,7 @@ _LEAST_WITH_LOOSE_BOUND = 4 * _MIB
 _LEAST_OTHERWISE = 32 * _MIB
 _LOOSE_FACTOR = 8  # a bound is loose if it allows this many times the example's elements
 _WEIGHTS_FACTOR = 10  # an arena is large if it is this many times the size of the weights
-_LISTED = 3
+_MAX_LISTED = 3
 
 
 def large_arena(evidence: Evidence) -> Iterator[Finding]:
@@ -49,7 +49,7 @@ def large_arena(evidence: Evidence) -> Iterator[Finding]:
             "Export with the largest size that you will use as the max= of each torch.export.Dim "
             "in dynamic_shapes, or resize the input before it reaches the model."
         )
-    largest = at_peak[:_LISTED]
+    largest = at_peak[:_MAX_LISTED]
     described = [_describe(tensor, layer, method) for tensor, layer in largest]
     message += f" At its peak the arena holds {listed(described)}."
 

@@ -9,7 +9,7 @@ from etprof.analysis.findings.finding import Finding, cured
 from etprof.records.measurement import PeakTensor
 from etprof.records.program import Method, PlannedTensor
 
-_LISTED = 3
+_MAX_LISTED = 3
 _ROLES = {
     "output": "the output of {}",
     "transposed": "a transposed copy for {}",
@@ -39,12 +39,12 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
         f"The NPU needs {_kib(peak)} of SRAM, {_kib(peak - budget)} over the budget of "
         f"{_kib(budget)}."
     )
-    if tensors := evidence.measurement.peak_tensors[:_LISTED]:
+    if tensors := evidence.measurement.peak_tensors[:_MAX_LISTED]:
         described = ", ".join(_describe(evidence, tensor) for tensor in tensors)
         message += f" At the peak, in {layer}, it holds {described}."
     if len(others):
-        message += f" Other layers over the budget: {', '.join(others[:_LISTED])}"
-        message += f" and {len(others) - _LISTED} more." if len(others) > _LISTED else "."
+        message += f" Other layers over the budget: {', '.join(others[:_MAX_LISTED])}"
+        message += f" and {len(others) - _MAX_LISTED} more." if len(others) > _MAX_LISTED else "."
     fix = (
         f"Shrink those tensors by {math.ceil(100 * (1 - budget / peak))}%, with an earlier stride, "
         "a smaller input or fewer channels."
@@ -67,7 +67,7 @@ def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
     layer = next(filter(None, [*latest["layer"], *live["layer"]]), "")
     described = ", ".join(
         f"{_name_planned(row.layer, row.role, row.first_use == row.last_use)} ({_kib(row.bytes)})"
-        for row in live.head(_LISTED).itertuples()
+        for row in live.head(_MAX_LISTED).itertuples()
     )
     message = (
         f"The arena takes {_kib(needed)} of SRAM, {_kib(needed - budget)} over the budget of "
@@ -78,7 +78,7 @@ def arena_over_budget(evidence: Evidence) -> Iterator[Finding]:
         "a smaller input or fewer channels."
     )
     finding = Finding("sram-over-budget", "error", message, fix, 100 * (needed / budget - 1), layer)
-    yield finding.naming(live["layer"].head(_LISTED))
+    yield finding.naming(live["layer"].head(_MAX_LISTED))
 
 
 def _name_planned(layer: str, role: str, is_temporary: bool) -> str:
