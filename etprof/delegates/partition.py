@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
 import numpy as np
 
@@ -65,19 +66,16 @@ class Partition:
         assert self.trace
         return np.round(np.divide(event.durations, MS_PER_TICK[self.trace.tick]))
 
-    def from_ms(self, ms: np.ndarray) -> np.ndarray:
-        """Convert milliseconds to the trace's unit. NaN if that is cycles of an unknown clock."""
-        assert self.trace
-        if self.trace.unit == "ms":
-            return ms
-        return ms * (self.trace.clock_hz or math.nan) / 1e3
-
     def on_own_clock(self, event: Event, ms_per_count: float) -> Event:
-        """Convert an event timed on the delegate's own clock to the trace's unit, with no start."""
-        return retimed(event, self.from_ms(self.counts(event) * ms_per_count))
+        """Convert an event timed on the delegate's own clock to the trace's unit, with no start.
 
-    def has_room_for(self, events: Iterable[Event]) -> bool:
-        return self.whole is None or fit_in(self.whole, events)
+        The durations are NaN if that unit is cycles at an unknown clock rate.
+        """
+        assert self.trace
+        ms = self.counts(event) * ms_per_count
+        if self.trace.unit == "ms":
+            return retimed(event, ms)
+        return retimed(event, ms * (self.trace.clock_hz or math.nan) / 1e3)
 
     def rest(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         """Return an overhead kernel for any of the call's time that `kernels` do not cover."""
@@ -115,7 +113,5 @@ def fit_in(outer: Event, inner: Iterable[Event]) -> bool:
 
 def middle(event: Event) -> float:
     """Return the event's median duration, ignoring runs in which it did not occur."""
-    known = sorted(duration for duration in event.durations if not math.isnan(duration))
-    if not known:
-        return math.nan
-    return (known[len(known) // 2] + known[(len(known) - 1) // 2]) / 2
+    known = [duration for duration in event.durations if not math.isnan(duration)]
+    return median(known) if known else math.nan

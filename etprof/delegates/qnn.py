@@ -81,8 +81,8 @@ class QnnReader(DelegateReader):
                 overhead = "layout"
             if overhead:
                 kernel = replace(kernel, overhead=overhead)
-            else:
-                kernel = replace(kernel, calls=(calls[node],) if node in calls else ())
+            elif node in calls:
+                kernel = replace(kernel, calls=(calls[node],))
             kernels.append(kernel)
         return self.fill_call(partition, _join_activations(kernels, partition))
 

@@ -4,13 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from etprof.delegates import nesting
-from etprof.delegates.partition import Kernel, Partition, middle
+from etprof.delegates.partition import Kernel, Partition, fit_in, middle
 from etprof.records.graph import Call
 from etprof.records.measurement import Event
 from etprof.records.program import Blob, Instruction
 from etprof.records.recipe import Recipe
-
-__all__ = ["DelegateReader", "Kernel", "Partition"]
 
 _OUTLASTS = (
     "The {} delegate's own events outlast its call, so they use another unit and are left out."
@@ -90,10 +88,9 @@ class DelegateReader:
         If they have no times, or take longer than the call, return the call as a single kernel.
         """
         events = [kernel.event for kernel in kernels]
-        is_timed = any(middle(event) >= 0 for event in events)
-        if not is_timed:
+        if not any(middle(event) >= 0 for event in events):
             return self.as_whole(partition)
-        if not partition.has_room_for(events):
+        if partition.whole and not fit_in(partition.whole, events):
             return self.as_whole(partition, _OUTLASTS.format(self.backend))
         return [*partition.rest(kernels), *kernels]
 

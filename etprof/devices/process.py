@@ -90,7 +90,7 @@ class WorkerProcess:
         if name == "start" and failure in (Kind.REFUSED, Kind.CRASHED):
             failure = Kind.OTHER  # no program has been loaded yet, so none is at fault
         # ExecuTorch 1.5 puts only a hex code in its exceptions, and logs the reason to stderr.
-        cause = with_last_words(reply, self.child.read_log(log_start))
+        cause = with_stderr(reply, self.child.read_log(log_start))
         raise EtprofError(stage, cause, advice, kind=Kind(failure))
 
     def _exchange(self, request: Any, timeout_s: float, keep: Any) -> tuple[str | None, Any]:
@@ -109,7 +109,7 @@ class WorkerProcess:
         return Kind.TIMEOUT, cause
 
 
-def with_last_words(cause: str, log: str) -> str:
+def with_stderr(cause: str, log: str) -> str:
     # After the reason, the runtime logs a line for each argument of the failed kernel.
     lines = [line[:300] for line in log.strip().splitlines() if "with type id" not in line]
     if not lines:

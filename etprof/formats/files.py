@@ -127,11 +127,9 @@ def kind_of(path: FilePath) -> str:
             return _kind_of_zip(file)
         if re.match(_OLD_CHECKPOINT, head, re.DOTALL):
             raise _checkpoint_refusal(file)
+        if file.stat().st_size <= MAX_JSON_BYTES and console.dumps(file):
+            return "etdump"
     text = head.translate(None, _BYTE_ORDER_MARKS).lstrip()
-    with reading(file):
-        is_log = file.stat().st_size <= MAX_JSON_BYTES and console.dumps(file)
-    if is_log:
-        return "etdump"
     return "saved" if text.startswith(b"{") else "unknown"
 
 
@@ -146,13 +144,12 @@ def _kind_of_zip(file: Path) -> str:
     if not any(entry.header_offset == 0 for entry in entries):
         cause = "it is a zip archive that is cut short or corrupt"
         raise refusal(file, cause, "copy or make it again")
-    for entry in entries:
-        if entry.filename == "ETRECORD_V0":
-            return "etrecord"
-    marks = ("archive_format", "serialized_exported_program.json")
-    if any(entry.filename.endswith(marks) for entry in entries):
+    names = [entry.filename for entry in entries]
+    if "ETRECORD_V0" in names:
+        return "etrecord"
+    if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
         return "pt2"
-    if any(entry.filename.endswith("/data.pkl") for entry in entries):
+    if any(name.endswith("/data.pkl") for name in names):
         raise _checkpoint_refusal(file)
     return "unknown"
 

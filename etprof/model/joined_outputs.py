@@ -21,9 +21,9 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 
 _REARRANGING = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *("permute", "transpose", "t", "movedim", "swapaxes", "slice", "select", "narrow", "flip"),
-}
+    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand",
+    "permute", "transpose", "t", "movedim", "swapaxes", "slice", "select", "narrow", "flip",
+}  # fmt: skip
 
 
 class Joins:

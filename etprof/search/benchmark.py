@@ -26,19 +26,16 @@ class Outcome:
 
 
 def benchmark(best: Built, challenger: Built, example: Batch, plan: Plan) -> Outcome:
-    builds, inputs = (best, challenger), arrays_of(example)
     # A session skips the warm-up of a slow model only if it is given the same scenario again.
-    scenarios = [[built.runnable.call(inputs)] for built in builds]
+    scenarios = [[built.runnable.call(arrays_of(example))] for built in (best, challenger)]
     with (
         plan.connection.open(best.runnable, plan.threads) as first,
         plan.connection.open(challenger.runnable, plan.threads) as second,
     ):
 
         def time_one(side: int, runs: int) -> float:
-            return max(
-                median(timing_loop.time_one_step((first, second)[side], scenarios[side], runs)),
-                1e-6,
-            )
+            times_ms = timing_loop.time_one_step((first, second)[side], scenarios[side], runs)
+            return max(median(times_ms), 1e-6)
 
         ratios: list[float] = []
         times, runs = [], 1

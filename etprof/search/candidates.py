@@ -78,7 +78,7 @@ class Search:
         if _was_interrupted(built):
             built = repair.attempt(blueprint, self.plan)
         if isinstance(built, repair.Failure):
-            repaired = repair.mend(blueprint, built, self.plan)
+            repaired = repair.work_around(blueprint, built, self.plan)
             error = repair.explain(built, repaired)
             self.first_error = self.first_error or error
             reason = f"{error.stage} failed{f' at {error.layer}' if error.layer else ''}."

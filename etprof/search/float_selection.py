@@ -5,6 +5,7 @@ anything that a recipe can name: a module or a single layer.
 """
 
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -13,6 +14,7 @@ from etprof.analysis.attribution.calls import lineage
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
 
+_FEWEST_SIMULATIONS = 6  # `quickly` runs this many even if a slow model exceeds its time limit
 _BOUND_DB = 300  # replaces an infinite SQNR when converting decibels to noise power
 
 
@@ -88,23 +90,23 @@ class FloatSelection:
                 steps.append(self.trial(quantized))
         return steps
 
-    def quickly(self, target_db: float, may_go_on: Callable[[], bool]) -> Trial:
+    def quickly(self, target_db: float, seconds: float) -> Trial:
         """Quantize as much as the target allows, with far fewer simulations than `cheapest`.
 
         This adds whole groups, those with the most MACs first, and splits any group that adds too
-        much noise. If `may_go_on` returns False, it returns the best answer so far.
+        much noise. After `seconds`, it returns the best answer so far.
         """
         quantized: frozenset[str] = frozenset()
         groups = [self._order]
-        while groups:
+        simulations, end = 0, time.monotonic() + seconds
+        while groups and (simulations < _FEWEST_SIMULATIONS or time.monotonic() < end):
             group = max(groups, key=lambda each: sum(self._macs[place] for place in each))
             groups.remove(group)
             if self._sqnr(quantized.union(group)) >= target_db:
                 quantized = quantized.union(group)
             else:
                 groups += _split(group)
-            if not may_go_on():
-                break
+            simulations += 1
         return self.trial(quantized)
 
     def trial(self, quantized: frozenset[str]) -> Trial:

@@ -1,7 +1,6 @@
 """Proposes number formats, each on as much of the model as the accuracy target allows."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from etprof.search.simulation import Simulation
 
 _QUICK_BATCHES = 2  # how many batches to simulate per format when several formats are tried
 _MARGIN_DB = 1  # allows for the simulation seeing fewer samples than the runtime
-_FEWEST_SIMULATIONS = 6
 _LEAST_PCT = 10  # a format or kind of layer is ignored below this share of the MACs
 _HOPELESS_PCT = 25  # a format with this much more of its MACs in float than the best cannot win
 
@@ -101,7 +99,7 @@ def _try_quantized(search: Search, name: str, recipe: Recipe, patience_s: float)
         return False
 
     def select(aim_db: float) -> Trial:
-        simulated = selection.quickly(aim_db, _time_limit(patience_s))
+        simulated = selection.quickly(aim_db, patience_s)
         return replace(simulated, reason=_why_not_worth_building(simulated, search))
 
     return not _confirm(search, name, recipe, select, attempts=2).keep_float
@@ -118,10 +116,8 @@ def _confirm(
     aim_db = target_db + _MARGIN_DB
     for _ in range(attempts):
         simulated = select(aim_db)
-        change, proposed = (
-            _describe(name, simulated),
-            recipe.adding(keep_float=simulated.keep_float),
-        )
+        change = _describe(name, simulated)
+        proposed = recipe.adding(keep_float=simulated.keep_float)
         tried = [each.trial for each in search.candidates if each.recipe == proposed]
         trial = next((each for each in tried if not math.isnan(each.sqnr_db)), None)
         if trial is None and simulated.reason:
@@ -140,18 +136,6 @@ def _describe(format_name: str, simulated: Trial) -> str:
         return format_name
     kept = f"{words.places(simulated.keep_float)} in float"
     return f"{format_name}, with {kept}" if format_name else f"keep {kept}"
-
-
-def _time_limit(seconds: float) -> Callable[[], bool]:
-    """A function that returns True for that long, and at least a few times on a slow model."""
-    end, calls_so_far = time.monotonic() + seconds, 0
-
-    def may_go_on() -> bool:
-        nonlocal calls_so_far
-        calls_so_far += 1
-        return calls_so_far < _FEWEST_SIMULATIONS or time.monotonic() < end
-
-    return may_go_on
 
 
 def _why_not_worth_building(simulated: Trial, search: Search) -> str:

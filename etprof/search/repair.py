@@ -6,12 +6,11 @@ at the wrong one, layers are taken out of the delegate by bisection.
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from etprof.analysis.attribution import calls
-from etprof.devices.session import Scenario
 from etprof.errors import EtprofError, Kind
 from etprof.lowering import build, runs_locally
 from etprof.lowering.built_program import Built, Plan
@@ -21,6 +20,7 @@ from etprof.model import graph
 from etprof.model.workload import arrays_of, wants_channels_last
 from etprof.records.recipe import Recipe
 from etprof.search import culprit
+from etprof.search.benchmark import benchmark
 from etprof.search.culprit import Culprit
 
 # The failures that another recipe can avoid. A lost connection or a full disk is no layer's fault.
@@ -28,7 +28,6 @@ _AVOIDABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
 _MOST_BUILDS, _MOST_SECONDS = 32, 300
 # Once this many layers with the same operator have failed, assume that the others fail too.
 _SAME_OP = 2
-_TIMING_TURNS, _RUNS_PER_TURN = 3, 3
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,10 @@ def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | 
     return failure or built
 
 
-def _example_call(built: Built, blueprint: Blueprint) -> Scenario:
-    return [built.runnable.call(arrays_of(blueprint.subject.example))]
-
-
 def _try_running(built: Built, blueprint: Blueprint, plan: Plan) -> Failure | None:
     try:
         with built.open_runner(plan) as runner:
-            runner.outputs(_example_call(built, blueprint))
+            runner.outputs([built.runnable.call(arrays_of(blueprint.subject.example))])
     except EtprofError as error:
         return Failure(error, culprit.in_program(error, built.measurement))
     return None
@@ -136,14 +131,14 @@ def _advise(repair: Repair) -> str:
     return advice
 
 
-def mend(blueprint: Blueprint, failure: Failure, plan: Plan) -> Repair:
+def work_around(blueprint: Blueprint, failure: Failure, plan: Plan) -> Repair:
     """Search for a recipe that works around the failing layers, keeping the same input layout."""
     return _WorkaroundSearch(blueprint, plan).run(failure)
 
 
 def _best_repair(blueprint: Blueprint, failure: Failure, plan: Plan) -> Repair:
     """Work around the failing layers, or drop channels_last if that also works and is faster."""
-    repair = mend(blueprint, failure, plan)
+    repair = work_around(blueprint, failure, plan)
     is_needed = blueprint.backend.default_options.get("channels_last")
     if is_needed or not (failure.is_avoidable and wants_channels_last(blueprint.recipe)):
         return repair
@@ -163,19 +158,13 @@ def _attempt_contiguous(blueprint: Blueprint, plan: Plan) -> Built | None:
 
 
 def _is_faster(first: Built, second: Built, blueprint: Blueprint, plan: Plan) -> bool:
-    """Whether `first` has the shorter best run. False if the two cannot be timed."""
+    """Return whether `first` runs faster than `second`, or False if they cannot be timed."""
     if any(built.is_simulated or not built.can_run for built in (first, second)):
         return False
-    times: tuple[list[float], list[float]] = [], []
-    with ExitStack() as stack:
-        sessions = [
-            stack.enter_context(plan.connection.open(built.runnable, plan.threads))
-            for built in (first, second)
-        ]
-        for _ in range(_TIMING_TURNS):
-            for built, session, so_far in zip((first, second), sessions, times):
-                so_far += session.time(_example_call(built, blueprint), _RUNS_PER_TURN)[0]
-    return all(times) and min(times[0]) < min(times[1])
+    try:
+        return benchmark(second, first, blueprint.subject.example, plan).speedup > 1
+    except EtprofError:  # such as a runner that reports no times
+        return False
 
 
 @dataclass(frozen=True)

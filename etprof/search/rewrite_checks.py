@@ -32,10 +32,11 @@ def add_checks(built: Built) -> Built:
         return built
     evidence = Evidence(built.measurement)
     offers = {}
-    for finding in (finding for rule in _RULES for finding in rule(evidence)):
-        rewrite = fallback.open_rewrite(evidence, finding.layer)
-        if finding.recipe and rewrite in finding.recipe.rewrites:
-            offers[finding.layer] = rewrite
+    for rule in _RULES:
+        for finding in rule(evidence):
+            rewrite = fallback.open_rewrite(evidence, finding.layer)
+            if finding.recipe and rewrite in finding.recipe.rewrites:
+                offers[finding.layer] = rewrite
     if not offers:
         return built
 

@@ -121,7 +121,7 @@ def test_the_quick_search_finds_a_few_culprits_among_many_in_few_tries():
         tries.append(quantized)
         return 5 if culprits & quantized else 40
 
-    found = FloatSelection(modules, calls, simulate).quickly(20, lambda: True)
+    found = FloatSelection(modules, calls, simulate).quickly(20, seconds=float("inf"))
     assert set(found.keep_float) == culprits and len(tries) < 30
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from etprof.devices import signature
-from etprof.devices.process import RUN_TIMEOUT_S, with_last_words
+from etprof.devices.process import RUN_TIMEOUT_S, with_stderr
 from etprof.devices.remote import peak_memory, raw_tensors, runner_log
 from etprof.devices.remote.connection import ShellConnection
 from etprof.devices.remote.runner_log import BUILD_ADVICE
@@ -67,7 +67,7 @@ class RunnerConnection(ShellConnection):
     def find_runtime(self) -> str:
         outcome = self.launch({"help": None}, {}, runs=1)  # gflags then exits with 1
         if outcome.failure in _CANNOT_START or outcome.failure.startswith("SIG"):
-            cause = with_last_words(f"it does not start ({outcome.failure})", outcome.log)
+            cause = with_stderr(f"it does not start ({outcome.failure})", outcome.log)
             advice = "build the runner for the device, and keep any shared libraries beside it"
             raise EtprofError(f"Starting the runner on {self.address}", cause, advice)
         return self.machine.runtime

@@ -6,21 +6,17 @@ if they use ExecuTorch's android preset.
 
 import re
 
-from etprof.devices.process import with_last_words
+from etprof.devices.process import with_stderr
 from etprof.errors import EtprofError
 from etprof.records.program import Method
 
-_BUILD_OPTIONS = (
-    "BUILD_EXECUTOR_RUNNER",
-    "BUILD_EXTENSION_EVALUE_UTIL",
-    "BUILD_XNNPACK",
-    "BUILD_KERNELS_OPTIMIZED",
-    "BUILD_KERNELS_QUANTIZED",
-    "BUILD_DEVTOOLS",
-    "ENABLE_EVENT_TRACER",
-    "ENABLE_LOGGING",
+BUILD_ADVICE = (
+    "build it with cmake -DEXECUTORCH_BUILD_EXECUTOR_RUNNER=ON "
+    "-DEXECUTORCH_BUILD_EXTENSION_EVALUE_UTIL=ON -DEXECUTORCH_BUILD_XNNPACK=ON "
+    "-DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON -DEXECUTORCH_BUILD_KERNELS_QUANTIZED=ON "
+    "-DEXECUTORCH_BUILD_DEVTOOLS=ON -DEXECUTORCH_ENABLE_EVENT_TRACER=ON "
+    "-DEXECUTORCH_ENABLE_LOGGING=ON"
 )
-BUILD_ADVICE = "build it with cmake " + " ".join(f"-DEXECUTORCH_{o}=ON" for o in _BUILD_OPTIONS)
 
 _RUN = re.compile(r"Iteration (\d+) of \d+: ([\d.]+) ms")
 _LINE_TAG = re.compile(r"executorch:|/ExecuTorch:")  # on stderr, and in logcat
@@ -52,7 +48,7 @@ def explain_failure(ending: str, log: str, method: Method, address: str) -> Etpr
         )
     else:
         advice = f"check that the runner has {needs}, and that the device has free space"
-    return EtprofError(f"Running the program on {address}", with_last_words(cause, log), advice)
+    return EtprofError(f"Running the program on {address}", with_stderr(cause, log), advice)
 
 
 def _full_pool(log: str) -> str:

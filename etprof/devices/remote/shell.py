@@ -22,7 +22,7 @@ from importlib import resources
 from pathlib import Path
 from typing import IO
 
-from etprof.devices.process import Child, with_last_words
+from etprof.devices.process import Child, with_stderr
 from etprof.errors import EtprofError, Kind, stage
 
 ANSWER_TIMEOUT_S = 15
@@ -158,7 +158,7 @@ class Shell:
         else:
             cause = f"{self.transport.command[0]} could not connect"
         advice = next(text for phrase, text in self.transport.advice.items() if phrase in log)
-        return EtprofError(self._stage, with_last_words(cause, log), advice, kind=Kind.CONNECTION)
+        return EtprofError(self._stage, with_stderr(cause, log), advice, kind=Kind.CONNECTION)
 
     def _wait_for_lock(self) -> str:
         holder, since = None, time.monotonic()
@@ -225,9 +225,7 @@ class Shell:
     def running(self, script: str) -> Iterator[Job]:
         with closing(self.start(script)) as job:
             if job.read_to_mark() is None:
-                cause = with_last_words(
-                    f"a job did not start ({job.describe_end()})", job.read_log()
-                )
+                cause = with_stderr(f"a job did not start ({job.describe_end()})", job.read_log())
                 raise EtprofError(self._stage, cause, _SPACE_ADVICE)
             yield job
 
@@ -252,7 +250,7 @@ class Shell:
                 outcome = self.run(f"cat > {shlex.quote(path)}", stream)
             if outcome.failure:
                 cause = f"the device could not store its {file.stat().st_size:,} bytes"
-                cause = with_last_words(f"{cause} ({outcome.failure})", outcome.log)
+                cause = with_stderr(f"{cause} ({outcome.failure})", outcome.log)
                 raise EtprofError(f"Copying {file.name} to {self.address}", cause, _SPACE_ADVICE)
             self._uploads[key] = path
         return self._uploads[key]

@@ -21,7 +21,7 @@ import torch
 from torch.export import ExportedProgram
 
 from etprof.analysis.tables import Tables
-from etprof.devices.process import RUN_TIMEOUT_S, with_last_words
+from etprof.devices.process import RUN_TIMEOUT_S, with_stderr
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Folder
@@ -63,7 +63,7 @@ class _Script:
         scratch.discard()
         printed = re.findall(r"^SQNR: (\S+) dB", done.stdout, re.MULTILINE)
         if not printed:
-            cause = with_last_words("the layer does not run by itself", done.stderr)
+            cause = with_stderr("the layer does not run by itself", done.stderr)
             raise EtprofError(STAGE, cause, "a layer next to it")
         return min(map(float, printed))
 
