@@ -5,9 +5,9 @@ _LONG_RUN_MS = 80
 
 
 def runs_needed(last_ms: float) -> int:
-    """`last_ms` is how long the same work took the last time, or 0 if it has not run yet.
+    """Return the number of warm-up runs, given how long the last run took (0 if there was none).
 
     A long run needs no warm-up after its first. Cold caches add little to its time, and one slower
-    run in each turn hardly moves the median.
+    run in each round hardly moves the median.
     """
     return 0 if last_ms >= _LONG_RUN_MS else 1

@@ -1,4 +1,4 @@
-"""Measures programs for the user to see, and tries the advice that their results would give."""
+"""Measures programs, and then checks the advice that their findings would give the user."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,19 +7,19 @@ from etprof.lowering.built_program import Built, Plan
 from etprof.measure import programs
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.workload import Workload
-from etprof.search import cure_checks, repair, rewrite_checks
+from etprof.search import recipe_checks, repair, rewrite_checks
 
 
 def measure_and_advise(
     workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
 ) -> dict[str, Built | EtprofError]:
-    """Each build's measurement with its cures tried, or its error with the layer at fault."""
+    """Measure each build and check its suggested fixes. If it fails, find the layer at fault."""
     results = programs.measure(workload, builds, plan, baselines)
     for name, result in results.items():
         if isinstance(result, EtprofError):
             results[name] = repair.explain_run(result, builds[name], plan)
-        elif result.probed:  # a search's other candidates are not, and no user sees them
-            result = cure_checks.add_simulated_recipes(workload, result, plan)
+        elif result.probed:  # skip a search's losing candidates, whose findings are not shown
+            result = recipe_checks.add_simulated_recipes(workload, result, plan)
             results[name] = rewrite_checks.add_checks(result)
     return results
 

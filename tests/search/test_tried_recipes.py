@@ -12,7 +12,7 @@ from torch import nn
 
 import etprof
 from etprof.analysis.tables import Tables
-from etprof.search import cure_checks
+from etprof.search import recipe_checks
 
 
 def int8(model, x, **options):
@@ -53,7 +53,7 @@ def test_nothing_is_simulated_for_a_healthy_model():
 def test_nothing_is_simulated_for_the_candidates_of_a_search():
     """The search starts from a ruined build, and ends with a healthy one."""
     model, x = spiked(2)
-    simulator = cure_checks._Simulator
+    simulator = recipe_checks._Simulator
     with mock.patch.object(
         simulator, "try_recipe", autospec=True, side_effect=simulator.try_recipe
     ) as spy:
@@ -76,7 +76,7 @@ def test_a_model_with_state_is_simulated_over_successive_calls():
 
 
 def test_no_recipe_is_simulated_once_the_time_is_up(monkeypatch):
-    monkeypatch.setattr(cure_checks, "TIME_LIMIT_S", 0)
+    monkeypatch.setattr(recipe_checks, "TIME_LIMIT_S", 0)
     found = finding(int8(*spiked(2)), "outlier-range")
     assert "was not tried, because the 0 s" in found["fix"] and found["recipe"]
 

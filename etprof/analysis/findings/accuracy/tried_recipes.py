@@ -1,6 +1,7 @@
 """Chooses the recipe for an accuracy finding, by the simulated SQNR of each candidate.
 
-`search/cure_checks.py` runs the simulations listed in `Trials.wanted` while it still has the model.
+`search/recipe_checks.py` runs the simulations listed in `Trials.wanted` while it still has the
+model.
 """
 
 import math
