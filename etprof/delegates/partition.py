@@ -82,7 +82,7 @@ class Partition:
         if self.whole is None:
             return []
         event = remainder(self.whole, [kernel.event for kernel in kernels])
-        # Medians of parts do not add up to the median of the whole, so this makes up for it.
+        # Medians of parts do not add up to the median of the whole, so store the difference.
         left = middle(self.whole) - np.nansum([middle(kernel.event) for kernel in kernels])
         if not left > _ROUNDING * middle(self.whole):
             return []

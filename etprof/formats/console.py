@@ -8,7 +8,7 @@ import base64
 import re
 from pathlib import Path
 
-# A dump has "ED00" at byte 8, and the end of that is "RDAw" at character 12 of its base64.
+# A dump has "ED00" at byte 8, so its base64 has "RDAw" at character 12.
 _DUMP = re.compile(r"[A-Za-z0-9+/]{12}RDAw")
 _COMMAND = re.compile(r'echo "([^"]*)(?:"\s*\|[^>]*>\s*(\S*)|\Z|")')
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")

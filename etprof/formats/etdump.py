@@ -190,7 +190,8 @@ def _contents(file: Path) -> tuple[memoryview, list[str]]:
     if files.is_raw_dump(tail):
         cause = f"its header says {stated:,} bytes, and another dump follows them"
         raise files.refusal(file, cause, "keep one dump to a file")
-    if np.frombuffer(tail, np.uint8).any():  # Android has overwritten dumps without truncating
+    # an Android runner may overwrite a dump without truncating
+    if np.frombuffer(tail, np.uint8).any():
         notes.append(
             f"The {len(tail):,} bytes after the dump's end were ignored. Writing over a longer "
             "file leaves such a tail."
@@ -356,7 +357,7 @@ def finish(path: Path, kept: Sequence[bool], machine: str) -> None:
         raise ValueError(f"the dump has {len(runs)} runs, and the runtime made {len(kept)}")
     pointers = np.frombuffer(data, "<u4", count, start)
     chosen = np.array([*range(runs[0]), *itertools.compress(runs, kept)])
-    # A pointer counts from its own place, so it grows by as much as it moves forward.
+    # Offsets are relative to their own position, so moving one earlier must increase it.
     pointers[: len(chosen)] = pointers[chosen] + 4 * (chosen - np.arange(len(chosen)))
     data[start - 4 : start] = len(chosen).to_bytes(4, "little")
     body = data[4:] + _STAMP + machine.encode()

@@ -37,7 +37,7 @@ _MAGIC = {
     "etdump": rb".{4}(.{4})?ED\d\d",
 }
 _OLD_CHECKPOINT = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF"  # torch.save's older, non-zip format
-_BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # and the zeros of UTF-16
+_BYTE_ORDER_MARKS = b"\0\xef\xbb\xbf\xff\xfe"  # includes the zero bytes of UTF-16 text
 _WRITE_ADVICE = "choose a file in a folder that you can write to"
 _DOWNLOAD_AGAIN = (
     "download the file itself. On Hugging Face its address has /resolve/ in place of /blob/, and a "

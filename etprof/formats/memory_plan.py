@@ -122,7 +122,8 @@ class Flow:
                         reads.append(self._writer[index])
                     continue
                 self._known.add(index)
-                # An operand that nothing has written is a buffer, or this one kernel's scratch.
+                # An input that nothing has written yet is either a buffer or this kernel's scratch
+                # memory.
                 is_scratch = index in operands and self._uses[index] <= 1 and index != arguments[-1]
                 if index in self._places and not is_scratch:
                     self._holder[self._places[index]] = index
@@ -176,5 +177,6 @@ def _operands(instruction: Instruction, arguments: list[tuple[int, ...]]) -> set
     first = set(arguments[0]) if len(arguments) > 1 else set()
     if instruction.delegated or instruction.control:
         return first
-    # A kernel's last argument repeats its results. An in-place kernel's is also its first operand.
+    # A kernel's last argument repeats its results. An in-place kernel's result is also its first
+    # argument.
     return first | set().union(*arguments).difference(*arguments[-1:])

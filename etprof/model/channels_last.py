@@ -28,7 +28,8 @@ def allowing_views() -> Iterator[None]:
     """While exporting, run `view` on a contiguous copy if the tensor's layout does not allow it."""
     with _CopyBeforeView() as mode:
         yield
-    # A view shares its memory with its base, and a copy does not. That matters after a write.
+    # A copy does not share memory as a view does, so an in-place write would now give other
+    # results.
     if any(tensor._version != version for tensor, version in mode.versions):
         raise EtprofError(
             "Export",

@@ -86,7 +86,8 @@ class Joins:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), numbered.get)
                 numbered[node] = node.target(*args, **kwargs)
             elif not torch.is_tensor(value):
-                numbered[node] = value if isinstance(value, int) else None  # a size
+                # pass on ints, which are sizes
+                numbered[node] = value if isinstance(value, int) else None
             elif not tail.isdisjoint(node.users):
                 name = ids.get(graph.provenance(_producer(node)).name, node.name)
                 number = numbers.setdefault(name, len(numbers))
@@ -121,6 +122,6 @@ def _producer(node: Node) -> Node:
     """The node that computed a part, before it was rearranged for the join."""
     while node.op == "call_function" and (graph.op(node) in _REARRANGING or graph.converts(node)):
         if node.args[0].op != "call_function" or len(node.args[0].users) > 1:
-            break  # another part may come from there too
+            break  # the source may feed another part too
         node = node.args[0]
     return node

@@ -126,7 +126,7 @@ def _training_nodes(module: Module) -> dict[Node, int]:
 def _set_eval_mode(model: Module) -> None:
     for module in model.modules():
         if isinstance(module, GraphModule):
-            # Export replaces these two with methods that raise, or that rewrite the graph.
+            # Export overrides train() and eval() with methods that raise or rewrite the graph.
             vars(module).pop("train", None)
             vars(module).pop("eval", None)
         if nodes := _training_nodes(module):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from etprof.errors import stage
 
-_CHUNK_BYTES = 1 << 20  # also the most that a snapshot holds in memory
+_CHUNK_BYTES = 1 << 20  # a snapshot larger than this goes to disk
 
 
 class _Values:

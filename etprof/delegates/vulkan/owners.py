@@ -67,7 +67,7 @@ def _pair_in_order(chain: Sequence[DelegateNode], edge: Sequence[EdgeNode]) -> d
     pairs: dict[int, int] = {}
     for family, places in ours.items():
         others = theirs[family]
-        # The passes both add views and remove them, so an equal count proves nothing.
+        # Vulkan's passes both add and remove views, so equal counts of views prove nothing.
         if family == _VIEW or len(places) != len(others):
             continue
         if all(_same_size(chain[a], edge[b]) for a, b in zip(places, others)):

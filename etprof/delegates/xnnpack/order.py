@@ -111,7 +111,7 @@ def _schedule(
         (appended if index in moved else kept).append((sweep, Step(node, index)))
         if widens and node.half_output is not None:
             widened.add(node.half_output)
-            if node.argument is not None:  # the caller still gets fp16
+            if node.argument is not None:  # a delegate output must be converted back to fp16
                 appended.append((sweep, Step(_APPENDED, index)))
         for tensor in narrow:
             if tensor not in converted:

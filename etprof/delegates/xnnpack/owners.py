@@ -73,7 +73,7 @@ def _rebuilt_as(call: Call, hosts: set[str]) -> tuple[str, ...]:
     # the linear was decomposed: its weight is computed, or `to_edge` split it
     if call.op in _LINEAR:
         return ("FullyConnected",)
-    if call.op == "silu":  # in fp16
+    if call.op == "silu":  # an fp16 silu is split into two nodes
         return ("Sigmoid", "Multiply")
     if "batch_norm" in call.op and hosts.isdisjoint(call.inputs):
         return ("FullyConnected",) if len(call.shape or ()) == 2 else ("DepthwiseConv2d",)
