@@ -1,6 +1,6 @@
 """Per-layer latency and error of a PyTorch model on ExecuTorch, next to the PyTorch profiler.
 
-Names are imported on first use, so that opening a saved result never pays for torch.
+Public names are imported on first use, so that opening a saved result does not import torch.
 """
 
 from importlib import import_module
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_MODULES = {
     "Artifacts": "formats.folder",
     "Comparison": "results.comparison",
     "Device": "records.device",
@@ -55,17 +55,17 @@ _HOMES = {
     "profile_generation": "workflows.generation",
     "sensitivity": "workflows.tune",
     "sweep": "workflows.sweep",
-    "tolerances": "analysis.tolerances",
+    "tolerances": "analysis.accuracy.tolerances",
     "tune": "workflows.tune",
 }
-__all__ = ["EtprofError", *_HOMES]
+__all__ = ["EtprofError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'etprof' has no attribute {name!r}")
     with interrupts.deferred():
-        return getattr(import_module(f"etprof.{_HOMES[name]}"), name)
+        return getattr(import_module(f"etprof.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Several variants' results side by side. Views are imported when first used."""
+"""`Comparison`: the results of several variants, side by side. Views are imported on first use."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,19 +21,13 @@ Result = Profile | Generation
 
 
 def result_of(given: Result | files.FilePath) -> Result:
-    """A result, or the one saved at a path."""
+    """Return `given` if it is a result, or load the result that is saved at that path."""
     if isinstance(given, Result):
         return given
     if isinstance(given, Comparison):
         advice = 'one variant: comparison["int8"]'
         raise EtprofError("Reading the arguments", "a comparison is not one profile", advice)
     return restore(saved.read_profile(given), given)
-
-
-def profile_of(given: Result | files.FilePath) -> Profile:
-    """The same, where one profile is wanted. A language model's is that of decode."""
-    result = result_of(given)
-    return result.decode if isinstance(result, Generation) else result
 
 
 class Comparison(ComparisonTables):
@@ -43,7 +37,7 @@ class Comparison(ComparisonTables):
         variants: By name, a profile or the path of a saved one. An `EtprofError` stands for a
             variant that failed. The first that did not fail is the baseline. They may all be
             results of `profile_generation`: then `table` has their speeds and their answers'
-            quality, and `layers` and the plots are of a decode step.
+            quality, and `layers` and the plots describe a decode step.
 
     Example:
         etprof.Comparison({"before": "main.json", "after": etprof.profile(model, x)}).table
@@ -62,7 +56,7 @@ class Comparison(ComparisonTables):
         }
         runs = {name: each for name, each in self._profiles.items() if isinstance(each, Generation)}
         if runs and len(runs) < len(self._profiles):
-            cause = "only some of the variants are of profile_generation"
+            cause = "only some of the variants are results of profile_generation"
             raise EtprofError("Reading the arguments", cause, "pass run.decode or run.prefill")
         tables: dict[str, Any] = self._profiles | {name: run.decode for name, run in runs.items()}
         super().__init__(
@@ -96,7 +90,7 @@ class Comparison(ComparisonTables):
 
     @classmethod
     def restored(cls, document: saved.Document, path: files.FilePath) -> "Comparison":
-        """The comparison in `document`, which was read from `path`. Use `etprof.load`."""
+        """Rebuild the comparison that was read from `path`. Users call `etprof.load` instead."""
         with files.reading(path, "save the result again"):
             found: dict[str, Result | EtprofError] = {
                 name: restore(entry, path) for name, entry in document.profiles.items()
@@ -112,7 +106,7 @@ class Comparison(ComparisonTables):
         return Plots(self)
 
     def explore(self) -> "Widget":
-        """A widget for Jupyter: the overview, the layers that differ, and each variant's own."""
+        """Return a Jupyter widget with the overview, the layers that differ, and each variant."""
         from etprof.views.comparison import explorer
 
         return explorer.explore(self, lambda name: self[name].explore())
@@ -150,7 +144,7 @@ class Comparison(ComparisonTables):
 
 
 class _SavedFailure(EtprofError):
-    """A file holds a failure's whole message."""
+    """A failure loaded from a file. Its `cause` is already the complete message."""
 
     def __str__(self) -> str:
         return self.cause

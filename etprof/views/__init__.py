@@ -1,1 +1,1 @@
-"""Tables in; figures, widgets, HTML, text and traces out."""
+"""Turns a result's tables into plots, widgets, HTML reports, terminal text and trace files."""

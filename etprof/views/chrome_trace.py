@@ -23,13 +23,13 @@ def render(tables: Tables) -> str:
         "source": source,
         "placement": timing.placement(tables),
     }
-    # Perfetto tucks `otherData` away, so the track's name carries the caveats too.
+    # Perfetto hides `otherData` on an info page, so the track's name repeats the caveats.
     kernels = "kernels"
     for name in sources.without_starts(tables):
         kernels += f"; {name} start times laid end to end"
     if tables.unit == "cycles":
         kernels += "; 1 µs stands for 1 cycle"
-    tracks = {  # by the names of its process and its thread
+    tracks = {  # keyed by (process name, thread name)
         (sources.runtime_label(tables), kernels): (timing.runtime_spans(tables), tables.unit),
     }
     if sources.side_by_side(tables):

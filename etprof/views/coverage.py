@@ -1,4 +1,4 @@
-"""The sentence on which backend takes how much of the model. It needs no times."""
+"""Says how many of the model's layers run on each backend. This works without timings."""
 
 from etprof import delegates
 from etprof.analysis.tables import Tables
@@ -9,7 +9,7 @@ from etprof.views.wording import show
 
 
 def sentence(tables: Tables) -> str:
-    """Empty for the default backend, whose times say more."""
+    """Return the sentence, or "" for the default backend, where the times are more informative."""
     backends = tables.layers.query("kind == 'layer' and backend != ''")["backend"]
     layers = backends.value_counts().to_dict()
     portable, mixed = layers.pop(PORTABLE, 0), layers.pop("mixed", 0)

@@ -17,21 +17,25 @@ from etprof.views.wording import printable, shortened
 
 _INCHES = 9.5  # a new figure's width
 _LINE_INCHES = 0.15
-_SMALL_CHARACTERS, _LARGE_CHARACTERS = 15, 11  # in an inch
-_NAME = 46
-_RADIUS = 3  # of a dot, in points
-_TAG_POINTS = 11  # from one line of tags to the next
+_SMALL_CHARACTERS, _LARGE_CHARACTERS = 15, 11  # characters per inch
+_MAX_NAME_LENGTH = 46
+_RADIUS = 3  # a dot's radius, in points
+_TAG_POINTS = 11  # line spacing of tags
 _MUTED = "#707070"
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # names may hold dollar signs
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # names may contain "$"
 _SMALL: dict[str, Any] = _LITERAL | {"fontsize": 8}
 _CENTRED: dict[str, Any] = _SMALL | {"ha": "center", "va": "center"}
-_BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}  # over lines and dots
+# A white background keeps a tag readable on top of lines and dots.
+_BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
 _GRID: dict[str, Any] = {"color": "#888888", "alpha": 0.15}
 _TIGHT: dict[str, Any] = {"handlelength": 0.8, "handletextpad": 0.4, "columnspacing": 1.1}
 
 
 class NotebookFigure(Figure):
-    """Shows itself, since IPython learns to show figures only when pyplot starts its backend."""
+    """A figure that displays itself in a notebook.
+
+    IPython displays plain figures only after pyplot has started its backend.
+    """
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
@@ -40,6 +44,7 @@ class NotebookFigure(Figure):
 
 
 def checked(top: int | None) -> int | None:
+    """Return `top`, after checking that it is a positive integer or None."""
     if top is not None and (not isinstance(top, Integral) or top < 1):
         advice = "a whole number from 1, or None for every row"
         raise EtprofError("Plotting", f"top is {top!r}", advice)
@@ -47,7 +52,10 @@ def checked(top: int | None) -> int | None:
 
 
 def draw(chart: Titled, subject: str = "", source: str = "", ax: Axes | None = None) -> Figure:
-    """`subject` ends the title and `source` ends the caption. `ax` has room for one panel."""
+    """Draw a chart, appending `subject` to its title and `source` to its caption.
+
+    If `ax` is given, only the first panel is drawn.
+    """
     width = ax.bbox.width / ax.figure.dpi if ax else _INCHES
     title = f"{chart.title}: {shortened(subject, 64)}" if subject else chart.title
     caption = chart.caption if source == chart.why else f"{chart.caption} {source}".strip()
@@ -73,7 +81,7 @@ def draw(chart: Titled, subject: str = "", source: str = "", ax: Axes | None = N
             elif isinstance(panel, Chart):
                 _draw_chart(each, panel, width)
         _draw_legend(axes, chart, width)
-    return axes[0].figure.figure  # through a subfigure, if the axes are in one
+    return axes[0].figure.figure  # the second `.figure` goes from a subfigure to its root
 
 
 def _wrapped(text: str, characters: float) -> str:
@@ -81,7 +89,7 @@ def _wrapped(text: str, characters: float) -> str:
 
 
 def _new_axes(chart: Titled, title: str, caption: str) -> list[Axes]:
-    """The axes of a new figure, which has the title and the caption."""
+    """Create a figure with the title and the caption, and return its axes."""
     inches = _height(chart) + _LINE_INCHES * caption.count("\n") + 1.4
     figure = NotebookFigure((_INCHES, inches), layout="constrained")
     figure.suptitle(title, x=0.008, ha="left", fontsize=11, fontweight="bold", **_LITERAL)
@@ -93,7 +101,7 @@ def _new_axes(chart: Titled, title: str, caption: str) -> list[Axes]:
 
 
 def _height(chart: Titled) -> float:
-    """In inches, without the title and the caption."""
+    """Return the chart's height in inches, without the title and the caption."""
     if isinstance(chart, Bars) and chart.rows:
         lanes = max(len(bars) for _, bars in chart.rows)
         return max(len(chart.rows) * (0.1 + 0.13 * lanes), 0.5)
@@ -107,7 +115,7 @@ def _height(chart: Titled) -> float:
 
 
 def _label_axes(ax: Axes, chart: Titled, title: str, caption: str, inches: float) -> None:
-    """Put the title and the caption on the user's axes, whose figure is not ours to label."""
+    """Put the title and the caption on the user's axes, leaving the rest of their figure alone."""
     legend_rows = math.ceil(len(chart.legend) / _legend_columns(chart, inches))
     pad = 8 if isinstance(chart, Panels) else 8 + 14 * legend_rows
     ax.set_title(title, loc="left", fontsize=10, pad=pad, **_LITERAL)
@@ -121,7 +129,7 @@ def _legend_columns(chart: Titled, inches: float) -> int:
 
 
 def _draw_legend(axes: list[Axes], chart: Titled, inches: float) -> None:
-    """Above one chart, or to the right of panels."""
+    """Draw the legend above a single chart, or to the right of several panels."""
     if not chart.legend:
         return
     look: dict[str, Any] = {"loc": "lower right", "ncols": _legend_columns(chart, inches)}
@@ -146,7 +154,7 @@ def _draw_frame(ax: Axes) -> None:
 
 
 def _write(ax: Axes, text: str, at: Any, offset: tuple[float, float], **look: Any) -> None:
-    """Write small text `offset` points away from a place."""
+    """Write small text at `offset` points from the position `at`."""
     ax.annotate(
         text, at, offset, textcoords="offset points", annotation_clip=False, **_SMALL, **look
     )
@@ -162,7 +170,7 @@ def _draw_bars(ax: Axes, chart: Bars) -> None:
                 ax.barh(y, length, 0.92 * thickness, left, color=paint(colour), linewidth=0)
                 left += length
             _write(ax, bar.text, (left, y), (3, -0.5), va="center")
-    names = [shortened(name, _NAME) for name, _ in chart.rows]
+    names = [shortened(name, _MAX_NAME_LENGTH) for name, _ in chart.rows]
     room = 1.3 + 0.02 * max(chart.longest_text - 20, 0)
     ax.set_yticks(range(len(names)), names, **_LITERAL)
     ax.set(xlim=(0, room * chart.longest), ylim=(len(names) - 0.4, -0.6))
@@ -172,7 +180,7 @@ def _draw_bars(ax: Axes, chart: Bars) -> None:
 
 
 def _draw_chart(ax: Axes, chart: Chart, inches: float) -> None:
-    inches -= 4.6 if chart.margin else 1.2  # what the labels on the left and right take
+    inches -= 4.6 if chart.margin else 1.2  # the width used by labels on both sides
     characters = inches * (_SMALL_CHARACTERS - 1)
     for place, (start, end, name) in enumerate(chart.sections):
         if place % 2:
@@ -191,7 +199,7 @@ def _draw_chart(ax: Axes, chart: Chart, inches: float) -> None:
         slant: dict[str, Any] = {}
         if axis.slanted:
             slant = {"rotation": 45, "rotation_mode": "anchor", "ha": "right", "fontsize": 7.5}
-        names = [shortened(name, _NAME) for _, name in axis.ticks]
+        names = [shortened(name, _MAX_NAME_LENGTH) for _, name in axis.ticks]
         drawn.set_ticks([value for value, _ in axis.ticks], names, **slant, **_LITERAL)
         drawn.set_label_text(printable(axis.label), fontsize=9, **_LITERAL)
     ax.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high))

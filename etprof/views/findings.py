@@ -1,4 +1,4 @@
-"""Findings as the pages show them, with a way from each to its layers and back."""
+"""Prepares findings for the HTML pages, with links from each finding to its layers and back."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -23,12 +23,12 @@ Record = dict[str, Any]
 
 
 def row_numbers(tables: Tables) -> dict[str, int]:
-    """A page's links know a layer by its place in the table, since an id can be any text."""
+    """Map each layer's id to its row number. Links use the number, as an id can be any text."""
     return {layer: number for number, layer in enumerate(tables.layers["layer"])}
 
 
 def linked(tables: Tables) -> list[Record]:
-    """For a page that has the layers: each finding, with its `number` and its layers' `links`."""
+    """Return each finding with its `number` and its layers' `links`, for pages that list layers."""
     numbers, records = row_numbers(tables), []
     for number, record in enumerate(tables.findings.to_dict("records")):
         links = {layer: numbers[layer] for layer in record["layers"] if layer in numbers}
@@ -37,7 +37,7 @@ def linked(tables: Tables) -> list[Record]:
 
 
 def with_figures(found: pd.DataFrame, tables: Tables) -> list[Record]:
-    """For a page that lacks the layers: each finding, with the `figures` of its main layer."""
+    """Return each finding with its main layer's `figures`, for pages with no layer table."""
     layers, names = tables.layers.set_index("layer"), grids.layer_headings(tables)
     records = found.to_dict("records")
     for record in records:
@@ -48,7 +48,7 @@ def with_figures(found: pd.DataFrame, tables: Tables) -> list[Record]:
 
 
 def by_layer(tables: Tables) -> dict[str, list[Record]]:
-    """The findings that name each layer, the gravest first."""
+    """Map each layer to the findings that mention it, with the most severe first."""
     found = defaultdict(list)
     for record in linked(tables):
         for layer in record["links"]:
@@ -60,14 +60,14 @@ def severities(tables: Tables) -> dict[str, str]:
     return {layer: records[0]["severity"] for layer, records in by_layer(tables).items()}
 
 
-def gravest(severities: dict[str, str], layers: Iterable[Row]) -> str:
-    """Of the findings that name any of `layers`, or ""."""
+def worst_severity(severities: dict[str, str], layers: Iterable[Row]) -> str:
+    """Return the highest severity among the findings for `layers`, or "" if there are none."""
     found = {severities.get(row.layer) for row in layers}
     return next((severity for severity in SEVERITIES if severity in found), "")
 
 
 def why_none(tables: Tables) -> str:
-    """What it means that there is no finding."""
+    """Explain an empty list of findings: either nothing is wrong, or it was not measured."""
     measured = {"speed": bool(tables.origin), "accuracy": known(tables.weakest.sqnr_db)}
     missing = [name for name, is_measured in measured.items() if not is_measured]
     if not missing:

@@ -9,7 +9,7 @@ from etprof.records.measurement import Trial
 from etprof.views.grids import Grid
 from etprof.views.wording import known, show
 
-_LITTLE = 1.1
+_NOTABLE_SPEEDUP = 1.1
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,16 @@ def of(tables: Tables) -> Gains | None:
     }
     if tables.summary["estimated"] and chosen is not trials[0]:
         figures[time][1] = f"≥ {figures[time][1]}"
-    parts = [*tables.measurement.interface_changes, _lost(trials), _sentence(tables, *both)]
+    parts = [
+        *tables.measurement.interface_changes,
+        _incomplete_search(trials),
+        _sentence(tables, *both),
+    ]
     sentence = " ".join(filter(None, parts))
     return Gains(sentence, Grid.of_texts(figures), _changes(trials), tables.recipe.code)
 
 
-def _lost(trials: tuple[Trial, ...]) -> str:
+def _incomplete_search(trials: tuple[Trial, ...]) -> str:
     changes = [trial.change for trial in trials[1:] if trial.unmeasured]
     if not changes:
         return ""
@@ -62,7 +66,7 @@ def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
         if any(trial.unmeasured for trial in tables.measurement.trials):
             return "This is the starting program."
         if is_optimized:
-            return "There was little to gain: etprof found no change that wins beyond noise."
+            return "There was little to gain: etprof found no change that is measurably faster."
         return "The recipe meets the target as it is."
     if before.unmeasured and known(before.sqnr_db):
         return "The starting program's last runs failed, so the whole gain was not measured."
@@ -82,13 +86,13 @@ def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
     if before.sqnr_db < tables.summary["min_sqnr_db"]:
         return f"{text}, which missed the target."
     is_complete = not any(trial.unmeasured for trial in tables.measurement.trials)
-    if is_optimized and is_complete and speedup < _LITTLE:
+    if is_optimized and is_complete and speedup < _NOTABLE_SPEEDUP:
         return f"There was little to gain. {text}."
     return f"{text}."
 
 
 def _changes(trials: tuple[Trial, ...]) -> Grid:
-    """A search's merely simulated steps are left out."""
+    """Build the table of the changes that were tried, without those that were only simulated."""
     shown = [trial for trial in trials[1:] if known(trial.sqnr_db) or trial.reason]
     columns = {
         "Change": [trial.change for trial in shown],

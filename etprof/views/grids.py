@@ -1,4 +1,4 @@
-"""Tables and lists of figures as text. Columns and keys that no view knows of appear too."""
+"""Formats tables and summaries as text. New columns and keys appear without any change here."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from etprof.views import rows, sources
 from etprof.views.wording import known, label, show
 
 KERNEL_PLACES = ("module", "start_ms", "start_cycles", "instruction")
-# The columns that matter come first, as far as a table has them.
+# These columns come first in the layer table, if it has them.
 _LAYER_COLUMNS = (
     *("layer", "kernel", "et_ms", "et_cycles", "et_pct", "sram_bytes", "torch_ms"),
     *("sqnr_db", "local_sqnr_db", "backend", "gmacs_per_s", "sqnr_drop_db", "op", "kind"),
@@ -32,7 +32,10 @@ class Grid:
 
     @classmethod
     def of_texts(cls, columns: Mapping[str, Iterable[str]], last_is_text: bool = False) -> "Grid":
-        """A table that no reader will sort, by heading. The first column names the rows."""
+        """Make an unsortable table from texts by column heading.
+
+        The first column names the rows.
+        """
         heads = [Column(heading, numeric=place > 0) for place, heading in enumerate(columns)]
         if last_is_text:
             heads[-1] = Column(heads[-1].heading, numeric=False)
@@ -40,7 +43,7 @@ class Grid:
 
 
 def headings(tables: Tables) -> dict[str, str]:
-    """Of the per-layer times, which say where they come from."""
+    """Return the headings of the time columns, which say where the times come from."""
     cycles = "Cycles (estimate)" if tables.summary["estimated"] else "Cycles"
     return {
         "et_ms": sources.runtime_label(tables),
@@ -50,7 +53,11 @@ def headings(tables: Tables) -> dict[str, str]:
 
 
 def layer_headings(tables: Tables) -> dict[str, str]:
-    """A layer's weights are the float model's, where the summary's are the program's."""
+    """Return the layer table's headings.
+
+    Its weights are labelled as the float model's, because the weights in the summary are those of
+    the .pte.
+    """
     return headings(tables) | {"weight_bytes": "Float weights"}
 
 
@@ -60,7 +67,7 @@ def grid(
     first: Sequence[str] = (),
     hide: Sequence[str] = (),
 ) -> Grid:
-    """The columns in `first`, then the others, less those in `hide` and those that are empty."""
+    """Format a table, with the columns in `first` leading. Hidden and empty columns are dropped."""
     columns, cells = [], []
     for key in dict.fromkeys([*first, *table.columns]):
         values = table[key].tolist()
@@ -76,7 +83,7 @@ def _heading(key: str, names: Mapping[str, str] | None) -> str:
 
 
 def sort_key(value: float) -> str:
-    """As JavaScript reads it."""
+    """Format a number so that the report's JavaScript can parse it and sort by it."""
     return "" if math.isnan(value) else f"{value:.7g}".replace("inf", "Infinity")
 
 
@@ -92,13 +99,13 @@ def layers(tables: Tables) -> Grid:
         backend=_spell_backends(tables),
     )
     first = [key for key in _LAYER_COLUMNS if key in table]
-    if tables.summary["estimated"]:  # PyTorch's time is another machine's
+    if tables.summary["estimated"]:  # PyTorch ran on the host, so it is not comparable
         first.remove("torch_ms")
     return grid(table, layer_headings(tables), first, hide=["module"])
 
 
 def _spell_backends(tables: Tables) -> list[str]:
-    """A mixed layer names its backends, so that a filter for either finds it."""
+    """List a "mixed" layer's backends, so that filtering by any of them finds the layer."""
     own = tables.kernels.groupby("layer")["backend"].unique()
     return [
         f"mixed: {', '.join(own[layer])}" if backend == "mixed" else backend

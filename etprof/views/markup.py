@@ -1,4 +1,8 @@
-"""Renders the templates. Every value is escaped, and loses control characters and folders."""
+"""Renders the Jinja templates.
+
+Each value is HTML-escaped, control characters are made visible, and absolute paths are reduced to
+file names.
+"""
 
 from functools import cache
 from importlib import resources
@@ -27,19 +31,19 @@ def draw() -> Any:
 
 
 def compile_report() -> None:
-    """Compile a report's templates now, and not as it is rendered."""
+    """Compile the report's templates ahead of rendering."""
     for template in ("macros.html", "charts.html", "report.html", "graph.html"):
         _environment().get_template(template)
 
 
 @cache
 def asset(name: str) -> Markup:
-    """A style sheet or a script of this package, to put in a page as it is."""
+    """Return one of this package's style sheets or scripts, ready to inline in a page."""
     file = resources.files("etprof.views") / "templates" / name
     return Markup(file.read_text(encoding="utf-8"))
 
 
-def _harmless(value: Any) -> Any:
+def _sanitize(value: Any) -> Any:
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
     text = wording.pathless(value)
@@ -51,7 +55,7 @@ def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("etprof.views"),
         autoescape=True,
-        finalize=_harmless,
+        finalize=_sanitize,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -13,7 +13,7 @@ from etprof.views.graph import drawing as graph_drawing
 
 
 class Plots:
-    """A profile's plots. Each method returns a matplotlib `Figure`: a new one, or that of `ax`."""
+    """A profile's plots. Each method returns a new matplotlib `Figure`, or the figure of `ax`."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -80,7 +80,7 @@ class Plots:
         return self._draw(timing.timeline(self._tables), ax, sources.per_layer_source(self._tables))
 
     def memory(self, ax: Axes | None = None) -> Figure:
-        """The real peak, then the arena's tensors over time. For an NPU, its SRAM.
+        """The arena's tensors over time, and the measured peak. For an NPU, its SRAM by layer.
 
         Args:
             ax: The axes to draw on, in place of a new figure.
@@ -125,7 +125,7 @@ class Plots:
         return self._draw(accuracy.quantization(self._tables, checked(top)), ax)
 
     def sensitivity(self, ax: Axes | None = None, top: int | None = 15) -> Figure:
-        """By module, the output's SQNR with only it quantized, and with only it in float.
+        """For each module, the output SQNR when it alone is quantized, and when it alone is not.
 
         Args:
             ax: The axes to draw on, in place of a new figure.

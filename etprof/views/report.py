@@ -34,7 +34,7 @@ _AT_PEAK = ["layer", "role", "bytes", "dtype", "shape", "first_use", "last_use"]
 
 
 def overview(tables: Tables, table: Sequence[Row], top: int = _CELL_BARS) -> dict[str, Any]:
-    """What the cell, the explorer and the report all lead with."""
+    """Return the template values for the overview in the cell, the explorer and the report."""
     return {
         "title": tables.title,
         "build": verdict.build(tables),
@@ -58,7 +58,7 @@ def cell(tables: Tables) -> str:
 
 def page(tables: Tables) -> str:
     table, names = rows.of(tables), grids.headings(tables)
-    depth, memory = rows.telling_depth(table), tables.memory
+    depth, memory = rows.informative_depth(table), tables.memory
     at_peak = memory[memory["at_peak"]].sort_values("bytes", ascending=False, kind="stable")
     named = findings.by_layer(tables)
     trial_names = names if tables.summary["estimated"] else {}
@@ -98,7 +98,11 @@ def page(tables: Tables) -> str:
 
 
 def _top_level(table: Sequence[Row]) -> list[Row]:
-    """The root's own calls fold too: a transformer has dozens, and they would bury its modules."""
+    """Return the first level of the module tree.
+
+    The root module's own layers are grouped too, because a transformer has dozens of them and they
+    would bury its submodules.
+    """
     return [
         group if len(group.members) > 1 else group.members[0]
         for group in rows.grouped(table, "module")
@@ -106,7 +110,7 @@ def _top_level(table: Sequence[Row]) -> list[Row]:
 
 
 def _tree(level: Sequence[Row], module: str, whole: float) -> list[dict[str, Any]]:
-    """A module with most of the time starts unfolded."""
+    """Build the nodes of the module tree. A module that takes most of the time starts expanded."""
     nodes = []
     for row in level:
         name = row.name

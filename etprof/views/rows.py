@@ -1,4 +1,4 @@
-"""The layer table as the views draw it: one time a row, split by where it was spent."""
+"""The layer table as `Row` records, which the views group, sort and draw."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,12 +18,13 @@ GROUPINGS = ("layer", "module", "op", "category")
 
 _AT = " at "
 _FIGURES = ("torch_ms", "sqnr_db", "sqnr_drop_db", "local_sqnr_db", "weight_bytes")
-_NEVER_RUN = {"removed": "removed", "eager": "PyTorch only"}  # by kind, what stands for the time
+# What to show instead of a time, for the kinds of row that never run on ExecuTorch.
+_NEVER_RUN = {"removed": "removed", "eager": "PyTorch only"}
 
 
 @dataclass(frozen=True)
 class Row:
-    """A layer, an operator of PyTorch's that is no layer (kind "eager"), or a group of these."""
+    """A layer, a PyTorch operator that has no matching layer (kind "eager"), or a group of rows."""
 
     name: str
     kind: str
@@ -32,16 +33,17 @@ class Row:
     op: str = ""
     category: str = ""
     time: float = NAN  # in the tables' unit
-    parts: dict[str, float] = field(default_factory=dict)  # of `time`: delegate, portable, overhead
-    partial: bool = False  # some of it ran for a time that is not known
+    # `time` split into "delegate", "portable" and "overhead"
+    parts: dict[str, float] = field(default_factory=dict)
+    partial: bool = False  # true if a kernel was not timed, so that `time` is a lower bound
     torch_ms: float = NAN
     sqnr_db: float = NAN
     sqnr_drop_db: float = NAN
     local_sqnr_db: float = NAN
     weight_bytes: float = NAN
-    gmacs_per_s: float = NAN  # of a layer; a group has none
+    gmacs_per_s: float = NAN  # set only for a single layer, not for a group
     members: tuple["Row", ...] = ()
-    alias: str = ""  # once blocks are folded, the name that it shares with its like in the others
+    alias: str = ""  # set by `folded`: the name shared by this layer in all repeated blocks
 
     @property
     def has_error(self) -> bool:
@@ -55,7 +57,7 @@ class Row:
 
 
 def of(tables: Tables) -> list[Row]:
-    """In run order."""
+    """Return a profile's rows, in run order."""
     column, kernels = f"et_{tables.unit}", tables.kernels
     portable = kernels[kernels["backend"] == PORTABLE].groupby("layer")[column].sum().to_dict()
     kernel_names = name_kernels(tables)
@@ -82,9 +84,9 @@ def of(tables: Tables) -> list[Row]:
 
 
 def name_kernels(tables: Tables) -> dict[str, str]:
-    """By its row's id, a kernel that is tied to no layer.
+    """Return a display name for each kernel that has no layer, keyed by its row id.
 
-    One whose name is not its own gets its instruction, and the shape that it writes.
+    If several kernels have the same name, each also gets its instruction index and output shape.
     """
     kernels = tables.kernels[tables.kernels["layer"].str.startswith("(unmatched)")]
     method, repeats = tables.measurement.method, Counter(kernels["name"])
@@ -109,13 +111,13 @@ def _parts(kind: str, time: float, portable: float) -> dict[str, float]:
 
 
 def has_layers(tables: Tables) -> bool:
-    """Whether any kernel has a layer, or a partition's. If none has, the views speak of kernels."""
+    """Whether any kernel was matched to a layer or a partition. If not, the views list kernels."""
     kernels, is_linked = tables.attribution.kernels, bool(tables.measurement.links.calls)
     return any(kernel.calls or (kernel.phase and is_linked) for kernel in kernels)
 
 
 def merged(name: str, members: Sequence[Row], module: str = "") -> Row:
-    """One row for a group, with the figures that `Profile.by_module` would give it."""
+    """Combine rows into one, aggregating their figures as `Profile.by_module` does."""
     parts: dict[str, float] = defaultdict(float)
     for member in members:
         for part, value in member.parts.items():
@@ -150,12 +152,12 @@ def grouped(rows: Sequence[Row], by: str, depth: int | None = 1) -> list[Row]:
 
 
 def own_name(module: str) -> str:
-    """For a module's own layers. Its bare name always stands for all that is inside it."""
+    """Name the group of layers directly in a module. The plain name would include submodules."""
     return f"{module} (own layers)" if module else ROOT
 
 
 def folded(rows: Iterable[Row], blocks: Blocks) -> list[Row]:
-    """The same rows, such that `grouped` takes the repeated blocks for one."""
+    """Rename the rows so that `grouped` treats all repeated blocks as one."""
     found = []
     for row in rows:
         if blocks.holding(row.module):
@@ -183,7 +185,7 @@ def depth_of(module: str) -> int:
 
 
 def children(rows: Sequence[Row], module: str = "") -> list[Row]:
-    """One level of the module tree: the layers of `module` itself, and a group a submodule."""
+    """Return one level of the module tree: the module's own layers, and a group per submodule."""
     depth = depth_of(module) + 1 if module else 1
     found: list[Row] = []
     for group in grouped(rows, "module", depth):
@@ -195,7 +197,7 @@ def children(rows: Sequence[Row], module: str = "") -> list[Row]:
 
 
 def ranked(rows: Iterable[Row], key: str, descending: bool = True) -> list[Row]:
-    """Rows without a value come last, in the order that they had."""
+    """Sort rows by the field `key`. Rows without a value come last, in their original order."""
 
     def place(row: Row) -> tuple[bool, float]:
         value = getattr(row, key)
@@ -206,8 +208,8 @@ def ranked(rows: Iterable[Row], key: str, descending: bool = True) -> list[Row]:
     return sorted(rows, key=place)
 
 
-def telling_depth(rows: Sequence[Row]) -> int:
-    """The shallowest module depth at which no module holds most of the layers."""
+def informative_depth(rows: Sequence[Row]) -> int:
+    """Return the shallowest module depth at which no module contains most of the layers."""
     modules = [row.module for row in rows if row.kind == "layer"]
     deepest = max(map(depth_of, modules), default=1)
     for depth in range(1, deepest):

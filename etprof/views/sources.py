@@ -15,14 +15,14 @@ def trace_kind(tables: Tables) -> str:
 
 
 def runtime_label(tables: Tables) -> str:
-    """What to call the runtime's per-layer times."""
+    """Return the heading for ExecuTorch's per-layer times."""
     if splits_by_estimate(tables):
         return f"ExecuTorch ({trace_kind(tables)}, split by estimate)"
     return f"ExecuTorch ({trace_kind(tables)})"
 
 
 def splits_by_estimate(tables: Tables) -> bool:
-    """Whether a delegate's total was measured, and its layers' shares of that were not."""
+    """Whether a delegate's measured total was divided among its layers by an estimate."""
     return "estimated" in tables.kernels
 
 
@@ -40,7 +40,7 @@ def side_by_side(tables: Tables) -> bool:
 
 
 def per_layer_source(tables: Tables) -> str:
-    """`timing_source`, and how per-layer times differ from the headline's."""
+    """Return `timing_source`, plus how per-layer times differ from the end-to-end time."""
     if not tables.traced or tables.origin not in (HOST, REMOTE):
         return tables.timing_source
     text = f"{tables.timing_source} Per-layer times are medians from traced runs"
@@ -52,7 +52,7 @@ def per_layer_source(tables: Tables) -> str:
 
 
 def resolution(tables: Tables) -> str:
-    """Why a kernel reads 0, if one does."""
+    """Explain any kernel time of 0, which a delegate's coarse timer causes."""
     if tables.origin not in (HOST, REMOTE):
         return ""
     sentences = []
@@ -65,7 +65,7 @@ def resolution(tables: Tables) -> str:
 
 
 def without_starts(tables: Tables) -> list[str]:
-    """The delegates whose kernels' start times are made up, since they report only durations."""
+    """Return the delegates that report only durations, so their start times are synthetic."""
     if tables.origin == ESTIMATE:
         return []
     readers = map(delegates.reader_for, tables.kernels["backend"].unique())
@@ -73,7 +73,7 @@ def without_starts(tables: Tables) -> list[str]:
 
 
 def has_other_clock(tables: Tables) -> bool:
-    """Whether a delegate that does report start times has them on a clock of its own."""
+    """Whether a delegate reports start times on a different clock from the runtime's."""
     kernels, unit = tables.kernels, tables.unit
     placeless = kernels[kernels[f"start_{unit}"].isna() & kernels[f"et_{unit}"].notna()]
     readers = map(delegates.reader_for, placeless["backend"].unique())
@@ -85,8 +85,8 @@ def untimed_kernels(tables: Tables) -> int:
 
 
 def is_lower_bound(tables: Tables) -> bool:
-    """Whether the whole time is a sum of kernels of which one has no time.
+    """Whether the total time is a sum over kernels, some of which have no time.
 
-    An estimate has none for what runs on the CPU.
+    For example, an NPU estimate has no times for the kernels that run on the CPU.
     """
     return not tables.untraced and untimed_kernels(tables) > 0

@@ -1,4 +1,4 @@
-"""One table as CSV."""
+"""Exports one table as CSV."""
 
 import re
 import warnings
@@ -23,7 +23,8 @@ TABLES = (
 ROLLUPS = ("by_module", "by_op", "by_category")
 GENERATION_TABLES = ("tokens", "text", "steps", "kinds", "findings")
 
-# A spreadsheet would run the first kind as a formula, and turn the module "1.10" into 1.1.
+# Text that a spreadsheet would misread: it runs "=..." as a formula, and turns the module name
+# "1.10" into the number 1.1.
 _MISREAD = re.compile(r"\s*[=+\-@]|[\t\r\n]|(\.?\d[\d.,:/\-+e% ]*|true|false)\Z", re.IGNORECASE)
 
 

@@ -1,6 +1,7 @@
-"""The summary for a terminal."""
+"""Formats a profile's summary for a terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -55,19 +56,22 @@ def _gains(tables: Tables) -> list[list[str]]:
     return [
         [*wrapped(gained.sentence), *terminal.aligned(gained.figures, 16)],
         terminal.aligned(gained.changes, has_prose=True),
-        [f"recipe = {gained.recipe}"],  # not wrapped, since it may be pasted
+        [f"recipe = {gained.recipe}"],  # not wrapped, so that the user can paste it
     ]
 
 
+def finding_heading(finding: Mapping[Any, Any]) -> str:
+    heading = f"{finding['severity']}: {finding['code']}"
+    return f"{heading} in {finding['phase']}" if finding.get("phase") else heading
+
+
 def findings(found: pd.DataFrame) -> Iterator[str]:
-    for finding in found.head(_FINDINGS).itertuples():
-        heading, place = f"{finding.severity}: {finding.code}", finding.layer or finding.module
-        if phase := getattr(finding, "phase", ""):
-            heading += f" in {phase}"
+    for finding in found.head(_FINDINGS).to_dict("records"):
+        heading, place = finding_heading(finding), finding["layer"] or finding["module"]
         yield f"{heading} at {place}" if place else heading
-        yield from wrapped(finding.message, "  ")
-        if finding.fix:  # not wrapped, since it may be pasted
-            first, *rest = finding.fix.split("\n")
+        yield from wrapped(finding["message"], "  ")
+        if finding["fix"]:  # not wrapped, so that the user can paste it
+            first, *rest = finding["fix"].split("\n")
             yield f"  Fix: {first}"
             yield from (f"       {line}" for line in rest)
     if len(found) > _FINDINGS:

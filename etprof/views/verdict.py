@@ -1,4 +1,4 @@
-"""What a reader should know first: the speed, what costs most, and where accuracy went."""
+"""The sentences and headline figures that open a report: speed, slowest layers and accuracy."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ from etprof.views.wording import duration, known, label, show
 
 RUINED = "The output is ruined."
 _SAME_SPEED = 1.05
-_NOTABLE_DB = 1  # by which a part must be worse than the whole to be named
+_NOTABLE_DB = 1  # a part of an output is named if its SQNR is this much below the whole's
 _LISTED_CALLS = 16
 _PLAIN_FIGURES = (
     "pte_bytes",
@@ -42,7 +42,7 @@ class Figure:
 
 
 def build(tables: Tables) -> str:
-    """The recipe and the backend, as far as they are known."""
+    """Describe how the program was built: its recipe and backend, as far as they are known."""
     recipe, method = tables.recipe.named(), tables.measurement.method
     backend = recipe.backend
     if method and not backend:
@@ -59,7 +59,7 @@ def subject(tables: Tables) -> str:
 
 
 def headline(tables: Tables) -> list[Figure]:
-    """The main figures of the summary, for those that are known."""
+    """Return the main figures of the summary, leaving out those that were not measured."""
     summary = tables.summary
     how = sources.trace_kind(tables)
     if tables.untraced and not summary["emulated"]:
@@ -67,7 +67,7 @@ def headline(tables: Tables) -> list[Figure]:
     if sources.is_lower_bound(tables):
         how += ", at least"
     output = "worst output" if len(tables.outputs) > 1 else "higher is closer"
-    wanted = {  # by key, its label and its remark
+    wanted = {  # summary key: (label, remark)
         "et_ms": ("ExecuTorch", how),
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
         "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
@@ -78,7 +78,8 @@ def headline(tables: Tables) -> list[Figure]:
         "delegated_pct": ("Delegated", "of kernel time"),
         **{key: (label(key), "") for key in _PLAIN_FIGURES},
     }
-    if tables.origin == DEVICE:  # a dump holds no memory, so that is from where etprof ran it
+    # An ETDump records no memory use, so the peak comes from where etprof ran the program.
+    if tables.origin == DEVICE:
         device = tables.measurement.device
         where = device.address if device else "the host"
         wanted["peak_rss_bytes"] = (label("peak_rss_bytes"), f"on {where}")
@@ -96,7 +97,10 @@ def headline(tables: Tables) -> list[Figure]:
 
 
 def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
-    """By topic, and accuracy first where it is poor. `table` is `rows.of(tables)`."""
+    """Return one sentence for each topic.
+
+    Accuracy comes first if it is poor. `table` is `rows.of(tables)`.
+    """
     found = {
         "Speed": _speed(tables),
         "Cost": _cost(tables, table),
@@ -104,7 +108,7 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
         "Accuracy": _accuracy(tables),
         "Target": _target(tables),
     }
-    if not tables.measurement.trials:  # a search's result leads with this
+    if not tables.measurement.trials:  # a search's result already says this, in `gains`
         found["Interface"] = " ".join(tables.measurement.interface_changes)
     if _is_poor(tables):
         found = {"Accuracy": found["Accuracy"]} | found
@@ -136,14 +140,20 @@ def _speed(tables: Tables) -> str:
 
 
 def _eager_name(tables: Tables) -> str:
-    """PyTorch only imitates most quantized operators, slowly, so it matters what it ran."""
+    """Name the PyTorch baseline, with its precision if it is not float.
+
+    The precision matters because PyTorch emulates most quantized operators, which is slow.
+    """
     if precision := tables.summary.get("reference_precision"):
         return f"the same {precision} model in PyTorch eager"
     return "PyTorch eager"
 
 
 def _against_eager(tables: Tables) -> str:
-    """The end of the sentence on speed. It names a winner only if the runs tell the two apart."""
+    """Finish the sentence on speed by comparing with PyTorch eager.
+
+    It calls one side faster only if the interquartile ranges of their run times do not overlap.
+    """
     speedup, timings = tables.summary["speedup"], tables.measurement.timings
     if not known(speedup) or speedup <= 0:
         return " a run"
@@ -172,10 +182,13 @@ def _cost(tables: Tables, table: Sequence[Row]) -> str:
     portable = sum(row.parts.get("portable", 0) for row in table) / whole
     if portable >= 0.05:
         text += f" Portable kernels, outside any delegate, take {portable:.0%} of the run."
-    unaccounted = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
-    if unaccounted > 0.1:
-        text += f" {unaccounted:.0%} of the run is outside any timed kernel."
-    return text
+    return text + unaccounted_remark(table, whole, "run")
+
+
+def unaccounted_remark(table: Sequence[Row], whole: float, run_name: str) -> str:
+    """Say how much of the time no kernel accounts for, if that is over a tenth."""
+    share = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
+    return f" {share:.0%} of the {run_name} is outside any timed kernel." if share > 0.1 else ""
 
 
 def _is_poor(tables: Tables) -> bool:
@@ -196,7 +209,7 @@ def _accuracy(tables: Tables) -> str:
         return "The output's error was not measured."
     if phase.is_phase(tables):
         return _accuracy_of_phase(tables)
-    text = f"{closeness(tables)}{_data(tables)}{_grade(sqnr)}{_top1(tables)}"
+    text = f"{closeness(tables)}{_describe_inputs(tables)}{_grade(sqnr)}{_top1(tables)}"
     if sqnr >= quality.ROUNDING_DB:
         return text
     lead = f"{RUINED} " if is_ruined(tables) else ""
@@ -204,7 +217,11 @@ def _accuracy(tables: Tables) -> str:
 
 
 def _accuracy_of_phase(tables: Tables) -> str:
-    """A language model has one verdict, by KL. The SQNR only helps to find the layer."""
+    """Describe the accuracy of a language model's prefill or decode phase.
+
+    Both phases are graded by the same KL divergence; the SQNR only helps to find the layer at
+    fault.
+    """
     kl, sqnr = phase.kl_of(tables), tables.weakest.sqnr_db
     text = (
         f"{phase.grade(kl)} Over both phases, the KL divergence from float is {show('kl', kl)} "
@@ -215,8 +232,11 @@ def _accuracy_of_phase(tables: Tables) -> str:
     return text.strip()
 
 
-def _data(tables: Tables) -> str:
-    """Which inputs the SQNR is from. For a model with state, also how it goes from call to call."""
+def _describe_inputs(tables: Tables) -> str:
+    """Say which inputs the SQNR was measured on.
+
+    For a model with state, also say how the SQNR changes from call to call.
+    """
     measurement, summary = tables.measurement, tables.summary
     output = next(each for each in measurement.outputs if each.name == tables.weakest.output)
     number = int(output.metrics.get("samples", 1))
@@ -256,7 +276,7 @@ def _grade(sqnr: float) -> str:
 
 
 def _top1(tables: Tables) -> str:
-    """Only of the outputs that are known to be class scores."""
+    """Describe the top-1 agreement of the outputs that are known to be class scores."""
     known_scores = [each.metrics for each in tables.measurement.outputs if each.class_scores]
     if not known_scores:
         return ""
@@ -268,7 +288,7 @@ def _top1(tables: Tables) -> str:
 
 
 def closeness(tables: Tables) -> str:
-    """How close the outputs are to the reference's. Their error must have been measured."""
+    """Say how close the outputs are to the reference. Call it only if the error was measured."""
     sqnr, weakest, measurement = tables.summary["sqnr_db"], tables.weakest, tables.measurement
     output = "The worst output" if len(tables.outputs) > 1 else "The output"
     if is_ruined(tables) and len(tables.outputs) == 1:
@@ -312,7 +332,7 @@ def _target(tables: Tables) -> str:
 
 
 def program(tables: Tables) -> dict[str, dict[str, str]]:
-    """Each method of the .pte, described."""
+    """Describe each method of the .pte: its inputs, outputs, delegates, operators and memory."""
     if not tables.program:
         return {}
     described = {}

@@ -1,4 +1,4 @@
-"""How every view names a figure and writes its value.
+"""The labels and number formats that all views share.
 
 A key's suffix gives its unit, so a new key needs no entry here.
 """
@@ -136,7 +136,7 @@ def known(value: Any) -> bool:
 
 
 def show(key: str, value: Any) -> str:
-    """`value` with the unit that `key` ends in."""
+    """Format `value` with the unit given by the suffix of `key`, such as "_ms" or "_bytes"."""
     if key == "shape" and isinstance(value, tuple):
         return "×".join(map(str, value)) or "scalar"
     if not known(value):
@@ -160,17 +160,17 @@ def duration(value: float, unit: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that would steer a terminal or reorder a line."""
+    """Escape the characters that could control a terminal or change the text's direction."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def pathless(text: str) -> str:
-    """With each absolute path cut down to its file's name."""
+    """Replace each absolute path in the text with its file name."""
     return _FOLDERS.sub("", text) if "/" in text or "\\" in text else text
 
 
 def shortened(name: str, width: int) -> str:
-    """The longest words are cut first, since it is the numbers that tell layers apart."""
+    """Shorten a name to `width`. Long words are cut first, because numbers tell layers apart."""
     whole = name = printable(name)
     for letters in range(24, 1, -1):
         if len(name) <= width:

@@ -1,4 +1,4 @@
-"""`etprof.sweep`: many models by many recipes, each result saved as it ends."""
+"""`etprof.sweep`: profiles many models with many recipes, and saves each result as it finishes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -12,8 +12,7 @@ from etprof.errors import EtprofError, stage
 from etprof.formats import files, saved
 from etprof.formats.folder import check_out
 from etprof.records.values import takes_numpy_numbers
-from etprof.results.comparison import Comparison, profile_of
-from etprof.results.profile import Profile
+from etprof.results.comparison import Comparison, Result, result_of
 from etprof.results.sweep import Sweep
 from etprof.workflows.profile import profile
 from etprof.workflows.setup import arguments
@@ -32,13 +31,15 @@ def sweep(
     executor: "Executor | Client | None" = None,
     **options: object,
 ) -> Sweep:
-    """Profile each model with each recipe. What fails keeps its row, and is tried again next time.
+    """Profile each model with each recipe.
+
+    A job that fails still gets a row in the result, and the next sweep tries it again.
 
     Args:
         models: By name, each as `(model, args)`, as a dict of `etprof.profile`'s arguments, or as
             a function that returns either and is called where the work runs.
         recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
-        out: The folder that each result is saved in. One that is there already is made again only
+        out: The folder that each result is saved in. A saved result is profiled again only
             if its model, data, recipe or a setting has changed.
         executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, work runs here.
         options: Keywords for every `etprof.profile` call.
@@ -54,7 +55,7 @@ def sweep(
         folder = files.expanded(out)
         folder.mkdir(parents=True, exist_ok=True)
 
-    results: dict[str, dict[str, Profile | EtprofError]] = {model: {} for model in models}
+    results: dict[str, dict[str, Result | EtprofError]] = {model: {} for model in models}
     failures = {}
     planned = [replace(job, earlier=_saved_settings(folder / job.file_name)) for job in planned]
     missing = [job for job in planned if not job.is_done]
@@ -71,7 +72,7 @@ def sweep(
                     saved.write(folder / job.file_name, document)
     for job in planned:
         failure = failures.get(job.file_name)
-        results[job.model][job.variant] = failure or profile_of(folder / job.file_name)
+        results[job.model][job.variant] = failure or result_of(folder / job.file_name)
     return Sweep((model, Comparison(variants)) for model, variants in results.items())
 
 
@@ -83,7 +84,7 @@ def _saved_settings(file: Path) -> job_settings.Settings | None:
 
 
 def _run(job: jobs.Job) -> str:
-    """The job's profile, as the text of a saved file; "" if the saved one still holds."""
+    """Run a job and return its profile as JSON, or "" if the saved result is still up to date."""
     made, settings = job.run(profile)
     if made is None:
         return ""

@@ -1,1 +1,1 @@
-"""Charts as plain data, which pages draw as SVG and `plot` draws with matplotlib."""
+"""Charts as plain data. HTML pages draw them as SVG, and `plot` draws them with matplotlib."""

@@ -1,4 +1,4 @@
-"""Where accuracy goes: error along the model, quantization ranges, and what float modules buy."""
+"""Charts of accuracy: error by layer, quantization ranges, sensitivity, and a search's trials."""
 
 import itertools
 import math
@@ -30,17 +30,17 @@ from etprof.views.wording import known, number, shortened, show
 
 ERROR_LEGEND = {"drift": "SQNR: drift so far", "local": "Local SQNR: this layer alone"}
 _TRIAL_LEGEND = {"overhead": "Simulated", "delegate": "On the runtime", "local": "Chosen"}
-_LEAST_DB = 0.05  # a smaller change would be written as 0.0 dB
-_MOST_SECTIONS = 40
+_SMALLEST_SHOWN_DB = 0.05  # a smaller change would be written as 0.0 dB
+_MAX_SECTIONS = 40
 
 
 def decibel_axis(
     values: Iterable[float], label: str = "SQNR (dB)"
 ) -> tuple[Axis, Callable[[float], float]]:
-    """The axis of every SQNR, and a function that gives a value's place on it.
+    """Return an axis for SQNR values, and a function that maps a value to its position on it.
 
-    Each infinity among `values` has a tick of its own. Beside real error, values that differ only
-    by rounding share the top tick, or they would flatten the rest.
+    Infinite values get their own ticks. If some values show real error, those that show only
+    rounding error share the top tick, because their height would flatten the rest of the chart.
     """
     found = set(values)
     lossy = any(-math.inf < value < ROUNDING_DB - 20 for value in found)
@@ -71,7 +71,7 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
             why = "Only the outputs' error was measured, not each layer's. The notes say why."
         return Chart(title, why)
 
-    dots = []  # at their SQNR for now, since the axis depends on all of them
+    dots = []  # y is the raw SQNR until the axis is known
     for colour, key, scale in (("drift", "sqnr_db", 1), ("local", "local_sqnr_db", 0.75)):
         for position, row in enumerate(measured, 1):
             both = f"SQNR {show('db', row.sqnr_db)}, local {show('db', row.local_sqnr_db)}"
@@ -80,13 +80,11 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
     y, place = decibel_axis(dot.y for dot in dots)
     drift = steps([(dot.x, place(dot.y)) for dot in dots if dot.colour == "drift"])
 
-    caption = "Higher is closer to the float model; 6 dB is one bit."
     if not tables.weakest.sqnr_db >= ROUNDING_DB:
-        caption += quality.blame(tables.layers)
         dots = _tag_culprits(dots, measured, quality.culprits(tables.layers))
     return Chart(
         title,
-        caption=caption,
+        caption=error_caption(tables),
         legend=legend_for(dots, ERROR_LEGEND),
         x=axis("Layers with a measured error, in run order", 0.5, len(measured) + 0.5, whole=True),
         y=y,
@@ -96,8 +94,15 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
     )
 
 
+def error_caption(tables: Tables) -> str:
+    caption = "Higher is closer to the float model; 6 dB is one bit."
+    if tables.weakest.sqnr_db >= ROUNDING_DB:
+        return caption
+    return caption + quality.blame(tables.layers)
+
+
 def _tag_culprits(dots: list[Dot], measured: Sequence[Row], culprits: list[str]) -> list[Dot]:
-    """Name the lower dot of each layer that the verdict blames."""
+    """Label the layers that cause the most error, on the lower of each layer's two dots."""
     tagged = list(dots)
     for position, row in enumerate(measured, 1):
         if row.layer in culprits:
@@ -107,14 +112,14 @@ def _tag_culprits(dots: list[Dot], measured: Sequence[Row], culprits: list[str])
 
 
 def _sections(table: Sequence[Row]) -> list[tuple[float, float, str]]:
-    """The stretch of each module, where the layers stand at 1, 2, 3 and so on."""
-    depth = rows.telling_depth(table)
+    """Return each module's start and end on an x axis that has the layers at 1, 2, 3 and so on."""
+    depth = rows.informative_depth(table)
     sections, start = [], 0.5
     for module, run in itertools.groupby(rollups.ancestor(row.module, depth) for row in table):
         end = start + len(list(run))
         sections.append((start, end, module))
         start = end
-    return sections if len(sections) <= _MOST_SECTIONS else []
+    return sections if len(sections) <= _MAX_SECTIONS else []
 
 
 def error_bars(row: Row, ceiling: float) -> list[Bar]:
@@ -125,7 +130,7 @@ def error_bars(row: Row, ceiling: float) -> list[Bar]:
 
 
 def _change(verb: str, decibels: float) -> str:
-    return f" · {verb} {show('drop_db', decibels)}" if decibels >= _LEAST_DB else ""
+    return f" · {verb} {show('drop_db', decibels)}" if decibels >= _SMALLEST_SHOWN_DB else ""
 
 
 def _decibel_bar(colour: str, value: float, ceiling: float, remark: str = "") -> Bar:
@@ -133,12 +138,15 @@ def _decibel_bar(colour: str, value: float, ceiling: float, remark: str = "") ->
 
 
 def ceiling(values: Iterable[float]) -> float:
-    """The length of the bar for an exact match."""
+    """Return the bar length to use for an exact match, whose SQNR is infinite."""
     return 1.1 * max((value for value in values if 0 < value < math.inf), default=1)
 
 
 def quantization(tables: Tables, top: int | None) -> Chart:
-    """Each row spans its own range, so a starved tensor is a spike and a clipped one overshoots."""
+    """Draw a histogram of each tensor's values, scaled to that tensor's quantization range.
+
+    A tensor that uses few levels looks like a spike, and a clipped one extends past the range.
+    """
     title, table = "Values against their quantization range", tables.quantization
     if table.empty:
         needs = "a static quantization recipe and the float model"
@@ -189,9 +197,10 @@ def _histogram(counts: Sequence[int], y: float) -> list[Box]:
 
 
 def _extent(tensor: Any, y: float) -> tuple[Line, list[Dot]]:
-    """A line from a tensor's smallest value to its largest, and a dot on an end that is clipped."""
+    """Return a line from a tensor's minimum to its maximum, and a dot on each clipped end."""
     span = (tensor.high - tensor.low) or 1
-    step = 100 / max(tensor.levels - 1, 1)  # this close to the range, a value is only rounded
+    # a value within one step of the range is rounded, not clipped
+    step = 100 / max(tensor.levels - 1, 1)
     ends, clipped = [], []
     for seen in filter(known, (tensor.seen_low, tensor.seen_high)):
         percent = 100 * (seen - tensor.low) / span
@@ -222,14 +231,18 @@ def sensitivity(tables: Tables, top: int | None) -> Bars:
 
 
 def tradeoff(tables: Tables, simulated: bool | None = None) -> Chart:
-    """Against time where two trials were timed, else against the MACs in float, which all have."""
+    """Plot each trial's accuracy against its time.
+
+    If fewer than two trials were timed, plot it against the share of multiply-accumulates (MACs)
+    kept in float, which every trial has.
+    """
     title, trials = "Speed against accuracy", tables.measurement.trials
     timed = [trial for trial in trials if known(trial.et_ms) and known(trial.sqnr_db)]
     if simulated is None:
-        # An NPU's estimate falls as layers move to the CPU, since it leaves their time out.
+        # An NPU's time estimate leaves out the CPU, so it misleadingly falls as layers move there.
         simulated = len(timed) < 2 or tables.summary["estimated"]
 
-    dots = []  # at their SQNR for now
+    dots = []  # y is the raw SQNR until the axis is known
     for trial in trials:
         across = trial.float_macs_pct if simulated else trial.et_ms
         kept = f"{count_places(trial.keep_float) or 'nothing'} in float"

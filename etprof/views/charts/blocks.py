@@ -1,4 +1,7 @@
-"""The error of a model with many blocks: one point a block, and one line a kind of layer."""
+"""The error chart of a model with many repeated blocks, such as a transformer.
+
+It has one x position for each block, and one line for each kind of layer.
+"""
 
 import math
 from collections import defaultdict
@@ -7,7 +10,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from etprof.analysis import rollups
-from etprof.analysis.accuracy import quality
 from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.blocks import ANY, Blocks
 from etprof.analysis.tables import Tables
@@ -17,26 +19,30 @@ from etprof.views.charts.shapes import Chart, Dot, Line, named_axis
 from etprof.views.rows import Row
 from etprof.views.wording import known, shortened, show
 
-CROWD = 250  # layers, of which a dot each is a cloud
+MAX_UNFOLDED_LAYERS = 250  # with more layers than this, one dot for each is unreadable
 _KIND_COLOURS = ("local", "delegate", "torch", "portable", "memory", "peak", "limit")
 _OUTSIDE = "#8c6d31"
 
 
 def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Chart:
-    """By block if `fold`, else by layer. None folds where there are too many layers to read."""
+    """Chart the error by block if `fold` is true, and otherwise by layer.
+
+    If `fold` is None, blocks are used when there are too many layers to read.
+    """
     measured = [row for row in table if row.has_error]
     if fold is None:
-        fold = len(measured) > CROWD
+        fold = len(measured) > MAX_UNFOLDED_LAYERS
     if not (fold and any(tables.blocks.holding(row.module) for row in measured)):
         return accuracy.error(tables, table)
 
-    places = _places(measured, tables.blocks)
+    places = _layers_by_position(measured, tables.blocks)
+    last_layers = [members[-1] for members in places.values()]
     drift = [
         Dot("drift", x, row.sqnr_db, f"after {row.name}\nSQNR {show('db', row.sqnr_db)}")
-        for x, row in enumerate(map(_last, places.values()))
+        for x, row in enumerate(last_layers)
         if known(row.sqnr_db)
     ]
-    kinds = _kinds(places, tables.blocks)
+    kinds = _worst_layers_by_kind(places, tables.blocks)
     outside = kinds.pop("", [])
     ranked = sorted(
         kinds, key=lambda kind: np.median([row.local_sqnr_db for _, row in kinds[kind]])
@@ -52,9 +58,7 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     legend = {"drift": "SQNR so far"} | dict(zip(series, _short_names(ranked)))
     if outside:
         legend[_OUTSIDE] = "outside the blocks"
-    caption = "Higher is closer to the float model; 6 dB is one bit."
-    if not tables.weakest.sqnr_db >= ROUNDING_DB:
-        caption += quality.blame(tables.layers)
+    caption = accuracy.error_caption(tables)
     if series:
         caption += " The other lines are the local SQNR of each kind of layer, the worst first."
     if hidden := len(ranked) - len(series):
@@ -71,8 +75,11 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     )
 
 
-def _places(measured: Sequence[Row], blocks: Blocks) -> dict[str, list[Row]]:
-    """Each block's layers, and those of each other module that adds error, in run order."""
+def _layers_by_position(measured: Sequence[Row], blocks: Blocks) -> dict[str, list[Row]]:
+    """Group the layers by block, in run order.
+
+    A module outside the blocks gets its own group if it adds error.
+    """
     lossy = {row.module for row in measured if row.local_sqnr_db < ROUNDING_DB}
     places = defaultdict(list)
     for row in measured:
@@ -83,12 +90,13 @@ def _places(measured: Sequence[Row], blocks: Blocks) -> dict[str, list[Row]]:
     return places
 
 
-def _last(members: list[Row]) -> Row:
-    return members[-1]
+def _worst_layers_by_kind(
+    places: dict[str, list[Row]], blocks: Blocks
+) -> dict[str, list[tuple[int, Row]]]:
+    """For each kind of module, such as "layers.*.mlp", find its worst layer at each x position.
 
-
-def _kinds(places: dict[str, list[Row]], blocks: Blocks) -> dict[str, list[tuple[int, Row]]]:
-    """By folded module, its worst layer at each place. "" stands for all outside the blocks."""
+    The key "" collects the modules outside the blocks.
+    """
     kinds = defaultdict(list)
     for x, members in enumerate(places.values()):
         lossy = [row for row in members if row.local_sqnr_db < ROUNDING_DB]
@@ -108,7 +116,7 @@ def _line(dots: Sequence[Dot], colour: str, place: Callable[[float], float], dot
 
 
 def _short_names(kinds: Sequence[str]) -> list[str]:
-    """What follows the block's number, if that tells them apart."""
+    """Shorten each name to the part after the block number, if the names stay distinct."""
     short = [kind.partition(f"{ANY}.")[2] or kind for kind in kinds]
     return [shortened(name, 36) for name in (short if len(set(short)) == len(short) else kinds)]
 

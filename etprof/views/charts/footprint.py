@@ -1,4 +1,4 @@
-"""Where the bytes go: the arena's plan, and the weights."""
+"""Charts of memory use: the planned arena, the measured peak, an NPU's SRAM, and the weights."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from etprof.views.charts.shapes import Bar, Bars, Box, Chart, Line, axis, legend
 from etprof.views.rows import Row
 from etprof.views.wording import shortened, show
 
-_LABELLED_SHARE = 0.055  # of the axis: a thinner tensor's name would run into its neighbour's
+# A tensor that takes less of the y axis than this gets no label, because labels would overlap.
+_LABELLED_SHARE = 0.055
 _MEMORY_LEGEND = {"peak": "Live at the peak", "memory": "Other tensors"}
 
 
@@ -23,7 +24,7 @@ def _unit(size: float) -> tuple[str, int]:
 
 
 def memory(tables: Tables) -> Chart:
-    """Each tensor is a box: across, the instructions that it lives for; up, its place."""
+    """Draw each planned tensor as a box: x is its lifetime in instructions, y its arena offset."""
     title, table = "Planned memory", tables.memory
     if "sram_bytes" in tables.layers:
         return _sram(tables)
@@ -32,7 +33,7 @@ def memory(tables: Tables) -> Chart:
     if not table["bytes"].sum():
         return Chart(title, f"The program plans no tensors. {LEFT_OUT}")
 
-    # A program may have several memories, which are drawn one on top of another.
+    # A program may have several memory regions. The chart stacks them.
     sizes = (table["offset"] + table["bytes"]).groupby(table["memory"]).max()
     floors = dict(zip(sizes.index, itertools.accumulate(sizes, initial=0)))
     whole, live = sizes.sum(), live_bytes(tables.measurement)
@@ -79,7 +80,7 @@ def memory(tables: Tables) -> Chart:
 
 
 def resident(tables: Tables) -> Bars:
-    """What the process really took, beside the parts of it that the .pte states."""
+    """Chart the measured peak memory next to the weight and arena sizes from the .pte."""
     title, summary = "Peak memory", tables.summary
     peak = summary["peak_rss_bytes"]
     if not peak > 0:
@@ -90,19 +91,26 @@ def resident(tables: Tables) -> Bars:
         "Planned arena": ("memory", summary["arena_bytes"]),
     }
     unit, scale = _unit(max(size for _, size in sizes.values()))
-    drawn = [
-        (name, [Bar({colour: size / scale}, show("bytes", size))])
-        for name, (colour, size) in sizes.items()
-    ]
     caption = (
         f"{_describe_peak(tables)} That includes the arena, the weights as the backend packs them, "
         "its workspace, and the code that was paged in."
     )
-    return Bars(title, caption=caption, label=f"Memory ({unit})", rows=drawn)
+    return Bars(title, caption=caption, label=f"Memory ({unit})", rows=size_bars(sizes, scale))
+
+
+def size_bars(sizes: dict[str, tuple[str, float]], scale: int) -> list[tuple[str, list[Bar]]]:
+    """Make one bar for each named pair of colour and bytes. `scale` is the bytes per axis unit."""
+    return [
+        (name, [Bar({colour: size / scale}, show("bytes", size))])
+        for name, (colour, size) in sizes.items()
+    ]
 
 
 def peak_and_plan(tables: Tables) -> Chart:
-    """The plan's chart, led by the real peak, of which the arena is often a small part."""
+    """Return the memory plan's chart, with the measured peak in its title and caption.
+
+    The planned arena is often only a small part of that peak.
+    """
     chart, peak = memory(tables), tables.summary["peak_rss_bytes"]
     if not peak > 0:
         return chart
@@ -119,7 +127,11 @@ def _describe_peak(tables: Tables) -> str:
 
 
 def _sram(tables: Tables) -> Chart:
-    """On an NPU the arena holds only what passes between partitions. It is SRAM that must fit."""
+    """Chart an NPU's SRAM use by layer.
+
+    SRAM is the limit that matters on an NPU, where the arena holds only the tensors that pass
+    between partitions.
+    """
     used, summary = tables.layers.dropna(subset="sram_bytes"), tables.summary
     worst = used.loc[used["sram_bytes"].idxmax()]
     most, budget = worst["sram_bytes"], summary.get("sram_budget") or 0

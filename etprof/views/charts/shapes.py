@@ -1,4 +1,4 @@
-"""The kinds of chart, in the data's own coordinates.
+"""The records that describe a chart, with positions in data coordinates.
 
 `drawing` draws them with matplotlib, and templates/charts.html as HTML and SVG.
 """
@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-# One colour a meaning, from Okabe and Ito's palette for colour-blind readers.
+# Each colour has one meaning in every chart. They are from the Okabe-Ito colour-blind palette.
 COLOURS = {
     "delegate": "#1f7fc1",
     "portable": "#cc79a7",
@@ -22,20 +22,21 @@ COLOURS = {
     "limit": "#999999",
 }
 _SERIES = ("limit", "delegate", "torch", "drift", "portable", "local", "memory", "peak")
-_GOLDEN_TURN = 0.382  # hues that are this far apart never repeat, and spread evenly
+_GOLDEN_TURN = 0.382  # stepping the hue by the golden angle spreads colours evenly
 _MOST_TICKS = 6
-_TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 60, 6  # of the axes: long tags nearer than this can touch
-_TAG_REACH_PCT = 10  # of the y axis: a tag can cover a dot that is nearer than this below its own
-_CHARACTER_PCT = 0.8  # of the x axis
+# Long tags that are closer than this, in percent of the axes, can overlap.
+_TAG_WIDTH_PCT, _TAG_HEIGHT_PCT = 60, 6
+_TAG_REACH_PCT = 10  # a tag can hide a dot this close below it, in percent of the y axis
+_CHARACTER_PCT = 0.8  # the width of one character, in percent of the x axis
 
 
 def paint(colour: str) -> str:
-    """A mark's colour is a meaning in `COLOURS`, or "#rrggbb" already."""
+    """Return the "#rrggbb" value for a key of `COLOURS`. A "#rrggbb" value is returned as is."""
     return COLOURS.get(colour, colour)
 
 
 def series_colour(number: int) -> str:
-    """A colour of its own for each of any number of variants. Number 0, the baseline, is grey."""
+    """Return a distinct colour for the variant with this index. The baseline, 0, is grey."""
     if number < len(_SERIES):
         return COLOURS[_SERIES[number]]
     channels = colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.75, 170)
@@ -55,7 +56,10 @@ class Axis:
 
 
 def axis(label: str, low: float, high: float, margin: float = 0.0, whole: bool = False) -> Axis:
-    """With ticks at round numbers, or at `whole` ones. `margin` is a share of the range."""
+    """Make an axis with ticks at round numbers, or only at integers if `whole` is true.
+
+    `margin` is the padding at each end, as a fraction of the range.
+    """
     if math.isclose(low, high):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if low else (0, 1)
     extra = margin * (high - low)
@@ -79,7 +83,7 @@ def _tick(value: float) -> str:
 
 
 def named_axis(names: Sequence[str], most: int = 24) -> Axis:
-    """The places 0, 1, 2 and so on, of which at most `most` show their name."""
+    """Make an axis with one position for each name. At most `most` of them are labelled."""
     ticks = list(enumerate(names))[:: math.ceil(len(names) / most)]
     return Axis("", -0.5, len(names) - 0.5, ticks, slanted=True)
 
@@ -90,8 +94,8 @@ class Dot:
     x: float
     y: float
     tip: str = ""
-    tag: str = ""  # written under it
-    scale: float = 1.0  # of the usual radius
+    tag: str = ""  # a label written under the dot
+    scale: float = 1.0  # a multiple of the default radius
     hollow: bool = False
 
     @property
@@ -114,13 +118,13 @@ class Box:
     width: float
     height: float
     tip: str = ""
-    name: str = ""  # written inside, where it fits
-    pale: bool = False  # tells neighbours apart where they are too thin for an outline
+    name: str = ""  # written inside the box, if it fits
+    pale: bool = False  # set on alternate boxes, which may be too thin for an outline
 
 
 @dataclass(frozen=True)
 class Bar:
-    parts: dict[str, float]  # lengths by colour, end to end
+    parts: dict[str, float]  # the length of each stacked segment, by its colour
     text: str
 
     @property
@@ -130,45 +134,51 @@ class Bar:
 
 @dataclass(frozen=True)
 class Titled:
-    """What every kind of chart has. With nothing to draw, `why` says why."""
+    """The fields that all charts share. If there is nothing to draw, `why` gives the reason."""
 
     title: str = ""
     why: str = ""
     caption: str = ""
-    legend: dict[str, str] = field(default_factory=dict)  # by colour
+    legend: dict[str, str] = field(default_factory=dict)  # colour: label
 
 
 @dataclass(frozen=True)
 class Chart(Titled):
-    """Marks on two axes."""
+    """Lines, dots and boxes on an x and a y axis."""
 
     x: Axis = Axis()
     y: Axis = Axis()
     lines: Sequence[Line] = ()
     dots: Sequence[Dot] = ()
     boxes: Sequence[Box] = ()
-    sections: Sequence[tuple[float, float, str]] = ()  # named stretches of the x axis
-    margin: Sequence[tuple[float, str]] = ()  # remarks at heights, right of a plot
+    sections: Sequence[tuple[float, float, str]] = ()  # labelled ranges of the x axis
+    margin: Sequence[tuple[float, str]] = ()  # (y, text), written right of the plot
     inches: float = 3.0  # the height of the axes
 
     def fitting(self, name: str, width: float, characters: float) -> str:
-        """`name`, or its last parts, if that fits in `width` of an x axis of `characters`."""
+        """Shorten a dotted name from the left until it fits in `width`, or return "" if it cannot.
+
+        `width` is in data units, and `characters` is how many fit across the whole x axis.
+        """
         room = characters * width / (self.x.high - self.x.low) - 1
         while len(name) > room and name.count(".") > 1:
             name = name.partition(".")[2]
         return name if len(name) <= room else ""
 
     def scale_of(self, dot: Dot) -> float:
-        """Dots shrink in a crowd."""
+        """Return a dot's size factor, which is smaller in a chart with many dots."""
         return 0.55 * dot.scale if len(self.dots) > 200 else dot.scale
 
     def tag_height(self, dot: Dot) -> float:
-        """The y under which a tag is written: the dot's, or for a long one the next clear space."""
+        """Return the y to write a dot's tag under.
+
+        A long tag moves down past dots it would hide.
+        """
         if not dot.long_tag:
             return dot.y
         start = self.x.percent(dot.x)
         width = _CHARACTER_PCT * len(dot.tag)
-        if start > 50:  # it is written to the left
+        if start > 50:  # on the right half, a tag extends to the left
             start -= width
         passed = [each.y for each in self.dots if 0 <= self.x.percent(each.x) - start <= width]
         height = dot.y
@@ -178,7 +188,7 @@ class Chart(Titled):
         return height
 
     def tag_line(self, dot: Dot) -> int:
-        """How many lines lower a long tag is written, to clear those of the dots just above."""
+        """Return how many lines to lower a long tag so that it clears the tags just above it."""
         if not dot.long_tag:
             return 0
         heights = {each: self.tag_height(each) for each in self.dots if each.long_tag}
@@ -217,7 +227,7 @@ class Panels(Titled):
 
 
 def steps(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """A line through the points that is level between them, since nothing happens there."""
+    """Return the corners of a step line: each value stays constant until the next point."""
     corners = list(points[:1])
     for (_, before), (x, y) in itertools.pairwise(points):
         corners += [(x, before), (x, y)]
@@ -225,6 +235,6 @@ def steps(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def legend_for(marks: Iterable[Dot | Box], names: dict[str, str]) -> dict[str, str]:
-    """Of `names`, those whose colour some mark has."""
+    """Return the entries of `names` whose colour is used by at least one mark."""
     used = {mark.colour for mark in marks}
     return {colour: name for colour, name in names.items() if colour in used}

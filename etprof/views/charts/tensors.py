@@ -1,4 +1,4 @@
-"""A layer's float and runtime tensors, against each other."""
+"""Charts that compare a layer's output in the float model with its output on the runtime."""
 
 import math
 
@@ -50,7 +50,10 @@ def histograms(reference: np.ndarray, actual: np.ndarray) -> Chart:
 
 
 def channels(reference: np.ndarray, actual: np.ndarray, op: str) -> Chart:
-    """An image has its channels on axis 1, and any other tensor on its last."""
+    """Chart the SQNR of each channel.
+
+    Channels are axis 1 of an image, and otherwise the last axis.
+    """
     title = "Error per channel"
     if reference.ndim < 2 or not reference.size or reference.shape != actual.shape:
         return Chart(title, "The tensor has no channel axis.")

@@ -1,4 +1,4 @@
-"""Where the time goes: latency bars, the timeline, and one layer's spread over runs."""
+"""Charts of time: latency bars, the timeline, and how one layer's time varies between runs."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -48,7 +48,7 @@ def _time_label(tables: Tables) -> str:
 
 
 def bars(tables: Tables, row: Row, whole: float) -> list[Bar]:
-    """The runtime's bar, and PyTorch's where it has a counterpart."""
+    """Return a row's ExecuTorch bar, and its PyTorch bar if the two times are comparable."""
     text = row.time_text(tables.unit)
     if known(row.time) and whole > 0:
         text += f" · {show('pct', 100 * row.time / whole)}"
@@ -120,7 +120,7 @@ def _only_in_pytorch(tables: Tables, table: Sequence[Row]) -> str:
 
 
 def runtime_spans(tables: Tables) -> list[Span]:
-    """In the tables' unit."""
+    """Return the runtime's kernels as spans, in `tables.unit`."""
     overhead = set(tables.layers.loc[tables.layers["kind"] == "overhead", "layer"])
     spans = []
     for kernel in tables.kernels.to_dict("records"):
@@ -133,27 +133,27 @@ def runtime_spans(tables: Tables) -> list[Span]:
 
 
 def torch_spans(tables: Tables) -> list[Span]:
-    """In milliseconds."""
+    """Return PyTorch's operators as spans, in milliseconds."""
     ops = tables.torch_ops.itertuples()
     return _in_sequence(Span(op.name, op.layer, "torch", op.start_ms, op.torch_ms) for op in ops)
 
 
 def _in_sequence(spans: Iterable[Span]) -> list[Span]:
-    """Make each span wait for the one before.
+    """Move each span so that it starts no earlier than the end of the previous one.
 
-    Starts and lengths are separate medians, so a span may seem to begin before the last one ends.
+    Start times and durations are separate medians, so without this the spans could overlap.
     """
     placed, end = [], 0.0
     for span in spans:
         if known(span.length):
-            start = span.start if span.start > end else end  # also where it has no start
+            start = span.start if span.start > end else end  # a NaN start also becomes `end`
             placed.append(replace(span, start=start))
             end = start + span.length
     return placed
 
 
 def placement(tables: Tables) -> str:
-    """How far the start times can be trusted."""
+    """Explain how the timeline's start times were obtained."""
     if tables.origin == ESTIMATE:
         return "Estimates are laid end to end, and kernels without one are left out."
     text = "Each span is a median over runs."
@@ -192,7 +192,7 @@ def timeline(tables: Tables) -> Chart:
 
 
 def spread(tables: Tables, row: Row) -> Chart:
-    """A layer's time in each traced run."""
+    """Chart a layer's time in each traced run."""
     title = "Spread over runs"
     if tables.summary["estimated"]:
         return Chart(title, "An estimate has no runs.")

@@ -1,1 +1,1 @@
-"""Views of several profiles: a comparison, a history and the gate's verdict."""
+"""Views of several profiles: a comparison, a history, and the result of a regression check."""

@@ -17,7 +17,7 @@ from etprof.views.charts.shapes import Bar, Bars, Chart, Dot, Line, Panels
 from etprof.views.comparison import content
 from etprof.views.wording import duration, known, shortened, show
 
-_LARGEST_DOT, _SMALLEST_DOT = 3.8, 0.6  # of the usual radius
+_LARGEST_DOT, _SMALLEST_DOT = 3.8, 0.6  # multiples of the default radius
 _PER_LAYER_SOURCES = {HOST: "From traced runs.", DEVICE: "From dumps.", ESTIMATE: "Estimates."}
 
 
@@ -29,18 +29,24 @@ def _legend(colours: dict[str, str], names: Sequence[str]) -> dict[str, str]:
     return {colours[name]: shortened(name, 40) for name in names}
 
 
-def _scale(tables: Tables) -> Hashable:
-    """Equal where times may share an axis. Estimates for different NPUs are made to be compared."""
+def _time_axis_key(tables: Tables) -> Hashable:
+    """Return a key that is equal for variants whose times can share an axis.
+
+    All estimates in one unit share an axis, because users want to compare different NPUs.
+    """
     return (ESTIMATE, tables.unit) if tables.origin == ESTIMATE else tables.clock
 
 
 def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Panels:
-    """Accuracy against time, with area for size. Each scale has a panel of its own."""
+    """Plot accuracy against time, with each dot's area showing the program's size.
+
+    Times from different sources go in separate panels.
+    """
     title, variants = "Speed, accuracy and size", comparison.succeeded
     by_clock = defaultdict(list)
     for name, each in variants.items():
         if known(content.time_of(each)) and known(each.summary["sqnr_db"]):
-            by_clock[_scale(each)].append(name)
+            by_clock[_time_axis_key(each)].append(name)
     if not by_clock:
         return Panels(title, "No variant has both a time and an SQNR.")
     panels = list(by_clock.values())[:most_panels]
@@ -49,7 +55,7 @@ def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Pa
         [each.summary["sqnr_db"] for each in shown.values()], "Output SQNR (dB)"
     )
 
-    colours, scales = _colours(comparison), _scales(shown)
+    colours, scales = _colours(comparison), _dot_sizes(shown)
     dots, legend = {}, {}
     for number, (name, each) in enumerate(shown.items(), 1):
         colour, sqnr, size = colours[name], each.summary["sqnr_db"], each.summary["pte_bytes"]
@@ -58,7 +64,7 @@ def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Pa
         dots[name] = Dot(colour, content.time_of(each), place(sqnr), tip, str(number), scales[name])
     charts = []
     for names in panels:
-        # The largest is drawn first, so that it hides no other.
+        # Draw the largest dot first, so that it does not hide the others.
         own = sorted((dots[name] for name in names), key=lambda dot: -dot.scale)
         x = shapes.axis(_clock_label(variants[names[0]]), 0, 1.15 * max(dot.x for dot in own))
         charts.append(Chart(x=x, y=y, dots=own))
@@ -70,8 +76,8 @@ def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Pa
     return Panels(title, caption=caption, legend=legend, charts=charts)
 
 
-def _scales(variants: dict[str, Tables]) -> dict[str, float]:
-    """Radii that make each dot's area its program's size."""
+def _dot_sizes(variants: dict[str, Tables]) -> dict[str, float]:
+    """Return radii that make each dot's area proportional to its program's size."""
     sizes = pd.Series({name: each.summary["pte_bytes"] for name, each in variants.items()})
     return {
         name: max(_LARGEST_DOT * math.sqrt(share), _SMALLEST_DOT)
@@ -94,12 +100,14 @@ def _clock_label(tables: Tables) -> str:
 
 
 def latency(comparison: ComparisonTables, top: int | None) -> Bars:
-    """Only times of one scale share an axis: that of the baseline."""
+    """Chart time by layer, for the variants whose times are comparable with the baseline's."""
     title, variants = "Time by layer", comparison.succeeded
     if not variants:
         return Bars(title, "Every variant failed.")
     first = variants[comparison.baseline]
-    names = [name for name, each in variants.items() if _scale(each) == _scale(first)]
+    names = [
+        name for name, each in variants.items() if _time_axis_key(each) == _time_axis_key(first)
+    ]
     columns = {name: content.layers_of(comparison, name)[f"et_{first.unit}"] for name in names}
     times = pd.DataFrame(columns).dropna(how="all")
     if times.empty:

@@ -1,26 +1,19 @@
-"""The verdict of a check, for a terminal or a test report."""
+"""Formats the result of `etprof.check` for a terminal or a test report."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from etprof.analysis.check.changes import FAILED, NON_FINITE, PASSED, UNDECIDED, Change
 from etprof.analysis.words import count
-from etprof.views.wording import printable, show
+from etprof.views.wording import LABELS, printable, show
 
-NAMES = {
+NAMES = LABELS | {
     "et_ms": "Time",
-    "sqnr_db": "SQNR",
-    "pte_bytes": "Program size",
-    "arena_bytes": "Arena",
-    "peak_rss_bytes": "Peak memory",
-    "et_cycles": "Cycles",
     "sram_peak_bytes": "SRAM",
-    "first_token_ms": "First token",
-    "decode_tokens_per_s": "Decode",
     "kl": "KL divergence",
     NON_FINITE: "NaN or infinite values",
 }
-_LAYERS = 5
+_MAX_LAYERS = 5
 _MARKS = {PASSED: "ok  ", UNDECIDED: "?   ", FAILED: "FAIL"}
 _CANNOT_TELL = (
     "CANNOT TELL: the times are too noisy for this limit. "
@@ -50,10 +43,10 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
     if change.change > limit and outcome != FAILED:
         remark += "; over it, but within the noise"
     yield f"  {_MARKS[outcome]}  {NAMES[figure]}: {values} ({remark})"
-    for layer, part in list(change.layers.items())[:_LAYERS]:
-        yield f"          {layer}: {_part(figure, part)}"
-    if len(change.layers) > _LAYERS:
-        yield f"          and {count(len(change.layers) - _LAYERS, 'more layer')}"
+    for layer, part in list(change.layers.items())[:_MAX_LAYERS]:
+        yield f"          {layer}: {_layer_change(figure, part)}"
+    if len(change.layers) > _MAX_LAYERS:
+        yield f"          and {count(len(change.layers) - _MAX_LAYERS, 'more layer')}"
 
 
 def _decibels(change: Change, limit: float) -> str:
@@ -79,7 +72,7 @@ def _percent(change: Change, limit: float) -> str:
     return f"{amount}, limit {limit:g}%"
 
 
-def _part(figure: str, part: float) -> str:
+def _layer_change(figure: str, part: float) -> str:
     if figure in ("sqnr_db", "kl"):
         return f"its own SQNR {'fell' if part > 0 else 'rose'} by {show('drop_db', abs(part))}"
     if figure == "pte_bytes":

@@ -51,7 +51,7 @@ _PYTORCH = {
     "quantized_compiled_speedup": "over float compiled",
     "torch_quantized_macs_pct": "MACs in int8",
 }
-_Cells = dict[str, list[tuple[str, str]]]  # by heading, as a `Grid` has them
+_Cells = dict[str, list[tuple[str, str]]]  # column heading: cells in `Grid`'s format
 _REMARKS = {ESTIMATE: " (estimate)", DEVICE: " (dump)"}
 
 
@@ -60,7 +60,7 @@ def time_of(tables: Tables) -> float:
 
 
 def _remark(tables: Tables) -> str:
-    """Where its times are from, unless from this machine."""
+    """Return a suffix such as " (estimate)" that gives the times' source, or "" for the host."""
     if machine := clocks.device(tables.measurement):
         return " (emulated)" if machine.emulated else f" ({shortened(machine.address, 24)})"
     return _REMARKS.get(tables.origin, "")
@@ -72,7 +72,7 @@ def time_text(tables: Tables) -> str:
 
 
 def ruined(comparison: ComparisonTables) -> dict[str, str]:
-    """For each variant whose output is ruined, the sentence that goes before any speed-up."""
+    """Return a warning for each variant with a ruined output. Views show it above the speed-ups."""
     if runs := comparison.generations:
         return {name: answers(run) for name, run in runs.items() if run.summary["kl"] >= HURT_KL}
     return {
@@ -83,7 +83,7 @@ def ruined(comparison: ComparisonTables) -> dict[str, str]:
 
 
 def findings(comparison: ComparisonTables) -> list[Record]:
-    """Every variant's errors and warnings, the errors first."""
+    """Return the errors and warnings of all variants, with the errors first."""
     found = []
     for name, tables in comparison.succeeded.items():
         own = comparison.generations.get(name, tables).findings
@@ -93,7 +93,7 @@ def findings(comparison: ComparisonTables) -> list[Record]:
 
 
 def main(comparison: ComparisonTables) -> Grid:
-    """Ratios that say nothing new are left out."""
+    """Build the main table, with one row for each variant. Redundant ratios are left out."""
     table, headings = comparison.table, dict(_MAIN)
     if comparison.generations:
         good = comparison.succeeded
@@ -104,7 +104,8 @@ def main(comparison: ComparisonTables) -> Grid:
     if len(set(table["fp32_variant"]) - {""}) == 1:
         del headings["speedup_vs_first"]
     else:
-        # Two builds of a changed model are each their own fp32. Only the first tells them apart.
+        # With no single fp32 variant to compare against (as with two builds of a changed model),
+        # compare against the first variant instead.
         del headings["speedup_vs_fp32"], headings["size_vs_fp32"]
         headings["speedup_vs_first"] = f"over {shortened(comparison.baseline, 24)}"
     good = comparison.succeeded
@@ -116,7 +117,7 @@ def main(comparison: ComparisonTables) -> Grid:
 
 
 def pytorch(comparison: ComparisonTables) -> Grid:
-    """PyTorch against itself, for the variants that have more than the eager time."""
+    """Build the table of PyTorch's own float, int8 and compiled times, where they were measured."""
     table = comparison.table.reindex(columns=list(_PYTORCH))
     table = table.dropna(how="all", subset=["quantized_eager_ms", "compiled_ms"])
     return _grid(table.index, _columns(table, _PYTORCH))
@@ -128,7 +129,7 @@ def _grid(variants: Iterable[str], figures: _Cells) -> Grid:
 
 
 def _columns(table: pd.DataFrame, headings: Mapping[str, str]) -> _Cells:
-    """Each column that has a value."""
+    """Format the columns in `headings` that have at least one value."""
     return {
         heading: [(_cell(key, value), sort_key(value)) for value in table[key]]
         for key, heading in headings.items()
@@ -143,7 +144,7 @@ def _cell(key: str, value: float) -> str:
 
 
 def sources(comparison: ComparisonTables) -> str:
-    """Where measured times come from. The notes speak for estimates and dumps."""
+    """Say which machines the times were measured on. The notes cover estimates and dumps."""
     sentences = [_host_source(comparison)]
     for each in comparison.succeeded.values():
         if machine := clocks.device(each.measurement):
@@ -170,7 +171,7 @@ def _machine(tables: Tables) -> str:
 
 
 def differences(comparison: ComparisonTables, variant: str, top: int | None = None) -> Grid:
-    """The variant's layers against the baseline's, the largest change first."""
+    """Compare a variant's layers with the baseline's, with the largest change first."""
     before, after = comparison.succeeded[comparison.baseline], comparison.succeeded[variant]
     old, new = layers_of(comparison, comparison.baseline), layers_of(comparison, variant)
     ran = ["layer", "overhead"]
@@ -203,5 +204,5 @@ def layers_of(comparison: ComparisonTables, variant: str) -> pd.DataFrame:
 
 
 def others(comparison: ComparisonTables) -> list[str]:
-    """The variants that are set against the baseline."""
+    """Return the names of the successful variants, apart from the baseline."""
     return list(comparison.succeeded)[1:]

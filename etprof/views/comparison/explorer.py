@@ -34,7 +34,7 @@ def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.W
 
 
 def _chooser(names: Sequence[str], make: Callable[[str], widgets.Widget]) -> widgets.VBox:
-    """Each variant's page is made when it is first chosen."""
+    """Return a dropdown of variants. Each variant's page is built when it is first selected."""
     options = [(printable(name), name) for name in names]
     choice = widgets.Dropdown(options=options, description="Variant")
     box, made = widgets.VBox(), cache(make)

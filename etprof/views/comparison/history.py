@@ -1,4 +1,4 @@
-"""A history as text, and as a chart with a panel for each figure."""
+"""Shows a history as text, and as a chart with one panel for each metric."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +13,6 @@ from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, wrapped
 from etprof.views.wording import known, shortened, show
 
-_HEADINGS = NAMES | {"p10_ms": "10th percentile"}
 _FIGURES = (
     "et_ms",
     "p10_ms",
@@ -33,7 +32,7 @@ _PANELS = {
     "peak_rss_bytes": "Peak memory (KiB)",
     "sram_peak_bytes": "SRAM (KiB)",
 }
-_NAMED_MOVES = 4  # the latest
+_CHANGES_IN_CAPTION = 4  # the caption describes only this many of the latest changes
 _RINGS = {"worse": "local", "better": "drift", "cannot_tell": "overhead"}
 _CAPTION = (
     "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless "
@@ -49,10 +48,10 @@ def text(table: pd.DataFrame, notes: Sequence[str]) -> str:
         columns = {"Label": own["label"]}
         for figure in _FIGURES:
             if own[figure].notna().any():
-                columns[_HEADINGS[figure]] = [show(figure, value) for value in own[figure]]
+                columns[NAMES[figure]] = [show(figure, value) for value in own[figure]]
         columns["Moved"] = [_mark(row) for _, row in own.iterrows()]
         lines = [name, *aligned(Grid.of_texts(columns, last_is_text=True))]
-        # Under the table, since a cell would cut off the layers' names.
+        # The details go under the table, because a cell would truncate the layer names.
         for _, row in own.iterrows():
             if details := _moved(row):
                 lines += wrapped(f"{row['label']}: {details}")
@@ -80,7 +79,8 @@ def _moved(row: pd.Series) -> str:
 
 
 def chart(table: pd.DataFrame) -> Panels:
-    # Series that were saved under one label share a place. A label that one repeats gets another.
+    # Results with the same label share an x position. If one series uses a label twice, the second
+    # result gets a position of its own.
     points = list(zip(table["label"], table.groupby(["series", "label"]).cumcount()))
     places = {point: place for place, point in enumerate(dict.fromkeys(points))}
     names = table["series"].unique()
@@ -88,11 +88,9 @@ def chart(table: pd.DataFrame) -> Panels:
     table = table.assign(
         place=[places[point] for point in points],
         colour=table["series"].map(colours),
-        pte_bytes=table["pte_bytes"] / 1024,
-        arena_bytes=table["arena_bytes"] / 1024,
-        peak_rss_bytes=table["peak_rss_bytes"] / 1024,
-        sram_peak_bytes=table["sram_peak_bytes"] / 1024,
-        # The line follows what was judged. An estimate has no such level, and shows its cycles.
+        **{key: table[key] / 1024 for key in _PANELS if key.endswith("_bytes")},
+        # The line shows the 10th percentile, which is what regressions are judged on. An estimate
+        # has no percentiles, so it appears only in the panel for cycles.
         et_ms=table["p10_ms"],
         median_ms=table["et_ms"].where(table["p10_ms"].notna()),
     )
@@ -104,7 +102,7 @@ def chart(table: pd.DataFrame) -> Panels:
     charts = [_panel(table, figure, x if figure == figures[-1] else unnamed) for figure in figures]
     legend = {colour: shortened(name, 44) for name, colour in colours.items()}
     moves = [f" {row['label']}: {_moved(row)}." for _, row in table.iterrows() if row["layers"]]
-    caption = _CAPTION + "".join(moves[-_NAMED_MOVES:])
+    caption = _CAPTION + "".join(moves[-_CHANGES_IN_CAPTION:])
     return Panels("History", caption=caption, legend=legend, charts=charts, stacked=True)
 
 

@@ -10,7 +10,7 @@ from etprof.views.drawing import checked, draw
 
 
 class Plots:
-    """A comparison's plots. Each returns a matplotlib `Figure`: a new one, or that of `ax`.
+    """A comparison's plots. Each method returns a new matplotlib `Figure`, or the figure of `ax`.
 
     Calling this object draws `tradeoff`.
     """
@@ -45,7 +45,8 @@ class Plots:
             comparison.plot.latency(top=5).savefig("latency.png")
         """
         comparison = self._comparison
-        # The bars carry no remark, so this would pass off an estimate or a dump as the host's.
+        # The bars do not say where their times came from. Adding the caption about the host to an
+        # estimate or a dump would mislead.
         first = comparison.succeeded.get(comparison.baseline)
         source = content.sources(comparison) if first and first.origin == HOST else ""
         return draw(charts.latency(comparison, checked(top)), comparison.title, source, ax)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
 from etprof.views.comparison import content
-from etprof.views.findings import Record
 from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, table, wrapped
+from etprof.views.text import finding_heading
 from etprof.views.wording import pathless, printable
 
 SIGNATURE = "<!-- etprof comparison -->"
@@ -33,15 +33,10 @@ def summary(comparison: ComparisonTables) -> str:
     return joined(blocks)
 
 
-def _heading(finding: Record) -> str:
-    heading = f"{finding['severity']}: {finding['code']}"
-    return f"{heading} in {finding['phase']}" if finding.get("phase") else heading
-
-
 def _findings(comparison: ComparisonTables) -> Iterator[str]:
     found = content.findings(comparison)
     for finding in found[:_FINDINGS]:
-        yield from wrapped(printable(f"{finding['variant']}, {_heading(finding)}"))
+        yield from wrapped(printable(f"{finding['variant']}, {finding_heading(finding)}"))
         yield from wrapped(printable(finding["message"]), "  ", "  ")
     if found:
         more = f"{count(len(found) - _FINDINGS, 'more finding')}, and " if found[_FINDINGS:] else ""
@@ -50,13 +45,13 @@ def _findings(comparison: ComparisonTables) -> Iterator[str]:
 
 def _markdown_findings(comparison: ComparisonTables) -> list[str]:
     items = [
-        f"- {_code(each['variant'])}, **{_heading(each)}**. {_escaped(each['message'])} "
+        f"- {_code(each['variant'])}, **{finding_heading(each)}**. {_escaped(each['message'])} "
         f"Fix: {_escaped(each['fix'])}"
         for each in content.findings(comparison)
     ]
     blocks = ["\n".join(items[:_FINDINGS])]
     if rest := items[_FINDINGS:]:
-        blocks += _folded(count(len(rest), "more finding"), "\n".join(rest))
+        blocks += _collapsible(count(len(rest), "more finding"), "\n".join(rest))
     return blocks
 
 
@@ -71,14 +66,16 @@ def markdown(comparison: ComparisonTables) -> str:
     for name in content.others(comparison):
         if layers := _table(content.differences(comparison, name, _LAYERS)):
             lead = f"{_code(name)} against {_code(comparison.baseline)}:"
-            blocks += _folded("Layers that differ most", f"{lead}\n\n{layers}", name)
+            blocks += _collapsible("Layers that differ most", f"{lead}\n\n{layers}", name)
     if comparison.notes:
-        blocks += _folded("Notes", "\n".join(f"- {_escaped(note)}" for note in comparison.notes))
+        blocks += _collapsible(
+            "Notes", "\n".join(f"- {_escaped(note)}" for note in comparison.notes)
+        )
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _folded(heading: str, body: str, name: str = "") -> list[str]:
-    if name:  # Markdown's escapes do not work in a line of HTML, but entities do
+def _collapsible(heading: str, body: str, name: str = "") -> list[str]:
+    if name:  # Markdown escapes do not work inside HTML, so use HTML entities
         entities = re.sub(r"[^\w ,-]|_", lambda match: f"&#{ord(match[0])};", printable(name))
         heading += f": <code>{entities}</code>"
     return [f"<details><summary>{heading}</summary>", body, "</details>"]
@@ -98,7 +95,7 @@ def _plain(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """In code, a forge also leaves alone what it would take for a mention or an issue."""
+    """Format text as inline code, which also stops GitHub from linking @mentions and #issues."""
     text = _plain(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if "`" in text else ""

@@ -46,10 +46,10 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
     def on_open(title: str) -> None:
         side.close()
         caption = sources.per_layer_source(tables)
-        if title != "Timeline":  # its chart has this sentence
+        if title != "Timeline":  # the timeline's caption already says this
             caption += f" {sources.resolution(tables)}"
         source.value = markup.macros().caption(caption)
-        set_visible(source, title not in ("Overview", "Graph"))  # those state it themselves
+        set_visible(source, title not in ("Overview", "Graph"))  # those pages show their own
 
     pages = {
         "Overview": overview,
@@ -59,7 +59,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
         "Timeline": timeline,
     }
     tabs = Tabs(pages, on_open)
-    for title in pages:  # now, so that no click has to wait
+    for title in pages:  # build every tab now, so that clicks respond at once
         tabs.make(title)
     body = strip("beside", tabs.pages, side.box)
     return Explorer(partial(report.cell, tables), tabs.bar, body, source, side.picker)

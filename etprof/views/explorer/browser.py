@@ -16,7 +16,7 @@ from etprof.views.explorer.frame import button, panel, set_visible, strip
 from etprof.views.rows import Row
 from etprof.views.wording import pathless, printable
 
-# Each row is a few widgets, and the browser slows with their number, so a page of them is reused.
+# Many widgets slow the web browser down, so only one page of rows is created, and then reused.
 PAGE = 10
 _GROUPINGS = {"Layer": "layer", "Module": "module", "Operator": "op", "Category": "category"}
 _ORDERS: dict[str, Callable[[Sequence[Row]], list[Row]]] = {
@@ -40,8 +40,8 @@ class Measure:
     legend: dict[str, str]
     bars: Callable[[Row], list[Bar]]
     keeps: Callable[[Row], bool] = lambda row: True
-    remark: str = ""  # on how a group's bars are made
-    folds_from: int = 0  # the fewest rows at which blocks start folded
+    remark: str = ""  # explains how a group's bars are computed
+    folds_from: int = 0  # with at least this many rows, repeated blocks start folded
 
 
 def latency_measure(tables: Tables, table: Sequence[Row]) -> Measure:
@@ -60,12 +60,16 @@ def error_measure(table: Sequence[Row]) -> Measure:
         partial(accuracy.error_bars, ceiling=ceiling),
         lambda row: row.has_error,
         "A group shows the worst of its layers.",
-        blocks.CROWD,  # with fewer, the top row is the culprit itself
+        blocks.MAX_UNFOLDED_LAYERS,  # unfolded, the top row names the exact layer at fault
     )
 
 
 class Browser:
-    """Names go only on buttons and in escaped HTML, since labels are typeset as TeX."""
+    """A paged list of layers, with controls.
+
+    Layer names appear only on buttons and in escaped HTML, because ipywidgets typesets labels as
+    TeX.
+    """
 
     def __init__(
         self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]
@@ -74,8 +78,8 @@ class Browser:
         self._folded = rows.folded(self._table, tables.blocks)
         self._measure, self._pick = measure, pick
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
-        self._trail: list[Row] = []  # the groups drilled into
-        self._left_at: list[int] = []  # the page that each of those was on
+        self._trail: list[Row] = []  # the groups that the user has opened, outermost first
+        self._return_pages: list[int] = []  # the page to go back to, for each of those groups
         self._severities = findings.severities(tables)
         self._shown: list[Row] = []
         self._picked: Row | None = None
@@ -94,12 +98,12 @@ class Browser:
         self._fold.value = has_many_blocks and len(self._table) >= measure.folds_from
         set_visible(self._fold, tables.blocks.most_repeats > 0)
         for control in (self._by, self._depth, self._fold):
-            control.observe(lambda _: self._go([]), "value")
+            control.observe(lambda _: self._navigate([]), "value")
         for control in (self._order, self._search):
-            control.observe(lambda _: self._go(self._trail), "value")
+            control.observe(lambda _: self._navigate(self._trail), "value")
         self._back = button("← Back", self._go_back)
-        self._previous = button("Previous", lambda: self._go(self._trail, self._page - 1))
-        self._next = button("Next", lambda: self._go(self._trail, self._page + 1))
+        self._previous = button("Previous", lambda: self._navigate(self._trail, self._page - 1))
+        self._next = button("Next", lambda: self._navigate(self._trail, self._page + 1))
         self._status = panel("", "etprof-status")
         self._lines = [
             strip("row", button("", partial(self._clicked, place)), panel(""))
@@ -110,25 +114,25 @@ class Browser:
         legend = panel(markup.draw().legend(measure.legend))
         self.box = widgets.VBox([controls, legend, *self._lines, footer])
         self.box.add_class(f"etprof-{measure.name}")
-        self._go([])
+        self._navigate([])
 
     def _all(self) -> list[Row]:
         return self._folded if self._fold.value else self._table
 
     def _clicked(self, place: int) -> None:
-        if place >= len(self._shown):  # the click crossed an update on its way here
+        if place >= len(self._shown):  # the list was updated before the click arrived
             return
         row = self._shown[place]
         if row.members:
-            self._left_at[len(self._trail) :] = [self._page]
-            self._go([*self._trail, self._unsearched(row)])
+            self._return_pages[len(self._trail) :] = [self._page]
+            self._navigate([*self._trail, self._whole_group(row)])
         else:
             self._picked = row
-            self._go(self._trail, self._page)
+            self._navigate(self._trail, self._page)
             self._pick(row)
 
-    def _unsearched(self, group: Row) -> Row:
-        """The group with all its members, of which a search may have hidden some."""
+    def _whole_group(self, group: Row) -> Row:
+        """Return the group with all its members, including those that the search has hidden."""
         by = self._by.value
         depth = rows.depth_of(group.module) if self._trail else self._depth.value
         for whole in rows.grouped(self._all(), by, depth):
@@ -138,7 +142,7 @@ class Browser:
 
     def _go_back(self) -> None:
         if self._trail:
-            self._go(self._trail[:-1], self._left_at[len(self._trail) - 1])
+            self._navigate(self._trail[:-1], self._return_pages[len(self._trail) - 1])
 
     def _matches(self, row: Row) -> bool:
         text = f"{row.name} {row.alias} {row.op} {self._fused.get(row.layer, '')}".lower()
@@ -153,7 +157,7 @@ class Browser:
             found = rows.children(found, inside.module)
         return _ORDERS[self._order.value](found)
 
-    def _go(self, trail: list[Row], page: int = 0) -> None:
+    def _navigate(self, trail: list[Row], page: int = 0) -> None:
         self._trail = trail
         listed = self._listed()
         last_page = max(len(listed) - 1, 0) // PAGE
@@ -176,7 +180,7 @@ class Browser:
             name_button.description = f"{name}  ({len(row.members)}) ▸" if row.members else name
             name_button.tooltip = name
             name_button.button_style = "primary" if row is self._picked else ""
-        severity = findings.gravest(self._severities, row.members or [row])
+        severity = findings.worst_severity(self._severities, row.members or [row])
         lanes = markup.draw().lanes(self._measure.bars(row), longest)
         bars.value = lanes + markup.macros().mark(severity)
 

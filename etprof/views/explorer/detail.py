@@ -1,4 +1,4 @@
-"""Everything that is known of one layer."""
+"""The explorer's side panel, which shows everything that is known about one layer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,8 +22,8 @@ _KINDS = {
     "removed": "It ran in PyTorch, and the lowering removed it.",
     "overhead": "The lowering added this work; the model has no such layer.",
     "unmatched": "This kernel could not be tied to a layer with certainty.",
-    "partition": "One call of a delegate, which gives no times for the layers that it holds.",
-    "eager": "PyTorch runs this as one operator, which is no layer of the exported model. "
+    "partition": "One call of a delegate, which does not report times for the layers inside it.",
+    "eager": "PyTorch runs this as one operator, which is not a layer in the exported model. "
     "Compare its module instead.",
 }
 
@@ -35,7 +35,7 @@ this.closest(".etprof-side").scrollIntoView({ block: "nearest" });
 
 
 class Side:
-    """The picked layer's detail, beside the page. explorer.js types into `picker`."""
+    """The side panel for the selected layer. explorer.js selects one by writing to `picker`."""
 
     def __init__(self, tables: Tables, table: Sequence[Row], tensors: Tensors) -> None:
         self._tables, self._table, self._tensors = tables, table, tensors

@@ -1,4 +1,4 @@
-"""What every explorer is made of: panels of HTML, tabs, and the box around them."""
+"""The building blocks of every explorer: HTML panels, tabs, and the outer box."""
 
 import html
 from collections.abc import Callable, Mapping
@@ -33,12 +33,12 @@ def set_visible(widget: widgets.Widget, visible: bool) -> None:
 
 
 def script(code: str) -> str:
-    """HTML that runs `code` when a panel shows it. A <script> in a panel is never run."""
+    """Return HTML that runs the JavaScript `code` when shown. Widgets never run a <script> tag."""
     return f'<style onload="{html.escape(code)}"></style>'
 
 
 class Tabs:
-    """Buttons, since `ipywidgets.Tab` freezes when JupyterLab restores it out of sight.
+    """Tabs made of buttons, because `ipywidgets.Tab` freezes if JupyterLab restores it off screen.
 
     A page is made when it is first opened, unless `make` was called for it.
     """
@@ -71,7 +71,10 @@ class Tabs:
 
 
 class Explorer(widgets.VBox):
-    """The outermost box. `summary` gives the HTML that a saved notebook shows in its place."""
+    """The outermost widget.
+
+    `summary` returns the static HTML that a saved notebook shows instead.
+    """
 
     def __init__(self, summary: Callable[[], str], *parts: widgets.Widget) -> None:
         style = "".join(map(markup.asset, ("parts.css", "charts.css", "graph.css", "explorer.css")))

@@ -1,1 +1,1 @@
-"""The views of a language model: its speed, its answers, and both phases."""
+"""Views of a language model's result: speed, generated text, and prefill and decode profiles."""

@@ -1,14 +1,15 @@
-"""A language model's own charts: a step's time, each token's divergence, and the memory."""
+"""Charts for a language model: decode time by position, KL divergence by token, and memory."""
 
 import math
 
 from etprof.analysis.generation.tables import GenerationTables
-from etprof.views.charts.shapes import Axis, Bar, Bars, Chart, Dot, Line, axis, legend_for
+from etprof.views.charts import footprint
+from etprof.views.charts.shapes import Axis, Bars, Chart, Dot, Line, axis, legend_for
 from etprof.views.generation import verdict
 from etprof.views.wording import known, number, show
 
 _AGREEMENT = {"drift": "The same top token", "local": "Another top token"}
-_LOWEST_POWER = -12  # float32's rounding leaves about this much
+_LOWEST_POWER = -12  # float32 rounding alone gives a KL divergence of about 1e-12
 _MIB = 1 << 20
 
 
@@ -80,11 +81,7 @@ def memory(run: GenerationTables) -> Bars:
         "Logits": ("memory", summary["logits_bytes"]),
         "Rest of the arena": ("memory", rest),
     }
-    drawn = [
-        (name, [Bar({colour: size / _MIB}, show("bytes", size))])
-        for name, (colour, size) in sizes.items()
-        if size > 0
-    ]
+    drawn = footprint.size_bars({name: bar for name, bar in sizes.items() if bar[1] > 0}, _MIB)
     caption = (
         "The first bar is the measured peak of the timed prompt and its answer; the .pte states "
         "the rest. The peak has the weights as the backend packs them."

@@ -1,4 +1,4 @@
-"""A language model's explorer. A phase's own is made when its tab is first opened."""
+"""The explorer for a language model. Each phase's tab is built when it is first opened."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -12,7 +12,7 @@ from etprof.views.generation import charts
 
 
 class Plots:
-    """A language model's plots. Each method returns a `Figure`: a new one, or that of `ax`."""
+    """A language model's plots. Each method returns a new `Figure`, or the figure of `ax`."""
 
     def __init__(self, run: GenerationTables) -> None:
         self._run = run
@@ -55,7 +55,7 @@ class Plots:
         return self._of(phase).latency(top=top, ax=ax, fold=True)
 
     def error(self, phase: str = "decode", ax: Axes | None = None) -> Figure:
-        """The SQNR after each block, and each kind of layer's own.
+        """The accumulated SQNR after each block, and the local SQNR of each kind of layer.
 
         Args:
             phase: "decode" or "prefill".
@@ -67,7 +67,7 @@ class Plots:
         return self._of(phase).error(ax, fold=True)
 
     def memory(self, ax: Axes | None = None) -> Figure:
-        """The real peak, beside the weights, the KV cache and the logits.
+        """The measured peak memory, next to the sizes of the weights, KV cache and logits.
 
         Args:
             ax: The axes to draw on, in place of a new figure.

@@ -20,7 +20,7 @@ _TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", 
 
 
 def overview(run: GenerationTables) -> dict[str, Any]:
-    """What the cell, the explorer and the report all lead with."""
+    """Return the template values for the overview in the cell, the explorer and the report."""
     return {
         "title": run.title,
         "build": of_profile.build(run.decode),
@@ -33,13 +33,13 @@ def overview(run: GenerationTables) -> dict[str, Any]:
 
 
 def _findings(run: GenerationTables) -> list[findings.Record]:
-    """Each shows its layer's figures in the phase that it speaks of."""
+    """Return the findings, each with its layer's figures from the phase that it is about."""
     by_phase = {name: findings.with_figures(run.findings, run.phases[name]) for name in run.phases}
     return [by_phase[phase or "decode"][n] for n, phase in enumerate(run.findings["phase"])]
 
 
 def answers(run: GenerationTables) -> list[dict[str, Any]]:
-    """Each prompt's two texts, parted where they first differ."""
+    """Return each prompt's float and ExecuTorch texts, split where they first differ."""
     found = []
     for answer in run.transcript.answers:
         shared = len(answer.shared_text if answer.float_tokens else answer.et_text)
@@ -55,7 +55,7 @@ def answers(run: GenerationTables) -> list[dict[str, Any]]:
 
 
 def _verbatim(text: str) -> Markup:
-    """Escaped here, since a template would take the folders out of a path in it."""
+    """Escape generated text here, because the templates would shorten any file path in it."""
     return escape("\n".join(map(printable, text.split("\n"))))
 
 

@@ -1,20 +1,19 @@
-"""What a reader should know first of a language model: its speed, its answers and its memory."""
+"""The sentences and headline figures that open a language model's report."""
 
 from dataclasses import replace
 
 from etprof.analysis.generation import phase
 from etprof.analysis.generation.tables import GenerationTables
-from etprof.analysis.layers import UNACCOUNTED
 from etprof.analysis.words import count, listed
 from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
 from etprof.views import rows
-from etprof.views.verdict import Figure
-from etprof.views.wording import known, number, show
+from etprof.views.verdict import Figure, unaccounted_remark
+from etprof.views.wording import known, label, number, show
 
+_SPEEDS = ("first_token_ms", "prefill_tokens_per_s", "decode_tokens_per_s")
 _COSTLIEST = 3
-_NOTABLE_SHARE = 0.1
-_FEW_STEPS = 8  # of fewer, the first and the last say little of growth
+_MIN_STEPS_FOR_GROWTH = 8  # with fewer decode steps, a trend in their time is just noise
 
 
 def sentences(run: GenerationTables) -> dict[str, str]:
@@ -46,7 +45,7 @@ def _speed(run: GenerationTables) -> str:
 
 
 def growth(run: GenerationTables) -> str:
-    if len(run.steps) < _FEW_STEPS:
+    if len(run.steps) < _MIN_STEPS_FOR_GROWTH:
         return ""
     early, late = (show("ms", run.summary[f"{end}_step_ms"]) for end in ("early", "late"))
     return f"A step takes {early} in the first quarter of these positions, and {late} in the last."
@@ -64,10 +63,7 @@ def _cost(run: GenerationTables) -> str:
     if not parts:
         return ""
     text = f"The costliest in a traced decode step: {listed(parts)}."
-    unaccounted = sum(row.time for row in table if row.layer == UNACCOUNTED) / whole
-    if unaccounted > _NOTABLE_SHARE:
-        text += f" {unaccounted:.0%} of the step is outside any timed kernel."
-    return text
+    return text + unaccounted_remark(table, whole, "step")
 
 
 def answers(run: GenerationTables) -> str:
@@ -104,7 +100,7 @@ def _memory(run: GenerationTables) -> str:
 
 
 def applied(run: GenerationTables) -> str:
-    """As the .pte itself shows it."""
+    """Describe the optimizations that the program has, as read from the .pte itself."""
     traits, parts = run.traits, []
     if known(traits.embedding_bits):
         kind = "a float" if known(traits.embedding_bytes) else f"an int{traits.embedding_bits}"
@@ -123,11 +119,7 @@ def headline(run: GenerationTables) -> list[Figure]:
     def against(key: str, other: str, name: str) -> str:
         return f"{name}: {show(key, summary[other])}" if known(summary[other]) else ""
 
-    speeds = {
-        "first_token_ms": "First token",
-        "prefill_tokens_per_s": "Prefill",
-        "decode_tokens_per_s": "Decode",
-    }
+    speeds = {key: label(key) for key in _SPEEDS}
     pytorch = "PyTorch" if run.decode.origin == HOST else "host's PyTorch"
     remarks = {key: against(key, f"torch_{key}", pytorch) for key in speeds} | {
         "kl": "nats a token; 0 is exact",
@@ -141,8 +133,8 @@ def headline(run: GenerationTables) -> list[Figure]:
         "peak_rss_bytes": "Peak memory",
     }
     return [
-        Figure(label, show(key, summary[key]), remarks.get(key, ""))
-        for key, label in labels.items()
+        Figure(name, show(key, summary[key]), remarks.get(key, ""))
+        for key, name in labels.items()
         if known(summary[key])
     ]
 

@@ -1,5 +1,6 @@
-"""The model as a graph, one level of its modules at a time.
+"""Draws the model as a graph, one level of its module hierarchy at a time.
 
-`parts` nests the layers, `flow` says what joins them and where they run, `boxes` words and colours
-them, `levels` places them with `layout`, and `drawing` and templates/graph.html draw a level.
+`parts` groups the layers by module. `flow` finds the data flow and each layer's partition. `boxes`
+chooses each box's text and colour. `levels` positions the boxes, using `layout`. Finally, `drawing`
+(matplotlib) or templates/graph.html (SVG) draws a level.
 """

@@ -1,4 +1,4 @@
-"""The words and the colours of a part's box, for each way of colouring the graph."""
+"""Chooses the text and colour of each box, for each mode: by time, by error and by backend."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from etprof.views.rows import Row
 from etprof.views.wording import duration, known, shortened, show
 
 COLOURINGS = {
-    "time": "A stronger colour takes longer than the other boxes here.",
-    "error": "A stronger colour adds more error of its own. A group shows its worst layer.",
+    "time": "A stronger colour means more time, relative to the other boxes shown.",
+    "error": "A stronger colour means more local error. A group shows its worst layer.",
     "backend": "Blue is in a delegate, pink is on portable kernels, and purple is split.",
 }
 _NO_TINT_DB, _FULL_TINT_DB = 50, 10
-_MOST_OPAQUE = 0.62  # so that text of either theme reads on it
+_MOST_OPAQUE = 0.62  # keeps text readable in both light and dark themes
 _LABEL = 34
 
 
@@ -34,7 +34,7 @@ class Box:
     fills: dict[str, str]  # by colouring, as "#rrggbbaa"
     above: str = ""  # the conversions that the lowering added
     below: str = ""
-    severity: str = ""  # of the gravest finding that names a layer of it
+    severity: str = ""  # the highest severity among its layers' findings
 
 
 class Painter:
@@ -61,7 +61,7 @@ class Painter:
             {"time": time_fill, "error": error_fill, "backend": backend_fill},
             above,
             below,
-            findings.gravest(self._severities, part.layers),
+            findings.worst_severity(self._severities, part.layers),
         )
 
     def _time(self, part: Part, row: Row) -> str:
@@ -105,10 +105,10 @@ class Painter:
 
 
 def label(part: Part, level: Part) -> str:
-    """Its name, less what the level's says already."""
+    """Return a part's name without the prefix that it shares with the level around it."""
     names = part.name.split(" … ")
     if part.module.removeprefix(f"{level.module}.").isdecimal() and part.name == part.module:
-        names = [".".join(part.name.split(".")[-2:])]  # a bare number says too little
+        names = [".".join(part.name.split(".")[-2:])]  # "layers.3" is clearer than "3"
     elif level.module:
         names = [name.removeprefix(level.module).lstrip(". ") or name for name in names]
     return " … ".join(shortened(name, _LABEL // len(names)) for name in names)

@@ -55,7 +55,7 @@ def draw(tables: Tables, module: str, by: str | None, ax: Axes | None) -> Figure
 
 
 class _Pen:
-    """Draws in the layout's pixels, of which each is `points` long on the figure."""
+    """Draws in the layout's pixel coordinates. One pixel is `points` typographic points long."""
 
     def __init__(self, ax: Axes, points: float) -> None:
         self.ax, self._points = ax, points

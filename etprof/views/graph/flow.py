@@ -1,4 +1,4 @@
-"""What joins the layers: who reads whom, in which partition, and with which conversions."""
+"""The data flow between layers, with each layer's partitions and the conversions around it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,12 +8,12 @@ from etprof.analysis.tables import Tables
 from etprof.views.rows import Row
 from etprof.views.wording import known
 
-INPUT = "input"  # no layer has this id, which lacks a colon
-OUTSIDE = -1  # stands for a partition, where a kernel is in none
+INPUT = "input"  # cannot clash with a layer's id, which always contains a colon
+OUTSIDE = -1  # the partition number of a kernel that is not in any partition
 
 
 class Flow:
-    """Each mapping is by a layer's id. A partition is the index of its instruction."""
+    """Mappings keyed by layer id. A partition is identified by its delegate call's instruction."""
 
     def __init__(self, tables: Tables, table: Sequence[Row]) -> None:
         self.sources = _sources(tables)
@@ -26,7 +26,7 @@ class Flow:
         self.before, self.after = _conversions(tables, table)
 
     def crosses(self, source: str, reader: str) -> bool:
-        """Whether the tensor enters or leaves a partition on its way."""
+        """Whether the tensor from `source` to `reader` crosses a partition boundary."""
         one, other = self.partitions[source], self.partitions[reader]
         return bool(one and other) and one.isdisjoint(other)
 
@@ -35,10 +35,10 @@ class Flow:
 
 
 def _sources(tables: Tables) -> dict[str, list[str]]:
-    """Found through the calls that were fused or removed."""
+    """Map each layer to the layers that it reads, following fused and removed operators."""
     leads = tables.attribution.leads
     sources: dict[str, list[str]] = defaultdict(list)
-    made_by: dict[str, list[str]] = {}  # by call, the layers that its value comes from
+    made_by: dict[str, list[str]] = {}  # for each call, the layers that produce its value
     for call in tables.calls.values():
         found = [layer for name in call.inputs for layer in made_by.get(name, ())]
         if call.reads_input or not (call.inputs or call.constant):
@@ -63,7 +63,7 @@ def _partitions(tables: Tables) -> dict[str, set[int]]:
 
 
 def _titles(tables: Tables, table: Sequence[Row]) -> dict[int, str]:
-    """By partition. One whose layers have no times of their own shows its own."""
+    """Return each partition's title. It includes the time if the layers inside were not timed."""
     by_id = {row.layer: row for row in table}
     titles = {}
     for number, (index, backend) in enumerate(sorted(tables.measurement.links.delegates.items())):
@@ -77,7 +77,7 @@ def _titles(tables: Tables, table: Sequence[Row]) -> dict[int, str]:
 def _conversions(
     tables: Tables, table: Sequence[Row]
 ) -> tuple[dict[str, list[Row]], dict[str, list[Row]]]:
-    """The work that the lowering added before each layer, and after it."""
+    """Return the conversions that lowering inserted before each layer, and those after it."""
     near = dict(zip(tables.layers["layer"], tables.layers["near"]))
     before: dict[str, list[Row]] = defaultdict(list)
     after: dict[str, list[Row]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Places boxes and routes their arrows, with Graphviz's dot. Places are pixels from top left."""
+"""Positions boxes and arrows with Graphviz's dot. Coordinates are pixels from the top left."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,9 @@ Point = tuple[float, float]
 
 _PER_INCH = 72
 _MARGIN = 8
-_FRAME_MARGIN = 16  # has room for a title
+_FRAME_MARGIN = 16  # leaves room for a title
 _HEAD_HALF_WIDTH = 3.5
-# Of a Bézier segment's four points, at even steps along it.
+# Multiplying a cubic Bézier segment's four control points by these gives 16 points along it.
 _WEIGHTS = np.array(
     [[math.comb(3, n) * t**n * (1 - t) ** (3 - n) for n in range(4)] for t in np.linspace(0, 1, 16)]
 )
@@ -41,7 +41,7 @@ class Arrow(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Each list is in the order that it was given in."""
+    """The positions that `arrange` computed. Each list keeps the order of its input."""
 
     width: float
     height: float
@@ -50,13 +50,16 @@ class Layout:
     frames: list[Rectangle]
 
 
-@lru_cache(maxsize=256)  # repeated blocks have one layout
+@lru_cache(maxsize=256)  # repeated blocks share one layout
 def arrange(
     sizes: tuple[Point, ...],
     edges: tuple[tuple[int, int], ...],
     frames: tuple[tuple[int, ...], ...],
 ) -> Layout:
-    """`edges` and `frames` hold places in `sizes`. No text is passed, so no font is needed."""
+    """Lay out boxes of the given sizes. `edges` and `frames` contain indexes into `sizes`.
+
+    Graphviz is given no text, so it does not need any fonts.
+    """
     from pygraphviz import AGraph
 
     graph = AGraph(directed=True, ranksep=0.28, nodesep=0.25, newrank=True)
@@ -93,7 +96,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _arrow(route: str, point: Callable[[str], Point]) -> Arrow:
-    """Graphviz writes "e," and the tip, and then the curve, which stops at the head's base."""
+    """Parse a Graphviz edge: "e,", the arrow's tip, then the curve up to the arrowhead's base."""
     tip, *curve = map(point, route.removeprefix("e,").split())
     x, y = curve[-1]
     angle = math.atan2(tip[1] - y, tip[0] - x)

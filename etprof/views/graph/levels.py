@@ -1,4 +1,4 @@
-"""One level of the graph, ready to draw: its boxes, arrows and partitions, each with its place."""
+"""Lays out one level of the graph: the positions of its boxes, arrows and partition frames."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ NO_LAYERS = "There is no graph, since no layer is known. That takes the program'
 
 BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
 _LEAST_WIDTH = 190
-# What a character of the widest common font takes, in a label and in small text.
+# Character widths in the widest common font, for labels and for small text.
 _LABEL_PIXELS, _TEXT_PIXELS = 8.2, 6.6
 _PORT_NAME = 44
 _MOST_PORTS = 3  # on each side of a level
 _MOST_ARROWS = 4  # from one port
 
-Edges = dict[tuple[int, int], bool]  # whether each crosses a partition's edge
-Joined = dict[int, bool]  # the same, by the place of the box that a port is joined to
+Edges = dict[tuple[int, int], bool]  # (from, to): whether it crosses a partition boundary
+Joined = dict[int, bool]  # for a port's arrows, box index: whether it crosses a boundary
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Level:
     width: float
     height: float
     boxes: list[tuple[Box, Rectangle]]
-    ports: list[tuple[str, Rectangle]]  # stand for what is outside the level
-    arrows: list[tuple[Arrow, bool]]  # and whether it crosses a partition's edge
-    frames: list[tuple[str, Rectangle]]  # a partition's title, around the boxes wholly in it
+    ports: list[tuple[str, Rectangle]]  # labels that represent the layers outside this level
+    arrows: list[tuple[Arrow, bool]]  # the flag is true if it crosses a partition boundary
+    frames: list[tuple[str, Rectangle]]  # a titled frame around each partition's boxes
 
     def title_side(self, title: str, frame: Rectangle) -> str:
-        """A frame's title is at its top left, unless an arrow runs through there."""
+        """Put a frame's title on the left, or on the right if an arrow would run through it."""
         corner = frame._replace(width=_TEXT_PIXELS * len(title) + 5, height=STRIP_HEIGHT)
         return "right" if any(arrow.passes(corner) for arrow, _ in self.arrows) else "left"
 
@@ -55,7 +55,7 @@ class Graph:
         self.caption = _caption(table, self._flow)
 
     def find(self, module: str) -> Part:
-        """The outermost level of a module. For "", that is the whole model."""
+        """Return the outermost level of a module. The module "" is the whole model."""
         groups = list(self.whole.groups()) if self.whole else []
         for group in groups:
             if module in (group.module, group.name):
@@ -92,11 +92,11 @@ class Graph:
         return {title: tuple(places) for title, places in members.items()}
 
     def _edges(self, level: Part) -> tuple[Edges, list[str]]:
-        """The edges, and the names of the ports, whose places follow those of the parts."""
+        """Return the level's edges and port names. Edges number the parts first, then the ports."""
         flow = self._flow
         places = {row.layer: n for n, part in enumerate(level.parts) for row in part.layers}
         edges: Edges = defaultdict(bool)
-        arriving: dict[str, Joined] = defaultdict(dict)  # by a layer outside
+        arriving: dict[str, Joined] = defaultdict(dict)  # keyed by the outside layer
         leaving: dict[str, Joined] = defaultdict(dict)
         for layer, place in places.items():
             for source in flow.sources[layer]:
@@ -119,9 +119,13 @@ class Graph:
 
 
 def _ports(word: str, outside: dict[str, Joined], level: Part) -> list[tuple[str, Joined]]:
-    """Many layers share one port. One that every block reads, as a mask is, gets one arrow."""
+    """Name the ports that represent layers outside the level.
+
+    If there are many such layers, they share one port. A port that many boxes read, such as an
+    attention mask, gets only one arrow.
+    """
     named = {
-        INPUT if layer == INPUT else f"{word} {_from_nearby(layer, level)}": joined
+        INPUT if layer == INPUT else f"{word} {_short_id(layer, level)}": joined
         for layer, joined in outside.items()
     }
     if len(outside) > _MOST_PORTS or len(named) < len(outside):
@@ -137,8 +141,8 @@ def _ports(word: str, outside: dict[str, Joined], level: Part) -> list[tuple[str
     return ports
 
 
-def _from_nearby(layer: str, level: Part) -> str:
-    """A long id loses the module that holds both it and the level."""
+def _short_id(layer: str, level: Part) -> str:
+    """Shorten a long layer id, first by dropping the parent module shared with the level."""
     parent = level.module.rpartition(".")[0]
     if len(layer) > _PORT_NAME:
         layer = layer.removeprefix(f"{parent}.")
@@ -167,12 +171,14 @@ def _caption(table: Sequence[Row], flow: Flow) -> str:
     rest = total(row.time for row in table if row.kind != "layer" and row.layer not in drawn)
     whole = total(row.time for row in table)
     if rest > 0.01 * whole:
-        text += f" {show('pct', 100 * rest / whole)} of the run is no layer's, and so in no box."
+        text += (
+            f" {show('pct', 100 * rest / whole)} of the run is outside any layer, and is not drawn."
+        )
     return text
 
 
 def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
-    """What templates/graph.html needs. `key` tells this graph's controls from another's."""
+    """Return the values for templates/graph.html. `key` makes this graph's HTML ids unique."""
     graph = Graph(tables, table)
     if graph.whole is None:
         return {"why": NO_LAYERS}

@@ -1,7 +1,7 @@
-"""Nests the layers into parts: modules, repeated blocks, and stretches of a long level.
+"""Groups the layers into a tree of parts: modules, repeated blocks, and slices of a long level.
 
-A part is always an unbroken stretch of the graph's order, so no level has a cycle. A module that is
-entered several times, as a U-Net's list of upsamplers is, makes one part each time.
+A part is always a contiguous range of layers in graph order, so no level has a cycle. A module that
+is entered several times, such as a U-Net's list of upsamplers, becomes one part each time.
 """
 
 import itertools
@@ -21,13 +21,13 @@ _MANY_OWN_LAYERS = 4
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    name: str  # a layer's id, a module's name, or what a stretch holds
-    module: str  # the innermost that holds all of it
+    name: str  # a layer id, a module name, or a description of a range
+    module: str  # the innermost module that contains the whole part
     layers: tuple[Row, ...]
-    parts: tuple["Part", ...] = ()  # none for a layer
+    parts: tuple["Part", ...] = ()  # empty for a single layer
 
     def groups(self) -> Iterator["Part"]:
-        """Itself and all within it that opens, the outer first."""
+        """Yield this part and every nested part that has children, outermost first."""
         if self.parts:
             yield self
         for part in self.parts:
@@ -35,7 +35,7 @@ class Part:
 
 
 def nest(tables: Tables, table: Sequence[Row]) -> Part | None:
-    """The whole model, or None if no layer is known."""
+    """Return the part for the whole model, or None if no layers are known."""
     by_id = {row.layer: row for row in table if row.kind == "layer"}
     layers = [by_id[call] for call in tables.calls if call in by_id]
     if not layers:
@@ -64,26 +64,26 @@ def _inside(layers: Sequence[Row], blocks: Blocks) -> tuple[Part, ...]:
             inner = _common_module(members)
             parts.append(Part(inner, inner, members, _inside(members, blocks)))
         elif has_few_own and len(members) >= _MANY_OWN_LAYERS:
-            parts.append(_stretch(rows.own_name(module), singles))
+            parts.append(_group(rows.own_name(module), singles))
         else:
             parts += singles
-    return _shortened(_fold(parts, blocks))
+    return _split_if_long(_fold(parts, blocks))
 
 
 def _fold(parts: Sequence[Part], blocks: Blocks) -> list[Part]:
-    """Blocks that follow each other become one part, unless they are the whole level."""
+    """Merge consecutive repeated blocks into one part, unless they make up the whole level."""
     folded = []
     for name, run in itertools.groupby(parts, lambda part: blocks.fold(part.name)):
         alike = list(run)
         if MANY_BLOCKS <= len(alike) < len(parts):
-            folded.append(_stretch(f"{name} ×{len(alike)}", alike))
+            folded.append(_group(f"{name} ×{len(alike)}", alike))
         else:
-            folded += [_counted(part, blocks) for part in alike]
+            folded += [_named_after_blocks(part, blocks) for part in alike]
     return folded
 
 
-def _counted(part: Part, blocks: Blocks) -> Part:
-    """A module that holds nothing but blocks is named after them."""
+def _named_after_blocks(part: Part, blocks: Blocks) -> Part:
+    """If a module contains only repeated blocks, put their count in its name."""
     names = {blocks.fold(inner.name) for inner in part.parts}
     if len(part.parts) < MANY_BLOCKS or len(names) > 1:
         return part
@@ -91,8 +91,8 @@ def _counted(part: Part, blocks: Blocks) -> Part:
     return Part(name, part.module, part.layers, part.parts)
 
 
-def _shortened(parts: Sequence[Part]) -> tuple[Part, ...]:
-    """A level that is too long to read is cut into stretches."""
+def _split_if_long(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """Split a level that has too many parts to read into groups of consecutive parts."""
     if len(parts) <= _MOST_PARTS:
         return tuple(parts)
     length = max(math.isqrt(len(parts)), math.ceil(len(parts) / _MOST_PARTS))
@@ -100,10 +100,10 @@ def _shortened(parts: Sequence[Part]) -> tuple[Part, ...]:
     for start in range(0, len(parts), length):
         cut = parts[start : start + length]
         name = f"{cut[0].name} … {cut[-1].name}"
-        stretches.append(_stretch(name, cut) if len(cut) > 1 else cut[0])
+        stretches.append(_group(name, cut) if len(cut) > 1 else cut[0])
     return tuple(stretches)
 
 
-def _stretch(name: str, parts: Sequence[Part]) -> Part:
+def _group(name: str, parts: Sequence[Part]) -> Part:
     layers = tuple(row for part in parts for row in part.layers)
-    return Part(name, _common_module(layers), layers, _shortened(parts))
+    return Part(name, _common_module(layers), layers, _split_if_long(parts))

@@ -1,5 +1,5 @@
-// A panel of HTML cannot call the kernel. So a click on a link to a layer types that layer's number
-// into the explorer's hidden text box, which can.
+// An HTML widget cannot call Python. So clicking a link to a layer writes that layer's row number
+// into a hidden text widget, which Python observes.
 window.etprofClicks ??= (event) => {
   const explorer = event.target.closest?.(".etprof-explorer");
   if (!explorer) return;

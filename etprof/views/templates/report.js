@@ -13,7 +13,7 @@ function sortable(table) {
   const original = [...body.rows];
   const headings = [...table.tHead.rows[0].cells];
   headings.forEach((heading, column) => {
-    // Not a <button>, which would print on the first page alone.
+    // Not a <button>, because that would be printed only on the table's first page.
     const button = element("span", { role: "button", tabIndex: 0 }, ...heading.childNodes);
     heading.append(button);
     const numeric = heading.classList.contains("n");
@@ -53,9 +53,9 @@ function filterable(table) {
     bar.classList.toggle("applied", input.value !== "");
   };
   input.addEventListener("input", update);
-  // On Back, the browser fills the box in again, late and with no event.
+  // After Back, the browser restores the filter's text late, and fires no input event.
   window.addEventListener("pageshow", () => setTimeout(update));
-  // A link to a row must find it.
+  // Clear the filter when a link is followed, so that its target row is visible.
   document.addEventListener("click", (event) => {
     const row = rowOf(event.target.closest("[data-layer]"));
     if (event.defaultPrevented || !row?.hidden || !table.contains(row)) return;
@@ -70,7 +70,7 @@ function rowOf(link) {
   return link && document.getElementById(`layer-${link.dataset.layer}`);
 }
 
-// The detail is made of the layer's row and its findings, which the page holds already.
+// Build the detail panel from the layer's table row and findings, which are already in the page.
 function showPicked(box) {
   const row = rowOf(box);
   const headings = [...row.closest("table").tHead.rows[0].cells];
