@@ -1,4 +1,4 @@
-"""Says where a built program takes or returns other tensors than the model does."""
+"""Describes how a built program's inputs and outputs differ from the model's."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from etprof.records.program import Method, Value
 
 
 def describe_changes(subject: Subject, method: Method) -> tuple[str, ...]:
-    """One sentence for each change. An app that is not told of it fails, or misreads memory."""
+    """One sentence for each difference. An app that ignores one fails, or misreads memory."""
     inputs = [value for value in method.inputs if value.shape is not None]
     outputs = [value for value in method.outputs if value.shape is not None]
     sentences = []
@@ -34,10 +34,13 @@ def _returned_tensors(program: ExportedProgram) -> list[torch.Tensor]:
 def _changed_dtypes(
     tensors: Sequence[torch.Tensor], stated: Sequence[Value]
 ) -> list[tuple[str, str]]:
-    """They pair from the end, since a program first returns any inputs that it writes to."""
-    pairs = []
+    """Each pair of a dtype in the model and a different one in the program.
+
+    Tensors are paired from the end, because a program first returns any inputs that it writes to.
+    """
+    pairs = set()
     for tensor, value in zip(reversed(tensors), reversed(stated)):
         dtype = str(tensor.dtype).removeprefix("torch.")
         if dtype != value.dtype:
-            pairs.append((dtype, value.dtype))
-    return sorted(set(pairs))
+            pairs.add((dtype, value.dtype))
+    return sorted(pairs)

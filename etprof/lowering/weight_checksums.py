@@ -1,4 +1,4 @@
-"""Tells apart layers of one shape by their weights, so that a renumbered one can be found again."""
+"""Checksums of weights, by which a comparison finds a layer again after its id has changed."""
 
 import zlib
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ import torch
 from etprof.model import graph
 from etprof.records.measurement import Measurement
 
-_VALUES = 64  # so few differ already, and they cost nothing to read
+_VALUES = 64  # the first values of a weight are enough to tell it apart, and are cheap to read
 
 
 def with_checksums(measurement: Measurement, weights: Mapping[str, Any]) -> Measurement:
-    """`weights` are by their names in the model. A call gets the checksum of its module's."""
+    """Give each call the checksum of its module's weights. `weights` is the model's state dict."""
     sums: dict[str, int] = {}
     for name, weight in weights.items():
         if graph.is_plain_tensor(weight) and weight.layout == torch.strided:

@@ -102,7 +102,7 @@ def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
     floats = [
         each
         for each, other in good.items()
-        if other.measurement.recipe.base == "fp32" and _same_model(own, other)
+        if other.measurement.recipe.format.is_float32 and _same_model(own, other)
     ]
 
     def closeness(each: str) -> tuple[bool, bool]:

@@ -1,7 +1,7 @@
-"""Attention as two matrix products and a softmax.
+"""Rewrites attention as two matrix products and a softmax.
 
-ExecuTorch's own decomposition looks for wholly masked rows in the scores of every head, on slow
-portable kernels, and that can be most of a model's time. Here they are found once, in the mask.
+ExecuTorch's own decomposition searches the scores of every head for fully masked rows, on slow
+portable kernels. That can take most of a model's time. This rewrite searches the mask, once.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from etprof.lowering.rewrites import editing, writes
 
-_HIDDEN = torch.finfo(torch.float32).min / 2  # a score that the softmax turns into zero
+_MASKED_SCORE = torch.finfo(torch.float32).min / 2  # a score that the softmax turns into zero
 
 
 def find(graph: Graph) -> list[Node]:
@@ -29,18 +29,18 @@ def _fits(node: Node) -> bool:
     query, key, value = (editing.value_of(given[name]) for name in ("query", "key", "value"))
     sizes = [*query.shape, *key.shape, *value.shape]
     if not all(map(editing.example_size, sizes)):
-        return False  # a size is zero, or depends on the data and so may be
+        return False  # a size is zero, or depends on the data and so might be zero
     # Sizes are compared as text, since comparing a dynamic size would constrain it.
     batch = slice(-3) if given["enable_gqa"] else slice(-2)
-    is_alike = str(query.shape[batch]) == str(key.shape[batch])
-    return is_alike and str(key.shape[:-2]) == str(value.shape[:-2])
+    has_same_batch = str(query.shape[batch]) == str(key.shape[batch])
+    return has_same_batch and str(key.shape[:-2]) == str(value.shape[:-2])
 
 
 def change(nodes: list[Node]) -> None:
-    # The blocks of a model most often share one mask, so what is made from it is shared too.
+    # A model's blocks usually share one mask, so they share the bias that is made from it too.
     causal_biases: dict[str, Node] = {}
     masks: dict[Node, tuple[Node, Node]] = {}
-    changing = writes.written(nodes[0].graph)
+    written = writes.written(nodes[0].graph)
     for node in nodes:
         given = editing.arguments(node)
         query, key, mask = given["query"], given["key"], given["attn_mask"]
@@ -51,7 +51,7 @@ def change(nodes: list[Node]) -> None:
                 causal_biases[sizes] = _add_causal_bias(node, query, key)
             bias = causal_biases[sizes]
         elif mask is not None:
-            if mask not in masks or mask in changing:
+            if mask not in masks or mask in written:
                 masks[mask] = _add_bias_and_kept_rows(node, mask)
             bias, kept_rows = masks[mask]
         editing.redirect(node, attend, query, key, given["value"], bias, kept_rows, given["scale"])
@@ -59,8 +59,8 @@ def change(nodes: list[Node]) -> None:
 
 def _add_bias_and_kept_rows(node: Node, mask: Node) -> tuple[Node, Node]:
     like = editing.value_of(mask)
-    one_a_row = like.new_empty((*like.shape[:-1], 1), dtype=torch.float32)
-    kept_rows = editing.add_call(node, one_a_row, has_key, mask)
+    one_per_row = like.new_empty((*like.shape[:-1], 1), dtype=torch.float32)
+    kept_rows = editing.add_call(node, one_per_row, rows_with_key, mask)
     whole = like.new_empty(like.shape, dtype=torch.float32)
     return editing.add_call(node, whole, bias_of, mask, kept_rows), kept_rows
 
@@ -79,14 +79,14 @@ def causal_bias_of(query: Tensor, key: Tensor) -> Tensor:
 
 
 def _causal_bias(rows: int, columns: int) -> Tensor:
-    """Every row sees the first key, so none is wholly masked."""
-    return (torch.arange(columns) > torch.arange(rows)[:, None]).float() * _HIDDEN
+    """Every row sees the first key, so none is fully masked."""
+    return (torch.arange(columns) > torch.arange(rows)[:, None]).float() * _MASKED_SCORE
 
 
-def has_key(mask: Tensor) -> Tensor:
-    """1 for each row that attends to some key, and 0 for one that is wholly masked.
+def rows_with_key(mask: Tensor) -> Tensor:
+    """1 for each row that attends to some key, and 0 for one that is fully masked.
 
-    As in PyTorch, only False and -inf mask a key wholly. The lowest finite number does not.
+    As in PyTorch, only False and -inf mask a key fully. The lowest finite number does not.
     """
     if mask.dtype == torch.bool:
         return mask.any(-1, keepdim=True).float()
@@ -94,9 +94,9 @@ def has_key(mask: Tensor) -> Tensor:
 
 
 def bias_of(mask: Tensor, kept_rows: Tensor) -> Tensor:
-    """What to add to the scores. A wholly masked row is finite, so that its softmax is not NaN."""
+    """The bias to add to the scores. A fully masked row stays finite, or its softmax is NaN."""
     if mask.dtype == torch.bool:
-        return torch.where(mask, 0.0, _HIDDEN)
+        return torch.where(mask, 0.0, _MASKED_SCORE)
     floor = torch.where(kept_rows > 0, -math.inf, 0.0)
     return torch.maximum(mask.float(), floor)
 
@@ -109,21 +109,21 @@ def attend(
     kept_rows: Tensor | None,
     scale: float | None,
 ) -> Tensor:
-    """The products are of 3-D tensors, since any other `matmul` expands its operands first.
+    """Attention with `bmm` on 3-D tensors, because `matmul` would expand its operands first.
 
-    It computes in float32, as PyTorch does. In float16 a score can overflow, or be rounded away
-    when its mask is added.
+    It computes in float32, as PyTorch does. In float16 a score can overflow, or be lost to rounding
+    when the mask is added.
     """
     *heads, rows, width = query.shape
-    columns, pairs = key.shape[-2], math.prod(key.shape[:-2])
+    columns, key_heads = key.shape[-2], math.prod(key.shape[:-2])
     if scale is None:
         scale = width**-0.5
     # Where heads share their keys, their queries are stacked, which saves repeating the keys.
-    queries = (query.float() * scale).reshape(pairs, -1, width)
-    scores = torch.bmm(queries, key.float().reshape(pairs, columns, width).transpose(1, 2))
+    queries = (query.float() * scale).reshape(key_heads, -1, width)
+    scores = torch.bmm(queries, key.float().reshape(key_heads, columns, width).transpose(1, 2))
     if bias is not None:
         scores = (scores.reshape(*heads, rows, columns) + bias.float()).reshape(scores.shape)
-    mixed = torch.bmm(scores.softmax(-1), value.float().reshape(pairs, columns, -1))
+    mixed = torch.bmm(scores.softmax(-1), value.float().reshape(key_heads, columns, -1))
     mixed = mixed.reshape(*heads, rows, -1)
     if kept_rows is not None:
         mixed = mixed * kept_rows.float()

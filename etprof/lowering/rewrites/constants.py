@@ -1,7 +1,6 @@
-"""Computes once, when the program is built, what no input of the model reaches."""
+"""Constant folding: computes at build time every value that does not depend on an input."""
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Interpreter, Node
@@ -9,15 +8,16 @@ from torch.fx import Graph, Interpreter, Node
 from etprof.lowering.rewrites import attention, editing, writes
 from etprof.model import graph as graphs
 
-_FREE_BYTES = 1 << 20  # a larger result is stored only if what it is made from is as large
+# A result above this size is stored only if the weights that it is computed from are as large.
+_ALWAYS_STORED_BYTES = 1 << 20
 
 
 def find(graph: Graph) -> list[Node]:
-    """The calls whose results will be stored, and those that only they need."""
-    changing = writes.written(graph)
-    made_from: dict[Node, set[Node]] = {}  # of each constant, the weights behind it
+    """The calls whose results will be stored, and the calls that feed only those."""
+    written = writes.written(graph)
+    made_from: dict[Node, set[Node]] = {}  # for each constant, the weights that it depends on
     for node in graph.nodes:
-        if node in changing:
+        if node in written:
             continue
         if node.op == "get_attr" and graphs.is_plain_tensor(editing.weight_of(node)):
             made_from[node] = {node}
@@ -36,18 +36,18 @@ def find(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node in folded]
 
 
-def freed_layers(folded: list[Node]) -> list[Node]:
-    """The layers whose weights these calls compute. A delegate takes them once that is folded."""
+def layers_with_folded_weights(folded: list[Node]) -> list[Node]:
+    """The layers whose weights these calls compute. After folding, a delegate can take them."""
     results = set(folded)
     readers = dict.fromkeys(user for node in folded for user in node.users if user not in results)
-    freed = [reader for reader in readers if results.intersection(editing.weights(reader))]
+    layers = [reader for reader in readers if results.intersection(editing.weights(reader))]
     # A delegate takes a batch norm only together with the layer before it.
-    norms = [user for layer in freed for user in layer.users if graphs.op(user) == "batch_norm"]
-    return freed + norms
+    norms = [user for layer in layers for user in layer.users if graphs.op(user) == "batch_norm"]
+    return layers + norms
 
 
 def added_bytes(graph: Graph) -> int:
-    """How much more is stored after folding: the results, less the weights that they replace."""
+    """How much folding grows the file: the stored results, minus the weights that they replace."""
     folded = set(find(graph))
 
     def is_still_read(node: Node) -> bool:
@@ -63,10 +63,13 @@ def _readers(node: Node) -> list[Node]:
 
 
 def _is_pure(node: Node) -> bool:
-    """Whether it gives the same result on every run. A quantized weight must stay quantized."""
+    """Whether the call gives the same result on every run, and may be folded.
+
+    Dequantize operators are not ATen's, and are left out so that quantized weights stay quantized.
+    """
     if node.op != "call_function":
         return False
-    if node.target in (operator.getitem, attention.bias_of, attention.has_key):
+    if node.target in (operator.getitem, attention.bias_of, attention.rows_with_key):
         return True
     if not graphs.target(node).startswith("aten.") or editing.value_of(node) is None:
         return False
@@ -85,19 +88,18 @@ def _bytes(node: Node) -> int:
 def _is_worth_storing(node: Node, weights: set[Node]) -> bool:
     if not torch.is_tensor(editing.value_of(node)) or not editing.has_fixed_shape(node):
         return False
-    return _bytes(node) <= max(_FREE_BYTES, sum(map(_bytes, weights)))
+    return _bytes(node) <= max(_ALWAYS_STORED_BYTES, sum(map(_bytes, weights)))
 
 
 def change(nodes: list[Node]) -> None:
     graph, folded = nodes[0].graph, set(nodes)
     interpreter = Interpreter(graph.owning_module)
 
-    def compute(node: Node) -> Any:
+    def compute(node: Node) -> None:
         if node not in interpreter.env:
             for source in node.all_input_nodes:
                 compute(source)
             interpreter.env[node] = interpreter.run_node(node)
-        return interpreter.env[node]
 
     for node in nodes:
         compute(node)
@@ -106,5 +108,5 @@ def change(nodes: list[Node]) -> None:
             if "_assert_tensor_metadata" in graphs.target(user):
                 graph.erase_node(user)
         if not folded.issuperset(node.users):
-            node.replace_all_uses_with(editing.add_constant(node, compute(node)))
+            node.replace_all_uses_with(editing.add_constant(node, interpreter.env[node]))
         graph.erase_node(node)

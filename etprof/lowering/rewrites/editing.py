@@ -1,8 +1,8 @@
-"""How a rewrite reads and changes the graph.
+"""The functions with which rewrites read and change a graph.
 
-A rewrite points a node at a plain function. The next export traces that function, and all that it
-traces descends from the node, so the layer keeps its id. Until then a quantizer sees one unknown
-call, and leaves it in float.
+A rewrite makes a node call a plain Python function. The next export traces that function, and every
+traced node descends from the original one, so the layer keeps its id. Before that export, a
+quantizer sees a single unknown call, and leaves it in float.
 """
 
 import operator
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 # The operators that a delegate takes only with stored weights, and the arguments that hold those.
 _LAYERS = ("addmm", "batch_norm", "conv", "linear", "matmul", "mm", "prelu")
@@ -18,7 +18,7 @@ _WEIGHTS = ("weight", "bias", "running_mean", "running_var", "mat2", "other")
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """Of an ATen call, by name and with the defaults."""
+    """The arguments of an ATen call by name, including those left at their defaults."""
     schema = node.target._schema.arguments
     defaults = {each.name: each.default_value for each in schema}
     given = {each.name: value for each, value in zip(schema, node.args)}
@@ -36,7 +36,7 @@ def weight_of(node: Node) -> Any:
 
 
 def example_size(size: int | torch.SymInt) -> int:
-    """A size, or for a dynamic one the example's. Reading it does not constrain it."""
+    """The size in the example input. Unlike `int(size)`, this leaves a dynamic size dynamic."""
     return size if isinstance(size, int) else size.node.hint or 0
 
 
@@ -50,14 +50,9 @@ def has_fixed_shape(node: Node) -> bool:
     return all(isinstance(size, int) and size > 0 for size in value_of(node).shape)
 
 
-def calls_of(graph: Graph, *targets: object) -> list[Node]:
-    """The calls of these operators on floats of a fixed shape, since XNNPACK reshapes no others."""
-    calls = [node for node in graph.nodes if node.target in targets]
-    return [node for node in calls if all(map(_is_plain, [node, *node.all_input_nodes]))]
-
-
-def _is_plain(node: Node) -> bool:
-    return is_float(node) and has_fixed_shape(node)
+def is_on_fixed_floats(node: Node) -> bool:
+    """Whether the call's result and all of its inputs are floats of a fixed shape."""
+    return all(is_float(each) and has_fixed_shape(each) for each in [node, *node.all_input_nodes])
 
 
 def weights(node: Node) -> list[Node]:
@@ -78,7 +73,7 @@ def redirect(node: Node, function: Callable[..., Any], *args: Any) -> None:
 
 
 def add_call(owner: Node, value: torch.Tensor, function: Callable[..., Any], *args: Any) -> Node:
-    """A new call before `owner`, which is part of its layer. `value` is as for `value_of`."""
+    """Insert a call before `owner`, as part of its layer. `value` gives the shape and dtype."""
     with owner.graph.inserting_before(owner):
         node = owner.graph.call_function(function, args)
     node.meta = owner.meta | {"val": value}
@@ -86,7 +81,7 @@ def add_call(owner: Node, value: torch.Tensor, function: Callable[..., Any], *ar
 
 
 def add_constant(owner: Node, tensor: torch.Tensor) -> Node:
-    """A new weight for `owner` to read. It is a parameter, as folding a batch norm expects."""
+    """Add a weight for `owner` to read. It is a parameter, because batch norm folding needs one."""
     module = owner.graph.owning_module
     name = f"constant_of_{owner.name}"
     while hasattr(module, name):

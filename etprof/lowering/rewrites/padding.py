@@ -1,33 +1,27 @@
-"""Padding as slices and a `cat`, and an average pool without the options XNNPACK refuses.
+"""Rewrites padding as slices and a `cat`, and average pools without options that XNNPACK refuses.
 
-ExecuTorch computes these element by element on portable kernels. XNNPACK takes the parts.
+Otherwise ExecuTorch computes them element by element, on portable kernels.
 """
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.nn import functional
 
-from etprof.lowering.rewrites.editing import arguments, calls_of, redirect, value_of
+from etprof.lowering.rewrites.editing import arguments, redirect, value_of
 
-aten = torch.ops.aten
-_WIDEST = 8  # each row of a border is one more slice
-
-
-def find_pads(graph: Graph) -> list[Node]:
-    found = []
-    for node in calls_of(graph, aten.pad.default):
-        given = arguments(node)
-        is_narrow = all(0 <= width <= _WIDEST for width in given["pad"])
-        if given["mode"] != "constant" and is_narrow and any(given["pad"]):
-            found.append(node)
-    return found
+_WIDEST = 8  # the widest border that is rewritten, since each of its rows costs one more slice
 
 
-def change_pads(nodes: list[Node]) -> None:
-    for node in nodes:
-        given = arguments(node)
-        redirect(node, sliced_pad, node.args[0], list(given["pad"]), given["mode"])
+def pad_fits(node: Node) -> bool:
+    given = arguments(node)
+    is_narrow = all(0 <= width <= _WIDEST for width in given["pad"])
+    return given["mode"] != "constant" and is_narrow and any(given["pad"])
+
+
+def change_pad(node: Node) -> None:
+    given = arguments(node)
+    redirect(node, sliced_pad, node.args[0], list(given["pad"]), given["mode"])
 
 
 def sliced_pad(x: Tensor, widths: list[int], mode: str) -> Tensor:
@@ -37,33 +31,29 @@ def sliced_pad(x: Tensor, widths: list[int], mode: str) -> Tensor:
             continue
         axis = x.ndim - 1 - number
         size = x.shape[axis]
-        left = [_source_of(place, size, mode) for place in range(-before, 0)]
-        right = [_source_of(place, size, mode) for place in range(size, size + after)]
+        left = [_source_of(index, size, mode) for index in range(-before, 0)]
+        right = [_source_of(index, size, mode) for index in range(size, size + after)]
         rows = {source: x.narrow(axis, source, 1) for source in dict.fromkeys(left + right)}
         x = torch.cat([*map(rows.__getitem__, left), x, *map(rows.__getitem__, right)], axis)
     return x
 
 
-def _source_of(place: int, size: int, mode: str) -> int:
-    """Which row of the tensor a place outside it is filled from."""
+def _source_of(index: int, size: int, mode: str) -> int:
+    """The row of the tensor that fills the padding at `index`."""
     if mode == "circular":
-        return place % size
+        return index % size
     if mode == "replicate":
-        return 0 if place < 0 else size - 1
-    return -place if place < 0 else 2 * (size - 1) - place
+        return 0 if index < 0 else size - 1
+    return -index if index < 0 else 2 * (size - 1) - index
 
 
-def find_pools(graph: Graph) -> list[Node]:
-    """XNNPACK refuses an average that counts its padding, and `ceil_mode` even where it is idle."""
-    found = []
-    for node in calls_of(graph, aten.avg_pool2d.default):
-        given = arguments(node)
-        if given["divisor_override"] is not None or value_of(node).ndim != 4:
-            continue
-        is_refused = given["ceil_mode"] or (given["count_include_pad"] and any(given["padding"]))
-        if is_refused and _has_only_whole_windows(node):
-            found.append(node)
-    return found
+def pool_fits(node: Node) -> bool:
+    """XNNPACK refuses a pool that counts its padding, and `ceil_mode` even if it has no effect."""
+    given = arguments(node)
+    if given["divisor_override"] is not None or value_of(node).ndim != 4:
+        return False
+    is_refused = given["ceil_mode"] or (given["count_include_pad"] and any(given["padding"]))
+    return is_refused and _has_only_whole_windows(node)
 
 
 def _geometry(node: Node) -> list[list[int]]:
@@ -79,16 +69,15 @@ def _has_only_whole_windows(node: Node) -> bool:
     return whole == list(value_of(node).shape[2:])
 
 
-def change_pools(nodes: list[Node]) -> None:
-    for node in nodes:
-        counts_padding = arguments(node)["count_include_pad"]
-        redirect(node, plain_pool, node.args[0], *_geometry(node), counts_padding)
+def change_pool(node: Node) -> None:
+    counts_padding = arguments(node)["count_include_pad"]
+    redirect(node, plain_pool, node.args[0], *_geometry(node), counts_padding)
 
 
 def plain_pool(
     x: Tensor, window: list[int], stride: list[int], padding: list[int], counts_padding: bool
 ) -> Tensor:
-    """It computes in float32, as PyTorch does. XNNPACK's float16 sum of a window can overflow."""
+    """Pool in float32, as PyTorch does: in XNNPACK's float16, a window's sum can overflow."""
     wide = x.float()
     if counts_padding and any(padding):
         down, across = padding

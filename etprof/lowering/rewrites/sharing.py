@@ -10,9 +10,9 @@ from etprof.model import graph as graphs
 
 
 def find(graph: Graph) -> list[Node]:
-    changing = writes.written(graph)
+    written = writes.written(graph)
     convolutions = [node for node in graph.nodes if _is_convolution(node)]
-    convolutions = [node for node in convolutions if node.args[1] not in changing]
+    convolutions = [node for node in convolutions if node.args[1] not in written]
     weights = [node.args[1].target for node in convolutions]
     return [node for node in convolutions if weights.count(node.args[1].target) > 1]
 
@@ -23,9 +23,9 @@ def _is_convolution(node: Node) -> bool:
 
 
 def change(nodes: list[Node]) -> None:
-    changing = writes.written(nodes[0].graph)
+    written = writes.written(nodes[0].graph)
     for node in nodes:
         for source in node.all_input_nodes[1:]:
-            if source.op == "get_attr" and source not in changing:
+            if source.op == "get_attr" and source not in written:
                 copy = editing.add_constant(node, editing.weight_of(source))
                 node.replace_input_with(source, copy)

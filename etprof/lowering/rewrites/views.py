@@ -1,6 +1,6 @@
-"""Picking and reshaping as `slice` and `view`, the only two kinds that XNNPACK takes.
+"""Rewrites select, split, squeeze and the like as `slice` and `view`, which XNNPACK takes.
 
-Any other kind copies its tensor on a portable kernel, and cuts the delegate in two.
+Otherwise each of them copies its tensor on a portable kernel, and splits the partition in two.
 """
 
 import itertools
@@ -19,8 +19,8 @@ _MOST_AXES = 6  # XNNPACK's limit
 
 
 def find(graph: Graph) -> list[Node]:
-    changing = writes.written(graph)
-    return [node for node in graph.nodes if _fits(node) and node not in changing]
+    written = writes.written(graph)
+    return [node for node in graph.nodes if _fits(node) and node not in written]
 
 
 def _fits(node: Node) -> bool:
@@ -53,7 +53,7 @@ def selected(x: Tensor, axis: int, index: int, shape: list[int]) -> Tensor:
 
 
 def sliced(x: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor]:
-    """Consecutive parts of these shapes. A part that lacks the axis is one step along it."""
+    """Cut `x` into parts with these shapes. For `unbind`, each lacks the axis and has length 1."""
     lengths = [shape[axis] if len(shape) == x.ndim else 1 for shape in shapes]
     starts = itertools.accumulate(lengths, initial=0)
     parts = [x.narrow(axis, start, length) for start, length in zip(starts, lengths)]
