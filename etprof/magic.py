@@ -1,4 +1,4 @@
-"""`%etprof model(x)`, after `%load_ext etprof`."""
+"""The `%etprof model(x)` line magic, which `%load_ext etprof` registers."""
 
 import ast
 import inspect
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _STAGE = "Reading the %etprof line"
 _USAGE = "one call, after any flags: %etprof --recipe int8 model(x, mask=m)"
-# These flags are taken as written, so that a variable called `int8` changes nothing.
+# The values of these flags are not evaluated, so a variable named `int8` does not affect them.
 _WORDS = ("recipe", "backend", "out", "device")
 _EXPRESSIONS = (
     "calibration",
@@ -48,7 +48,7 @@ def load_ipython_extension(shell: Any) -> None:
             return None
         with interrupts.deferred():
             model, args, kwargs, options = parse(line, shell.user_ns | dict(local_ns or {}))
-            # Imported late, so that a typo does not wait for it.
+            # Imported here, so that a typo is reported without waiting for the import.
             from etprof.workflows.profile import profile
 
             return profile(model, args, kwargs, **options)
@@ -59,7 +59,10 @@ def load_ipython_extension(shell: Any) -> None:
 def parse(
     line: str, namespace: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-    """The model, its arguments and keywords, and the options of `profile`. It calls no model."""
+    """Return the model, its args and kwargs, and the options for `profile`.
+
+    The model is not run.
+    """
     options = {}
     with stage(_STAGE, _USAGE):
         while flag := _FLAG.match(line):
@@ -73,7 +76,7 @@ def parse(
         if not isinstance(call, ast.Call):
             raise EtprofError(_STAGE, f"{line.strip()!r} is not a call", _USAGE)
         model = eval(ast.unparse(call.func), namespace)
-        # Make the same call, of a function that only returns its arguments.
+        # Evaluate the arguments by replacing the model with a function that returns them.
         call.func = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         args, kwargs = eval(ast.unparse(call), namespace)
     if getattr(model, "__name__", "") == "forward":

@@ -1,4 +1,4 @@
-"""Rewords advice for the command line: where the library names an argument, this names a flag."""
+"""Rewrites the library's advice for the command line, replacing Python arguments with flags."""
 
 import ast
 import contextlib
@@ -20,8 +20,8 @@ _PHRASES = {
     " in its recipe.": ".",
     " in `findings`.": " in the report, which -o report.html writes.",
 }
-# A function of etprof, or an argument: alone as in "Pass runs=.", or with a literal after it.
-# A number is a literal only after "use", since a variant's name may hold "sram_budget=20000".
+# Matches an etprof function, or a keyword argument with or without a value ("Pass runs=.").
+# A numeric value matches only after "use", since a variant can be named "sram_budget=20000".
 _PYTHON = re.compile(
     r"(?<![\w./=(-])(?:etprof\.(?P<function>profile|inspect|check|tune|compare|Recipe)(?![\w/-])"
     r"|(?P<argument>[a-z][a-z_]*)=(?=[\s,.;:){\['\"]|$|etprof\.Recipe\())"
@@ -32,7 +32,11 @@ _NAMED_FILE = re.compile(rf"\b({'|'.join(_FILES)})=,\s+(the [^,]+),")
 
 
 class Advice:
-    """For one command. Advice on a saved profile may name the flags of the command that made it."""
+    """Rewrites advice for one command.
+
+    Advice about a saved profile may name the flags of another command: the one that made the
+    profile.
+    """
 
     def __init__(self, command: str, parsers: Mapping[str, ArgumentParser]) -> None:
         self._command = command
@@ -51,16 +55,16 @@ class Advice:
         return done + text
 
     def _named_file(self, match: re.Match[str]) -> str:
-        """Without a flag, "Pass pte=, the program, to" is just "Pass the program to"."""
+        """If the command has no such flag, turn "Pass pte=, the program, to" into plain words."""
         return match[0] if flag_of(match[1]) in self._flags[self._command] else match[2]
 
     def _function(self, match: re.Match[str]) -> tuple[str, int]:
-        """The words for the function or the call at `match`, and where that ends."""
+        """Return the replacement for the function or call at `match`, and its end index."""
         function, call, end = match["function"], None, match.end()
         if match.string.startswith("(", end):
             call, end = _parse(match.string, match.start())
         builds = function in ("Recipe", "profile") and isinstance(call, ast.Call)
-        if builds and (flags := self._with_command(_words("recipe", call))):
+        if builds and (flags := self._with_command(_flags_for("recipe", call))):
             return flags, end
         end = max(end, match.end())
         if function in self._flags:
@@ -68,25 +72,28 @@ class Advice:
         return f"Python's etprof.{function}", end
 
     def _argument(self, match: re.Match[str]) -> tuple[str, int]:
-        """The words for the argument at `match` and its value, and where those end."""
+        """Return the replacement for the argument at `match`, and its value's end index."""
         name, end = match["argument"] or match["counted"] or match["refused"], match.end()
         words = [flag_of(name)]
         if match["number"]:
             words.append(match["number"])
         elif match.string.startswith(("'", '"', "{", "[", "etprof."), end):
             value, end = _parse(match.string, end)
-            words = _words(name, value) or words
+            words = _flags_for(name, value) or words
         if name in _FILES and words[0] not in self._flags[self._command]:
             return _FILES[name], end
         return self._with_command(words) or match.string[match.start() : end], end
 
     def _with_command(self, words: list[str]) -> str:
-        """Flags as they are typed, with their command if that is another; "" if none has them."""
+        """Join flags as the user would type them, naming their command if it is not this one.
+
+        Returns "" if no command has the flag.
+        """
         owners = [name for name, flags in self._flags.items() if words and words[0] in flags]
         typed = shlex.join(words)
         if self._command in owners:
             return typed
-        if len(owners) > 1 and "generate" in owners:  # it shares most flags, and is the rarer
+        if len(owners) > 1 and "generate" in owners:  # it shares most flags with `profile`
             owners.remove("generate")
         if len(owners) > 1:  # a saved profile does not say which of them made it
             return f"{typed} (of etprof {' or '.join(owners)})"
@@ -94,32 +101,32 @@ class Advice:
 
 
 def flag_of(argument: str) -> str:
-    """Of a `Recipe`'s `options`, each is one `--option`."""
+    """Return the flag for a Python argument. A recipe's `options` become repeated `--option`s."""
     if argument == "options":
         return "--option"
     return f"--{argument.replace('_', '-')}"
 
 
 def _parse(text: str, start: int) -> tuple[ast.expr | None, int]:
-    """The shortest call or literal at `start`, and its end."""
+    """Parse the shortest call or literal that begins at `start`. Return it and its end index."""
     for closer in re.compile(r"[)}\]'\"]").finditer(text, start + 1):
         with contextlib.suppress(SyntaxError, ValueError):
             return ast.parse(text[start : closer.end()], mode="eval").body, closer.end()
     return None, start
 
 
-def _call_words(call: ast.Call) -> list[str]:
-    """Of a recipe or a `profile` call. What is no literal, such as the model, is left out."""
-    words = _words("recipe", call.args[0]) if call.args else []
+def _flags_for_call(call: ast.Call) -> list[str]:
+    """Return the flags for a `Recipe` or `profile` call, skipping non-literal arguments."""
+    words = _flags_for("recipe", call.args[0]) if call.args else []
     for keyword in call.keywords:
-        words += _words(str(keyword.arg), keyword.value)
+        words += _flags_for(str(keyword.arg), keyword.value)
     return words
 
 
-def _words(name: str, value: Any) -> list[str]:
-    """The flags for an argument whose value is the syntax tree `value`."""
+def _flags_for(name: str, value: Any) -> list[str]:
+    """Return the flags for one argument, given the syntax tree of its value."""
     if isinstance(value, ast.Call):
-        return _call_words(value)
+        return _flags_for_call(value)
     try:
         literal = ast.literal_eval(value)
     except ValueError:  # a variable, or nothing that parses

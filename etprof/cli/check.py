@@ -6,22 +6,22 @@ import etprof
 from etprof.cli import output
 
 _LIMITS = {
-    "slowdown": "time, beyond the machine's noise; of a language model, in both phases",
-    "sqnr_drop": "any output's SQNR",
-    "size_growth": "the size of the .pte",
-    "memory_growth": "the planned arena",
-    "cycles_growth": "cycles, from an Ethos-U estimate or a dump",
-    "sram_growth": "peak SRAM, from an Ethos-U estimate",
-    "rss_growth": "the memory that the program really takes",
-    "kl_rise": "a language model's KL divergence from float",
+    "slowdown": "the slowdown, beyond timing noise (for a language model, in prefill and decode)",
+    "sqnr_drop": "the drop in any output's SQNR",
+    "size_growth": "the growth of the .pte",
+    "memory_growth": "the growth of the planned arena",
+    "cycles_growth": "the growth in cycles, from an Ethos-U estimate or a dump",
+    "sram_growth": "the growth in peak SRAM, from an Ethos-U estimate",
+    "rss_growth": "the growth in measured peak memory (RSS)",
+    "kl_rise": "the rise in a language model's KL divergence from float",
 }
 _UNITS = {"sqnr_drop": "DB", "kl_rise": "NATS"}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("new", metavar="NEW.json", help="the saved profile to judge")
+    parser.add_argument("new", metavar="NEW.json", help="the saved profile to check")
     parser.add_argument(
-        "--baseline", metavar="OLD.json", required=True, help="the saved profile to hold it against"
+        "--baseline", metavar="OLD.json", required=True, help="the saved profile to compare it with"
     )
     for name, figure in _LIMITS.items():
         unit = _UNITS.get(name, "PERCENT")

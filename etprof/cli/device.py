@@ -6,11 +6,11 @@ from etprof.records.device import Device
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    text = "ssh://[user@]host[:port], adb or adb://SERIAL (default: this machine)"
+    text = "where to run: ssh://[user@]host[:port], adb or adb://SERIAL (default: this machine)"
     parser.add_argument("--device", metavar="ADDRESS", help=text)
-    text = "on the device, with the executorch wheel (default: python3)"
+    text = "the device's Python, which needs the executorch wheel (default: python3)"
     parser.add_argument("--python", metavar="PATH", help=text)
-    text = "executor_runner, on this machine or on a device that has no Python"
+    text = "the executor_runner binary to use, here or on a device that has no Python"
     parser.add_argument("--runner", metavar="PATH", help=text)
 
 

@@ -1,4 +1,4 @@
-"""Check that the install works here, or that a device's runtime and tracer do."""
+"""Check that the installation works, or that a device can run and trace a program."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Flags that name a Python function, since a model and its data cannot be typed."""
+"""Flags that name a Python function, because a model or its data cannot be typed in a shell."""
 
 import pkgutil
 import runpy
@@ -25,7 +25,7 @@ def add_flags(parser: ArgumentParser, *names: str) -> None:
 
 
 def keywords(arguments: Namespace) -> dict[str, Any]:
-    """What the flags of `add_flags` give, as arguments for `profile` or `inspect`."""
+    """Call the functions that the flags name, and return keywords for `profile` or `inspect`."""
     found: dict[str, Any] = {}
     for name in _FLAGS:
         function = getattr(arguments, name, None)
@@ -38,7 +38,11 @@ def keywords(arguments: Namespace) -> dict[str, Any]:
 
 
 def load_model(name: str) -> dict[str, Any]:
-    """Arguments for `profile`. The function may also return them itself, as a dict."""
+    """Turn MODEL into arguments for `profile`.
+
+    MODEL is a file, or a function that returns a model, a tuple of the model and its inputs, or a
+    dict of arguments.
+    """
     if files.expanded(name).exists() or ":" not in name:
         return {"model": name}
     made = _call(name, "(model, args)")

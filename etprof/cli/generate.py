@@ -1,4 +1,4 @@
-"""Profile a language model as it writes: first token, tokens a second, and its answers."""
+"""Profile a language model's text generation: time to first token, tokens/s and accuracy."""
 
 import argparse
 from typing import Any
@@ -10,22 +10,19 @@ from etprof.errors import stage
 from etprof.formats import files, folder
 
 _FLAGS: dict[str, tuple[type, str]] = {
-    "tokenizer": (str, "its name or folder (default: the model's)"),
+    "tokenizer": (str, "the tokenizer's name or folder (default: the model's)"),
     "recipe": (str, "fp32, int8-dynamic or 8da4w (default: 8da4w with an 8-bit embedding)"),
-    "new_tokens": (int, "for each prompt, at most (default: 32)"),
-    "max_length": (int, "the positions that the cache holds"),
+    "new_tokens": (int, "the most tokens to generate for each prompt (default: 32)"),
+    "max_length": (int, "how many token positions the KV cache holds"),
     "reference": (str, "the name or folder of the float model of a .pte"),
-    "etrecord": (str, "names the layers of a .pte"),
-    "threads": (int, "for both PyTorch and the runtime (default: 1)"),
-    "runs": (int, "timed runs (default: 50, or fewer of a slow model)"),
-    "out": (str, "a folder that keeps the .pte, ETRecord and ETDumps"),
+    **{name: profile.FLAGS[name] for name in ("etrecord", "threads", "runs", "out")},
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     text = "a transformers model's name or folder, or a .pte"
     parser.add_argument("model", metavar="MODEL", help=text)
-    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="the first is what is timed")
+    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="only the first is timed")
     text = "put each prompt into the tokenizer's chat template, as a user's message"
     parser.add_argument("--chat", action="store_true", help=text)
     for name, (kind, text) in _FLAGS.items():

@@ -1,4 +1,4 @@
-"""Read a dump, an ETRecord or a program, in any order, without running anything."""
+"""Read an ETDump, an ETRecord or a .pte, given in any order, without running anything."""
 
 import argparse
 import contextlib
@@ -11,17 +11,23 @@ from etprof.formats import files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="told apart by content")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="each file's type is detected from its content"
+    )
     parser.add_argument(
         "--debug-buffer", metavar="FILE", help="the raw tensors written with the dump"
     )
     parser.add_argument(
-        "--time-unit", default="ns", help="of the dump: ns (the default), us, ms, s or cycles"
+        "--time-unit", default="ns", help="the dump's unit: ns (the default), us, ms, s or cycles"
     )
-    parser.add_argument("--clock-hz", type=float, help="turns cycles into milliseconds")
-    parser.add_argument("--method", help="of a program with several")
     parser.add_argument(
-        "--dump-runs", type=_runs, help="which runs of the dump, from 0: as in 3, 0,2,4 or 4:"
+        "--clock-hz", type=float, help="the clock frequency, to convert cycles to ms"
+    )
+    parser.add_argument("--method", help="which method to read, if the program has several")
+    parser.add_argument(
+        "--dump-runs",
+        type=_runs,
+        help="which runs of the dump to use, counted from 0: '3', '0,2,4' or '4:'",
     )
     functions.add_flags(parser, "reference", "args", "samples")
     device.add_flags(parser)
@@ -77,7 +83,11 @@ def _by_kind(paths: list[str]) -> dict[str, Any]:
 
 
 def _take_debug_buffer(given: dict[str, Any]) -> str | None:
-    """A debug buffer is raw bytes, with nothing to know it by but the dump that points into it."""
+    """If the unrecognised file is the dump's debug buffer, remove it from `given` and return it.
+
+    A debug buffer has no header, so the only test is whether the dump's tensors can be read from
+    it.
+    """
     from etprof.formats import etdump
 
     if "unknown" in given and "etdump" in given:

@@ -13,7 +13,7 @@ from typing import Any
 from etprof.errors import EtprofError
 from etprof.formats import files
 
-# The first suffix that fits names the method of the result that writes it.
+# The result's method that writes each suffix. The first suffix that matches is used.
 _WRITERS = {
     ".trace.json": "to_chrome_trace",
     ".trace": "to_chrome_trace",
@@ -24,7 +24,7 @@ _WRITERS = {
     ".md": "to_markdown",
 }
 _PROFILE_FORMATS = ".html, .csv, .json (a saved profile) or .trace.json (for Perfetto)"
-# The module whose `SIGNATURE` tells a file that each of those methods wrote from any other.
+# For each method, the module whose `SIGNATURE` recognises its files, which may be overwritten.
 _FORMATS = {
     "to_chrome_trace": "etprof.views.chrome_trace",
     "save": "etprof.formats.saved",
@@ -33,17 +33,17 @@ _FORMATS = {
     "to_markdown": "etprof.views.comparison.text",
 }
 
-# How the running command words the library's advice.
+# The function that rewrites the library's advice for the running command. See advice.py.
 rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=str)
 
 
 def say(text: str) -> None:
-    """Print. If the reader has left, as `head` does, the command still finishes its work."""
-    encoding = sys.stdout.encoding or "utf-8"  # an ASCII terminal lacks a few of our signs
+    """Print text. If the pipe is closed, as by `head`, the command still finishes its work."""
+    encoding = sys.stdout.encoding or "utf-8"  # some of our symbols are not ASCII
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except OSError as error:
-        # Python would fail once more as it exits, on what is still in the buffer.
+        # Otherwise Python fails again at exit, when it flushes the buffer.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
             raise EtprofError("Printing", str(error), "send the output elsewhere") from error
@@ -55,7 +55,7 @@ def add_flag(parser: argparse.ArgumentParser, formats: str = _PROFILE_FORMATS) -
 
 
 def writers(paths: list[str]) -> dict[str, str]:
-    """The method that writes each path. Call it first, so that a mistyped suffix wastes no work."""
+    """Map each path to the method that writes it. Call this early, to catch a mistyped suffix."""
     return {path: _writer(path) for path in paths}
 
 
@@ -68,7 +68,7 @@ def _writer(path: str) -> str:
 
 
 def check(outputs: dict[str, str], kind: type) -> None:
-    """Refuse any output that a result of this kind cannot write. Call it before the work."""
+    """Raise if this kind of result cannot write one of the outputs. Call this before profiling."""
     for path, method in outputs.items():
         if not hasattr(kind, method):
             suffixes = [suffix for suffix, each in _WRITERS.items() if hasattr(kind, each)]
@@ -83,7 +83,7 @@ def show(result: Any, outputs: dict[str, str]) -> int:
 
 
 def write(result: Any, outputs: dict[str, str]) -> int:
-    """An output that fails does not cost the others."""
+    """Write every output. If one fails, the others are still written before the error is raised."""
     failures = []
     for path, method in outputs.items():
         try:

@@ -9,24 +9,24 @@ from etprof.cli import device, functions, output
 from etprof.cli.advice import flag_of
 from etprof.formats import folder
 
-_FLAGS: dict[str, tuple[type, str]] = {
+FLAGS: dict[str, tuple[type, str]] = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic or 8da4w"),
     "backend": (str, "xnnpack, portable, vulkan, coreml, cortex-m or an NPU such as ethos-u55-128"),
-    "threads": (int, "for both PyTorch and the runtime (default: 1)"),
-    "runs": (int, "timed runs (default: 50, or fewer of a slow model)"),
-    "etrecord": (str, "names the layers of a .pte"),
-    "ptd": (str, "the weights of a .pte that keeps them apart"),
-    "method": (str, "of a program with several"),
-    "class_scores": (str, "the name of the output that holds them, for top-1 figures"),
-    "clock_hz": (float, "of an NPU"),
-    "sram_budget": (int, "of an NPU, in bytes"),
-    "out": (str, "a folder that keeps the .pte, ETRecord and ETDump"),
+    "threads": (int, "the number of threads for PyTorch and the runtime (default: 1)"),
+    "runs": (int, "how many runs to time (default: 50, or fewer for a slow model)"),
+    "etrecord": (str, "the ETRecord of a .pte, which gives its layer names"),
+    "ptd": (str, "the weights file of a .pte that stores its weights separately"),
+    "method": (str, "which method to run, if the program has several"),
+    "class_scores": (str, "the output that contains class scores, for top-1 metrics"),
+    "clock_hz": (float, "the NPU's clock frequency"),
+    "sram_budget": (int, "how many bytes of SRAM the NPU may use"),
+    "out": (str, "a folder to save the .pte, ETRecord and ETDump in"),
 }
-_LISTS = {  # of a recipe
+_LISTS = {  # the fields of `Recipe` that are lists
     "keep_float": "a module or a layer that stays in float32",
     "dynamic": "a module or a layer that takes dynamic int8 in a static recipe",
     "keep_portable": "a module or a layer that stays outside the delegate",
-    "rewrites": "a change to the graph that keeps its function, such as plain-attention",
+    "rewrites": "a graph rewrite that preserves the outputs, such as plain-attention",
 }
 
 
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=text)
     functions.add_flags(parser, "reference", "args", "calibration", "samples")
-    for name, (kind, text) in _FLAGS.items():
+    for name, (kind, text) in FLAGS.items():
         parser.add_argument(flag_of(name), type=kind, help=text)
     add_recipe_flags(parser)
     text = "skip every error column, which is quicker"
@@ -50,14 +50,14 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     for name, text in _LISTS.items():
         text += "; may be repeated"
         parser.add_argument(flag_of(name), action="append", default=[], metavar="NAME", help=text)
-    text = "of the recipe or the backend, as in channels_last=True; may be repeated"
+    text = "a recipe or backend option, such as channels_last=True; may be repeated"
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
     )
 
 
 def read_recipe(arguments: argparse.Namespace, given: Any) -> Any:
-    """`given`, with what the flags of `add_recipe_flags` add to it."""
+    """Return the recipe `given`, extended by the flags that `add_recipe_flags` defines."""
     lists = {name: getattr(arguments, name) for name in _LISTS}
     if not (any(lists.values()) or arguments.option):
         return given
@@ -66,7 +66,7 @@ def read_recipe(arguments: argparse.Namespace, given: Any) -> Any:
 
 
 def _option(text: str) -> tuple[str, Any]:
-    """A value is a Python literal, or else text."""
+    """Parse NAME=VALUE. The value is read as a Python literal if possible, and else as text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     output.check(outputs, etprof.Profile)
     folder.check_out(arguments.out)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
-    for name in _FLAGS:
+    for name in FLAGS:
         if (value := getattr(arguments, name)) is not None:
             call[name] = value
     if chosen := device.read(arguments):

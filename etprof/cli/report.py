@@ -8,7 +8,7 @@ from etprof.cli import output
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("saved", metavar="PROFILE.json")
-    output.add_flag(parser, ".html, .csv, .json (for Perfetto) or, of a comparison, .md")
+    output.add_flag(parser, ".html, .csv, .json (for Perfetto) or, for a comparison, .md")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -20,7 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
     if "to_html" in outputs.values():
         from etprof.views import markup
 
-        markup.compile_report()  # first, so that loading can use the memory that this frees
+        # Compile first, so that loading can reuse the memory that compiling frees.
+        markup.compile_report()
     result = etprof.load(arguments.saved)
     output.check(outputs, type(result))
     return output.write(result, outputs) if outputs else output.show(result, {})

@@ -1,1 +1,1 @@
-"""What users hold: a `Profile`, a language model's `Generation`, and a `Comparison` of several."""
+"""The objects that users get back, such as `Profile`, `Generation` and `Comparison`."""

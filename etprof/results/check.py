@@ -11,10 +11,11 @@ _COLUMNS = ["baseline", "new", "change", "noise"]
 
 
 class CheckResult:
-    """True if every limit held. Its text says what changed, and in which layers.
+    """A regression check's result, which is true if every limit was met.
 
-    `passed` is that truth as a bool. `undecided` is true if no limit was exceeded, but the times
-    are too noisy to tell; that is no pass. `notes` says what makes the result less sure.
+    Printing it shows what changed, and in which layers. `passed` is the outcome as a bool.
+    `undecided` is true if no limit was exceeded but the times are too noisy to be sure, which does
+    not count as a pass. `notes` lists anything that makes the result less reliable.
     """
 
     def __init__(self, judged: Sequence[tuple[Change, float]], notes: Sequence[str]) -> None:
@@ -25,9 +26,10 @@ class CheckResult:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """One row a limit, those that failed first.
+        """One row for each limit, with the failures first.
 
-        `change` is positive for the worse, in dB for SQNR, in nats for KL, and else in percent.
+        A positive `change` is a regression. It is in dB for SQNR, in nats for KL, and otherwise in
+        percent.
         """
         rows = []
         for change, limit in self._judged:
@@ -47,7 +49,7 @@ class CheckResult:
         return pd.DataFrame(rows, columns=["layer", "figure", "change"])
 
     def raise_if_failed(self) -> None:
-        """Raise an `AssertionError` with this result's text, unless every limit held."""
+        """Raise an `AssertionError` with this result's text, unless every limit was met."""
         __tracebackhide__ = True  # pytest then points at the caller
         if not self.passed:
             raise AssertionError(str(self))

@@ -1,4 +1,4 @@
-"""A language model's result: both phases, and its answers. Views are imported when first used."""
+"""`Generation`: the result of profiling a language model. Views are imported on first use."""
 
 import math
 from dataclasses import replace
@@ -21,7 +21,7 @@ _TABLES_TO_CHECK = ("summary", "tokens", "text", "findings", "notes")
 
 
 class Generation(GenerationTables):
-    """How fast a language model writes on ExecuTorch, and whether its answers survive.
+    """A language model's speed on ExecuTorch, and how close its text is to the float model's.
 
     `etprof.profile_generation` and `load` return one. Start with `summary`, `findings` and `text`.
     `prefill` and `decode` are a `Profile` each; docs/language-models.md defines the rest.
@@ -45,13 +45,13 @@ class Generation(GenerationTables):
         return self.decode.artifacts
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
-        """This result as part of the file at `path`."""
+        """Return the record that represents this result in the saved file at `path`."""
         prefill = self.prefill.entry_for(path)
         return replace(self.decode.entry_for(path), prefill=prefill, transcript=self.transcript)
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Generation":
-        """The result in `entry`, which was read from `path`. Use `etprof.load`."""
+        """Rebuild the result that was read from `path`. Users call `etprof.load` instead."""
         with files.reading(path, "save the result again"):
             if not (entry.prefill and entry.transcript):
                 raise ValueError("it holds only a part of a language model's result")
@@ -120,7 +120,7 @@ class Generation(GenerationTables):
 
 
 def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
-    """With these facts, a phase's own views and findings judge it by the answers."""
+    """Add the phase's name and the KL divergence, which views and findings use to grade it."""
     facts = profile.measurement.facts | {"phase": name}
     if not math.isnan(kl):
         facts["kl"] = kl
@@ -128,7 +128,7 @@ def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
 
 
 def restore(entry: saved.SavedProfile, path: files.FilePath) -> Profile | Generation:
-    """Whichever of the two `entry` holds."""
+    """Rebuild a `Generation` or a `Profile`, whichever `entry` contains."""
     if entry.prefill or entry.transcript:
         return Generation.restored(entry, path)
     return Profile.restored(entry, path)

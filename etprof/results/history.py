@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 class History:
     """Saved profiles over time.
 
-    `table` has a row for each, oldest first, and says which figures got `worse` or `better` than
-    in the row before it in its `series`. `cannot_tell` lists those that were too noisy to judge.
-    `notes` names the files that were left out.
+    `table` has one row for each profile, oldest first. Its `worse` and `better` columns list the
+    metrics that changed since the previous row of the same `series`, and `cannot_tell` lists those
+    that were too noisy to judge. `notes` names the files that were skipped.
     """
 
     def __init__(self, table: pd.DataFrame, notes: list[str]) -> None:
         self.table, self.notes = table, notes
 
     def plot(self, series: str | None = None) -> "Figure":
-        """Time, error and size by commit or label, with a mark where one moved.
+        """Plot time, error and size by commit or label, and mark each significant change.
 
         `series` picks one value of the table's `series` column, as in `plot("Net · int8")`. By
         default all are drawn.
@@ -48,10 +48,10 @@ class History:
 
 
 def history(folder: files.FilePath) -> History:
-    """How time, error and size moved over saved results. Needs neither torch nor executorch.
+    """Track time, error and size across saved results. Needs neither torch nor executorch.
 
     Args:
-        folder: Holds the .json files that `save` wrote, of profiles or of comparisons.
+        folder: A folder of profiles or comparisons that were written with `save`.
 
     Example:
         etprof.profile(model, x).save("profiles/today.json", label="wider stem")

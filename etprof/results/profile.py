@@ -1,4 +1,4 @@
-"""One program's result: its tables, its files and its views. Views are imported when first used."""
+"""`Profile`: one program's tables, files and views. Views are imported on first use."""
 
 from dataclasses import replace
 from functools import cached_property, partial
@@ -41,27 +41,30 @@ class Profile(Tables):
         super().__init__(measurement)
         artifacts = artifacts or Artifacts()
         self._artifacts = artifacts.sealed(artifacts.checksums())
-        self._saved_unsealed = False
+        self._saved_without_checksums = False
 
     @cached_property
     def artifacts(self) -> Artifacts:
-        """The paths of this profile's files. One that another run has replaced is None."""
+        """The paths of this profile's files. A path is None if another run overwrote its file."""
         artifacts = self._artifacts
-        if self._saved_unsealed:
+        if self._saved_without_checksums:
             foreign = ownership.contradicted(self.measurement, artifacts.paths())
             return artifacts.without(foreign).sealed({})
         return artifacts.without(filter(artifacts.has_changed, artifacts.paths()))
 
     @property
     def recipe(self) -> Recipe:
-        """What was built. With the same calibration, `etprof.profile` builds it again from this."""
+        """The recipe used.
+
+        With the same calibration data, `etprof.profile` rebuilds the program.
+        """
         return self._artifacts.recipe or self.measurement.recipe
 
     @cached_property
     def inspector(self) -> "Inspector":
         """ExecuTorch's own `Inspector` over this profile's files.
 
-        It evaluates text in an ETRecord, so trust the file first.
+        It evaluates code from the ETRecord, so use it only on files that you trust.
         """
         purpose, artifacts = "Opening the Inspector", self.artifacts
         dump = artifacts.need("etdump", purpose, "run the program, or pass a dump to with_etdump")
@@ -88,7 +91,7 @@ class Profile(Tables):
             )
 
     def tensors(self, layer: str) -> Pair:
-        """The float model's and the runtime's output of a layer on the first sample, in numpy.
+        """Return a layer's float and runtime outputs on the first sample, as numpy arrays.
 
         `layer` is whatever `layer_of` takes, as in `reference, actual = profile.tensors("stem")`.
         """
@@ -102,14 +105,14 @@ class Profile(Tables):
         return pair
 
     def reproducer(self, layer: str, folder: files.FilePath) -> Path:
-        """Write a script that shows a layer's fault with torch and executorch alone, and run it.
+        """Write and run a script that reproduces a layer's fault with only torch and executorch.
 
         The script's path is returned. A .pt file beside it holds that layer's weights and inputs.
-        This loads the ETRecord as `inspector` does, so trust that file first.
+        This loads the ETRecord as `inspector` does, so use it only on files that you trust.
 
         Args:
             layer: Whatever `layer_of` takes; most often that of a `backend-mismatch` finding.
-            folder: Where the two files go. They get a name that nothing in it has.
+            folder: Where the two files go. Existing files are never overwritten.
 
         Example:
             script = profile.reproducer("1:softmax#0", "bug")
@@ -139,7 +142,7 @@ class Profile(Tables):
             clock_hz: The device's clock, to turn cycles into milliseconds. For Cortex-M the default
                 is the one that the profile was made with.
             dump_runs: Which of the dump's runs, counted from 0: a number, several, or a slice. It
-                parts runs that have the same events, such as a language model's prefill and decode.
+                separates runs with the same events, such as a language model's prefill and decode.
 
         Example:
             on_phone = profile.with_etdump("phone.etdp")
@@ -168,13 +171,13 @@ class Profile(Tables):
         return Profile(measurement, artifacts.sealed(kept.checksums()))
 
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
-        """This profile as part of the file at `path`."""
+        """Return the record that represents this profile in the saved file at `path`."""
         paths = {name: saved.relative(file, path) for name, file in self.artifacts.paths().items()}
         return saved.SavedProfile(self.measurement, paths, self.artifacts.checksums())
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Profile":
-        """The profile in `entry`, which was read from `path`. Use `etprof.load`."""
+        """Rebuild the profile that was read from `path`. Users call `etprof.load` instead."""
         folder = files.expanded(path).resolve().parent
         with files.reading(path, "save the result again"):
             paths: dict[str, Any] = {
@@ -183,7 +186,7 @@ class Profile(Tables):
             # The files are not read until they are asked for: a history loads many profiles.
             profile = cls(entry.measurement)
             profile._artifacts = Artifacts(**paths)
-            profile._saved_unsealed = not entry.checksums
+            profile._saved_without_checksums = not entry.checksums
             if entry.checksums:
                 profile._artifacts = profile._artifacts.sealed(entry.checksums)
             for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
@@ -214,7 +217,7 @@ class Profile(Tables):
         return Plots(self)
 
     def explore(self) -> "Widget":
-        """A widget for Jupyter, to walk the graph, to search the layers and to look into each."""
+        """Return a Jupyter widget for browsing the graph, and searching and inspecting layers."""
         from etprof.views import explorer
 
         return explorer.explore(self, self.tensors)

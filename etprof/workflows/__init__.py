@@ -1,1 +1,1 @@
-"""Wiring: each public function joins the floors below it."""
+"""The public functions. Each one connects the lower-level packages to carry out one task."""

@@ -25,40 +25,31 @@ def check(
     max_rss_growth: float | None = None,
     max_kl_rise: float | None = None,
 ) -> CheckResult:
-    """Hold a profile against a baseline. The result is true if every limit held.
+    """Check a profile for regressions against a baseline. The result is true if it passes.
 
     A limit on a figure that either profile lacks raises `EtprofError`. A new profile with NaN in
     an output fails, whatever the limits.
 
     Args:
         new: The profile or the language model's `Generation` to judge, or the path of a saved one.
-        baseline: The profile to hold it against, or the path of a saved one.
-        max_slowdown: In percent of the time, beyond the machine's noise. Of a language model, it
-            holds both the time a token and the time to the first.
-        max_sqnr_drop: In decibels, of any output.
-        max_size_growth: In percent of the .pte.
-        max_memory_growth: In percent of the planned arena.
-        max_cycles_growth: In percent of the cycles, of an estimate or a dump.
-        max_sram_growth: In percent of an NPU's peak SRAM.
-        max_rss_growth: In percent of `peak_rss_bytes`, the memory that the program really takes.
-        max_kl_rise: In nats a token, of a language model's KL divergence from float.
+        baseline: The profile to compare it with, or the path of a saved one.
+        max_slowdown: The allowed slowdown in percent, beyond timing noise. For a language model, it
+            applies to both the time per token and the time to the first token.
+        max_sqnr_drop: The allowed drop in any output's SQNR, in decibels.
+        max_size_growth: The allowed growth of the .pte, in percent.
+        max_memory_growth: The allowed growth of the planned arena, in percent.
+        max_cycles_growth: The allowed growth in cycles (from an estimate or a dump), in percent.
+        max_sram_growth: The allowed growth of an NPU's peak SRAM, in percent.
+        max_rss_growth: The allowed growth of the measured peak memory, in percent.
+        max_kl_rise: The allowed rise in a language model's KL divergence, in nats per token.
 
     Example:
         >>> etprof.check(etprof.profile(model, x), "main.json", max_slowdown=10).raise_if_failed()
     """
-    given = {
-        "max_slowdown": max_slowdown,
-        "max_sqnr_drop": max_sqnr_drop,
-        "max_size_growth": max_size_growth,
-        "max_memory_growth": max_memory_growth,
-        "max_cycles_growth": max_cycles_growth,
-        "max_sram_growth": max_sram_growth,
-        "max_rss_growth": max_rss_growth,
-        "max_kl_rise": max_kl_rise,
-    }
-    limits = {name: limit for name, limit in given.items() if limit is not None}
+    given = locals()
+    limits = {name: given[name] for name in FIGURES if given[name] is not None}
     if not limits:
-        advice = f"at least one of {', '.join(given)}"
+        advice = f"at least one of {', '.join(FIGURES)}"
         raise EtprofError("Reading the arguments", "no limit was given", advice)
     for name, limit in limits.items():
         if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:

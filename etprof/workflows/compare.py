@@ -1,4 +1,4 @@
-"""`etprof.compare`: several recipes of one model, timed in turns against one float baseline."""
+"""`etprof.compare`: several recipes for one model, timed in interleaved runs with one baseline."""
 
 from contextlib import ExitStack
 
@@ -35,29 +35,30 @@ def compare(
     device: Device | str | None = None,
     errors: bool = True,
 ) -> Comparison:
-    """Profile a float model with each of several recipes. One that fails keeps its row.
+    """Profile a float model with several recipes. A recipe that fails still gets a row.
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
-        args: The example input, which is what is timed: one tensor, or a tuple.
+        args: The example input, which is used for timing: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
-        recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
-        backend: For the recipes that name none. The default is "xnnpack".
+        recipes: A list of what `etprof.profile` takes as a recipe, or a dict of them by name.
+        backend: The backend for recipes that do not name one. The default is "xnnpack".
         calibration: Batches that set the quantization ranges. The default is the example.
         samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
         dynamic_shapes: As for `torch.export.export`.
-        threads: For both the runtime and PyTorch. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        threads: How many threads the runtime and PyTorch use. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps every variant's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
-            for none, or their names. By default, labels, names and the last layer decide.
-        clock_hz: The clock of an NPU, for the variants that are for one.
+            for none, or their names. By default, this is inferred from the labels, the
+            outputs' names and the last layer.
+        clock_hz: The clock frequency, for the variants that target an NPU.
         sram_budget: The bytes of SRAM that such an NPU may use.
         torch_compile: Whether to time the model under `torch.compile` too.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             The default is this machine.
-        errors: False skips every error column, and with them the probe's lowering.
+        errors: False skips every error column, and the extra lowering that measuring them needs.
 
     Example:
         >>> comparison = etprof.compare(model, x, recipes=["fp32", "int8"], calibration=batches)
@@ -85,7 +86,7 @@ def compare(
 
         compare_variants.refuse_lowered(model)
         choices = compare_variants.resolve(recipes, backend, request.options)
-        first_recipe, _ = next(iter(compare_variants.survivors(choices).values()))
+        first_recipe, _ = next(iter(compare_variants.successful(choices).values()))
         subject = preparation.open_model(model, request, first_recipe, plan, stack)
         work = workload.choose_workload(subject, calibration, samples, builds=len(recipes))
         results = compare_variants.build_and_measure(work, choices, plan, out, torch_compile)

@@ -1,4 +1,4 @@
-"""Builds the variants of a comparison from one export. One that fails costs the others nothing."""
+"""Builds a comparison's variants from one export. If one fails, the others still finish."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -32,14 +32,17 @@ def refuse_lowered(model: Any) -> None:
 def resolve(
     named: Mapping[str, Any], backend: Any, options: Mapping[str, Any]
 ) -> dict[str, Choice | EtprofError]:
-    """Each variant's complete recipe. `backend` and `options` are the call's own."""
+    """Return each variant's complete recipe and backend.
+
+    `backend` and `options` are the defaults that were passed to `compare`.
+    """
     choices: dict[str, Choice | EtprofError] = {}
     for name, recipe in named.items():
         try:
             choices[name] = _resolve_one(recipe, backend, options)
         except EtprofError as error:
             choices[name] = error
-    read = {option for _, chosen in survivors(choices).values() for option in chosen.options}
+    read = {option for _, chosen in successful(choices).values() for option in chosen.options}
     if unused := options.keys() - read:
         cause = f"no variant's backend takes {min(unused)}="
         raise EtprofError("Reading the arguments", cause, "leave it out")
@@ -47,7 +50,7 @@ def resolve(
 
 
 def _resolve_one(recipe: Any, backend: Any, options: Mapping[str, Any]) -> Choice:
-    """What a recipe states outranks the call. An option goes only to the backends that read it."""
+    """A recipe's own settings override the defaults. A backend gets only the options it accepts."""
     if isinstance(recipe, Recipe) and recipe.backend is not None:
         backend = None
     with stage("Choosing the recipe", "check the recipe's backend and options"):
@@ -65,9 +68,9 @@ def build_and_measure(
 ) -> dict[str, Built | EtprofError]:
     subject = workload.subject
     assert subject
-    # The export fixes the input's layout, so a recipe with the other layout needs one of its own.
+    # An export has a fixed memory layout, so a recipe with the other layout is exported again.
     subjects, notes_before_export = {subject.channels_last: subject}, list(subject.notes)
-    subject.program  # noqa: B018  (if the export fails, the call does, and not each variant)
+    subject.program  # noqa: B018  (export now, so that a failure ends the whole call)
 
     results: dict[str, Built | EtprofError] = {}
     folders = {}
@@ -93,17 +96,17 @@ def build_and_measure(
             except EtprofError as error:
                 results[name] = error
 
-        builds = survivors(results)
+        builds = successful(results)
         plan.progress("Preparing baselines")
         others = baselines.prepare(subject, builds, plan, torch_compile, stack)
         results |= advice.measure_and_advise(workload, builds, plan, others)
-        for name in folders.keys() - survivors(results).keys():
+        for name in folders.keys() - successful(results).keys():
             folders[name].discard()
     return results
 
 
-def survivors(results: Mapping[str, Result | EtprofError]) -> dict[str, Result]:
-    """The variants that have not failed. Raises if there is none."""
+def successful(results: Mapping[str, Result | EtprofError]) -> dict[str, Result]:
+    """Return the variants that have not failed. Raise an error if all of them have."""
     errors = {name: each for name, each in results.items() if isinstance(each, EtprofError)}
     if len(errors) < len(results):
         return {name: each for name, each in results.items() if not isinstance(each, EtprofError)}

@@ -1,4 +1,4 @@
-"""`etprof.inspect`: the layer table from files. Only with a reference does anything run."""
+"""`etprof.inspect`: builds a profile from existing files. It runs nothing without `reference`."""
 
 from etprof.analysis.attribution.run_selection import RunChoice
 from etprof.errors import EtprofError
@@ -42,22 +42,24 @@ def inspect(
         etrecord: The program's ETRecord. It names the layers.
         pte: The program, or a .bpte. It gives the memory, and ties a delegate's kernels to layers.
         reference: The float model. It adds PyTorch's times and the errors: from `debug_buffer`, or
-            else from running the .pte here. The arguments from `recipe` on need it.
+            else from running the .pte here. `recipe` and all later arguments need it.
         args: The example input for `reference`: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
         debug_buffer: The raw tensors that were written with the dump.
         time_unit: What the dump counts: "ns", "us", "ms", "s" or "cycles".
         clock_hz: Turns cycles into milliseconds.
-        method: Which method of the program. The default is the one that the dump fits.
+        method: Which method of the program. The default is the one that matches the dump.
         dump_runs: Which of the dump's runs, counted from 0: a number, several, or a slice. It
-            parts runs that have the same events, such as a language model's prefill and decode.
-        ptd: The weights of a program that keeps them apart.
+            separates runs with the same events, such as a language model's prefill and decode.
+        ptd: The weights of a program that stores them separately.
         recipe: How the program was built, if that was with a quantizer of your own.
         samples: Batches that errors are measured on. The default is the example.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
-            for none, or their names. By default, labels, names and the last layer decide.
-        threads: For what runs here. The default is 1, or that of a dump from `generate_etdump`.
+            for none, or their names. By default, this is inferred from the labels, the
+            outputs' names and the last layer.
+        threads: How many threads to run with. The default is 1, or the number that
+            `generate_etdump` used for the dump.
         runs: How many runs to time here.
         out: A folder that keeps the files that this call makes.
         device: Where the .pte runs for the errors: an address such as "ssh://pi@board", or an

@@ -1,4 +1,4 @@
-"""`etprof.optimize`: the fastest program that meets an accuracy target, with the proof."""
+"""`etprof.optimize`: searches for the fastest program that meets an accuracy target."""
 
 from contextlib import ExitStack
 
@@ -32,28 +32,30 @@ def optimize(
 ) -> Profile:
     """Find the fastest program that meets an accuracy target, and measure what each change gained.
 
-    It tries rewrites, and goes round layers that the backend cannot build or computes wrongly. A
-    change stays only if it wins beyond noise, timed in turns. In the result, `recipe` builds the
-    program again, `artifacts.pte` is the program, and `trials` holds what was tried.
+    It tries graph rewrites, and works around layers that the backend cannot build or computes
+    wrongly. A change is kept only if interleaved runs show it to be faster beyond timing noise. In
+    the result, `recipe` rebuilds the program, `artifacts.pte` is the program, and `trials` lists
+    what was tried.
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
-        args: The example input, which is what is timed: one tensor, or a tuple.
+        args: The example input, which is used for timing: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
-        min_sqnr_db: The least signal-to-noise ratio of any output. 80 allows no loss beyond
-            rounding. Under that it also tries fp16, dynamic and static int8, and mixes.
+        min_sqnr_db: The lowest SQNR, in dB, that any output may have. 80 allows only rounding
+            error. A lower target also tries fp16, dynamic and static int8, and mixed precision.
         recipe: The starting point. The default is "fp32".
         backend: "xnnpack" (the default), or any other whose programs run here or on `device`.
         calibration: Batches that set the quantization ranges, and that the search uses.
-        samples: Batches to confirm on. The default is every second one of the first 16 of
-            `calibration`, which the search then leaves out.
+        samples: Held-out batches to validate the result on. The default is every second one of the
+            first 16 in `calibration`, which the search then does not use.
         dynamic_shapes: As for `torch.export.export`.
-        threads: For both the runtime and PyTorch. The default is 1.
-        runs: How many runs of the result to time. The default is 50, or fewer of a slow model.
+        threads: How many threads the runtime and PyTorch use. The default is 1.
+        runs: How many runs of the result to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps the chosen build's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
-            for none, or their names. By default, labels, names and the last layer decide.
+            for none, or their names. By default, this is inferred from the labels, the
+            outputs' names and the last layer.
         device: Where the programs are timed: an address such as "ssh://pi@board", or an
             `etprof.Device`. The default is this machine.
 

@@ -42,8 +42,8 @@ def profile(
     Args:
         model: An `nn.Module` or an `ExportedProgram`; a program that is already lowered, such as
             the result of `generate_etrecord`; or the path of a .pt2, .pte or .bpte.
-        args: The example input, which is what is timed: one tensor, or a tuple. A file can do
-            without: its own example is used, or one is made up.
+        args: The example input, which is used for timing: one tensor, or a tuple. It is optional
+            for a file: the file's own example is used, or one is generated.
         kwargs: The example's keyword inputs.
         recipe: "fp32" (the default), "fp16", "int8" (the default on an NPU), "int8-per-tensor",
             "int8-dynamic", "8da4w", a PT2E `Quantizer`, or an `etprof.Recipe`.
@@ -53,23 +53,24 @@ def profile(
             The default is the example.
         samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
         dynamic_shapes: As for `torch.export.export`.
-        threads: For both the runtime and PyTorch. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        threads: How many threads the runtime and PyTorch use. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps the .pte, ETRecord and ETDump. The default is a temporary one.
         reference: The float model, where `model` is already lowered or quantized. It adds
             PyTorch's times and the errors.
         etrecord: The ETRecord of a lowered program, which names its layers.
-        ptd: The weights of a lowered program that keeps them apart: one file, or a list.
+        ptd: The weights of a lowered program that stores them separately: one file, or a list.
         method: Which method of a lowered program to run. The default is "forward".
         metrics: Functions of (reference, actual) numpy arrays, by name. Each becomes a column of
             `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
-            for none, or their names. By default, labels, names and the last layer decide.
+            for none, or their names. By default, this is inferred from the labels, the
+            outputs' names and the last layer.
         clock_hz: The clock of an NPU.
         sram_budget: The bytes of SRAM that an NPU may use.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             The default is this machine.
-        errors: False skips every error column, and with them the probe's lowering.
+        errors: False skips every error column, and the extra lowering that measuring them needs.
 
     Example:
         >>> result = etprof.profile(model, x, recipe="int8", calibration=batches)

@@ -1,4 +1,4 @@
-"""`profile`, step by step: write the program and its ETRecord, then run it for an ETDump."""
+"""`profile` in two separate steps: write the .pte and ETRecord, then run it to get an ETDump."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -72,10 +72,10 @@ def generate_etdump(
         pte: The program's path, or the result of `generate_etrecord`.
         args: Its input: one tensor, or a tuple. The default is made up.
         kwargs: Its keyword inputs.
-        runs: How many runs to record. The default is 50, or fewer of a slow model.
-        threads: For the runtime. The default is 1.
+        runs: How many runs to record. The default is 50, or fewer for a slow model.
+        threads: How many threads the runtime uses. The default is 1.
         method: Which method to run. The default is "forward".
-        ptd: The weights of a program that keeps them apart.
+        ptd: The weights of a program that stores them separately.
         out: A folder for the dump. Without it the dump lasts until Python exits.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             The default is this machine.

@@ -38,7 +38,7 @@ def sweep(
     Args:
         models: By name, each as `(model, args)`, as a dict of `etprof.profile`'s arguments, or as
             a function that returns either and is called where the work runs.
-        recipes: A list of what `etprof.profile` takes as a recipe, or a mapping from names to such.
+        recipes: A list of what `etprof.profile` takes as a recipe, or a dict of them by name.
         out: The folder that each result is saved in. A saved result is profiled again only
             if its model, data, recipe or a setting has changed.
         executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, work runs here.

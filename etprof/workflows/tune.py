@@ -29,28 +29,29 @@ def tune(
     class_scores: arguments.ClassScores = None,
     device: Device | str | None = None,
 ) -> Profile:
-    """Find a build that meets an accuracy target, with as few MACs in float as the search can.
+    """Find a build that meets an accuracy target while keeping as few MACs as possible in float.
 
     In the result, `summary["target_met"]` is judged on the runtime, `recipe` builds the program
     again, `trials` holds what was tried, and `sensitivity` what each module costs.
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
-        args: The example input, which is what is timed: one tensor, or a tuple.
+        args: The example input, which is used for timing: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
-        min_sqnr_db: The least signal-to-noise ratio of any output. With None, nothing is changed.
+        min_sqnr_db: The lowest SQNR, in dB, that any output may have. None changes nothing.
         recipe: "int8", "int8-per-tensor", "int8-dynamic", a PT2E `Quantizer`, or a `Recipe`.
         backend: "xnnpack" (the default), or any other that `etprof.profile` takes.
         calibration: Batches that set the quantization ranges, and that the search uses.
-        samples: Batches to confirm on. The default is every second one of the first 16 of
-            `calibration`, which the search then leaves out.
+        samples: Held-out batches to validate the result on. The default is every second one of the
+            first 16 in `calibration`, which the search then does not use.
         dynamic_shapes: As for `torch.export.export`.
-        threads: For both the runtime and PyTorch. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer of a slow model.
+        threads: How many threads the runtime and PyTorch use. The default is 1.
+        runs: How many runs to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps the chosen build's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False
-            for none, or their names. By default, labels, names and the last layer decide.
+            for none, or their names. By default, this is inferred from the labels, the
+            outputs' names and the last layer.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             The default is this machine.
 
@@ -89,7 +90,7 @@ def sensitivity(
 
     Args:
         model: An `nn.Module`, an `ExportedProgram`, or the path of a .pt2.
-        args: The example input, which is what is timed: one tensor, or a tuple.
+        args: The example input, which is used for timing: one tensor, or a tuple.
         kwargs: The example's keyword inputs.
         options: Any keywords of `etprof.tune` but `min_sqnr_db`, such as `recipe` (the default is
             "int8") and `calibration`.

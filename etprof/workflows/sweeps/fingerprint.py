@@ -1,6 +1,7 @@
-"""A digest of any argument's content, which is the same in another process.
+"""Hashes the content of any argument, with the same result in every process.
 
-Pickles would not do: they name a function without its code, and a tensor's holds its address.
+Hashing a pickle would not work: it stores a function's name but not its code, and a pickled tensor
+contains its memory address.
 """
 
 import hashlib
@@ -22,16 +23,16 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def fingerprint(value: Any) -> str:
-    """A value that cannot be read gets a new fingerprint each time, so it counts as changed."""
+    """Return a hash of `value`. If it cannot be read, return a random one, so it looks changed."""
     try:
-        return _Reader().digest(value)
+        return _Hasher().digest(value)
     except Exception:  # the user's objects can raise anything
         return uuid.uuid4().hex
 
 
-class _Reader:
+class _Hasher:
     def __init__(self) -> None:
-        # By id. Each value is kept, so that no other can take its id.
+        # Keyed by id(). Each value is kept alive, so that Python cannot reuse its id.
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def digest(self, value: Any) -> str:
@@ -66,7 +67,7 @@ def _array_content(array: np.ndarray) -> bytes:
 
 
 def _file_version(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    """Any text may name a file, such as a model's or a checkpoint's."""
+    """Return the size and modification time if the text names a file, such as a checkpoint."""
     try:
         status = Path(path).expanduser().stat()
     except (OSError, RuntimeError, ValueError):
@@ -96,7 +97,10 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _graph_parts(value: Any) -> list[Any]:
-    """Of an exported graph, whose nodes refer to much of the tracer's state. Else empty."""
+    """Return the parts of an exported graph, or [] for any other value.
+
+    Graphs are a special case because their nodes refer to much of the tracer's state.
+    """
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.export.ExportedProgram):
         limits = str(value.range_constraints)
@@ -107,7 +111,7 @@ def _graph_parts(value: Any) -> list[Any]:
 
 
 def _object_parts(value: Any) -> list[Any]:
-    """What a pickle of it would hold. A lock or an open file has only its attributes, if any."""
+    """Return what pickle would store. For an unpicklable object, return its attributes."""
     try:
         reduced = value.__reduce_ex__(4)
     except (TypeError, RuntimeError, NotImplementedError):
@@ -115,7 +119,7 @@ def _object_parts(value: Any) -> list[Any]:
         return [type(value), getattr(value, "__dict__", None), items]
     if isinstance(reduced, str):
         return [type(value), reduced]
-    # From the fourth on, the parts are iterators over the items of a container.
+    # The fourth and fifth entries are iterators over a container's items.
     return [type(value), *reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
 
@@ -135,7 +139,10 @@ def _class_parts(kind: type) -> list[Any]:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
-    """Its code and the values that it holds. For the user's own, also the globals that it reads."""
+    """Return a function's code, defaults and closure.
+
+    For the user's own functions, also return the globals that they read.
+    """
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     parts = [function.__code__, function.__defaults__, function.__kwdefaults__, held]
     if _is_installed(function.__code__.co_filename):
@@ -150,7 +157,7 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 def _is_installed(file: str) -> bool:
-    """Whether the file is a library's, and not one that the user edits."""
+    """Whether the file belongs to an installed library, and not to the user's own code."""
     if file.startswith((_STANDARD_LIBRARY, "<frozen")):
         return True
     return "site-packages" in file or "dist-packages" in file

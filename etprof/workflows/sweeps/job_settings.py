@@ -1,4 +1,4 @@
-"""What a sweep's result was made with, so that a later sweep can tell whether it still holds."""
+"""Records the settings of a sweep's result, so that a later sweep can tell if it is up to date."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +11,17 @@ from etprof.workflows.sweeps.fingerprint import fingerprint
 
 Settings = dict[str, str]
 
-# Of a model that a function makes: that function's fingerprint, and a mark if it gave a tuple.
+# Extra keys for a model that comes from a factory function (a "maker"). MAKER holds the function's
+# fingerprint. NO_OWN_SETTINGS is present if it returned a tuple, and not a dict of arguments.
 MAKER, NO_OWN_SETTINGS = "(maker)", "(no own settings)"
 # The arguments that a function may draw at random each time that it is called.
 DATA = frozenset({"model", "args", "kwargs", "calibration", "samples", "reference"})
-_INFERRED = "(inferred)"  # marks settings that were read off a measurement
+_INFERRED = "(inferred)"  # marks settings that were inferred from a saved measurement
 _RECORDED_OPTIONS = ("clock_hz", "sram_budget")
 
 
 def settings_of(arguments: Mapping[str, Any], recipe: Any) -> Settings:
-    """`arguments` are those of `profile`. Data and objects count by their content."""
+    """Fingerprint each of `profile`'s arguments. Data and objects are compared by content."""
     given = {name: value for name, value in arguments.items() if value is not None}
     values = {"backend": DEFAULT_BACKEND, "threads": 1, "errors": True} | given
     if isinstance(recipe, Recipe):
@@ -43,7 +44,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def inferred_from(measurement: Measurement) -> Settings:
-    """For a result that was saved without its settings, those that it shows."""
+    """Recover what settings we can from a result that was saved without them."""
     recipe, timings = measurement.recipe, measurement.timings
     values = {name: recipe.options.get(name) for name in _RECORDED_OPTIONS} | {
         "backend": recipe.backend,
@@ -56,10 +57,10 @@ def inferred_from(measurement: Measurement) -> Settings:
 
 
 def agree(earlier: Settings, now: Settings, ignored: frozenset[str] = frozenset()) -> bool:
-    """Whether a result that was made with `earlier` holds for `now`, but for `ignored` names."""
+    """Whether the `earlier` settings match those of `now`, apart from the `ignored` names."""
     names = (earlier.keys() | now.keys()) - ignored - {MAKER, NO_OWN_SETTINGS, _INFERRED}
     if _INFERRED in earlier:
-        # Such a result is trusted for its model and recipe, and for no setting that it lacks.
+        # Assume that its model and recipe match. Any other unknown setting is a mismatch.
         names -= {"model", "args", "kwargs", "recipe"}
         if "runs" not in now:
             names.discard("runs")

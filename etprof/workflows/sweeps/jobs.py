@@ -1,4 +1,4 @@
-"""The jobs of a sweep: what each is, the file that it is saved as, and running them in turn."""
+"""A sweep's jobs: how they are listed, named and run, one at a time on each host."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ from etprof.workflows.sweeps import job_settings
 from etprof.workflows.sweeps.fingerprint import fingerprint
 from etprof.workflows.sweeps.job_settings import DATA, MAKER, NO_OWN_SETTINGS, Settings
 
-# Not under TMPDIR, which schedulers set to another folder for each job on one host.
+# Not under TMPDIR, because cluster schedulers give each job on a host a different one.
 _LOCK = "/tmp/etprof-sweep.lock"
 _READING = "Reading the arguments"
 _MODEL_ADVICE = (
@@ -31,18 +31,21 @@ _MODEL_ADVICE = (
 
 @dataclass(frozen=True)
 class Job:
-    """One model and one recipe. It holds values, so a worker needs no shared disk."""
+    """One model with one recipe. It carries its data, so a worker needs no shared disk."""
 
     model: str
     variant: str
     source: Any = field(repr=False)
     recipe: Any = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
-    earlier: Settings | None = field(default=None, repr=False)  # of the result that is saved
+    earlier: Settings | None = field(default=None, repr=False)  # the saved result's settings
 
     @property
     def file_name(self) -> str:
-        """Another recipe or setting under the same names is another result."""
+        """The result's file name. A hash in it keeps different recipes and options apart.
+
+        It includes a hash, so other recipes or options get other files.
+        """
         recipe = self.recipe if isinstance(self.recipe, Recipe) else Recipe(self.recipe)
         named = str | int | float | Device
         plain = [each for each in self.options.items() if isinstance(each[1], named)]
@@ -54,22 +57,26 @@ class Job:
 
     @property
     def is_done(self) -> bool:
-        """Whether the saved result is known to hold, without calling the model's function."""
+        """Whether the saved result is known to be up to date, without calling the model's factory."""
         if self.earlier is None:
             return False
         if not _is_maker(self.source):
-            return self._holds_for(self._arguments(self.source))
+            return self._is_up_to_date(self._arguments(self.source))
         if NO_OWN_SETTINGS in self.earlier and self._has_same_maker():
-            return self._holds_for(self.options, ignored=DATA.difference(self.options))
+            return self._is_up_to_date(self.options, ignored=DATA.difference(self.options))
         return False
 
     def _has_same_maker(self) -> bool:
-        """Then its data count as the same, though it may draw other random weights each time."""
+        """Whether the model's factory function is unchanged.
+
+        If so, the model counts as unchanged, even though the function may draw new random weights
+        each time.
+        """
         if self.earlier is None or MAKER not in self.earlier:
             return False
         return self.earlier[MAKER] == fingerprint(self.source)
 
-    def _holds_for(
+    def _is_up_to_date(
         self, arguments: Mapping[str, Any], ignored: frozenset[str] = frozenset()
     ) -> bool:
         assert self.earlier is not None
@@ -83,9 +90,9 @@ class Job:
         return arguments
 
     def run(self, profile: Callable[..., Any]) -> tuple[Any, Settings]:
-        """The profile and its settings. The profile is None if the saved one still holds.
+        """Return the profile and its settings. The profile is None if the saved one is up to date.
 
-        The whole job has the host to itself, since a lowering would disturb another's timing.
+        The job locks the host throughout, because lowering would disturb another job's timing.
         """
         with stage("Taking this host's turn", f"make {_LOCK} a file that every user can write"):
             turn = FileLock(_LOCK, mode=0o666).acquire()
@@ -106,13 +113,16 @@ class Job:
 
 
 def list_jobs(models: Any, recipes: Any, options: Mapping[str, Any], known: Set[str]) -> list[Job]:
-    """What would fail in every job is refused now. `known` are the arguments that may be given."""
+    """Return the jobs, after checking for mistakes that would make all of them fail.
+
+    `known` is the set of allowed argument names.
+    """
     if not isinstance(models, Mapping):
         raise EtprofError(_READING, f"models is a {type(models).__name__}", "a mapping from names")
     variants.check_names(models, "models", _MODEL_ADVICE)
     interleaving.check_counts(options.get("runs"), options.get("threads"))
-    at_hand = [_read_model(each) for each in models.values() if not _is_maker(each)]
-    for arguments in (options, *at_hand):
+    given_directly = [_read_model(each) for each in models.values() if not _is_maker(each)]
+    for arguments in (options, *given_directly):
         for name, value in arguments.items():
             if name not in known:
                 advice = f"one of {', '.join(sorted(known))}"
@@ -155,7 +165,10 @@ def choose_executor(executor: Any) -> Executor | None:
 def submit(
     run: Callable[[Job], str], jobs: list[Job], executor: Executor | None
 ) -> Iterator[Iterator[tuple[Job, Callable[[], str]]]]:
-    """Each job as it ends, with a function for its result. Leaving cancels what has not begun."""
+    """Yield each job as it finishes, with a function that returns its result.
+
+    Leaving the `with` block cancels the jobs that have not started.
+    """
     if executor is None:
         yield ((job, partial(run, job)) for job in jobs)
         return
@@ -174,7 +187,10 @@ def submit(
 def _take_result(
     futures: dict[Future[str], Job], ended: Future[str]
 ) -> tuple[Job, Callable[[], str]]:
-    """Let go of the future. While it is held, Dask runs its job again if its worker dies."""
+    """Return a job's result and release its future.
+
+    While a future is referenced, Dask reruns the job if its worker dies.
+    """
     job = futures.pop(ended)
     if ended.cancelled() or ended.exception():
         return job, ended.result
