@@ -65,20 +65,7 @@ def compare(
         >>> comparison.table, comparison["int8"].layers
     """
     recipes = named(recipes)
-    request = Request(
-        args,
-        kwargs,
-        dynamic_shapes=dynamic_shapes,
-        threads=threads,
-        runs=runs,
-        out=out,
-        metrics=metrics,
-        class_scores=class_scores,
-        clock_hz=clock_hz,
-        sram_budget=sram_budget,
-        device=device,
-        errors=errors,
-    )
+    request = Request.from_arguments(locals())
     with start(request, steps=2 * len(recipes) + 3) as plan, ExitStack() as stack:
         from etprof.model import workload
         from etprof.workflows import compare_variants

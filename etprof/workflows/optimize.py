@@ -64,21 +64,7 @@ def optimize(
         >>> best.recipe, best.artifacts.pte, best.trials
     """
     check_target(min_sqnr_db)
-    request = Request(
-        args,
-        kwargs,
-        recipe=recipe,
-        backend=backend,
-        calibration=calibration,
-        samples=samples,
-        dynamic_shapes=dynamic_shapes,
-        threads=threads,
-        runs=runs,
-        out=out,
-        metrics=metrics,
-        class_scores=class_scores,
-        device=device,
-    )
+    request = Request.from_arguments(locals())
     return search_for(model, request, Goal(TIME, {"sqnr_db": min_sqnr_db}))
 
 

@@ -77,29 +77,7 @@ def profile(
         >>> result.layers, result.findings
         >>> result.to_html("report.html")
     """
-    request = Request(
-        args,
-        kwargs,
-        recipe=recipe,
-        backend=backend,
-        calibration=calibration,
-        samples=samples,
-        dynamic_shapes=dynamic_shapes,
-        threads=threads,
-        runs=runs,
-        out=out,
-        reference=reference,
-        etrecord=etrecord,
-        ptd=ptd,
-        method=method,
-        metrics=metrics,
-        class_scores=class_scores,
-        clock_hz=clock_hz,
-        sram_budget=sram_budget,
-        device=device,
-        errors=errors,
-    )
-    return run(model, request)
+    return run(model, Request.from_arguments(locals()))
 
 
 def run(model: Any, request: Request) -> Profile:

@@ -38,9 +38,7 @@ def generate_etrecord(
         >>> files = etprof.generate_etrecord(model, x, out="build")
         >>> files.pte, files.etrecord
     """
-    request = Request(
-        args, kwargs, recipe=recipe, backend=backend, dynamic_shapes=dynamic_shapes, out=out
-    )
+    request = Request.from_arguments(locals())
     with start(request, steps=2) as plan, ExitStack() as stack:
         from etprof.lowering import build, recipes
         from etprof.model import workload
@@ -84,7 +82,7 @@ def generate_etdump(
         >>> dump = etprof.generate_etdump(files, x, runs=20)
         >>> etprof.inspect(dump, files.etrecord, files.pte)
     """
-    with start(Request(runs=runs, threads=threads, out=out, device=device), steps=1) as plan:
+    with start(Request.from_arguments(locals()), steps=1) as plan:
         from etprof.measure.time import etdump_only
         from etprof.model import inputs
 

@@ -61,21 +61,7 @@ def tune(
     """
     if min_sqnr_db is not None:
         check_target(min_sqnr_db)
-    request = Request(
-        args,
-        kwargs,
-        recipe=recipe,
-        backend=backend,
-        calibration=calibration,
-        samples=samples,
-        dynamic_shapes=dynamic_shapes,
-        threads=threads,
-        runs=runs,
-        out=out,
-        metrics=metrics,
-        class_scores=class_scores,
-        device=device,
-    )
+    request = Request.from_arguments(locals())
     limits = {} if min_sqnr_db is None else {"sqnr_db": min_sqnr_db}
     return search_for(model, request, Goal(FLOAT_MACS, limits))
 

@@ -1,4 +1,4 @@
-"""The types of the public functions' arguments. They are text, since torch is slow to import."""
+"""Type aliases for the public functions' arguments. They are strings, to avoid importing torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias

@@ -1,4 +1,4 @@
-"""From a model, a program or a dump to what the engine measures: a `Workload` and a `Built`."""
+"""Turns the user's model, program or dump into a `Workload` and a `Built`, ready to measure."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -21,7 +21,11 @@ from etprof.workflows.setup.request import Request
 
 
 def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple[Workload, Built]:
-    """Closing `stack` puts the user's model back as it was and, on a failure, removes the files."""
+    """Lower the model, or adopt a program that is already lowered.
+
+    Closing `stack` restores the user's model and, after a failure, removes the files that were
+    written.
+    """
     if adopt.is_lowered(model):
         return _prepare_program(model, request, plan, stack)
 

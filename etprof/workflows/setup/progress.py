@@ -1,4 +1,4 @@
-"""The progress bar. It is a line of text, since a widget outlives its kernel only as an error."""
+"""The progress bar. It is plain text, because a widget in a saved notebook reopens as an error."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from tqdm import tqdm
 from etprof import errors
 from etprof.model import notebook
 
-Progress = Callable[[str], None]  # takes the name of the step that starts
+Progress = Callable[[str], None]  # called with each step's name as the step starts
 
 _LAYOUT = "{desc} {bar} {n}/{total} [{elapsed}]"
 _TICK_SECONDS = 1
@@ -41,11 +41,11 @@ class _CellLine:
 class _Bar(tqdm):
     """A bar that is drawn only by `draw`.
 
-    tqdm's own `refresh` takes a lock that all bars share, and keeps it for good if Stop arrives
-    while it writes. Every later bar on another thread would then hang.
+    tqdm's own `refresh` takes a lock that all bars share, and never releases it if a
+    KeyboardInterrupt arrives while it writes. Every later bar on another thread would then hang.
     """
 
-    monitor_interval = 0  # no thread of tqdm's own
+    monitor_interval = 0  # disables tqdm's monitor thread
 
     def __init__(self, **options: Any) -> None:
         self._drawing = threading.RLock()
@@ -61,7 +61,7 @@ class _Bar(tqdm):
 
 @contextmanager
 def show(steps: int) -> Iterator[Progress]:
-    """The bar counts finished steps, and is gone once the last one is."""
+    """Show a progress bar that counts finished steps, and remove it when the block ends."""
     place: dict[str, Any] = {"file": sys.stderr}
     if hasattr(notebook.shell(), "kernel"):
         place = {"file": _CellLine(), "ncols": _CELL_COLUMNS}
@@ -90,4 +90,4 @@ def show(steps: int) -> Iterator[Progress]:
         finally:
             ended.set()
             if clock.is_alive():
-                clock.join(_TICK_SECONDS)  # Stop is held back here, so the wait must end
+                clock.join(_TICK_SECONDS)  # interrupts are deferred here, so use a timeout

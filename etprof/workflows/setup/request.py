@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from etprof import devices, interrupts
@@ -22,7 +22,7 @@ from etprof.workflows.setup.isolation import isolate
 
 @dataclass(frozen=True)
 class Request:
-    """`etprof.profile` says what each field means."""
+    """The arguments of one call. The docstring of `etprof.profile` explains each field."""
 
     args: arguments.Inputs = None
     kwargs: arguments.Keywords = None
@@ -45,18 +45,24 @@ class Request:
     device: Device | str | None = None
     errors: bool = True
 
+    @classmethod
+    def from_arguments(cls, given: Mapping[str, Any]) -> "Request":
+        """Make a request from a public function's `locals()`. Other names are ignored."""
+        return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
+
     @property
     def options(self) -> dict[str, Any]:
-        """Those options of a recipe that a call may also give directly."""
+        """The recipe options that were passed directly as arguments, such as `clock_hz`."""
         given = {"clock_hz": self.clock_hz, "sram_budget": self.sram_budget}
         return {name: value for name, value in given.items() if value is not None}
 
 
 @contextmanager
 def start(request: Request, steps: int) -> Iterator[Plan]:
-    """Check what can be checked before torch is imported, which is slow, and then import it.
+    """Validate the arguments, then import torch, which is slow, and yield the `Plan`.
 
-    So a workflow imports the modules that need torch inside this block. `steps` is for the bar.
+    To keep that order, a workflow imports the modules that need torch inside this block. `steps` is
+    the length of the progress bar.
     """
     toolchain.check_system()
     interleaving.check_counts(request.runs, request.threads)

@@ -57,7 +57,7 @@ class Job:
 
     @property
     def is_done(self) -> bool:
-        """Whether the saved result is known to be up to date, without calling the model's factory."""
+        """Whether the saved result is up to date, judged without calling the model's factory."""
         if self.earlier is None:
             return False
         if not _is_maker(self.source):
