@@ -31,7 +31,7 @@ _WORST: dict[str, Callable[[list[float]], float]] = {
 
 def check_depth(depth: int | None) -> None:
     if depth is not None and (not isinstance(depth, Integral) or depth < 0):
-        advice = "a whole number from 0, or None for all levels"
+        advice = "a whole number, 0 or greater, or None for all levels"
         raise EtprofError("Grouping by module", f"depth is {depth!r}", advice)
 
 

@@ -83,7 +83,7 @@ def test_tensors_that_share_one_observer_make_one_finding_that_blames_no_join():
     findings = profile(quantization=tuple(tensors)).findings
     (message,) = findings.loc[findings["code"] == "shared-observer", "message"]
     assert message.startswith("d:conv2d#0") and "with e:conv2d#0, whose range is 100" in message
-    assert message.endswith("That starves 1 more tensor.")
+    assert message.endswith("The same happens to 1 more tensor.")
 
 
 def test_a_program_of_unknown_recipe_is_not_blamed_on_its_delegate():

@@ -43,8 +43,8 @@ class Attribution:
 
 def attribute(measurement: Measurement) -> Attribution:
     links, method = measurement.links, measurement.method
-    calls = {call.id: call for call in measurement.calls}
-    instructions = dict(enumerate(method.instructions if method else ()))
+    calls = measurement.calls_by_id()
+    instructions = dict(enumerate(measurement.instructions))
     branches = _branches(measurement)
     views = DynamicViews(measurement).find_calls(partial(writer, measurement))
     kernels: list[Kernel] = []
@@ -120,8 +120,8 @@ def _events(measurement: Measurement) -> dict[int, list[Event]]:
     if measurement.trace:
         for event in measurement.trace.events:
             events[event.instruction].append(event)
-    elif measurement.method:
-        for index, instruction in enumerate(measurement.method.instructions):
+    else:
+        for index, instruction in enumerate(measurement.instructions):
             if not instruction.control:
                 events[index] = [Event(index, DELEGATE if instruction.delegated else OPERATOR, ())]
     return events
@@ -177,7 +177,7 @@ def _branches(measurement: Measurement) -> dict[int, str]:
 
     Those instructions have no debug handles, but the bodies appear in the same order as the calls.
     """
-    instructions = measurement.method.instructions if measurement.method else ()
+    instructions = measurement.instructions
     mapped = measurement.links.instructions
     bodies = []
     for has_handles, indices in itertools.groupby(range(len(instructions)), lambda i: i in mapped):
@@ -280,7 +280,7 @@ def _groups(
 
 def writer(measurement: Measurement, index: int, argument: int) -> str:
     """Return the call whose result an instruction writes to the given argument, or ""."""
-    writes = measurement.method.instructions[index].writes if measurement.method else ()
+    writes = measurement.instructions[index].writes
     return writers(measurement, index, len(writes))[writes.index(argument)]
 
 
@@ -291,7 +291,7 @@ def writers(measurement: Measurement, index: int, count: int) -> list[str]:
         covered = links.calls_at(index)
         return [covered[0] if len(covered) == 1 else ""] * count
     instruction = method.instructions[index]
-    partition = Partition(index, instruction, links, {call.id: call for call in measurement.calls})
+    partition = Partition(index, instruction, links, measurement.calls_by_id())
     owners = reader_for(instruction.backend).node_calls(partition)
     results = []
     for number, node in enumerate(instruction.nodes):

@@ -110,7 +110,7 @@ def _without_quantization(evidence: Evidence) -> Cure:
     step = "Check that the reference is exactly this model, with the same weights."
     if any(backend != PORTABLE for backend in evidence.kernels["backend"]):
         step = (
-            f"Try etprof.profile(model, args, backend={PORTABLE!r}). If that is right, lowering to "
+            f"Try etprof.profile(model, args, backend={PORTABLE!r}). If its output is right, lowering to "
             "the delegate is at fault: report it to ExecuTorch."
         )
     return Cure(

@@ -241,8 +241,8 @@ def clipping(evidence: Evidence) -> Iterator[Finding]:
     if len(clipped) > 1:
         message += f" Clipping also harms {count(len(clipped) - 1, 'more tensor')}."
     fix = (
-        "Build it with calibration= data that is like the samples. If it was, the observer cut off "
-        "rare values on purpose: let etprof.tune choose modules to keep in float."
+        "Build it with calibration= data that resembles the samples. If you did, the observer cut "
+        "off rare values on purpose: let etprof.tune choose modules to keep in float."
     )
     severity = _severity(evidence, row.sqnr_db < _SEVERE_DB)
     yield Finding("clipping", severity, message, fix, row.loss, row.layer).naming(clipped["layer"])
