@@ -114,7 +114,7 @@ def kernel_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
             layer = attribution.row(kernel.calls[0])
         elif kernel.phase:
             layer = attribution.partitions[kernel.event.instruction]
-        else:  # an id with no colon, which no call can have
+        else:  # use an id with no colon, so that it cannot clash with a call's
             label = kernel.overhead or "unmatched"
             layer = f"({label})#{numbers[label]}"
             numbers[label] += 1
@@ -370,7 +370,7 @@ def _arriving_sqnrs(measurement: Measurement, attribution: Attribution) -> dict[
     measured = {error.call: error.sqnr_db for error in measurement.errors}
     leads = attribution.leads
     arriving: dict[str, list[float]] = defaultdict(list)
-    leaving: dict[str, list[float]] = {}  # by call
+    leaving: dict[str, list[float]] = {}  # the SQNR of each call's result
     for call in measurement.calls:
         lead = leads.get(call.id)
         inputs = []

@@ -16,7 +16,7 @@ CALIBRATE = (
     "quantization needs one call too. Or pass the float model with recipe='int8' and calibration="
 )
 _LITTLE_PCT = 50
-# The first of these operators that a graph holds gives its recipe away.
+# The first of these operators that is found in a graph identifies its recipe.
 _SIGNS = {
     "dequantize_affine": "8da4w",
     "dequantize_per_channel_group": "8da4w",
@@ -33,7 +33,7 @@ def likely_recipe(record: Lowering) -> Recipe:
     halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
     halved = halved or bool(partitions.halved(record))
     base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
-    # A model that came quantized is lowered with the recipe fp32, so there the graph knows better.
+    # An already quantized model is lowered with the recipe fp32, so for fp32 trust the graph.
     if stated.format.is_known and not stated.format.is_float32:
         base = stated.base
     return replace(

@@ -26,7 +26,7 @@ class GraphNode:
     inputs: tuple[str, ...] = ()  # tensor arguments, in order
     module: str = ""
     stack_trace: str = ""
-    shape: Shape | None = None  # of its first output
+    shape: Shape | None = None  # the shape of its first output
     dtype: str = ""
     handle: int | None = None
     quantization: tuple[float, int] | None = None  # a static conversion's scale and zero point
@@ -62,7 +62,7 @@ class Call:
     weight_bytes: int = 0  # the size of the float weights that it is the first call to read
     source: str = ""
     constant: bool = False  # whether it is independent of the model's inputs
-    precision: str = ""  # of its weights in the program: "float32", "float16" or "quantized"
+    precision: str = ""  # its weights' format in the program: "float32", "float16" or "quantized"
     weights_checksum: int | None = None  # tells same-shaped layers apart across model versions
     reads_input: bool = False  # an input of the model is among its operands
 

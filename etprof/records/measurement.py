@@ -1,4 +1,4 @@
-"""Everything that was measured of one program. All tables follow from it."""
+"""Everything that was measured of one program. All tables are computed from it."""
 
 import math
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Event:
     instruction: int
     name: str
     durations: Samples
-    start: float = math.nan  # the median, from the start of the run
+    start: float = math.nan  # the median start time, counted from the start of the run
     call: str = ""  # set by a backend that estimates times, since it knows the layer
     overhead: str = ""  # set in place of `call` if lowering added this work
     details: dict[str, float | str] = field(default_factory=dict)  # columns of the kernel table
@@ -54,11 +54,11 @@ class Trace:
     origin: str = HOST
     clock_hz: float | None = None
     load: float = math.nan
-    name: str = ""  # of the dump, or of what made the estimate
+    name: str = ""  # the name of the dump, or of the tool that made the estimate
     tick: str = "ns"  # the unit that the dump itself counts in
     machine: Machine | None = None  # None for a dump that was made elsewhere
     first_block: int = 0  # where the first of these runs is in the dump
-    notes: tuple[str, ...] = ()  # on how the dump was read, and which of its runs these are
+    notes: tuple[str, ...] = ()  # how the dump was read, and which of its runs were used
 
 
 @dataclass(frozen=True)
@@ -124,11 +124,11 @@ class QuantizedTensor:
     clipped: float  # share of values outside the range
     seen_low: float
     seen_high: float
-    sqnr_db: float  # of rounding and clipping this tensor alone
-    unclipped_sqnr_db: float  # of rounding alone
+    sqnr_db: float  # the SQNR after rounding and clipping only this tensor
+    unclipped_sqnr_db: float  # the same without clipping
     bulk: float  # the magnitude that all but a few channels, or a few values, stay under
-    bulk_sqnr_db: float  # of the typical channel
-    histogram: tuple[int, ...]  # over the range, in equal bins
+    bulk_sqnr_db: float  # the SQNR of a typical channel
+    histogram: tuple[int, ...]  # counts of values, in equal bins over the range
     readers: tuple[str, ...] = ()  # ids of the calls that read it
     group: int = -1  # tensors that share an observer have the same number
     joins: tuple[str, ...] = ()  # ids of the calls that force the sharing
@@ -151,7 +151,7 @@ class PeakTensor:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The simulated output SQNR with only `module` quantized, and with all but it quantized."""
+    """The simulated output SQNR with only `module` quantized, and with only it left in float."""
 
     module: str
     alone_sqnr_db: float
@@ -177,13 +177,13 @@ class Trial:
     simulated_sqnr_db: float
     sqnr_db: float = math.nan
     et_ms: float = math.nan
-    chosen: bool = False  # it is the result
+    chosen: bool = False  # whether the search returned this trial
     change: str = ""  # how it differs from the last trial that was kept, in words
     pte_bytes: float = math.nan
     kept: bool = False  # whether the search continued from it
     speedup: float = math.nan  # over the last trial that was kept, from interleaved runs
     reason: str = ""  # why it was kept or not
-    recipe: Recipe | None = None  # builds it again
+    recipe: Recipe | None = None  # the recipe that rebuilds this trial
     unmeasured: bool = False  # whether its runs failed for a reason unrelated to the recipe
 
 
@@ -192,7 +192,7 @@ class SimulatedRecipe:
     """A recipe that a finding would offer, tried on the model without lowering it."""
 
     code: str  # as in `Recipe.code`
-    sqnr_db: float = math.nan  # of the worst output, or part of one
+    sqnr_db: float = math.nan  # the lowest SQNR of any output, or part of one
     failure: str = ""  # why there is no SQNR, in words that follow "because"
 
 
@@ -204,7 +204,7 @@ class Measurement:
     calls: tuple[Call, ...] = ()
     links: Links = field(default_factory=Links)
     trace: Trace | None = None
-    board: Trace | None = None  # a device's dump, beside an estimate
+    board: Trace | None = None  # times measured on a board, where `trace` is an estimate
     peak_tensors: tuple[PeakTensor, ...] = ()  # largest first
     # Times of whole untraced runs in ms, for "et", "torch" and any baselines.
     timings: dict[str, Samples] = field(default_factory=dict)
@@ -218,7 +218,7 @@ class Measurement:
     notes: tuple[str, ...] = ()
     environment: dict[str, Fact] = field(default_factory=dict)
     device: Machine | None = None  # where etprof timed the program, unless on this machine
-    # By call, a rewrite that can change it. None if the program was built elsewhere.
+    # For each call, a rewrite that applies to it. None if the program was built elsewhere.
     rewritable: dict[str, str] | None = None
     rewrite_checks: dict[str, RewriteCheck] = field(default_factory=dict)  # by layer
     error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
@@ -227,7 +227,7 @@ class Measurement:
     fixed_workload: FixedWorkload | None = None
     lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
     simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # includes the program's own recipe
-    input_shapes: tuple[Shape, ...] = ()  # of the example's tensors
+    input_shapes: tuple[Shape, ...] = ()  # the shapes of the example inputs
 
     @property
     def method(self) -> Method | None:

@@ -10,7 +10,7 @@ PORTABLE = "portable"
 class Value:
     """An input or an output of a method."""
 
-    dtype: str  # a tensor's, as torch spells it; else "Int", "Double", "Bool", "String" or "Null"
+    dtype: str  # torch's name for a tensor's; else "Int", "Double", "Bool", "String" or "Null"
     shape: tuple[int, ...] | None = None  # None for a non-tensor; the upper bound where `dynamic`
     dim_order: tuple[int, ...] = ()
     dynamic: bool = False
@@ -32,8 +32,8 @@ class DelegateNode:
     overhead: str = ""  # "transpose", "quantize" or "dequantize" where the lowering added it
     clamps: bool = False  # it has an activation folded in, which may run as a kernel of its own
     argument: int | None = None  # which argument of the delegate call it writes
-    elements: int = 0  # of its output
-    integer: bool = False  # a matrix operator with quantized operands
+    elements: int = 0  # the number of elements in its output
+    integer: bool = False  # whether it is a matrix operator with quantized operands
     half_inputs: tuple[int, ...] = ()  # the delegate's ids of the fp16 activations that it reads
     half_output: int | None = None
 

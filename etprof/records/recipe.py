@@ -1,4 +1,4 @@
-"""How a model is to be built."""
+"""The `Recipe` record: how to quantize and lower a model."""
 
 import json
 import re

@@ -18,7 +18,7 @@ ROUNDING_DB = 80
 GOOD_DB = 30  # the error is 3% of the signal
 POOR_DB = 20  # the error is a tenth of the signal
 RUINED_DB = 15
-_NAMED_DROP_DB = 3  # the error's power doubles
+_NAMED_DROP_DB = 3  # a drop worth naming: the error's power doubles
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def is_quantized(measurement: Measurement) -> bool:
 
 def fall(before_db: float, after_db: float) -> float:
     """Return how many dB an SQNR fell. All values above `ROUNDING_DB` count as equal."""
-    before_db, after_db = min(before_db, ROUNDING_DB), min(after_db, ROUNDING_DB)  # NaN stays NaN
+    before_db, after_db = min(before_db, ROUNDING_DB), min(after_db, ROUNDING_DB)  # keeps NaN
     return 0.0 if before_db == after_db else before_db - after_db
 
 
@@ -131,7 +131,7 @@ def _broken(layers: pd.DataFrame) -> list[str]:
 
 
 def culprits(layers: pd.DataFrame) -> list[str]:
-    """The layers that `blame` names."""
+    """Return the layers that `blame` names as the sources of the error."""
     if broken := _broken(layers):
         return broken[:1]
     return list(dict.fromkeys(row.layer for row in (noisiest(layers), steepest(layers)) if row))

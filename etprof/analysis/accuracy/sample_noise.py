@@ -13,7 +13,7 @@ from etprof.analysis.accuracy.metrics import (
     decibels,
 )
 
-_OUTLIER_DB = 6  # a sample this far below the whole has twice the relative error
+_OUTLIER_DB = 6  # a sample this far below the overall SQNR has twice the relative error
 
 
 class SampleNoise:

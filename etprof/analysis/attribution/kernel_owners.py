@@ -76,7 +76,7 @@ def attribute(measurement: Measurement) -> Attribution:
 
     if not links.instructions and not any(kernel.calls for kernel in kernels):
         untimed = dict.fromkeys(calls, "")
-    elif not method and not measurement.trace:  # an ETRecord alone
+    elif not method and not measurement.trace:  # only an ETRecord was given
         for index in links.instructions:
             untimed |= dict.fromkeys(links.calls_at(index), _recorded_backend(index, links))
     if not branches:

@@ -14,7 +14,7 @@ from etprof.records.graph import Call
 
 Calls = Sequence[Call]
 
-_NUMBER = re.compile(r"(?<![^.#])\d+(?![^.:])")  # a place in a container, or the count after "#"
+_NUMBER = re.compile(r"(?<![^.#])\d+(?![^.:])")  # an index in a container, or the count after "#"
 
 
 def pairs(old: Calls, new: Calls) -> dict[str, str]:
@@ -57,7 +57,7 @@ def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
         equal(call.weights_checksum for call in calls),
         equal(call.macs if call.macs > 0 else None for call in calls),
     ]
-    scores = np.sum(traits, axis=0, dtype=np.int32) * len(calls)  # a trait outweighs all the ids
+    scores = np.sum(traits, axis=0, dtype=np.int32) * len(calls)  # ids only break ties
     if by_id:
         scores += equal(call.id for call in calls)
     return np.where(equal(_NUMBER.sub("*", call.id) for call in calls), scores, 0)

@@ -71,7 +71,7 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
         "speedup_vs_first": _speedup(own, first),
         "size_vs_fp32": ratio(summary["pte_bytes"], fp32_bytes),
         "compression_vs_fp32": ratio(fp32_bytes, summary["pte_bytes"]),
-        "compression_ratio": summary.get("compression_ratio", NAN),  # Arm's, of the TOSA graph
+        "compression_ratio": summary.get("compression_ratio", NAN),  # as Arm defines it, for TOSA
         "compiled_ms": compiled,
         "speedup_vs_compiled": ratio(compiled, host_ms),
         "quantized_eager_ms": quantized_eager,

@@ -14,7 +14,7 @@ from etprof.analysis.findings.accuracy.uneven_channels import uneven_channels
 from etprof.analysis.findings.finding import SEVERITIES, Finding, Rule
 from etprof.analysis.layers import frame
 
-# Rules whose errors explain a poor output.
+# Rules that can explain why an output is inaccurate.
 CAUSES: list[Rule] = [
     given_program.never_calibrated,
     given_program.lost_state,

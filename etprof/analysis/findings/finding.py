@@ -33,9 +33,9 @@ class Finding:
     recipe: Recipe | None = None  # the profile's recipe, with the fix applied
     others: tuple[str, ...] = ()  # the other layers that it is about
     # The rest is for accuracy findings, whose recipes are simulated. See accuracy/tried_recipes.py.
-    alternatives: tuple[Cure, ...] = ()  # to try if `recipe` falls short, the cheapest first
+    alternatives: tuple[Cure, ...] = ()  # fixes to try if `recipe` falls short, cheapest first
     otherwise: str = ""  # advice that applies whichever recipe is offered, or if none is
-    expected_sqnr_db: float = math.nan  # of the worst output, simulated with `recipe`
+    expected_sqnr_db: float = math.nan  # the worst output's SQNR, simulated with `recipe`
     is_refuted: bool = False  # whether its recipes were simulated and none helped
 
     def trying(self, alternatives: Iterable[Cure], otherwise: str = "") -> "Finding":

@@ -20,7 +20,7 @@ from etprof.analysis.words import byte_size, listed
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
 from etprof.records.recipe import Recipe
 
-_LARGE_EMBEDDING_PCT = 20  # of the file
+_LARGE_EMBEDDING_PCT = 20  # the share of the .pte from which a float embedding is reported
 _CACHE_WRITES = ("index_copy", "index_put")
 _BLANK = {
     **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),

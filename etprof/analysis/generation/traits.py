@@ -20,7 +20,7 @@ class Traits:
     last_logits: bool  # whether it returns only the last position's logits
     embedding_bits: float  # of the token embedding; NaN if the lookup is inside a delegate
     embedding_bytes: float  # NaN unless the table is in float
-    logits_bytes: int  # as planned, for the longest step
+    logits_bytes: int  # the planned size, which is for the longest step
     kv_cache_bytes: int
 
 

@@ -82,7 +82,7 @@ def _is_from_4_bit_embedding(evidence: Evidence) -> bool:
     if evidence.recipe.options.get(EMBEDDING_BITS) != 4:
         return False
     source = quality.noisiest(evidence.layers)
-    # Without per-layer errors, or with nothing else quantized, it is the likeliest cause.
+    # Without per-layer errors, or with nothing else quantized, the embedding is the likely cause.
     return source is None or source.op == "embedding" or evidence.recipe.format.is_float
 
 
@@ -110,8 +110,8 @@ def _without_quantization(evidence: Evidence) -> Cure:
     step = "Check that the reference is exactly this model, with the same weights."
     if any(backend != PORTABLE for backend in evidence.kernels["backend"]):
         step = (
-            f"Try etprof.profile(model, args, backend={PORTABLE!r}). If its output is right, lowering to "
-            "the delegate is at fault: report it to ExecuTorch."
+            f"Try etprof.profile(model, args, backend={PORTABLE!r}). If its output is right, "
+            "lowering to the delegate is at fault: report it to ExecuTorch."
         )
     return Cure(
         f"{step} If the model was quantized beforehand, try its float original with "

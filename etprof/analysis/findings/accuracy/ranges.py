@@ -53,8 +53,8 @@ class _Starvation(NamedTuple):
     """An observer whose range is so wide that some tensors sharing it use few of their levels."""
 
     sharing: list[TensorRow]
-    wide: TensorRow  # sets the range
-    starved: list[TensorRow]  # the worst first
+    wide: TensorRow  # the tensor that sets the range
+    starved: list[TensorRow]  # the tensors that use few levels, worst first
 
 
 def _starvations(evidence: Evidence) -> Iterator[_Starvation]:

@@ -31,7 +31,7 @@ def uneven_channels(evidence: Evidence) -> Iterator[Finding]:
         return
     alone_db = [tensor.alone_sqnr_db for tensor in evidence.measurement.quantization]
     table = evidence.quantization.assign(alone_db=pd.Series(alone_db, dtype=float))
-    # Where a tensor's effect on the output was not simulated, its typical channel stands in.
+    # Where a tensor's effect on the output was not simulated, use its typical channel's SQNR.
     table = table.assign(harm_db=table["alone_db"].fillna(table["bulk_sqnr_db"]))
     table = table.sort_values("harm_db")
     is_uneven = table["sqnr_db"] - table["bulk_sqnr_db"] >= _UNEVEN_DB

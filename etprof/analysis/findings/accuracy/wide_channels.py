@@ -13,7 +13,7 @@ from etprof.analysis.evidence import Evidence
 from etprof.records.measurement import QuantizedTensor
 
 _WIDE_RATIO = 4  # a range that is four times too wide costs two bits
-_WIDE_DB = 12  # the same two bits
+_WIDE_DB = 12  # two bits, expressed as SQNR
 
 
 def peak_of(tensor: QuantizedTensor) -> float:
