@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from etprof.devices.session import Runner, Scenario, Step
 from etprof.errors import Kind, stage
+from etprof.model import graph
 from etprof.model.inputs import to_numpy
 
 ADVICE = (
@@ -19,31 +20,31 @@ ADVICE = (
 
 
 class KeptGraph:
-    """A copy of a graph: `to_executorch` rewrites it into a form that only the runtime can run."""
+    """A copy of a graph, since PyTorch cannot run the original after `to_executorch` changes it."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self.graph, self.module = Graph(), torch.nn.Module()
         self.graph.output(self.graph.graph_copy(program.graph, {}))
         self.input_specs = list(program.graph_signature.input_specs)
         self.output_specs = list(program.graph_signature.output_specs)
-        self.held = program.constants | program.state_dict
+        self.weights = graph.weights(program)
         for node in self.graph.find_nodes(op="get_attr"):
-            # The branch of a `cond`; or a delegate, which only its backend can stand in for.
+            # A `cond`'s branch is copied. A delegate is left out, since its backend simulates it.
             member = getattr(program.graph_module, node.target)
             kept = copy.deepcopy(member) if isinstance(member, GraphModule) else None
             setattr(self.module, node.target, kept)
 
 
 class GraphRunner(Interpreter, Runner):
-    """`doing` names the stage, should it fail."""
+    """`stage_name` says in an error message what was being run."""
 
-    def __init__(self, kept: KeptGraph, doing: str) -> None:
+    def __init__(self, kept: KeptGraph, stage_name: str) -> None:
         super().__init__(kept.module, graph=kept.graph)
-        self.extra_traceback, self._kept, self._doing = False, kept, doing
+        self.extra_traceback, self._kept, self._stage_name = False, kept, stage_name
         self.restart()
 
     def restart(self) -> None:
-        self._held = dict(self._kept.held)
+        self._weights = dict(self._kept.weights)
 
     def outputs(self, scenario: Scenario) -> list[list[Any]]:
         self.restart()
@@ -54,20 +55,22 @@ class GraphRunner(Interpreter, Runner):
         arguments = []
         for spec, node in zip(self._kept.input_specs, self.graph.nodes):
             is_input = spec.kind == InputKind.USER_INPUT
-            arguments.append(_for(node, next(given)) if is_input else self._held[spec.target])
-        with stage(self._doing, ADVICE, Kind.SIMULATOR):
+            arguments.append(
+                _in_traced_layout(node, next(given)) if is_input else self._weights[spec.target]
+            )
+        with stage(self._stage_name, ADVICE, Kind.SIMULATOR):
             values = self.run(*arguments, enable_io_processing=False)
         outputs = []
         for value, spec in zip(values, self._kept.output_specs):
             if spec.kind == OutputKind.BUFFER_MUTATION:
-                self._held[spec.target] = value
+                self._weights[spec.target] = value
             else:
                 outputs.append(to_numpy(value))
         return outputs
 
 
-def _for(placeholder: Node, value: Any) -> Any:
-    """An input, in the layout that the graph was traced with."""
+def _in_traced_layout(placeholder: Node, value: Any) -> Any:
+    """Make a tensor of an input, in the memory layout that the graph was traced with."""
     if not isinstance(value, np.ndarray):
         return value
     traced = placeholder.meta["val"]

@@ -8,7 +8,7 @@ from typing import Any
 from etprof.errors import EtprofError
 from etprof.records.recipe import Recipe
 
-Option = tuple[Callable[[Any], bool], str]  # its test, and what passes it
+Option = tuple[Callable[[Any], bool], str]  # a test of its value, and the valid values in words
 
 
 def _is_positive(value: Any) -> bool:

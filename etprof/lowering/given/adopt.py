@@ -1,4 +1,4 @@
-"""The stage that takes in a program that was lowered elsewhere, and ties it to its float model."""
+"""Takes in a program that was lowered elsewhere, and matches its layers with its float model."""
 
 import math
 import os
@@ -36,6 +36,7 @@ def is_lowered(model: Any) -> bool:
 
 
 def _is_manager(model: Any) -> bool:
+    """Whether it is an `ExecutorchProgramManager`."""
     return hasattr(model, "write_to_file")
 
 
@@ -50,7 +51,7 @@ def is_path(model: Any) -> bool:
 
 
 def adopt(model: Any, folder: Folder, method: str | None, **extra: Any) -> Built:
-    """`model` is anything that `is_lowered`. `extra` may give its `etrecord` and `ptd`."""
+    """`model` is anything for which `is_lowered` is true. `extra` may hold `etrecord` and `ptd`."""
     given = model if isinstance(model, ProgramFiles) else _read(model, folder, method, extra)
     measurement = replace(given.measurement, title=title_of(model))
     return Built(measurement, given.artifacts, folder, lowering=given.lowering, cases=given.cases)
@@ -83,7 +84,7 @@ def _read(model: Any, folder: Folder, method: str | None, extra: dict[str, Any])
 
 
 def choose_example(built: Built, given: Batch | None) -> tuple[Built, Batch | None]:
-    """The user's example, or else the first bundled case's, or else one that is made up."""
+    """Use the user's example input, or else the first bundled test case, or else make one up."""
     method = built.measurement.method
     if method is None:
         return built, given
@@ -91,7 +92,7 @@ def choose_example(built: Built, given: Batch | None) -> tuple[Built, Batch | No
         given = inputs.example(tuple(built.cases[0].inputs), None)
     if given is not None:
         return built, inputs.ordered(given, method)
-    if built.artifacts.debug_buffer:  # its tensors can only be compared on its own inputs
+    if built.artifacts.debug_buffer:  # recorded tensors are comparable only on the recorded inputs
         return built, None
     if method.inputs:
         built = built.with_notes(_MADE_UP).with_facts(inputs_made_up=True)
@@ -99,9 +100,10 @@ def choose_example(built: Built, given: Batch | None) -> tuple[Built, Batch | No
 
 
 def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
-    """Give it its layers: the ETRecord's, or the reference's where the two agree.
+    """Attach layer names to the program, from its ETRecord.
 
-    Their sizes are those of `example`, which is taken to be what the program runs on.
+    If the reference model's graph agrees with the ETRecord, the layers are taken from the reference
+    instead. Dynamic sizes are those of `example`, which the program is assumed to run on.
     """
     if subject and built.measurement.method:
         built = built.with_fields(lost_state=initial_state.lost(built.measurement.method, subject))
@@ -115,9 +117,9 @@ def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
     if not built.lowering:
         return built.with_fields(calls=calls.calls_of(reference))
 
-    # Inputs that were made up here say nothing of those that a dump was recorded with.
-    is_guess = built.measurement.trace and built.measurement.facts.get("inputs_made_up")
-    shapes = example.shapes() if example and not is_guess else None
+    # Made-up inputs do not tell us the sizes that an ETDump was recorded with.
+    is_size_unknown = built.measurement.trace and built.measurement.facts.get("inputs_made_up")
+    shapes = example.shapes() if example and not is_size_unknown else None
     sized = sizes.resize_lowering(built.lowering, shapes)
     found, links, agree = calls.link(sized, reference)
     if shapes is None and sizes.is_dynamic(sized):
@@ -138,7 +140,7 @@ def link(built: Built, subject: Subject | None, example: Batch | None) -> Built:
 
 
 def claim_own_dump(built: Built, threads: int) -> Built:
-    """If `generate_etdump` made the dump on this machine, untraced runs here belong beside it."""
+    """Mark an ETDump that `generate_etdump` made on this machine as comparable with runs here."""
     trace, artifacts = built.measurement.trace, built.artifacts
     if not (trace and artifacts.etdump and artifacts.pte) or artifacts.debug_buffer:
         return built

@@ -1,4 +1,4 @@
-"""Finds the state whose initial value a program that was lowered elsewhere has lost.
+"""Finds the buffers whose initial values are missing from a program that was lowered elsewhere.
 
 By default ExecuTorch stores only the shape of a buffer that the model writes to. etprof's own
 builds store the value too.
@@ -13,7 +13,7 @@ from etprof.records.program import Method
 def lost(method: Method, subject: Subject) -> tuple[str, ...]:
     """The names of the model's buffers that start non-zero, and that the program has no value for.
 
-    A .pte does not name its buffers, so they are paired with the model's by shape.
+    A .pte does not name its buffers, so they are matched with the model's by shape.
     """
     in_program = [tensor for tensor in method.tensors if tensor.role == "state"]
     stored = Counter(tensor.value.shape for tensor in in_program if tensor.has_initial_value)

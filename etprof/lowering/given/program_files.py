@@ -1,4 +1,4 @@
-"""Reads any of a dump, an ETRecord and a .pte into one measurement. It needs no torch."""
+"""Reads an ETDump, an ETRecord and a .pte, or any of them, into one measurement, without torch."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from etprof.records.measurement import Measurement
 
 @dataclass(frozen=True)
 class ProgramFiles:
-    """The files of a program that was lowered elsewhere, and what they say."""
+    """The files of a program that was lowered elsewhere, and what was read from them."""
 
     measurement: Measurement
     artifacts: Artifacts
@@ -26,7 +26,7 @@ class ProgramFiles:
     cases: tuple[bundled.Case, ...] = ()
 
     def described(self) -> Measurement:
-        """The measurement, where the files are all that there is to go by."""
+        """The measurement from the files alone, with a note if its dynamic sizes are unknown."""
         if self.lowering and sizes.is_dynamic(self.lowering):
             return replace(self.measurement, notes=(*self.measurement.notes, sizes.UNKNOWN))
         return self.measurement
@@ -55,7 +55,7 @@ def gather(
             cause = "a debug buffer means nothing without its dump"
             raise EtprofError("Reading the arguments", cause, "pass etdump=")
         paths["debug_buffer"] = files.existing(debug_buffer).resolve()
-        etdump.read_tensors(paths["etdump"], debug_buffer)  # refuses another dump's buffer
+        etdump.read_tensors(paths["etdump"], debug_buffer)  # raises if it is another dump's
     return Artifacts(**paths)
 
 
@@ -66,8 +66,8 @@ def read(
     dump_runs: run_selection.RunChoice = None,
     to_run: bool = False,
 ) -> ProgramFiles:
-    """Raises unless the files are of one build. `dump` is theirs, already opened."""
-    checks = _checks(artifacts) if dump else {}
+    """Read the files, and raise if they are from different builds. `dump` is the opened ETDump."""
+    checks = _checks_by_method(artifacts) if dump else {}
     if dump and not method:
         method = _method_of(dump, dump_runs, checks)
     program, lowering = None, None
@@ -93,7 +93,7 @@ def read(
         if lowering and not program:
             check = partial(file_matching.check_dump_against_record, lowering=lowering)
         elif method and not program and dump_runs is None:
-            _refuse_blind_choice(dump, method)
+            _refuse_ambiguous_runs(dump, method)
         others = {name: each for name, each in checks.items() if name != (method or "forward")}
         measurement = replace(
             measurement, trace=run_selection.select(dump, dump_runs, check, others)
@@ -101,8 +101,8 @@ def read(
     return ProgramFiles(measurement, artifacts, lowering)
 
 
-def _checks(artifacts: Artifacts) -> dict[str, run_selection.Check]:
-    """By method, the check that a run is of that method."""
+def _checks_by_method(artifacts: Artifacts) -> dict[str, run_selection.Check]:
+    """For each method, a check of whether a run in the ETDump ran that method."""
     if artifacts.pte:
         return run_selection.checks_for(programs.read_all(artifacts.pte).methods)
     record = artifacts.etrecord
@@ -115,7 +115,7 @@ def _checks(artifacts: Artifacts) -> dict[str, run_selection.Check]:
 def _method_of(
     dump: etdump.Dump, dump_runs: run_selection.RunChoice, checks: dict[str, run_selection.Check]
 ) -> str | None:
-    """A dump does not name its method. Of a program's several, it is the one that the dump fits."""
+    """An ETDump does not name its method, so find the one method that its runs fit."""
     if not checks:
         return None
     with files.reading(dump.file):
@@ -126,7 +126,7 @@ def _method_of(
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _refuse_blind_choice(dump: etdump.Dump, method: str) -> None:
+def _refuse_ambiguous_runs(dump: etdump.Dump, method: str) -> None:
     kinds = dump.kinds(range(len(dump.totals)))
     if sum(bool(dump.trace(kind[:1]).events) for kind in kinds) > 1:
         cause = f"the dump has several kinds of run, and does not say which are of {method!r}"
@@ -134,7 +134,7 @@ def _refuse_blind_choice(dump: etdump.Dump, method: str) -> None:
 
 
 def recorded_threads(artifacts: Artifacts) -> int | None:
-    """The thread count that a dump of etprof's own was recorded with."""
+    """The thread count that an ETDump was recorded with, if etprof recorded it."""
     stamp = etdump.stamp(artifacts.etdump) if artifacts.etdump else ""
     threads = stamp.rpartition("threads=")[2]
     return int(threads) if threads.isdecimal() else None

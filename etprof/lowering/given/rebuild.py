@@ -1,7 +1,7 @@
-"""Builds again, from the float model, a program that was lowered elsewhere, to probe it.
+"""Rebuilds a program that was lowered elsewhere from its float model, to measure layer errors.
 
-An ETRecord's weights are pickled, so they are not read. Its quantization scales are plain numbers,
-and are copied. The result is a guess, trusted only once its outputs prove to be the program's.
+An ETRecord's weights are pickled, so etprof does not read them. Its quantization scales are plain
+numbers, and are copied. The rebuilt program is trusted only if its outputs match the original's.
 """
 
 import filecmp
@@ -30,7 +30,8 @@ _SAME_BUILD = (
 def lower_again(subject: Subject, built: Built) -> to_executorch.Graphs:
     assert built.lowering
     guess = built.artifacts.recipe or likely_recipe(built.lowering)
-    # A file has only the names of the passes. If they changed no value, the guess still holds.
+    # A file has only the names of the user's passes, so they are left out. That does no harm
+    # unless they changed a value.
     guess = replace(guess, passes=tuple(filter(callable, guess.passes)))
     try:
         recipe, backend = recipes.resolve(guess, None)
@@ -47,7 +48,7 @@ def lower_again(subject: Subject, built: Built) -> to_executorch.Graphs:
 
 
 def needs_simulator(built: Built) -> bool:
-    """Whether nothing can run the program as it is, and no dump has its times."""
+    """Whether only a simulator can run the program, and no ETDump gives its times."""
     method = built.measurement.method
     if method is None or built.measurement.trace:
         return False
@@ -55,14 +56,16 @@ def needs_simulator(built: Built) -> bool:
 
 
 def build_again(workload: Workload, built: Built) -> Built:
-    """A simulator comes only with a build. So this builds the same program, byte for byte."""
+    """Build the same program again, byte for byte, because only a build creates a simulator."""
     assert workload.subject and built.artifacts.pte
     stated = built.artifacts.recipe or built.measurement.recipe
     with stage("Building the program again", _SAME_BUILD):
         try:
             recipe, backend = recipes.resolve(stated, None)
         except EtprofError as error:
-            raise ValueError(f"it does not say how it was built ({error.cause})") from error
+            raise ValueError(
+                f"the program does not say how it was built ({error.cause})"
+            ) from error
         blueprint = recipes.Blueprint(workload.subject, recipe, backend, workload.calibration)
         again = build.build(blueprint, built.folder)
         assert again.artifacts.pte
@@ -72,20 +75,20 @@ def build_again(workload: Workload, built: Built) -> Built:
 
 
 def _copy_scales(record: Lowering, quantized: ExportedProgram) -> None:
-    scales = defaultdict(list)  # each a scale and a zero point
+    scales = defaultdict(list)  # by provenance name, pairs of a scale and a zero point
     for each in record.edge:
         if each.quantization and operators.conversion(each.target) == "quantize":
             scales[each.provenance.name].append(each.quantization)
-    quantizers = list(filter(graph.is_static_quantize, quantized.graph.nodes))
+    quantize_nodes = list(filter(graph.is_static_quantize, quantized.graph.nodes))
     stated = {}
-    for node in quantizers:
+    for node in quantize_nodes:
         if waiting := scales[graph.provenance(node).name]:
             stated[node] = waiting.pop(0)
 
-    # Lowering drops the quantize node after a dropout. It shared an observer, so it follows the
-    # nodes that had its scale.
+    # Lowering drops the quantize node after a dropout. That node shared its observer with others,
+    # so it gets the same new scale as the nodes that had its old one.
     replacements = {node.args[1:3]: scale for node, scale in stated.items()}
-    for quantize in quantizers:
+    for quantize in quantize_nodes:
         own = quantize.args[1:3]
         scale = stated.get(quantize) or replacements.get(own, own)
         for node in (quantize, *quantize.users):

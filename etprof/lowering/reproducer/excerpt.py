@@ -1,4 +1,4 @@
-"""A few nodes of an edge graph, as Python source and the tensors that it needs."""
+"""Turns a few nodes of an edge graph into Python source, with the tensors that the source needs."""
 
 import math
 import operator
@@ -22,7 +22,7 @@ class Excerpt:
 
 
 def with_conversions(nodes: Collection[Node]) -> set[Node]:
-    """Also the quantize and dequantize nodes around them, which make a layer run in integers."""
+    """Add the quantize and dequantize nodes around `nodes`, which make a layer run in integers."""
     found, pending = set(nodes), list(nodes)
     while pending:
         node = pending.pop()
@@ -39,13 +39,13 @@ def with_conversions(nodes: Collection[Node]) -> set[Node]:
 
 
 def with_producers(nodes: Collection[Node]) -> set[Node]:
-    """Also the operators that compute their inputs."""
+    """Add the operators that compute the inputs of `nodes`."""
     sources = {source for node in with_conversions(nodes) for source in node.all_input_nodes}
     return {*nodes, *(source for source in sources if source.op == "call_function")}
 
 
 def cut(program: ExportedProgram, nodes: Collection[Node], example: Sequence[Any]) -> Excerpt:
-    """`example` is the program's flat input. Its run gives the values that enter the nodes."""
+    """Cut `nodes` out. Their inputs are recorded by running the program on its flat `example`."""
     inside = with_conversions(nodes)
     ordered = [node for node in program.graph.nodes if node in inside]
     entering = {source for node in inside for source in node.all_input_nodes} - inside
@@ -58,14 +58,14 @@ def cut(program: ExportedProgram, nodes: Collection[Node], example: Sequence[Any
 
     graph.run(program, example, keep, graph.copy_weights(program, graph.weights(program)))
     specs = zip(program.graph.nodes, program.graph_signature.input_specs)
-    held = {node for node, spec in specs if spec.kind != InputKind.USER_INPUT}
+    weight_nodes = {node for node, spec in specs if spec.kind != InputKind.USER_INPUT}
 
     names: dict[Node, str] = {}
     excerpt = Excerpt([], {}, {})
     for node, value in values.items():
         if not torch.is_tensor(value):
             names[node] = _source_of(value, names)
-        elif node in held:
+        elif node in weight_nodes:
             name = f"weight{len(excerpt.weights)}"
             excerpt.weights[name], names[node] = value, f"self.{name}"
         else:

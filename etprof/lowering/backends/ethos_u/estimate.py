@@ -1,4 +1,4 @@
-"""Vela's reports on a program's partitions, as the trace, facts and notes of its measurement."""
+"""Turns Vela's reports on a program's partitions into a measurement's trace, facts and notes."""
 
 import math
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from etprof.analysis import operators
+from etprof.analysis.words import count
 from etprof.formats.etdump import OPERATOR
 from etprof.lowering.backends.ethos_u import tosa
 from etprof.lowering.backends.ethos_u.tosa_tensors import PERMUTES, Owner, owners
@@ -44,7 +45,7 @@ class Npu:
 def add_estimate(
     measurement: Measurement, partitions: Sequence[Partition], npu: Npu
 ) -> Measurement:
-    """`measurement` with Vela's figures. `partitions` are in run order."""
+    """Add Vela's figures to `measurement`. `partitions` are in run order."""
     method, program = measurement.method, measurement.program
     assert method and program
     by_id = {call.id: call for call in measurement.calls}
@@ -53,7 +54,7 @@ def add_estimate(
     on_cpu = sum(event.name == OPERATOR for event in events)
 
     ram_bytes = method.ram_bytes
-    # These stand if nothing runs on the NPU.
+    # These values remain if no operator runs on the NPU.
     clock_hz, cycles = npu.clock_hz, math.nan
     sram_bytes = compression = math.nan
     system_config = memory_mode = None
@@ -70,7 +71,7 @@ def add_estimate(
         peak_tensors = _at_peak(fullest, calls)
         notes = _notes(npu, report, clock_hz, on_cpu)
         if report.activation_area != "SRAM":
-            # There the SRAM is a cache, which the firmware reserves and the .pte does not state.
+            # The SRAM is then a cache. The firmware reserves it, so the .pte does not count it.
             ram_bytes += report.sram_bytes
 
     facts: dict[str, Fact] = {
@@ -86,10 +87,13 @@ def add_estimate(
         "ram_bytes": ram_bytes,
         "compression_ratio": compression,
     }
-    trace = Trace(tuple(events), (cycles,), "cycles", ESTIMATE, clock_hz, name=npu.compiler)
+    machine = Machine(npu.name)
+    trace = Trace(
+        tuple(events), (cycles,), "cycles", ESTIMATE, clock_hz, name=npu.compiler, machine=machine
+    )
     return replace(
         measurement,
-        trace=replace(trace, machine=Machine(npu.name)),
+        trace=trace,
         peak_tensors=peak_tensors,
         facts=measurement.facts | {name: fact for name, fact in facts.items() if fact is not None},
         notes=(*measurement.notes, *notes),
@@ -99,7 +103,7 @@ def add_estimate(
 def _events(
     method: Method, partitions: Sequence[Partition], calls: dict[int, Call], npu: Npu
 ) -> list[Event]:
-    """The NPU's operations, laid end to end, and the CPU's operators, whose time is unknown."""
+    """The NPU's operations, one after another, and the CPU's operators, whose time is unknown."""
     events = []
     waiting = iter(partitions)
     clock = 0.0
@@ -117,29 +121,29 @@ def _events(
 
 
 def _owners(partition: Partition, calls: dict[int, Call]) -> dict[str | int | None, Owner]:
-    """The owner of each tensor by its name, and of each operator by its place."""
+    """The owner of each tensor by its name, and of each operator by its index in the block."""
     main, *others = tosa.blocks(partition.graph)
     makers = {name: calls[handle] for name, handle in partition.handles.items() if handle in calls}
     found = defaultdict[str | int | None, Owner](lambda: Owner(None, "inner"))
     found.update(owners(main, makers).items())
-    # Vela does not say which block an operator is in, so with control flow no place is certain.
+    # Vela does not say which block an operator is in, so with control flow an index is ambiguous.
     if not others:
-        for place, operator in enumerate(main.operators):
-            found[place] = found[operator.result]
+        for index, operator in enumerate(main.operators):
+            found[index] = found[operator.result]
     return found
 
 
 def _kernels(partition: Partition, calls: dict[int, Call]) -> Iterator[tuple[Operation, str, str]]:
-    """Each operation, the id of its call, and "transpose" if it is one that the model lacks."""
-    by_place = _owners(partition, calls)
+    """Each operation, with the id of its call, and "transpose" if it is an added transpose."""
+    owner_of = _owners(partition, calls)
     for operation in partition.report.operations:
-        owner = by_place[operation.source]
+        owner = owner_of[operation.source]
         op = owner.call.op if owner.call else ""
-        # Vela inserts transposes of its own, and puts them down to the operator that needs them.
+        # Vela inserts transposes of its own, and attributes them to the operator that needs them.
         by_vela = operation.name == "Transpose" and op and op not in PERMUTES
         added = by_vela or owner.role == "transposed"
         if operation.fused and not operation.cycles and (added or op in operators.CLAMPS):
-            continue  # a clamp with no kernel of its own joins its producer's row
+            continue  # a fused clamp has no kernel of its own, so it joins its producer's row
         yield operation, owner.call_id, "transpose" if added else ""
 
 
@@ -161,10 +165,10 @@ def _at_peak(partition: Partition, calls: dict[int, Call]) -> tuple[PeakTensor, 
     step = max(report.operations, key=lambda operation: operation.sram_bytes).step
     # By address, since an operation that works in place gives one allocation two names.
     live = {each.address: each for each in report.tensors if each.first <= step <= each.last}
-    by_name = _owners(partition, calls)
+    owner_of = _owners(partition, calls)
     found = []
     for tensor in sorted(live.values(), key=lambda tensor: -tensor.bytes):
-        owner = Owner(None, "weights") if tensor.weights else by_name[tensor.name]
+        owner = Owner(None, "weights") if tensor.weights else owner_of[tensor.name]
         found.append(PeakTensor(owner.call_id, owner.role, tensor.bytes))
     return tuple(found)
 
@@ -178,13 +182,12 @@ def _notes(npu: Npu, report: Report, clock_hz: float, on_cpu: int) -> list[str]:
         "Operators on the CPU ran in PyTorch.",
         "sram_peak_bytes is the NPU's alone. ram_bytes adds the planned arena, which holds the "
         "program's inputs and outputs and the CPU's tensors. flash_bytes is the .pte. "
-        "None counts the runtime's own code or stack.",
+        "None of them counts the runtime's own code or stack.",
     ]
     if on_cpu:
-        noun = "operator" if on_cpu == 1 else "operators"
         notes.append(
-            f"et_ms and et_cycles are the NPU's alone. The time of the {on_cpu} {noun} on the CPU "
-            "is unknown, not zero, and can be most of the run. "
+            f"et_ms and et_cycles are the NPU's alone. The time of the {count(on_cpu, 'operator')} "
+            "on the CPU is unknown, not zero, and can be most of the run. "
             "with_etdump adds it from a board's dump."
         )
     if report.activation_area != "SRAM":

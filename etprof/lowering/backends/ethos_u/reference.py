@@ -22,7 +22,7 @@ _STAGE = "Running the TOSA reference model"
 
 
 class PartitionedGraph(KeptGraph):
-    """With the partition behind each delegate call, in run order."""
+    """A graph, with the compiled partition of each delegate call, in run order."""
 
     def __init__(self, program: ExportedProgram, compiled: Sequence[Compiled]) -> None:
         super().__init__(program)
@@ -53,7 +53,7 @@ class ReferenceRunner(GraphRunner):
         if partition is None:
             return super().run_node(node)
         inputs = [
-            self.env[each].permute(_order(each.meta["val"])).numpy() for each in node.args[1:]
+            self.env[each].permute(_tosa_order(each.meta["val"])).numpy() for each in node.args[1:]
         ]
         request = "function", "tosa_reference_model", "run", partition.graph, inputs
         try:
@@ -66,13 +66,13 @@ class ReferenceRunner(GraphRunner):
         return [_tensor(array, like) for array, like in zip(arrays, node.meta["val"], strict=True)]
 
 
-def _order(value: torch.Tensor) -> tuple[int, ...]:
-    """A TOSA graph takes and gives a channels_last tensor as it lies in memory."""
+def _tosa_order(value: torch.Tensor) -> tuple[int, ...]:
+    """The axis order of a TOSA graph's input or output. For channels_last it is the memory's."""
     order = tuple(value.dim_order())
     return order if order in (NHWC_ORDER, NNHWC_ORDER) else tuple(range(value.ndim))
 
 
 def _tensor(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    order = _order(like)
+    order = _tosa_order(like)
     stored = torch.from_numpy(array).view(like.dtype).reshape([like.shape[axis] for axis in order])
     return stored.permute(np.argsort(order).tolist())

@@ -1,4 +1,4 @@
-"""A TOSA flatbuffer, as Arm's backend hands it to Vela. Fields follow the TOSA 1.0 schema."""
+"""Reads a TOSA flatbuffer, as Arm's backend hands it to Vela. Fields follow the TOSA 1.0 schema."""
 
 import io
 import zipfile
@@ -44,7 +44,7 @@ def _operator(table: Table) -> Operator:
 
 
 def compression_ratio(graphs: Sequence[bytes]) -> float:
-    """Their size over their size in a zip file, as Arm's model evaluator defines it."""
+    """The graphs' size divided by their zipped size, as Arm's model evaluator defines it."""
     zipped = io.BytesIO()
     with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED) as archive:
         for number, graph in enumerate(graphs):

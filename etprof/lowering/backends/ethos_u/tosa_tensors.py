@@ -1,4 +1,4 @@
-"""Which call of the float model each tensor of a TOSA graph belongs to, and in what role."""
+"""Matches each tensor of a TOSA graph with the call of the float model that it belongs to."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,16 +31,16 @@ class Owner:
 
 
 def owners(block: tosa.Block, makers: dict[str, Call]) -> dict[str, Owner]:
-    """Each tensor's owner. `makers` holds the call that Arm's lowering names for each."""
+    """Each tensor's owner. `makers` has the call that each tensor was lowered from."""
     by_result = {operator.result: operator for operator in block.operators}
     readers: dict[str, list[str]] = defaultdict(list)
     for operator in block.operators:
         for name in operator.inputs:
             readers[name].append(operator.result)
-    layout = _layout(block, makers, readers)
+    layout = _added_transposes(block, makers, readers)
 
-    def served(name: str, forward: bool) -> Call | None:
-        """The nearest layer: passes move a transpose far from the one that it was made for."""
+    def nearest_layer(name: str, forward: bool) -> Call | None:
+        """Passes move a transpose far from the layer that needed it, so take the nearest one."""
         while name in by_result and (name in layout or by_result[name].code == tosa.RESHAPE):
             neighbours = readers[name] if forward else by_result[name].inputs
             name = next(iter(neighbours), "")
@@ -52,15 +52,18 @@ def owners(block: tosa.Block, makers: dict[str, Call]) -> dict[str, Owner]:
     for name in last_of_call.values():
         found[name] = Owner(makers[name], "output")
     for name in layout:
-        call = served(name, forward=True) or served(name, forward=False)
+        call = nearest_layer(name, forward=True) or nearest_layer(name, forward=False)
         found[name] = Owner(call, "transposed")
     return found | dict.fromkeys(block.inputs, Owner(None, "input"))
 
 
-def _layout(block: tosa.Block, makers: dict[str, Call], readers: dict[str, list[str]]) -> set[str]:
+def _added_transposes(
+    block: tosa.Block, makers: dict[str, Call], readers: dict[str, list[str]]
+) -> set[str]:
     """The results of transposes that the lowering added.
 
-    For a U55 it cuts a large one into slices, and joins them again. Those count too.
+    For a U55, the lowering cuts a large transpose into slices and concatenates the results. Those
+    operators count too.
     """
     layout = set()
     for each in block.operators:

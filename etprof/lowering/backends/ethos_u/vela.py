@@ -1,4 +1,4 @@
-"""Vela's files: its configuration, and one partition's summary and debug database."""
+"""Reads Vela's files: its configuration, and each partition's summary and debug database."""
 
 import configparser
 import csv
@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from etprof.formats import files
 
-# The database has no cycles without the second.
+# Without --verbose-performance, the debug database has no cycles.
 FLAGS = ("--enable-debug-db", "--verbose-performance")
 
 
@@ -18,12 +18,12 @@ class Operation:
     """One operation of the NPU."""
 
     name: str
-    source: int | None  # the place, in its TOSA block, of the operator that it was made from
+    source: int | None  # the index, in its TOSA block, of the operator that it was made from
     cycles: int
     compute_cycles: int  # what it would take if it never waited for memory
     macs: int
     sram_bytes: int
-    step: int  # on the clock of `Tensor.first` and `last`
+    step: int  # when it runs, in the same steps as a tensor's `first` and `last`
     fused: bool  # it runs as part of the operation before it
 
 
@@ -34,7 +34,7 @@ class Tensor:
     name: str
     address: int
     bytes: int
-    first: int
+    first: int  # the first and the last step at which it is live
     last: int
     weights: bool  # a buffer that weights are copied to
 
@@ -53,7 +53,7 @@ class Report:
 
 
 def copy_config(source: str, target: Path) -> None:
-    """Copy it without its comments: Vela's compiler fails on one that is not ASCII."""
+    """Copy a configuration without its comments, because Vela fails on non-ASCII comments."""
     config = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
     config.optionxform = str  # type: ignore[assignment,method-assign]  # Vela's keys have capitals
     config.read_string(files.expanded(source).read_text(encoding="utf-8-sig"), source)
@@ -62,12 +62,12 @@ def copy_config(source: str, target: Path) -> None:
 
 
 def read(folder: Path) -> Report:
-    """What Vela wrote to its output folder."""
+    """Read the report in Vela's output folder."""
     (summary,) = _rows(next(folder.glob("*_summary_*.csv")).read_text())
     tables = defaultdict(list)
     for table in ElementTree.parse(next(folder.glob("*_debug.xml"))).getroot():
         tables[table.get("name")] = _rows(table.text or "")
-    # The per-layer CSV is no use: it names an operation after the last tensor that it writes,
+    # The per-layer CSV is of no use: it names an operation after the last tensor that it writes,
     # which is often another layer's.
     places = {
         row["id"]: int(row["ext_key"]) for row in tables["source"] if row["ext_key"].isdigit()
