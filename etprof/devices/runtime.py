@@ -195,10 +195,11 @@ def _check_kernels(method: Method, runtime: Runtime) -> None:
         advice = "build an executor_runner that has it, and pass that as runner=, in etprof.Device"
     else:
         cause = f"this machine's runtime lacks {', '.join(missing)}"
-        advice = (
-            "etprof.inspect(pte=...) describes it, and adds times from a device's etdump=. "
-            "For a custom operator, import its kernel library first"
-        )
+        advice = "etprof.inspect(pte=...) describes it, and adds times from a device's etdump=. "
+        if missing[0].startswith("aten::"):
+            advice += "To run it here, write that layer with other operators"
+        else:
+            advice += "For a custom operator, import its kernel library first"
     raise EtprofError(
         "Loading the program", cause, advice, kind=Kind.MISSING_KERNEL, operator=missing[0]
     )

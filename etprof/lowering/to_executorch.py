@@ -3,7 +3,8 @@
 import copy
 import gc
 import zipfile
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from unittest import mock
 
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
 
 from etprof.analysis.recipes import CALIBRATE
@@ -24,12 +26,15 @@ from etprof.lowering.backends.backend import Simulator
 from etprof.lowering.recipes import Blueprint
 from etprof.model import graph
 from etprof.records.graph import Lowering
+from etprof.records.program import PORTABLE
 from etprof.upstream import etrecord_streaming, shortcuts
 
 _TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
-_ADVICE = (
-    "backend='portable' to tell the backend's faults from the model's, or rewrite the operator "
-    "that the error names"
+_OPERATOR_ADVICE = "rewrite the operator that the error names"
+_ADVICE = f"backend='portable' to tell the backend's faults from the model's, or {_OPERATOR_ADVICE}"
+_DATA_DEPENDENT_ADVICE = (
+    "do not take a size or an index from a tensor's values, as int(), .item() and .tolist() do. "
+    "Keep the size fixed, and select with a mask and torch.where"
 )
 _TORCHAO_ADVICE = (
     "a config that lowers: Int8DynamicActivationIntxWeightConfig(torch.int4) for a Linear, and "
@@ -54,10 +59,7 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     """The `ExecutorchProgramManager` is apart, since it holds copies of the weights."""
     source, backend = blueprint.source.nodes, blueprint.backend
     _refuse_missing_scales(quantized)
-    advice = _ADVICE
-    if blueprint.subject.has_torchao_weights:
-        advice = _TORCHAO_ADVICE
-    with stage("Lowering", advice, Kind.LOWERING), shortcuts.take():
+    with _lowering_stage(blueprint), shortcuts.take():
         if any(map(_is_quantized, quantized.graph.nodes)):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
@@ -69,6 +71,22 @@ def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs
     if blueprint.recipe.passes:
         quantized = edge  # so that the backend is not blamed for what a pass changed
     return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
+
+
+@contextmanager
+def _lowering_stage(blueprint: Blueprint) -> Iterator[None]:
+    """Turn a failure into an `EtprofError` with advice that fits it."""
+    advice = _OPERATOR_ADVICE if blueprint.recipe.backend == PORTABLE else _ADVICE
+    if blueprint.subject.has_torchao_weights:
+        advice = _TORCHAO_ADVICE
+    try:
+        with stage("Lowering", advice, Kind.LOWERING):
+            yield
+    except EtprofError as error:
+        # Such a model exports, and fails only when its operators are decomposed.
+        if isinstance(error.__cause__, GuardOnDataDependentSymNode):
+            error.advice = _DATA_DEPENDENT_ADVICE
+        raise
 
 
 def _refuse_missing_scales(program: ExportedProgram) -> None:

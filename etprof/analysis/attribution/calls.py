@@ -77,7 +77,22 @@ def link(
     for index in partitions.halved(lowering):
         in_float = [call for call in links.calls_at(index) if precision.get(call) == "float32"]
         precision |= dict.fromkeys(in_float, "float16")
+    calls = _with_lowered_macs(calls, lowering.edge, ids)
     return tuple(replace(call, precision=precision.get(call.id, "")) for call in calls), links, same
+
+
+def _with_lowered_macs(
+    calls: Sequence[Call], edge: Sequence[GraphNode], ids: dict[str, str]
+) -> list[Call]:
+    """Count the MACs of an einsum, an LSTM cell or the like from the products that it became."""
+    shapes = {node.name: node.shape for node in edge}
+    uncounted = {call.id: call for call in calls if math.isnan(call.macs)}
+    totals: dict[str, float] = defaultdict(float)
+    for node in edge:
+        call = uncounted.get(ids.get(node.name, ""))
+        if call and operators.short_name(node.target) in ("mm", "bmm", "addmm", "linear"):
+            totals[call.id] += _macs(node, shapes, call)
+    return [replace(call, macs=totals.get(call.id, call.macs)) for call in calls]
 
 
 def _has_default_scales(nodes: Sequence[GraphNode]) -> bool:

@@ -62,18 +62,19 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
     )
     calls, recipe = evidence.calls, evidence.measurement.recipe
     at_input = any(layer in calls and not calls[layer].inputs for layer in near)
-    can_change_layout = not (recipe.options.get("channels_last") or _has_gray_image(evidence))
+    can_change_layout = _takes_channels_last(evidence) and not recipe.options.get("channels_last")
     if at_input and recipe.base and can_change_layout:
         advice = fix + " To avoid the transpose at the input, use {}."
         return cured(evidence, advice, options={"channels_last": True})
     return Cure(fix)
 
 
-def _has_gray_image(evidence: Evidence) -> bool:
-    """XNNPACK fails on a channels_last input with one channel."""
+def _takes_channels_last(evidence: Evidence) -> bool:
+    """The layout exists only for 4-D inputs, and XNNPACK fails on those with one channel."""
     method = evidence.measurement.method
     shapes = [value.shape or () for value in method.inputs] if method else []
-    return any(len(shape) == 4 and shape[1] == 1 for shape in shapes)
+    channels = [shape[1] for shape in shapes if len(shape) == 4]
+    return bool(channels) and 1 not in channels
 
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:

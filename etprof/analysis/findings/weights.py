@@ -12,6 +12,8 @@ from etprof.records.recipe import FOLD_CONSTANTS
 
 _HEAVY_PCT = 10  # of the MACs
 _BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+_RECURRENT = ("lstm", "gru", "rnn_")
 
 
 def _unasked(evidence: Evidence) -> pd.DataFrame:
@@ -77,7 +79,7 @@ def _covering(evidence: Evidence, op: str, layer: str) -> Cure:
         return cured(evidence, advice, rewrites=[FOLD_CONSTANTS])
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
         return cured(evidence, "Store them in int8, with {}.", options={"embedding_bits": 8})
-    if op in ("conv1d", "conv2d") and base in ("int8-dynamic", "8da4w"):
+    if op in _CONVOLUTIONS and base in ("int8-dynamic", "8da4w"):
         advice = f"{base} is meant for Linears. Use {{}}, which quantizes convolutions too."
         return cured(evidence, advice, base="int8")
     if op == "linear" and base == "8da4w":
@@ -86,6 +88,14 @@ def _covering(evidence: Evidence, op: str, layer: str) -> Cure:
             "Use {}, which takes any."
         )
         return cured(evidence, advice, base="int8-dynamic")
+    if op.startswith(_RECURRENT):
+        return Cure(
+            "The quantizer does not look inside a recurrent layer. Write its step with nn.Linear "
+            "layers for the gates, call that in a loop, and use dynamic int8. There is no recipe "
+            "for this: the cause is in the model."
+        )
+    if op in ("conv3d", "conv_transpose3d"):
+        return Cure("There is no recipe for this: the quantizer left this 3-D convolution out.")
     return Cure(
         "If the layer multiplies by a fixed weight, write it as an nn.Linear or an nn.Conv2d with "
         "a plain parameter. There is no recipe for this: the quantizer gave no reason."

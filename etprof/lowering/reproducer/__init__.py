@@ -85,7 +85,10 @@ def write(tables: Tables, layer: str, etrecord: Path, out: FilePath) -> Path:
             sqnr_db = script.run()
     if wanted_db is not None and sqnr_db >= wanted_db:
         cause = f"cut out of the model, {layer} reads {sqnr_db:.0f} dB here, and shows no fault"
-        advice = "profile with the failing sample as args=, on this machine; or report the .pte"
+        advice = (
+            "profile again on this machine, with the input that fails as the example input or as "
+            "the first prompt. Or report the whole .pte"
+        )
         raise EtprofError(STAGE, cause, advice)
 
     versions = toolchain.environment(None)

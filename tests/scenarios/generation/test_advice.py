@@ -45,8 +45,11 @@ def test_the_advice_for_a_wrong_kernel_runs(llama_run, tmp_path):
     fix = run.findings.set_index("code").loc["backend-mismatch", "fix"]
     call = re.search(r"\S+\.reproducer\(.*?\)", fix)[0]
     # The call lowers and runs that layer alone, and so finds that the fault was made up.
-    with pytest.raises(etprof.EtprofError, match=r"reads inf dB here, and shows no fault"):
+    with pytest.raises(
+        etprof.EtprofError, match=r"reads inf dB here, and shows no fault"
+    ) as failure:
         eval(call, {"run": run, "folder": tmp_path})
+    assert "args=" not in failure.value.advice  # `profile_generation` has no such argument
 
 
 @pytest.mark.slow

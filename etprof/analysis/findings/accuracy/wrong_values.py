@@ -1,7 +1,7 @@
 """Findings about wrong or meaningless numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from etprof import delegates
@@ -14,6 +14,7 @@ from etprof.records.program import PORTABLE
 # Below these, a layer's agreement with its own definition is more than rounding explains.
 _FLOAT32_DB, _HALF_DB, _INTEGER_DB, _UNKNOWN_SCALES_DB = 40, 15, 30, 10
 _STEPS = 2
+_OVERFLOW_STEPS = (1, 2, 4, 8)  # how many layers past an overflow each candidate keeps in float32
 _HALVES = {"float16", "bfloat16"}
 # Operators that may rightly give another result each time, or break ties another way.
 _UNSPECIFIED = {"topk", "sort", "argsort", "empty", "rand", "randn", "randint"}
@@ -78,16 +79,12 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     first = next((row for row in evidence.layers.itertuples() if row.layer in counts), None)
     outputs = [output for output in measurement.outputs if output.metrics.get("non_finite")]
     fix = "Look there for a division by zero, an overflow, or the root or log of a rounded value."
-    recipe = None
+    cures = [Cure(fix)]
     if first:
         layer, count = first.layer, counts[first.layer]
         where = f"{layer} is the first layer with"
         if evidence.recipe.base == "fp16":
-            own = {layer, *first.fused}
-            readers = [call.id for call in measurement.calls if own.intersection(call.inputs)]
-            advice = "float16 ends at 65504. Rescale this layer, or use {}."
-            kept = places_of(evidence, [first.layer, *first.fused, *readers])
-            fix, recipe = cured(evidence, advice, keep_float=kept)
+            cures = _keeping_overflow(evidence, [layer, *first.fused], counts)
     elif outputs:
         layer, count = "", int(outputs[0].metrics["non_finite"])
         where = f"The output {outputs[0].name!r} has"
@@ -95,7 +92,27 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         return
     message = f"{where} NaN or infinity where the float model differs: {count:,} values."
     severity = "error" if outputs else "warning"
-    yield Finding("non-finite", severity, message, fix, 300, layer, recipe)
+    (fix, recipe), *alternatives = cures
+    yield Finding("non-finite", severity, message, fix, 300, layer, recipe).trying(alternatives)
+
+
+def _keeping_overflow(
+    evidence: Evidence, overflowing: list[str], non_finite_layers: Container[str]
+) -> list[Cure]:
+    """Recipes that keep the large values in float32 for longer and longer, the cheapest first.
+
+    The values may pass several layers before one scales them back, as in an RMS norm. Which one
+    does is not known, since NaN spreads past it.
+    """
+    advice = "float16 ends at 65504. Rescale this layer, or use {}."
+    kept, cures = list(overflowing), []
+    for step in range(1, max(_OVERFLOW_STEPS) + 1):
+        large = {call for call in kept if evidence.layer_of(call) in non_finite_layers}
+        readers = [call.id for call in evidence.calls.values() if large.intersection(call.inputs)]
+        kept = list(dict.fromkeys(kept + readers))
+        if step in _OVERFLOW_STEPS:
+            cures.append(cured(evidence, advice, keep_float=places_of(evidence, kept)))
+    return [cure for number, cure in enumerate(cures) if cure not in cures[:number]]
 
 
 def _shared_nan(evidence: Evidence) -> Iterator[Finding]:
