@@ -58,7 +58,7 @@ def test_a_findings_rewrite_moves_the_work_into_the_delegate(function, code, rew
 def test_a_rewrite_is_not_advised_where_it_would_change_nothing():
     model, x = after_conv(lambda m, x: functional.interpolate(x, scale_factor=2.5))
     found = finding(etprof.profile(model, x, runs=5, errors=False), "fallback")
-    assert found["recipe"] is None and "knows no cure" in found["fix"]
+    assert found["recipe"] is None and "knows no fix" in found["fix"]
 
 
 @pytest.mark.slow

@@ -130,7 +130,7 @@ def slower_than_pytorch(evidence: Evidence) -> list[Finding]:
             f"and {torch_time} in PyTorch, a loss of {share:.0f}% of the run."
         )
         cure = Cure(
-            "Time it on the device before you change it: each CPU gets other kernels. There is no "
+            "Time it on the device before you change it: kernels differ between CPUs. There is no "
             "recipe for this: the time is in the delegate's own kernels."
         )
         if worst["fallback_ms"] > worst["et_ms"] / 2:

@@ -16,8 +16,8 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 _RECURRENT = ("lstm", "gru", "rnn_")
 
 
-def _unasked(evidence: Evidence) -> pd.DataFrame:
-    """The layers with float weights that the recipe does not keep on purpose."""
+def _unintended_float(evidence: Evidence) -> pd.DataFrame:
+    """Return the layers with float weights that the recipe does not keep in float on purpose."""
     recipe, layers = evidence.measurement.recipe, evidence.layers
     if recipe.base in (None, "fp32", "fp16"):
         return layers.iloc[:0]
@@ -34,26 +34,26 @@ def _share_of_macs(evidence: Evidence, rows: pd.DataFrame) -> float:
 
 
 def left_in_float(evidence: Evidence) -> Iterator[Finding]:
-    for op, rows in _unasked(evidence).groupby("op"):
+    for op, rows in _unintended_float(evidence).groupby("op"):
         share = _share_of_macs(evidence, rows)
         if share < _HEAVY_PCT:
             continue
         layers = count(len(rows), f"{op} layer")
         message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
         heaviest = rows.sort_values("macs")["layer"].iloc[-1]
-        fix, recipe = _covering(evidence, op, heaviest)
+        fix, recipe = _how_to_quantize(evidence, op, heaviest)
         finding = Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
         yield finding.naming(rows["layer"])
 
 
 def float_weights(evidence: Evidence) -> Iterator[Finding]:
-    """Where the layers are heavy in work too, `left_in_float` speaks for them."""
+    """Report float weights that bloat the file, unless `left_in_float` reports the same layers."""
     if not evidence.program or evidence.program.needs_ptd:
         return
-    for op, rows in _unasked(evidence).groupby("op"):
+    for op, rows in _unintended_float(evidence).groupby("op"):
         size = rows["weight_bytes"].sum()
         share = 100 * size / evidence.program.bytes
-        # Weights that are larger than the file are not in it as they are in the model.
+        # If the model's weights are larger than the file, the file stores them in another form.
         is_bulky = _BULKY_PCT <= share <= 100 and size >= _BULKY_BYTES
         if not is_bulky or _share_of_macs(evidence, rows) >= _HEAVY_PCT:
             continue
@@ -62,13 +62,13 @@ def float_weights(evidence: Evidence) -> Iterator[Finding]:
             f"{size / 2**20:,.1f} MiB they are {share:.0f}% of the .pte."
         )
         largest = rows.sort_values("weight_bytes")["layer"].iloc[-1]
-        fix, recipe = _covering(evidence, op, largest)
+        fix, recipe = _how_to_quantize(evidence, op, largest)
         finding = Finding("float-weights", "warning", message, fix, share, largest, recipe)
         yield finding.naming(rows["layer"])
 
 
-def _covering(evidence: Evidence, op: str, layer: str) -> Cure:
-    """How to have an operator quantized that the recipe left in float."""
+def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
+    """Return advice on how to quantize an operator that the recipe left in float."""
     base = evidence.measurement.recipe.base
     if _multiplies_activations(evidence, op, layer):
         return _for_activations(evidence, layer)

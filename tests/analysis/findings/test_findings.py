@@ -176,7 +176,7 @@ def test_fallback_gives_the_partitioners_reason_and_the_layer_loses_to_pytorch()
     refused, taken = pooled(ceil_mode=True), pooled(count_include_pad=False)
     found = finding(refused, "fallback")
     assert found["layer"] == "1:avg_pool2d#0" and "ceil" in found["message"]
-    assert found["recipe"] is None and "knows no cure" in found["fix"]
+    assert found["recipe"] is None and "knows no fix" in found["fix"]
     assert finding(refused, "slower-than-pytorch")["layer"] == "1:avg_pool2d#0"
     assert "fallback" not in codes(taken) and computed(taken)["fallback_ms"].sum() == 0
 

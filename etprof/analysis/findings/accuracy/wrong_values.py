@@ -11,12 +11,12 @@ from etprof.analysis.findings.finding import Cure, Finding, cured, places_of
 from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
 
-# Below these, a layer's agreement with its own definition is more than rounding explains.
+# A layer that matches its own definition worse than this has more than a rounding error.
 _FLOAT32_DB, _HALF_DB, _INTEGER_DB, _UNKNOWN_SCALES_DB = 40, 15, 30, 10
-_STEPS = 2
+_MAX_QUANTIZATION_STEPS = 2
 _OVERFLOW_STEPS = (1, 2, 4, 8)  # how many layers past an overflow each candidate keeps in float32
 _HALVES = {"float16", "bfloat16"}
-# Operators that may rightly give another result each time, or break ties another way.
+# Operators that may legitimately give a different result each time, or break ties differently.
 _UNSPECIFIED = {"topk", "sort", "argsort", "empty", "rand", "randn", "randint"}
 
 
@@ -28,17 +28,17 @@ def backend_mismatch(evidence: Evidence) -> Iterator[Finding]:
     for row in wrong:
         culprit = "The runtime" if row.backend in ("", "mixed") else row.backend
         message = (
-            f"{culprit} computes {row.layer} wrongly: on the same inputs it reads "
-            f"{row.backend_sqnr_db:.1f} dB against the layer's own definition. That is more than "
+            f"{culprit} computes {row.layer} wrongly: on the same inputs, its SQNR against the "
+            f"layer's own definition is {row.backend_sqnr_db:.1f} dB. That is more error than "
             "rounding or quantization explains."
         )
-        fix, recipe = _way_round(evidence, row, wrong)
+        fix, recipe = _workaround(evidence, row, wrong)
         cost = min(100 - row.backend_sqnr_db, 200)
         yield Finding("backend-mismatch", "error", message, fix, cost, row.layer, recipe)
 
 
-def _way_round(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
-    """One recipe takes out all the `wrong` layers, since any one that stays spoils the output."""
+def _workaround(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
+    """Return one recipe that moves all the `wrong` layers, since any one would spoil the output."""
     report = f"To report the bug to ExecuTorch, profile.reproducer({row.layer!r}, folder) shows it."
     backends = set(evidence.kernels.loc[evidence.kernels["layer"] == row.layer, "backend"])
     if any(delegates.reader_for(backend).leaves_layers_out for backend in backends - {PORTABLE}):
@@ -50,7 +50,7 @@ def _way_round(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
         return Cure(f"{fix} There is no recipe for this: the runtime has no other kernel for it.")
     return Cure(
         f"{fix} There is no recipe for this, since this delegate cannot be told to leave one "
-        f"layer out. backend={PORTABLE!r} avoids it wholly, at a cost in speed."
+        f"layer out. backend={PORTABLE!r} avoids it entirely, at a cost in speed."
     )
 
 
@@ -60,7 +60,7 @@ def _is_miscomputed(evidence: Evidence, row: Any, error: LayerError) -> bool:
     if row.op.removesuffix("_like") in _UNSPECIFIED or (half and error.non_finite):
         return False
     if not math.isnan(error.backend_steps):
-        return error.backend_steps > _STEPS and row.backend_sqnr_db < _INTEGER_DB
+        return error.backend_steps > _MAX_QUANTIZATION_STEPS and row.backend_sqnr_db < _INTEGER_DB
     # A backend may round in its own way, so it is wrong only if it is also far from float.
     agreement = max(row.backend_sqnr_db, row.local_sqnr_db)
     if row.precision == "quantized":
@@ -104,7 +104,7 @@ def _keeping_overflow(
     The values may pass several layers before one scales them back, as in an RMS norm. Which one
     does is not known, since NaN spreads past it.
     """
-    advice = "float16 ends at 65504. Rescale this layer, or use {}."
+    advice = "float16 overflows above 65504. Rescale this layer, or use {}."
     kept, cures = list(overflowing), []
     for step in range(1, max(_OVERFLOW_STEPS) + 1):
         large = {call for call in kept if evidence.layer_of(call) in non_finite_layers}
@@ -119,8 +119,8 @@ def _shared_nan(evidence: Evidence) -> Iterator[Finding]:
     for output in evidence.measurement.outputs:
         if count := int(output.metrics.get("shared_nan", 0)):
             message = (
-                f"The output {output.name!r} holds NaN in the float model and as run: {count:,} "
-                "values. Nothing shows that the program is right."
+                f"The output {output.name!r} contains NaN in both the float model and the program: "
+                f"{count:,} values. So nothing shows that the program is right."
             )
             fix = (
                 "Look for NaN in the weights and the inputs, then for a division by zero or the "
@@ -138,8 +138,8 @@ def weak_reference(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("weak-reference", "warning", message, fix)
     elif outputs and evidence.summary.get("inputs_blank") and evidence.recipe.base != "fp32":
         message = (
-            "An input holds one value throughout, as torch.zeros does. So the SQNR says nothing "
-            "of real data, and any scale that was calibrated on it is wrong."
+            "An input has the same value everywhere, as from torch.zeros. So the SQNR says nothing "
+            "about real data, and any scale that was calibrated on it is wrong."
         )
         yield Finding("weak-reference", "warning", message, "Pass real data as calibration=.")
     for output in outputs:
