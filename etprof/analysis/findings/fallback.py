@@ -223,7 +223,10 @@ def _suggest_rewrite(evidence: Evidence, layer: str, explanation: str) -> Cure:
     if check is None:
         advice = f"{explanation} Use {{}}. It was not tried on this layer."
     elif check.frees:
-        advice = f"{explanation} Use {{}}. When etprof tried that, the delegate took this layer."
+        advice = (
+            f"{explanation} Use {{}}. The delegate took this layer when it was tried with the "
+            "rewrite."
+        )
     else:
         return Cure(
             f"etprof knows no fix. It tried the rewrite {rewrite} on this layer, and most of the "
