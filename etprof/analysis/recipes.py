@@ -61,7 +61,7 @@ def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[
         if record.source and not any(node.dtype == "float32" for node in record.source):
             return [f"The recipe {recipe.base} changed nothing: the model has no float32 tensor."]
         readers = map(reader_for, sorted(set(record.delegates.values())))
-        return [note for reader in readers if (note := reader.shortfall(recipe.base, calls))]
+        return [note for reader in readers if (note := reader.shortfall(recipe.format, calls))]
 
     changed = f"The recipe {recipe.label} changed"
     if not any(node.target.startswith(("quantized_decomposed", "torchao")) for node in record.edge):

@@ -7,6 +7,7 @@ from etprof.delegates import nesting
 from etprof.delegates.partition import Kernel, Partition, fit_in, middle
 from etprof.records.graph import Call
 from etprof.records.measurement import Event
+from etprof.records.number_format import Format
 from etprof.records.program import Blob, Instruction
 from etprof.records.recipe import Recipe
 
@@ -40,6 +41,7 @@ class DelegateReader:
     rewrites: Mapping[str, str] = {}  # rewrites that let it take more of a model, with explanations
     is_built = False  # etprof can lower models to this delegate
     fixed_scales = False  # it has no dynamic quantization
+    has_int8_matmul = True  # it can multiply two quantized activations in integers
     scales_each_token = False  # its dynamic int8 uses per-token scales, not per-tensor
     leaves_layers_out = False  # its partitioner supports a recipe's `keep_portable`
 
@@ -138,7 +140,7 @@ class DelegateReader:
         """Extract the failing node's debug handle from a program load error, if it names one."""
         return None
 
-    def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
+    def shortfall(self, number_format: Format, calls: Sequence[Call]) -> str:
         """Describe where the delegate does less than the recipe's name suggests, or return ""."""
         return ""
 

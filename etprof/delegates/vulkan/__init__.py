@@ -30,6 +30,7 @@ _OVERLAP = (
 
 class VulkanReader(DelegateReader):
     backend = "vulkan"
+    has_int8_matmul = False  # its int8 shaders need a stored weight
     title = "Vulkan"
     is_built = leaves_layers_out = needs_edge_nodes = True
 

@@ -8,6 +8,7 @@ from etprof.delegates.reader import DelegateReader, Kernel, Partition
 from etprof.delegates.xnnpack import advice, names, order, owners
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
+from etprof.records.number_format import Format
 from etprof.records.program import Instruction
 
 _KERNELS_DO_NOT_FIT = (
@@ -21,6 +22,7 @@ _FLOAT_WEIGHTS = (
 
 class XnnpackReader(DelegateReader):
     backend = "xnnpack"
+    has_int8_matmul = False  # its partitioner takes `bmm` only in float
     title = "XNNPACK"
     tick_ms = 0.001
     makes_up_starts = True
@@ -74,6 +76,6 @@ class XnnpackReader(DelegateReader):
         found = re.search(r"Failed to create .*?[Nn]ode (\d+)", message)
         return int(found[1]) if found else None
 
-    def shortfall(self, recipe: str, calls: Sequence[Call]) -> str:
+    def shortfall(self, number_format: Format, calls: Sequence[Call]) -> str:
         convolves = any(call.op.startswith("conv") and call.precision for call in calls)
-        return _FLOAT_WEIGHTS if recipe == "fp16" and convolves else ""
+        return _FLOAT_WEIGHTS if number_format.is_float16 and convolves else ""

@@ -1,4 +1,7 @@
-"""How a program is built. A new backend is a module with `backend`, and an entry in `BACKENDS`."""
+"""The backends that etprof builds for.
+
+To add one, write a module with a function `backend(recipe)`, and add an entry to `BACKENDS`.
+"""
 
 import re
 from dataclasses import replace
@@ -13,7 +16,7 @@ from etprof.lowering.backends.chain import Chain, Foreign, Link
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import CUSTOM, THEN, Recipe
 
-# A pattern of names, and the module whose `backend(recipe)` makes the `Backend`.
+# Each key is a regular expression for backends' names, and each value is their module.
 BACKENDS = {
     "xnnpack|portable": "etprof.lowering.backends.xnnpack",
     "vulkan": "etprof.lowering.backends.vulkan",
@@ -43,14 +46,14 @@ def _module_of(name: str) -> str | None:
 
 
 def reader_of(name: str) -> DelegateReader:
-    """For a backend's name as users give it, which may end in a size, as "ethos-u55-128" does."""
+    """The delegate reader for a backend's name, which may end in a size: "ethos-u55-128"."""
     families = (reader for reader in READERS.values() if name.startswith(reader.backend))
     return next(families, reader_for(name))
 
 
 def _named(name: str, recipe: Recipe) -> Backend:
     if name == CUSTOM:
-        cause = "the recipe had partitioners of your own, and a profile keeps only that it did"
+        cause = "the recipe had partitioners of your own, which a profile does not store"
         raise EtprofError(_STAGE, cause, "pass them again, as backend=")
     module = _module_of(name)
     if module is None:

@@ -1,4 +1,4 @@
-"""Several backends, or partitioners of the user's own. Each takes what those before it left."""
+"""A list of backends or of the user's partitioners. Each takes what the earlier ones left."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from etprof.records.recipe import Recipe
 
 @dataclass(frozen=True)
 class Link:
-    """A backend by its name; or a user's partitioner, with the backend that knows its kind."""
+    """One item: a named backend, or a user's partitioner with its delegate's backend."""
 
     name: str
     backend: Backend
@@ -26,7 +26,7 @@ class Link:
 
 
 class Foreign(Backend):
-    """For a partitioner of a delegate that etprof cannot build for. It gets no one's defaults."""
+    """Stands for a delegate that etprof has no backend for, so it has no default quantizer."""
 
     def __init__(self, partitioner: Any) -> None:
         self._kind = type(partitioner).__name__
@@ -85,7 +85,7 @@ class Chain(Backend):
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
     ) -> tuple[Any, Simulator | None]:
-        """Each backend watches the partitioning."""
+        """Partition inside every backend's `compile`, so that each can record what it needs."""
         for backend in self._backends().values():
             partition = partial(_partition_under, backend, partition, probe)
         return finish(partition()), None

@@ -1,7 +1,7 @@
-"""Chooses a recipe, and turns the float graph into the one that it describes.
+"""Checks a recipe, and applies it to the float graph.
 
 Every recipe works on the exported graph, not on the model. So the model is exported once, and each
-node keeps its provenance, which is what gives a layer one id in every variant.
+node keeps its provenance, which gives a layer one id in every variant.
 records/number_format.py says how to add a number format.
 """
 
@@ -16,24 +16,32 @@ from etprof.errors import EtprofError, stage
 from etprof.lowering import backends, rewrites
 from etprof.lowering.backends import options as backend_options
 from etprof.lowering.backends.backend import Backend
-from etprof.lowering.recipes import embeddings
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.recipes.pt2e import calibrated, calibrates, quantizer_of
 from etprof.records.number_format import FORMATS
-from etprof.records.recipe import DEFAULT_BACKEND, LISTS, PLACES, Recipe, inside, is_layer_id
+from etprof.records.recipe import (
+    DEFAULT_BACKEND,
+    EMBEDDING_BITS,
+    LISTS,
+    PLACES,
+    Recipe,
+    inside,
+    is_layer_id,
+)
 
 __all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
 
-_OPTIONS = ("channels_last", "group_size", embeddings.OPTION)  # a backend adds its own
-_CHECKED_OPTIONS: dict[str, backend_options.Option] = {
+# The options of every recipe. A backend adds its own.
+_OPTIONS: dict[str, backend_options.Option] = {
     "channels_last": backend_options.FLAG,
     "group_size": (lambda size: type(size) is int and size > 0, "a whole number, such as 32"),
+    EMBEDDING_BITS: (lambda bits: bits in (None, 8, 4), "8 or 4"),
 }
 _STAGE = "Choosing the recipe"
 
 
 def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
-    """The user's `recipe` and `backend` arguments as one complete `Recipe`, and its backend."""
+    """Turn the user's `recipe` and `backend` into a complete, checked `Recipe` and its backend."""
     recipe = _flatten(recipe)
     if backend is None:
         backend = DEFAULT_BACKEND if recipe.backend is None else recipe.backend
@@ -53,23 +61,20 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
             )
     recipe = replace(recipe, base=base, options={**builder.default_options, **recipe.options})
     if recipe.format in builder.own_formats and recipe.keep_float:
-        cause = f"this backend's compiler applies {base} to all that it takes"
+        cause = f"this backend's compiler applies {base} to every layer that it takes"
         raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
-    _check_refinements(recipe)
-    backend_options.check(recipe, _CHECKED_OPTIONS)
+    _check_rewrites_and_dynamic(recipe)
+    backend_options.check(recipe, _OPTIONS)
     builder.check_recipe(recipe)
     return recipe, builder
 
 
-def _check_refinements(recipe: Recipe) -> None:
+def _check_rewrites_and_dynamic(recipe: Recipe) -> None:
     for name in recipe.rewrites:
         if not isinstance(name, str) or name not in rewrites.REWRITES:
             advice = f"one of {', '.join(rewrites.REWRITES)}; a pass of your own goes in passes="
             raise EtprofError(_STAGE, f"there is no rewrite {name!r}", advice)
-    bits = recipe.options.get(embeddings.OPTION)
-    if bits is not None and bits not in embeddings.BITS:
-        raise EtprofError(_STAGE, f"{embeddings.OPTION} is {bits!r}", "8 or 4")
     if recipe.dynamic and not recipe.format.calibrates:
         cause = f"dynamic= refines a static recipe, and {recipe.base} is not one"
         raise EtprofError(_STAGE, cause, "'int8' as the base, or leave dynamic= out")
@@ -95,7 +100,7 @@ def _check_passes(recipe: Recipe) -> None:
 
 
 def _flatten(recipe: Any) -> Recipe:
-    """Make a `Recipe` of a name or a quantizer. One whose base is a `Recipe` adds to that one."""
+    """Wrap a name or a quantizer in a `Recipe`. If its base is a `Recipe` too, merge the two."""
     if not isinstance(recipe, Recipe):
         return Recipe(recipe)
     inner = recipe.base
@@ -122,6 +127,7 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
 
 
 def _check_places(blueprint: Blueprint, field: str) -> None:
+    """Check that the model has each module and layer that a list such as `keep_float` names."""
     subject = blueprint.subject
     modules = {node.module for node in subject.nodes}
     modules.update(dict(subject.model.named_modules(remove_duplicate=False)))

@@ -1,4 +1,4 @@
-"""Everything that one build is made from."""
+"""The `Blueprint`: the model, recipe, backend and calibration data of one build."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from etprof.lowering.recipes import embeddings
 from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch
-from etprof.records.recipe import Recipe, covers
+from etprof.records.recipe import EMBEDDING_BITS, Recipe, covers
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Blueprint:
     recipe: Recipe
     backend: Backend
     calibration: Iterable[Batch]
-    reference: Subject | None = None  # the model that it is compared with, if not the subject
-    is_tied: bool = False  # whether the subject's nodes descend from the reference's
+    reference: Subject | None = None  # the float model to compare with, if not the subject
+    is_tied: bool = False  # whether the subject's nodes were matched with the reference's layers
     # What `module` did to the graph, which may be less than the recipe asks for.
     _applied: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -39,12 +39,12 @@ class Blueprint:
         return self.reference if self.reference and self.is_tied else self.subject
 
     def module(self) -> GraphModule:
-        """A copy of the float graph for a recipe to change, with its rewrites and embeddings done.
+        """A copy of the float graph for a recipe to change, with rewrites and embeddings applied.
 
-        It shares the model's weights.
+        The copy shares its weights with the model.
         """
         module = self.subject.program.module(check_guards=False)
-        if bits := self.recipe.options.get(embeddings.OPTION):
+        if bits := self.recipe.options.get(EMBEDDING_BITS):
             nodes = [node for node in module.graph.nodes if not self.kept(node)]
             self._applied["bits"] = embeddings.quantize(nodes, bits)
         if self.changes_graph:
@@ -52,20 +52,20 @@ class Blueprint:
         return module
 
     def applied_recipe(self) -> Recipe:
-        """After the build: the recipe without the rewrites and options that changed nothing."""
+        """The recipe without the rewrites and options that changed nothing. Valid after a build."""
         options = dict(self.recipe.options)
         if bits := self._applied.get("bits"):
-            options[embeddings.OPTION] = bits
+            options[EMBEDDING_BITS] = bits
         else:
-            options.pop(embeddings.OPTION, None)
+            options.pop(EMBEDDING_BITS, None)
         changed = self._applied.get("rewrites", ())
         applied = tuple(name for name in self.recipe.rewrites if name in changed)
         return replace(self.recipe, options=options, rewrites=applied)
 
     @property
     def changes_graph(self) -> bool:
-        """Whether `module` gives another graph than the model's."""
-        return bool(self.recipe.rewrites or self.recipe.options.get(embeddings.OPTION))
+        """Whether `module` gives a graph that differs from the model's."""
+        return bool(self.recipe.rewrites or self.recipe.options.get(EMBEDDING_BITS))
 
     @property
     def is_already_quantized(self) -> bool:
@@ -86,7 +86,7 @@ class Blueprint:
         return bool(self.recipe.format.module)
 
     def unquantized(self) -> ExportedProgram:
-        """The graph with no recipe's number format applied."""
+        """The graph with the recipe's rewrites and embeddings, but without its number format."""
         return self.export(self.module()) if self.changes_graph else self.subject.program
 
     @cached_property

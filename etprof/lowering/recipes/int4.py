@@ -10,7 +10,7 @@ _GROUP_SIZE = 32
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
-    """Turn each linear node into a call of an `nn.Linear`, which is what torchao quantizes."""
+    """Turn each linear node into a call of an `nn.Linear`, because torchao quantizes modules."""
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
     module = blueprint.module()
@@ -20,12 +20,12 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
     )
     parameters = dict(module.named_parameters(remove_duplicate=False))
     nodes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
-    changing = writes.written(module.graph)
+    written = writes.written(module.graph)
     for number, node in enumerate(nodes):
         activation, *operands = filter(None, node.args)
         if blueprint.kept(node) or not all(each.target in parameters for each in operands):
             continue
-        if changing.intersection(operands):
+        if written.intersection(operands):
             continue
         linear = _linear(*(parameters[each.target] for each in operands))
         if linear.in_features % group_size:

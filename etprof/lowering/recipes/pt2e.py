@@ -1,4 +1,4 @@
-"""PT2E quantization: the backend's quantizer or the user's, calibrated and then converted."""
+"""PT2E quantization with the backend's quantizer or the user's: prepare, calibrate and convert."""
 
 from functools import partial
 from typing import Any
@@ -29,14 +29,17 @@ def quantizer_of(blueprint: Blueprint) -> Any | None:
     else:
         quantizer = blueprint.recipe.base  # the user's own
     if blueprint.recipe.dynamic:
-        return _mix(blueprint, quantizer)
+        return _with_dynamic_layers(blueprint, quantizer)
     if blueprint.recipe.keep_float:
         return blueprint.backend.keep_float(quantizer, blueprint.kept)
     return quantizer
 
 
-def _mix(blueprint: Blueprint, static: Any) -> Any:
-    """`static`, but for what the recipe lists as dynamic. `keep_float` outranks both."""
+def _with_dynamic_layers(blueprint: Blueprint, static: Any) -> Any:
+    """Quantize the recipe's `dynamic` layers dynamically, and the rest with `static`.
+
+    A layer in `keep_float` stays in float, even if `dynamic` lists it too.
+    """
     from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
     backend, kept = blueprint.backend, blueprint.kept

@@ -1,4 +1,4 @@
-"""Core ML, for Apple's devices. It lowers wherever coremltools installs."""
+"""Core ML, for Apple's devices. Lowering works on any machine that has coremltools."""
 
 from etprof.errors import EtprofError
 from etprof.lowering.backends import options
@@ -30,8 +30,8 @@ def backend(recipe: Recipe) -> Backend:
         )
         advice = "options={'deployment_target': 'iOS17'}, or recipe='fp16'"
         raise EtprofError("Choosing the recipe", cause, advice)
-    may_spare_embeddings = recipe.keep_float or recipe.keep_portable
-    has_4_bits = recipe.options.get("embedding_bits") == 4 and not may_spare_embeddings
+    may_exclude_embeddings = recipe.keep_float or recipe.keep_portable
+    has_4_bits = recipe.options.get("embedding_bits") == 4 and not may_exclude_embeddings
     if has_4_bits and target not in _TARGETS_WITH_INT4:
         cause = "Core ML takes 4-bit embeddings only from iOS18"
         advice = "options={'deployment_target': 'iOS18'}"

@@ -1,4 +1,4 @@
-"""Arm's Cortex-M, with no board: CMSIS-NN operators, whose reference kernels give the tensors."""
+"""Arm's Cortex-M with CMSIS-NN operators. Their reference kernels run it, so it needs no board."""
 
 from etprof.errors import EtprofError
 from etprof.lowering.backends import options

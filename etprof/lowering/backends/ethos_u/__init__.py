@@ -1,4 +1,4 @@
-"""Arm's Ethos-U, with no board: Vela estimates cycles, and TOSA's reference model gives tensors."""
+"""Arm's Ethos-U, without a board: Vela estimates cycles, and TOSA's reference model runs it."""
 
 import re
 from pathlib import Path
@@ -11,29 +11,29 @@ from etprof.lowering.backends.backend import Backend
 from etprof.records.recipe import Recipe
 from etprof.upstream import toolchain
 
-# The MACs a cycle that each family comes in.
+# The sizes of each family of NPUs, in MACs per cycle.
 SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
-INSTALL = cortex_m.INSTALL  # one extra has Arm's tools for both
+INSTALL = cortex_m.INSTALL  # the same pip extra has Arm's tools for both
 
 
-def _is_word(value: Any) -> bool:
+def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
 def _is_file(value: Any) -> bool:
-    return _is_word(value) and files.expanded(value).is_file()
+    return _is_text(value) and files.expanded(value).is_file()
 
 
-def _are_words(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(map(_is_word, value))
+def _is_text_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_text, value))
 
 
 OPTIONS: dict[str, options.Option] = {
     **options.MICROCONTROLLER,
-    "memory_mode": (_is_word, "a name from Vela's configuration, such as 'Shared_Sram'"),
-    "system_config": (_is_word, "a name from Vela's configuration"),
+    "memory_mode": (_is_text, "a name from Vela's configuration, such as 'Shared_Sram'"),
+    "system_config": (_is_text, "a name from Vela's configuration"),
     "vela_config": (_is_file, "the path of a Vela .ini file that exists"),
-    "vela_flags": (_are_words, "a list of Vela's flags, such as ['--optimise=Size']"),
+    "vela_flags": (_is_text_list, "a list of Vela's flags, such as ['--optimise=Size']"),
     "quantized_io": options.FLAG,
     "cpu": options.one_of(*cortex_m.CORES),
 }
@@ -47,7 +47,7 @@ def check_install() -> str:
 
 
 def _check_sections(recipe: Recipe) -> None:
-    """Vela would report a name that its configuration lacks only after the whole lowering."""
+    """Check names against Vela's configuration now. Vela would do so only after the lowering."""
     from ethosu.vela.architecture_features import CONFIG_FILES_PATH, ArchitectureFeatures
 
     config = recipe.options.get("vela_config", Path(CONFIG_FILES_PATH, "Arm/vela.ini"))
@@ -55,7 +55,7 @@ def _check_sections(recipe: Recipe) -> None:
         text = files.expanded(config).read_text("utf-8-sig", errors="replace")
     for option, section in {"memory_mode": "Memory_Mode", "system_config": "System_Config"}.items():
         names = re.findall(rf"^\s*\[{section}\.(.+?)\]", text, re.MULTILINE)
-        if names:  # a file with none is damaged, which Vela explains better
+        if names:  # a file without such sections is damaged, and Vela explains that better
             options.check(
                 recipe, {option: options.one_of(*names, ArchitectureFeatures.DEFAULT_CONFIG)}
             )

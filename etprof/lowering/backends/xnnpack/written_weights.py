@@ -11,8 +11,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-# By the partitioner's name for an operator, the place of its input. The other operands are weights.
-_INPUT_PLACES = {
+# For each operator, the index of the argument that is its input. The other arguments are weights.
+_INPUT_INDEX = {
     "linear.default": 0,
     "convolution.default": 0,
     "addmm.default": 1,
@@ -24,20 +24,22 @@ _INPUT_PLACES = {
 
 def refuse(partitioner: Any) -> Any:
     for name, config in partitioner.target_partitioner_configs.items():
-        if name in _INPUT_PLACES:
+        if name in _INPUT_INDEX:
             config.check_constraints = partial(
-                _takes, config.check_constraints, _INPUT_PLACES[name]
+                _check_unless_written, config.check_constraints, _INPUT_INDEX[name]
             )
     return partitioner
 
 
-def _takes(stock_check: Any, input_place: int, node: Node, program: ExportedProgram) -> bool:
+def _check_unless_written(
+    stock_check: Any, input_index: int, node: Node, program: ExportedProgram
+) -> bool:
     from executorch.exir.backend.utils import WhyNoPartition
 
     signature = program.graph_signature
     if written := set(signature.buffers_to_mutate.values()):
         buffers = signature.inputs_to_buffers
-        weights = [each for place, each in enumerate(node.args) if place != input_place]
+        weights = [each for index, each in enumerate(node.args) if index != input_index]
         if any(isinstance(each, Node) and buffers.get(each.name) in written for each in weights):
             WhyNoPartition(logging.getLogger(__name__))(node, "the model writes to its weights")
             return False
