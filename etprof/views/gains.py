@@ -60,10 +60,11 @@ def _incomplete_search(trials: tuple[Trial, ...]) -> str:
 
 def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
     is_optimized = tables.summary.get("optimized")
+    is_complete = not any(trial.unmeasured for trial in tables.measurement.trials)
     if before.chosen:
         if not tables.summary.get("target_met"):
-            return "No change came nearer the target, so this is the starting program."
-        if any(trial.unmeasured for trial in tables.measurement.trials):
+            return "No change came closer to the target, so this is the starting program."
+        if not is_complete:
             return "This is the starting program."
         if is_optimized:
             return "There was little to gain: etprof found no change that is measurably faster."
@@ -85,7 +86,6 @@ def _sentence(tables: Tables, before: Trial, after: Trial) -> str:
         text += ", on an emulator"
     if before.sqnr_db < tables.summary["min_sqnr_db"]:
         return f"{text}, which missed the target."
-    is_complete = not any(trial.unmeasured for trial in tables.measurement.trials)
     if is_optimized and is_complete and speedup < _NOTABLE_SPEEDUP:
         return f"There was little to gain. {text}."
     return f"{text}."
@@ -105,4 +105,4 @@ def _changes(trials: tuple[Trial, ...]) -> Grid:
 
 
 def _outcome(trial: Trial) -> str:
-    return f"{'Kept' if trial.kept else 'Left'}. {trial.reason}".strip()
+    return f"{'Kept' if trial.kept else 'Rejected'}. {trial.reason}".strip()

@@ -72,7 +72,7 @@ def headline(tables: Tables) -> list[Figure]:
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
         "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
         "speedup": ("Speed-up", f"over {_eager_name(tables)}"),
-        "kl": ("KL divergence", "nats a token, over both phases"),
+        "kl": ("KL divergence", "nats per token, over both phases"),
         "sqnr_db": ("Output SQNR", output),
         "part_sqnr_db": ("Worst part", "of a joined output"),
         "delegated_pct": ("Delegated", "of kernel time"),
@@ -225,7 +225,8 @@ def _accuracy_of_phase(tables: Tables) -> str:
     kl, sqnr = phase.kl_of(tables), tables.weakest.sqnr_db
     text = (
         f"{phase.grade(kl)} Over both phases, the KL divergence from float is {show('kl', kl)} "
-        f"nats a token. The logits of {tables.summary['phase']} have an SQNR of {show('db', sqnr)}."
+        f"nats per token. The logits of {tables.summary['phase']} have an SQNR of "
+        f"{show('db', sqnr)}."
     )
     if sqnr < quality.ROUNDING_DB:
         text += quality.blame(tables.layers)
@@ -251,7 +252,7 @@ def _describe_inputs(tables: Tables) -> str:
     if summary.get("inputs_blank"):
         inputs += ", where an input holds one value throughout"
     if not output.in_order or number < 2:
-        return f" That is on {inputs}."
+        return f" It was measured on {inputs}."
 
     text = f" That is the worst of {number} calls in a row, with the state carried, on {inputs}."
     if tables.weakest.sqnr_db >= quality.ROUNDING_DB:

@@ -66,7 +66,7 @@ def error(tables: Tables, table: Sequence[Row]) -> Chart:
     title = "Error along the model"
     measured = [row for row in table if row.has_error]
     if not measured:
-        why = "No error was measured. That takes the float model and its inputs."
+        why = "No error was measured. Measuring it needs the float model and its inputs."
         if tables.measurement.outputs:
             why = "Only the outputs' error was measured, not each layer's. The notes say why."
         return Chart(title, why)
@@ -150,7 +150,7 @@ def quantization(tables: Tables, top: int | None) -> Chart:
     title, table = "Values against their quantization range", tables.quantization
     if table.empty:
         needs = "a static quantization recipe and the float model"
-        return Chart(title, f"No ranges were captured. That takes {needs}.")
+        return Chart(title, f"No ranges were captured. Capturing them needs {needs}.")
     shown = table.sort_values("sqnr_db", kind="stable").iloc[:top].sort_index()
     lines = [Line("limit", [(end, 0), (end, len(shown))]) for end in (0, 100)]
     boxes, dots, ticks, margin = [], [], [], []
@@ -177,7 +177,7 @@ def quantization(tables: Tables, top: int | None) -> Chart:
         title,
         caption=caption,
         legend=legend | legend_for(dots, {"local": "Clipped"}),
-        x=Axis("Place in the tensor's own range (%)", -10, 110, quarters),
+        x=Axis("Position in the tensor's quantization range (%)", -10, 110, quarters),
         y=Axis("", 0, len(shown), ticks),
         lines=lines,
         dots=dots,

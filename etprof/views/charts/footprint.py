@@ -71,7 +71,7 @@ def memory(tables: Tables) -> Chart:
         caption=caption,
         legend=legend_for(boxes, _MEMORY_LEGEND) | {"local": "Total live"},
         x=axis("Instruction", -0.5, len(live) - 0.5, whole=True),
-        y=axis(f"Place in the arena ({unit})", 0, 1.05 * whole / scale),
+        y=axis(f"Offset in the arena ({unit})", 0, 1.05 * whole / scale),
         lines=[Line("local", steps)],
         boxes=boxes,
         margin=margin,
@@ -84,7 +84,7 @@ def resident(tables: Tables) -> Bars:
     title, summary = "Peak memory", tables.summary
     peak = summary["peak_rss_bytes"]
     if not peak > 0:
-        return Bars(title, "The memory that the program really takes was not measured.")
+        return Bars(title, "The program's peak memory was not measured.")
     sizes = {
         "Added to the process": ("peak", peak),
         "Weights in the .pte": ("memory", summary["weight_bytes"]),
@@ -145,19 +145,19 @@ def _sram(tables: Tables) -> Chart:
         boxes.append(Box(colour, place - 0.45, 0, 0.9, row.sram_bytes / scale, tip))
 
     x = named_axis([shortened(layer, 28) for layer in used["layer"]], most=48)
-    legend = {"peak": "The fullest layer", "memory": "Other layers"}
+    legend = {"peak": "Layer with the most SRAM", "memory": "Other layers"}
     legend["torch"] = f"Peak: {show('bytes', peak)}"
     lines = [Line("torch", [(x.low, peak / scale), (x.high, peak / scale)])]
     if budget:
         legend["local"] = f"Budget: {show('bytes', budget)}"
         lines.append(Line("local", [(x.low, budget / scale), (x.high, budget / scale)], True))
-    caption = f"The most is in use at {worst['layer']}."
+    caption = f"SRAM use is highest at {worst['layer']}."
     if peak > most:
-        caption += " The peak is the whole block that the compiler reserves, and is what must fit."
+        caption += " The peak is the whole block that the compiler reserves, so it must fit."
     arena = show("bytes", summary["arena_bytes"])
     return Chart(
         "SRAM by layer (estimate)",
-        caption=f"{caption} The runtime's arena of {arena} comes on top.",
+        caption=f"{caption} The runtime's arena of {arena} is additional.",
         legend=legend,
         x=x,
         y=axis(f"SRAM in use ({unit})", 0, 1.1 * highest / scale),

@@ -76,7 +76,7 @@ def latency(
     if not known(whole):
         return Bars(title, why_untimed(tables))
     if by == "module" and not rows.has_layers(tables):
-        why = "No kernel is tied to a module. That takes the program's ETRecord and its .pte."
+        why = "No kernel is tied to a module. That needs the program's ETRecord and its .pte."
         return Bars(title, why)
 
     shown = groups[:top]
@@ -195,7 +195,7 @@ def spread(tables: Tables, row: Row) -> Chart:
     """Chart a layer's time in each traced run."""
     title = "Spread over runs"
     if tables.summary["estimated"]:
-        return Chart(title, "An estimate has no runs.")
+        return Chart(title, "The time is an estimate, so there are no runs to show.")
     main_part = max(row.parts, key=lambda part: row.parts[part], default="delegate")
     series = {main_part: tables.run_times(row.layer)}
     if sources.side_by_side(tables):
@@ -207,7 +207,7 @@ def spread(tables: Tables, row: Row) -> Chart:
         if math.isfinite(time)
     ]
     if not dots:
-        return Chart(title, "It has no timed kernel of its own, so there are no runs to show.")
+        return Chart(title, "This layer has no timed kernel, so there are no runs to show.")
     runs = int(max(dot.x for dot in dots))
     return Chart(
         title,

@@ -58,7 +58,7 @@ def _decibels(change: Change, limit: float) -> str:
 
 
 def _nats(change: Change, limit: float) -> str:
-    return f"{change.change:+z.3g} nats a token, limit {limit:g}"
+    return f"{change.change:+z.3g} nats per token, limit {limit:g}"
 
 
 def _percent(change: Change, limit: float) -> str:
@@ -66,7 +66,7 @@ def _percent(change: Change, limit: float) -> str:
     if change.noise:
         amount += f" ± {change.noise:.1f}%"
         if change.figure == "decode_tokens_per_s":
-            amount += " in the time a token"
+            amount += " in the time per token"
         if not math.isnan(change.drift):
             amount += " after allowing for the machine"
     return f"{amount}, limit {limit:g}%"

@@ -158,7 +158,7 @@ def _host_source(comparison: ComparisonTables) -> str:
     if not hosted:
         return ""
     machines = "; ".join(dict.fromkeys(map(_machine, hosted)))
-    text = f"Times without a remark were measured on the host ({machines}), not on a device."
+    text = f"Unmarked times were measured on the host ({machines}), not on a device."
     eager = set(filter(known, (each.summary["torch_ms"] for each in hosted)))
     is_float = not any("reference_precision" in each.summary for each in hosted)
     if len(eager) == 1 and is_float and not comparison.generations:

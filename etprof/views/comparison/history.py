@@ -35,10 +35,10 @@ _PANELS = {
 _CHANGES_IN_CAPTION = 4  # the caption describes only this many of the latest changes
 _RINGS = {"worse": "local", "better": "drift", "cannot_tell": "overhead"}
 _CAPTION = (
-    "Time is the 10th percentile of the runs, with a stalk up to their median, on the host unless "
-    "the series says otherwise. A ring marks a move beyond the noise: red for the worse, green for "
-    "the better. A grey ring means that the times were too noisy to tell. A dotted step is a "
-    "change of machine: its time is not judged."
+    "Time is the 10th percentile of the runs, with a bar up to their median. It is measured on the "
+    "host unless the series says otherwise. A ring marks a change beyond the noise: red is worse "
+    "and green is better. A grey ring means that the times were too noisy to tell. A dotted line "
+    "marks a change of machine, across which times are not compared."
 )
 
 
@@ -113,7 +113,7 @@ def _panel(table: pd.DataFrame, figure: str, x: shapes.Axis) -> Chart:
     else:
         highest = table["median_ms" if figure == "et_ms" else figure].max()
         y = shapes.axis(_PANELS[figure], 0, 1.2 * highest)
-    dots, lines, stalks = [], [], []
+    dots, lines, median_bars = [], [], []
     latest: dict[str, Dot] = {}  # by series
     for row in table.dropna(subset=figure).to_dict("records"):
         dot = Dot(row["colour"], row["place"], height(row[figure]), scale=0.85)
@@ -126,7 +126,7 @@ def _panel(table: pd.DataFrame, figure: str, x: shapes.Axis) -> Chart:
                 dots.append(replace(dot, colour=colour, scale=2.2, hollow=True))
         if figure == "et_ms" and known(median := row["median_ms"]):
             width = (x.high - x.low) / 200
-            stalks.append(
+            median_bars.append(
                 Box(dot.colour, dot.x - width / 2, dot.y, width, median - dot.y, pale=True)
             )
-    return Chart(x=x, y=y, lines=lines, dots=dots, boxes=stalks, inches=1.4)
+    return Chart(x=x, y=y, lines=lines, dots=dots, boxes=median_bars, inches=1.4)

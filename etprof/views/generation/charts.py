@@ -25,7 +25,7 @@ def steps(run: GenerationTables) -> Chart:
         dots += [Dot(colour, x, y, f"position {x}: {show('ms', y)}", scale=0.7) for x, y in points]
     return Chart(
         "Decode step by position",
-        caption=f"Each is a median over runs. {verdict.growth(run)}".strip(),
+        caption=f"Each point is a median over runs. {verdict.growth(run)}".strip(),
         legend={colour: name for colour, (_, name) in sides.items()},
         x=axis(
             "Position of the token that is read",
@@ -43,7 +43,7 @@ def steps(run: GenerationTables) -> Chart:
 def divergence(run: GenerationTables) -> Chart:
     title, tokens = "KL divergence by token", run.tokens
     if not known(run.summary["kl"]):
-        return Chart(title, "The answers were not compared. That takes the float model.")
+        return Chart(title, "The answers were not compared. That needs the float model.")
     powers = [math.log10(max(kl, 10**_LOWEST_POWER)) for kl in tokens["kl"]]
     finite = [power for power in powers if power < math.inf] or [0]
     low, high = math.floor(min(finite)), math.floor(max(finite)) + 1
@@ -63,7 +63,7 @@ def divergence(run: GenerationTables) -> Chart:
         title,
         caption=f"Both sides are fed the float model's tokens. The mean is {mean}.",
         legend=legend_for(dots, _AGREEMENT),
-        x=axis("New tokens, prompt after prompt", 0.5, len(tokens) + 0.5, whole=True),
+        x=axis("Generated tokens, grouped by prompt", 0.5, len(tokens) + 0.5, whole=True),
         y=Axis("KL divergence (nats, log scale)", low - margin / 2, high + margin, ticks),
         dots=dots,
         sections=sections,
@@ -83,7 +83,7 @@ def memory(run: GenerationTables) -> Bars:
     }
     drawn = footprint.size_bars({name: bar for name, bar in sizes.items() if bar[1] > 0}, _MIB)
     caption = (
-        "The first bar is the measured peak of the timed prompt and its answer; the .pte states "
-        "the rest. The peak has the weights as the backend packs them."
+        "The first bar is the measured peak of the timed prompt and its answer; the other sizes "
+        "come from the .pte. The peak includes the backend's packed copy of the weights."
     )
     return Bars("Memory", caption=caption, label="Memory (MiB)", rows=drawn)

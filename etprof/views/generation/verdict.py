@@ -32,14 +32,14 @@ def _speed(run: GenerationTables) -> str:
     who = "The emulator" if summary["emulated"] else "ExecuTorch"
     text = (
         f"{who} gives the first token after {show('ms', summary['first_token_ms'])}, for a prompt "
-        f"of {count(summary['prompt_tokens'], 'token')}, and then writes "
-        f"{number(summary['decode_tokens_per_s'])} tokens a second."
+        f"of {count(summary['prompt_tokens'], 'token')}, and then generates "
+        f"{number(summary['decode_tokens_per_s'])} tokens per second."
     )
     if known(summary["torch_first_token_ms"]):
         where = "" if run.decode.origin == HOST else " on the host"
         text += (
             f" PyTorch eager{where}, in float, takes {show('ms', summary['torch_first_token_ms'])} "
-            f"and writes {number(summary['torch_decode_tokens_per_s'])}."
+            f"and generates {number(summary['torch_decode_tokens_per_s'])} tokens per second."
         )
     return text
 
@@ -62,7 +62,7 @@ def _cost(run: GenerationTables) -> str:
     parts = [f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in costliest]
     if not parts:
         return ""
-    text = f"The costliest in a traced decode step: {listed(parts)}."
+    text = f"The slowest layers in a traced decode step: {listed(parts)}."
     return text + unaccounted_remark(table, whole, "step")
 
 
@@ -71,18 +71,21 @@ def answers(run: GenerationTables) -> str:
     if not known(summary["kl"]):
         return ""
     same = int(run.text["first_difference"].isna().sum())
-    texts = f"{same} of the {len(run.text)} texts {'is' if same == 1 else 'are'} the float model's"
+    verb = "matches" if same == 1 else "match"
+    texts = f"{same} of the {len(run.text)} texts {verb} the float model's"
     if not same:
         texts = "Every text differs from the float model's"
     if len(run.text) == 1:
         texts = (
-            "The text is the float model's" if same else "The text differs from the float model's"
+            "The text matches the float model's"
+            if same
+            else "The text differs from the float model's"
         )
     return (
         f"{phase.grade(summary['kl'])} "
         f"Over {count(summary['compared_tokens'], 'token')}, the KL divergence from float is "
-        f"{number(summary['kl'])} nats a token, and {show('agreement', summary['top1_agreement'])} "
-        f"of the top tokens agree. {texts}."
+        f"{number(summary['kl'])} nats per token, and "
+        f"{show('agreement', summary['top1_agreement'])} of the top tokens agree. {texts}."
     ).strip()
 
 
@@ -122,7 +125,7 @@ def headline(run: GenerationTables) -> list[Figure]:
     speeds = {key: label(key) for key in _SPEEDS}
     pytorch = "PyTorch" if run.decode.origin == HOST else "host's PyTorch"
     remarks = {key: against(key, f"torch_{key}", pytorch) for key in speeds} | {
-        "kl": "nats a token; 0 is exact",
+        "kl": "nats per token; 0 is exact",
         "perplexity": against("perplexity", "float_perplexity", "float"),
     }
     labels = speeds | {
@@ -143,7 +146,7 @@ def difference(answer: Answer) -> str:
     if not answer.float_tokens:
         return ""
     if answer.float_tokens == answer.et_tokens:
-        return f"Both write the same {count(len(answer.et_tokens), 'token')}."
+        return f"Both generate the same {count(len(answer.et_tokens), 'token')}."
     if not answer.shared_tokens:
         return "They differ from the first token."
     return f"They differ after {count(answer.shared_tokens, 'token')}."

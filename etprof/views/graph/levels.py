@@ -17,7 +17,7 @@ from etprof.views.graph.parts import Part
 from etprof.views.rows import Row
 from etprof.views.wording import shortened, show
 
-NO_LAYERS = "There is no graph, since no layer is known. That takes the program's ETRecord."
+NO_LAYERS = "There is no graph, since no layer is known. That needs the program's ETRecord."
 
 BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
 _LEAST_WIDTH = 190

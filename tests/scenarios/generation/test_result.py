@@ -127,7 +127,7 @@ def test_the_shell_generates_reports_and_checks(llama, llama_run, tokenizer, tmp
     prompts = [tokenizer.decode(prompt) for prompt in PROMPTS]
     flags = ["--reference", folder, "--new-tokens", "12", "--runs", "1", "-o", saved]
     assert main(["generate", str(llama_run.artifacts.pte), *prompts, *flags]) == 0
-    assert "tokens a second" in " ".join(capsys.readouterr().out.split())
+    assert "tokens per second" in " ".join(capsys.readouterr().out.split())
     assert etprof.load(saved).summary["kl"] == pytest.approx(llama_run.summary["kl"], rel=1e-4)
     assert main(["report", saved, "-o", str(tmp_path / "run.html")]) == 0
     better = str(changed(llama_run, kl=-0.02).save(tmp_path / "better.json"))
