@@ -73,7 +73,7 @@ def link(
         library_operators=partitions.library_operators(lowering),
         has_default_scales=_has_default_scales(lowering.edge),
     )
-    precision = _precisions(lowering.edge, ids)
+    precision = _precisions(lowering.edge, ids, _calls_without_int8_matmul(links))
     for index in partitions.halved(lowering):
         in_float = [call for call in links.calls_at(index) if precision.get(call) == "float32"]
         precision |= dict.fromkeys(in_float, "float16")
@@ -192,13 +192,11 @@ def _connect(
     """Fill in the inputs, weight size and MAC count of each call in `parts`."""
     shapes = {node.name: node.shape for node in graph}
     producers: dict[str, GraphNode] = {}  # the node that computes each value, skipping conversions
-    live: set[str] = set()  # the values that depend on an input of the model
+    live = _reached_by_inputs(graph)  # the values that depend on an input of the model
     for node in graph:
         producers[node.name] = (
             producers[node.inputs[0]] if node.inputs and not _computes(node) else node
         )
-        if node.target == "input" or live.intersection(node.inputs):
-            live.add(node.name)
 
     counted: set[GraphNode] = set()
     for key, nodes in parts.items():
@@ -229,20 +227,63 @@ def _bytes(node: GraphNode) -> int:
     return math.prod(node.shape or ()) * ELEMENT_BYTES.get(node.dtype, 0)
 
 
-def _precisions(edge: Sequence[GraphNode], ids: dict[str, str]) -> dict[str, str]:
-    """A matrix operator is quantized if its weight comes out of a dequantize node."""
+def _calls_without_int8_matmul(links: Links) -> set[str]:
+    """The calls inside delegates that multiply two activations only in float."""
+    found: set[str] = set()
+    for index, backend in links.delegates.items():
+        if not reader_for(backend).has_int8_matmul:
+            found.update(links.calls_at(index))
+    return found
+
+
+def _precisions(
+    edge: Sequence[GraphNode], ids: dict[str, str], without_int8_matmul: set[str]
+) -> dict[str, str]:
+    """Return the precision of each matrix operator, by its call's id.
+
+    An operator with a stored weight is quantized if that weight comes out of a dequantize node.
+    That is not enough for a product of two activations, as in attention: a float operator after a
+    quantized layer reads a dequantize node too. So both operands and the result must be quantized,
+    and the backend must have an integer kernel.
+    """
     by_name = {node.name: node for node in edge}
+
+    def origin(name: str) -> GraphNode:
+        """The node that computed a value, looking through views and copies."""
+        node = by_name[name]
+        while node.inputs and _moves_data(node):
+            node = by_name[node.inputs[0]]
+        return node
+
+    activations = _reached_by_inputs(edge)
+    quantizes = [node for node in edge if operators.conversion(node.target) == "quantize"]
+    quantized_results = {origin(node.inputs[0]).name for node in quantizes if node.inputs}
     precision = {}
     for node in edge:
         op = operators.short_name(node.target)
         if node.name not in ids or operators.category(op) != "matrix" or len(node.inputs) < 2:
             continue
-        weight = by_name[node.inputs[-1 if op in ("addmm", "baddbmm") else 1]]
-        while weight.inputs and _moves_data(weight):
-            weight = by_name[weight.inputs[0]]
-        is_quantized = operators.conversion(weight.target)
+        left, right = map(
+            origin, node.inputs[-2:] if op in ("addmm", "baddbmm") else node.inputs[:2]
+        )
+        is_quantized = bool(operators.conversion(right.target))
+        if is_quantized and right.name in activations:
+            is_quantized = (
+                bool(operators.conversion(left.target))
+                and node.name in quantized_results
+                and ids[node.name] not in without_int8_matmul
+            )
         precision[ids[node.name]] = "quantized" if is_quantized else node.dtype
     return precision
+
+
+def _reached_by_inputs(graph: Sequence[GraphNode]) -> set[str]:
+    """Return the names of the values that depend on an input of the model."""
+    reached: set[str] = set()
+    for node in graph:
+        if node.target == "input" or reached.intersection(node.inputs):
+            reached.add(node.name)
+    return reached
 
 
 def _moves_data(node: GraphNode) -> bool:
