@@ -19,7 +19,7 @@ _RECURRENT = ("lstm", "gru", "rnn_")
 def _unintended_float(evidence: Evidence) -> pd.DataFrame:
     """Return the layers with float weights that the recipe does not keep in float on purpose."""
     recipe, layers = evidence.measurement.recipe, evidence.layers
-    if recipe.base in (None, "fp32", "fp16"):
+    if not recipe.format.is_quantized:
         return layers.iloc[:0]
     kernels = evidence.kernels
     lookups = kernels.loc[kernels["name"].str.contains(r"embedding(?:\.out)?$"), "layer"]
@@ -69,7 +69,7 @@ def float_weights(evidence: Evidence) -> Iterator[Finding]:
 
 def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
     """Return advice on how to quantize an operator that the recipe left in float."""
-    base = evidence.measurement.recipe.base
+    number_format = evidence.measurement.recipe.format
     if _multiplies_activations(evidence, op, layer):
         return _for_activations(evidence, layer)
     if fallback.open_rewrite(evidence, layer) == FOLD_CONSTANTS:
@@ -79,13 +79,16 @@ def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
         return cured(evidence, advice, rewrites=[FOLD_CONSTANTS])
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
         return cured(evidence, "Store them in int8, with {}.", options={"embedding_bits": 8})
-    if op in _CONVOLUTIONS and base in ("int8-dynamic", "8da4w"):
-        advice = f"{base} is meant for Linears. Use {{}}, which quantizes convolutions too."
-        return cured(evidence, advice, base="int8")
-    if op == "linear" and base == "8da4w":
+    if op in _CONVOLUTIONS and number_format.is_dynamic:
         advice = (
-            "8da4w takes only a Linear whose input width is a multiple of the option group_size. "
-            "Use {}, which takes any."
+            f"{number_format.name} is meant for Linears. Use {{}}, which quantizes convolutions "
+            "too."
+        )
+        return cured(evidence, advice, base="int8")
+    if op == "linear" and number_format.scale_per == "group":
+        advice = (
+            f"{number_format.name} takes only a Linear whose input width is a multiple of the "
+            "option group_size. Use {}, which takes any."
         )
         return cured(evidence, advice, base="int8-dynamic")
     if op.startswith(_RECURRENT):

@@ -56,7 +56,7 @@ def _workaround(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
 
 def _is_miscomputed(evidence: Evidence, row: Any, error: LayerError) -> bool:
     dtypes = {row.precision, evidence.calls[error.call].dtype}
-    half = evidence.recipe.base == "fp16" or dtypes & _HALVES
+    half = evidence.recipe.format.is_float16 or dtypes & _HALVES
     if row.op.removesuffix("_like") in _UNSPECIFIED or (half and error.non_finite):
         return False
     if not math.isnan(error.backend_steps):
@@ -83,7 +83,7 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     if first:
         layer, count = first.layer, counts[first.layer]
         where = f"{layer} is the first layer with"
-        if evidence.recipe.base == "fp16":
+        if evidence.recipe.format.is_float16:
             cures = _keeping_overflow(evidence, [layer, *first.fused], counts)
     elif outputs:
         layer, count = "", int(outputs[0].metrics["non_finite"])
@@ -136,7 +136,7 @@ def weak_reference(evidence: Evidence) -> Iterator[Finding]:
         message = "The inputs were made up, so the SQNR says little about real data."
         fix = "Pass real data as args=, and more of it as samples=."
         yield Finding("weak-reference", "warning", message, fix)
-    elif outputs and evidence.summary.get("inputs_blank") and evidence.recipe.base != "fp32":
+    elif outputs and evidence.summary.get("inputs_blank") and not evidence.recipe.format.is_float32:
         message = (
             "An input has the same value everywhere, as from torch.zeros. So the SQNR says nothing "
             "about real data, and any scale that was calibrated on it is wrong."
