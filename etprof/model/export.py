@@ -13,7 +13,16 @@ from torch.export import Dim, ExportedProgram
 
 from etprof.analysis.attribution import sizes
 from etprof.errors import EtprofError, stage
-from etprof.model import export_errors, graph, inputs, lost_writes, plain_model, state, unkept_state
+from etprof.model import (
+    dynamic_sizes,
+    export_errors,
+    graph,
+    inputs,
+    lost_writes,
+    plain_model,
+    state,
+    unkept_state,
+)
 from etprof.model.channels_last import allowing_views
 from etprof.model.inputs import Batch, Data
 from etprof.records.graph import GraphNode
@@ -143,11 +152,11 @@ class Subject:
             program = self._export_model()
         unkept_state.check(self.model, self.example, self._unkept, self.constant)
         graph.claim_branches(program)
-        if any(map(_is_unbounded, inputs.leaves(self.dynamic_shapes))):
-            self.notes.append(
-                "With Dim.AUTO or Dim.DYNAMIC the example's size is the largest that the program "
-                "accepts. Use Dim(name, max=...) to allow more."
+        if self.dynamic_shapes:
+            dynamic_sizes.check(
+                self.model, program, self.tracing_example, self.dynamic_shapes, self.constant
             )
+            self.notes += dynamic_sizes.notes(program, self.dynamic_shapes)
         images = [tensor for tensor in self.example.tensors() if tensor.ndim == 4]
         if not self.channels_last and not all(image.is_contiguous() for image in images):
             self.notes.append(
@@ -207,10 +216,6 @@ class Subject:
         return sizes.resize(graph.nodes(self.program), self.example.shapes())
 
 
-def _is_unbounded(hint: Any) -> bool:
-    return isinstance(hint, type(Dim.AUTO)) and hint.type.name != "STATIC" and hint.max is None
-
-
 def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
     """The dynamic shapes of `program`, by tensor: a graph made from it renames its arguments."""
 
@@ -220,11 +225,9 @@ def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
             return Dim.AUTO(min=int(bounds.lower), max=int(bounds.upper))
         return Dim.AUTO
 
-    names = program.graph_signature.user_inputs
-    traced = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
     shapes = torch.export.ShapesCollection()
-    for tensor, value in zip(example.tensors(), filter(torch.is_tensor, traced)):
-        sizes = enumerate(value.shape)
+    for tensor, shape in zip(example.tensors(), dynamic_sizes.traced_shapes(program)):
+        sizes = enumerate(shape)
         shapes[tensor] = {axis: dimension(size) for axis, size in sizes if type(size) is not int}
     return shapes
 

@@ -4,7 +4,7 @@ A program keeps only buffers from call to call. Export holds a plain attribute a
 and ExecuTorch drops a write to a parameter, so every later call would be wrong.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from etprof.errors import EtprofError
 from etprof.model import inputs, state
 
 _MOST_NAMES = 4
+_MANY_CALLS = 720_719  # the next count is a multiple of every period up to 16
 # By name, each attribute or parameter with a number that grows when it is written to.
 Values = Mapping[str, tuple[Any, int]]
 
@@ -57,14 +58,38 @@ def check(
     if not changed:
         return
     with state.preserved(model, constant):
-        first, second = _outputs(model, example), _outputs(model, example)
-    if _are_same(first, second):
-        return
-    # The difference may be from buffers, so try these changes alone.
+        first = outputs(model, example)
+    for values in _later_values(model, example, changed, constant):
+        # Only these are set, since buffers may rightly alter the outputs.
+        with state.preserved(model, constant):
+            _assign(model, values)
+            if not _are_same(first, outputs(model, example)):
+                raise _refusal(values)
+
+
+def _later_values(
+    model: torch.nn.Module,
+    example: inputs.Batch,
+    changed: Mapping[str, Any],
+    constant: Collection[int],
+) -> list[Mapping[str, Any]]:
+    """What a later call may find: after the example, after another input, and after many calls."""
+    other = example.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
     with state.preserved(model, constant):
-        _assign(model, changed)
-        if _are_same(first, _outputs(model, example)):
-            return
+        before = read(model)
+        outputs(model, other)
+        after_one = changes(before, model)
+        outputs(model, other)
+        after_two = changes(before, model)
+    counters = [
+        name
+        for name, value in after_one.items()
+        if type(value) is int and value != after_two.get(name)
+    ]
+    return [changed, after_one, after_one | dict.fromkeys(counters, _MANY_CALLS)]
+
+
+def _refusal(changed: Collection[str]) -> EtprofError:
     names = words.listed([repr(name) for name in changed][:_MOST_NAMES])
     cause = (
         f"each call of the model changes {names}, and the next call's outputs depend on that. A "
@@ -74,7 +99,7 @@ def check(
         "make that state a buffer, with register_buffer, and write to it in place, as in "
         "`self.state.copy_(value)`. Or take it as an input, and return its new value"
     )
-    raise EtprofError("Export", cause, advice)
+    return EtprofError("Export", cause, advice)
 
 
 def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
@@ -85,7 +110,7 @@ def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
         table[attribute] = value.clone() if torch.is_tensor(value) else value
 
 
-def _outputs(model: torch.nn.Module, example: inputs.Batch) -> list[torch.Tensor]:
+def outputs(model: Callable[..., Any], example: inputs.Batch) -> list[torch.Tensor]:
     """With the same random numbers each time. A call that fails gives none, and proves nothing."""
     batch = example.copy()
     try:
