@@ -77,12 +77,12 @@ def check(
             return  # the size is not the cause, and the profile will show the error
         shapes = ", ".join(str(list(shape)) for shape in batch.shapes())
         cause = (
-            f"the model branches on a dynamic size, and export kept only the example's branch. "
+            "the model branches on a dynamic size, and export kept only the example's branch. "
             f"For inputs of shape {shapes} the program would give other outputs than the model"
         )
         advice = (
             "remove that branch, or export each case by itself. If such sizes never occur, leave "
-            "them out of dynamic_shapes, with Dim(name, min=...) or a multiple such as 2 * Dim(name)"
+            "them out of dynamic_shapes, with Dim(name, min=...) or a multiple, as 2 * Dim(name)"
         )
         raise EtprofError("Export", cause, advice)
 
@@ -94,7 +94,7 @@ def _sizes_to_try(program: ExportedProgram, dynamic_shapes: Any) -> Iterator[dic
     example = {}
     for size in filter(_is_dynamic, itertools.chain(*traced_shapes(program))):
         for symbol in size.node.expr.free_symbols:
-            example[symbol] = size.node.shape_env.size_hint(symbol)
+            example[symbol] = size.node.shape_env.guarding_hint_or_throw(symbol)
 
     for symbol, size in example.items():
         bounds = program.range_constraints.get(symbol)

@@ -47,7 +47,7 @@ def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
 def check(
     model: torch.nn.Module,
     example: inputs.Batch,
-    changed: Mapping[str, Any],
+    changed: Collection[str],
     constant: Collection[int],
 ) -> None:
     """Refuse the model if what its first call `changed` alters the outputs of the next one.
@@ -59,34 +59,31 @@ def check(
         return
     with state.preserved(model, constant):
         first = outputs(model, example)
-    for values in _later_values(model, example, changed, constant):
-        # Only these are set, since buffers may rightly alter the outputs.
+    # Repeating the example hides state that is set once, or that an example of zeros leaves alone.
+    other = example.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
+    for earlier, skips_ahead in ((example, False), (other, False), (example, True)):
+        with state.preserved(model, constant):
+            before = read(model)
+            outputs(model, earlier)
+            if skips_ahead:
+                _advance_counters(model, earlier)
+            values = changes(before, model)
+            if _are_same(first, outputs(model, example)):
+                continue
+        # The difference may come from buffers, so try these changes alone.
         with state.preserved(model, constant):
             _assign(model, values)
             if not _are_same(first, outputs(model, example)):
                 raise _refusal(values)
 
 
-def _later_values(
-    model: torch.nn.Module,
-    example: inputs.Batch,
-    changed: Mapping[str, Any],
-    constant: Collection[int],
-) -> list[Mapping[str, Any]]:
-    """What a later call may find: after the example, after another input, and after many calls."""
-    other = example.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
-    with state.preserved(model, constant):
-        before = read(model)
-        outputs(model, other)
-        after_one = changes(before, model)
-        outputs(model, other)
-        after_two = changes(before, model)
-    counters = [
-        name
-        for name, value in after_one.items()
-        if type(value) is int and value != after_two.get(name)
-    ]
-    return [changed, after_one, after_one | dict.fromkeys(counters, _MANY_CALLS)]
+def _advance_counters(model: torch.nn.Module, example: inputs.Batch) -> None:
+    """Call the model again, and set each integer that this changes as if many calls had passed."""
+    before = read(model)
+    outputs(model, example)
+    for name, value in changes(before, model).items():
+        if type(value) is int and name in before and value != before[name][0]:
+            _assign(model, {name: _MANY_CALLS})
 
 
 def _refusal(changed: Collection[str]) -> EtprofError:

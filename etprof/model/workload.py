@@ -58,9 +58,12 @@ def open_subject(
     )
 
 
-def read_data(subject: Subject, name: str, source: Any, dynamic: bool = False) -> Data:
+def read_data(
+    subject: Subject, name: str, source: Any, dynamic: bool = False, keeps_all_rows: bool = False
+) -> Data:
     """Read the user's argument `name`. A stateful model takes the batches as one sequence."""
     data = subject.data(name, source, dynamic)
+    data.keeps_all_rows = keeps_all_rows
     if subject.stateful:
         data.make_repeatable()
         data.continuing = _find_continuing(subject, data)

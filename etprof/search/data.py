@@ -23,7 +23,9 @@ def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Worklo
     """The workload to confirm on, and the batches to search on."""
     given = {CALIBRATION: calibration, SAMPLES: None if samples is calibration else samples}
     data = {
-        name: read_data(subject, name, each) for name, each in given.items() if each is not None
+        name: read_data(subject, name, each, keeps_all_rows=name == SAMPLES)
+        for name, each in given.items()
+        if each is not None
     }
     for each in data.values():
         each.make_repeatable()

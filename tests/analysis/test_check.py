@@ -107,6 +107,17 @@ def test_the_output_that_fell_most_is_judged(old, new, drop):
     assert (verdict.table.loc["sqnr_db", "change"], verdict.passed) == (drop, drop <= 1)
 
 
+def test_one_ruined_sample_fails_though_the_whole_barely_moves():
+    def with_samples(*by_sample):
+        output = Output("out", (), "", {"sqnr_db": 40.0}, by_sample=by_sample)
+        return changed(run(), outputs=(output,))
+
+    old = with_samples(41, 39, 35)
+    verdict = etprof.check(with_samples(41, 39, 2), old, max_sqnr_drop=3)
+    assert not verdict and verdict.table.loc["sqnr_db", "change"] == 33
+    assert etprof.check(with_samples(41, 39, 33), old, max_sqnr_drop=3)
+
+
 def test_the_layer_that_lost_accuracy_is_named():
     errors = tuple(
         replace(e, local_sqnr_db=5.0) if e.call[0] == "c" else e for e in run().measurement.errors

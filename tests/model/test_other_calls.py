@@ -92,3 +92,13 @@ def test_state_that_repeating_the_example_does_not_show_is_refused(forward, init
 
 def test_a_count_of_calls_that_no_output_depends_on_is_exported():
     assert not notes_of_export(Lambda(counting(lambda calls: True), kept=0))
+
+
+def test_a_buffer_that_is_filled_once_whatever_the_input_is_exported():
+    def forward(model, x):
+        if not model.is_filled:
+            model.table.fill_(3)
+            model.is_filled = True
+        return x * model.table
+
+    assert not notes_of_export(Lambda(forward, is_filled=False, table=torch.zeros(4)))

@@ -165,3 +165,14 @@ def test_a_change_whose_worker_dies_is_timed_again_or_the_headline_says_so(monke
     assert row["unmeasured"] == (deaths > 1) == math.isnan(row["speedup"])
     assert ("The search is incomplete" in repr(best)) == (deaths > 1)
     assert "little to gain" not in repr(best) or deaths == 1
+
+
+def test_the_rows_of_a_data_loaders_short_last_batch_count_towards_the_target():
+    torch.manual_seed(0)
+    model, rows = nn.Linear(32, 32, bias=False).eval(), torch.randn(18, 32)
+    rows[17] *= 100
+    calibration = [torch.randn(4, 32) for _ in range(8)]
+    samples = torch.utils.data.DataLoader(rows, batch_size=4)
+    tuned = etprof.tune(model, rows[:4], calibration=calibration, samples=samples, runs=1)
+    assert tuned.summary["target_met"]
+    assert min(sqnrs_on_the_stock_runtime(model, tuned.artifacts.pte, [rows[14:]])) >= 25

@@ -9,6 +9,7 @@ import pandas as pd
 
 from etprof.analysis import clocks
 from etprof.analysis.accuracy import quality
+from etprof.analysis.accuracy.sample_noise import held_to_target
 from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
 from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
@@ -45,7 +46,7 @@ _ORIGINS = {
 _EXACT_DB = 100.0  # above this only float32's rounding is left, and it differs between CPUs
 _NAMED_DB = 1.0
 _SAME_RMS = 0.01  # as a share
-_BLIND_PCT = 100  # noise that could hide this much beyond the limit lets nothing pass
+_HIDDEN_PCT = 10  # noise that could hide more than this beyond the limit lets nothing pass
 
 PASSED, UNDECIDED, FAILED = range(3)  # from best to worst
 
@@ -62,7 +63,7 @@ class Change:
     layers: dict[str, float] = field(default_factory=dict)  # each one's part in it, worst first
     remark: str = ""
     drift: float = math.nan  # of the machine, if it is known and so allowed for
-    same_runs: bool = False  # a profile was held against itself
+    at_most: float = -math.inf  # of a time: the largest change that the noise allows
 
     def outcome(self, limit: float) -> int:
         """PASSED, FAILED, or UNDECIDED where the noise allows neither."""
@@ -70,7 +71,7 @@ class Change:
             return FAILED
         if self.change > limit + 100 * FLOOR:
             return UNDECIDED
-        if self.change + self.noise > limit + _BLIND_PCT and not self.same_runs:
+        if self.at_most > limit + _HIDDEN_PCT:
             return UNDECIDED
         return PASSED
 
@@ -145,7 +146,8 @@ class Changes:
         remark = self._describe_drift(found.drift)
         layers = _worst_first(found.layers)
         same_runs = run_level(self._old) == run_level(self._new)
-        change = Change(key, was, now, 0, 0, layers, remark, found.drift, same_runs)
+        at_most = 0 if same_runs else 100 * found.at_most
+        change = Change(key, was, now, 0, 0, layers, remark, found.drift, at_most)
         return [
             replace(change, change=100 * reading.value, noise=100 * reading.noise)
             for reading in found.readings
@@ -183,6 +185,10 @@ class Changes:
             if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
                 was, now = before.sqnr_db, after.sqnr_db
                 remark = f"{after.subject} fared worst, so the SQNR shown is its own."
+        for name, before_db, after_db in _worst_samples(*outputs):
+            if _drop(before_db, after_db) > _drop(was, now):
+                was, now = before_db, after_db
+                remark = f"One sample of {name!r} reads far below the rest, so the SQNR is its own."
         if lost := _lost_outputs(*outputs):
             was, now = lost[0].sqnr_db, -math.inf
             remark = f"{lost[0].subject} has no finite value left to compare."
@@ -254,6 +260,19 @@ class Changes:
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
+
+
+def _worst_samples(old: Sequence[Output], new: Sequence[Output]) -> list[tuple[str, float, float]]:
+    """Each new output that has a sample far below the rest, with each side's worst sample."""
+    before = {output.name: output.by_sample for output in old}
+    found = []
+    for output in new:
+        whole_db = output.metrics["sqnr_db"]
+        worst_db = held_to_target(whole_db, output.by_sample, output.in_order)
+        earlier = [each for each in before.get(output.name, ()) if not math.isnan(each)]
+        if worst_db < whole_db and earlier:
+            found.append((output.name, min(earlier), worst_db))
+    return found
 
 
 def _lost_outputs(old: Sequence[Output], new: Sequence[Output]) -> list[quality.Reading]:

@@ -60,6 +60,7 @@ Levels = Mapping[str, Level]  # by merged layer; a missing layer takes no time
 @dataclass(frozen=True)
 class Slowdown:
     readings: list[Level]  # as shares of the baseline's time; the first is of the whole run
+    at_most: float  # the largest slowdown of the whole run that the noise allows, as a share
     drift: float  # the fixed workload's new time divided by its old time; NaN if unknown
     layers: dict[str, float]  # the percentage that each changed layer adds to the run time
 
@@ -85,7 +86,8 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
     assumed = drift or Level(1.0)
     slowest, fastest = max(assumed.value, 1), min(assumed.value, 1)
 
-    readings = [_whole_run(run_level(new), run_level(old), assumed)]
+    whole_run, at_most = _whole_run(run_level(new), run_level(old), assumed)
+    readings = [whole_run]
     moved = {}
     if old.measurement.trace and new.traced and before and after:
         olds, news = _kernel_levels(old, old_rows), _kernel_levels(new, new_rows)
@@ -98,7 +100,7 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
             least = max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value)
             if abs(change.value) - change.noise > least:
                 moved[layer] = 100 * change.value / total
-    return Slowdown(readings, drift.value if drift else math.nan, moved)
+    return Slowdown(readings, at_most, drift.value if drift else math.nan, moved)
 
 
 def _work_signatures(tables: Tables, merged: Mapping[str, str]) -> dict[str, list[object]]:
@@ -123,16 +125,17 @@ def _machine_drift(new: Tables, old: Tables) -> Level | None:
     return Level(ratio, ratio * math.hypot(before.noise / before.value, after.noise / after.value))
 
 
-def _whole_run(now: Level, was: Level, drift: Level) -> Level:
-    """Return the slowdown of the whole run, corrected for the change in the machine's speed."""
+def _whole_run(now: Level, was: Level, drift: Level) -> tuple[Level, float]:
+    """Return the whole run's slowdown, corrected for the machine's speed, and its upper bound."""
     change = now.since(was, drift.value)
     corrected = now.value / drift.value
     noise = math.hypot(change.noise, corrected * drift.noise / drift.value)
+    at_most = (change.value + noise) / was.value
     if drift.value < 1:
         # A program may gain less from a quieter machine than the fixed workload does. So the
         # correction counts as noise: it can prevent a pass, but never cause a failure.
         noise += corrected - now.value
-    return Level(change.value, noise).share_of(was.value)
+    return Level(change.value, noise).share_of(was.value), at_most
 
 
 def _kernel_levels(tables: Tables, merged: Mapping[str, str]) -> Levels:

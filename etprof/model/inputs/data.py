@@ -54,6 +54,7 @@ class Data:
         self._spool: Any = None
         self._spooled = 0
         self.dropped = 0  # rows that did not fill a batch of the example's size
+        self.keeps_all_rows = False  # whether such rows are repeated until they fill one
         self.continuing: set[int] = set()  # the numbers of the batches that have `continues` set
 
     @property
@@ -142,12 +143,18 @@ class Data:
         return self._cut(batch, *rows, *size)
 
     def _cut(self, batch: Batch, rows: int, size: int) -> list[Batch]:
-        self.dropped += rows % size
         pieces = []
         for start in range(0, rows - size + 1, size):
             cut = itemgetter(slice(start, start + size))
             label = cut(batch.label) if np.ndim(batch.label) else None
             pieces.append(replace(batch.map(cut), label=label))
+        left_over = rows % size
+        if left_over and self.keeps_all_rows:
+            repeated = rows - left_over + torch.arange(size) % left_over
+            # Without labels, since a repeated row would count twice in an accuracy.
+            pieces.append(replace(batch.map(itemgetter(repeated)), label=None))
+        else:
+            self.dropped += left_over
         return pieces
 
 
