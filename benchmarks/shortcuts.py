@@ -6,7 +6,6 @@ Usage: shortcuts.py [--rounds N]
 import argparse
 import multiprocessing
 import statistics
-from contextlib import nullcontext
 
 import torch
 import torchvision
@@ -14,21 +13,10 @@ import transformers
 from bench_jobs import cpu_seconds
 
 import etprof
-from etprof.upstream import graph_shortcuts, inductor, shortcuts, xnnpack_shortcuts
+from etprof.upstream import shortcuts
 
-SHORTCUTS = {  # each with its module
-    "list_operators_once": shortcuts,
-    "remember_lookups": shortcuts,
-    "compare_names_quickly": shortcuts,
-    "skip_second_decomposition": xnnpack_shortcuts,
-    "skip_idle_passes": xnnpack_shortcuts,
-    "skip_idle_retraces": xnnpack_shortcuts,
-    "skip_pass_checks": xnnpack_shortcuts,
-    "drop_training_patterns": xnnpack_shortcuts,
-    "compile_on_use": graph_shortcuts,
-    "reuse_delegate_shapes": graph_shortcuts,
-    "postpone_import": inductor,
-}
+# None of these models is lowered for Vulkan, and a shortcut for memory saves no time.
+TIMED = [each for each in shortcuts.SHORTCUTS if "%" in each.saves]
 
 
 def resnet():
@@ -49,7 +37,7 @@ def stack():
 
 def profile_without(shortcut, make):
     if shortcut:
-        setattr(SHORTCUTS[shortcut], shortcut, lambda *arguments: nullcontext())
+        shortcuts.SHORTCUTS.remove(shortcut)
     model, x, recipe = make()
     start = cpu_seconds()
     etprof.profile(model, x, recipe=recipe)
@@ -63,7 +51,7 @@ def in_new_process(shortcut, make):
 
 
 def savings(make, rounds):
-    choices = [None, *SHORTCUTS]
+    choices = [None, *TIMED]
     seconds = [[in_new_process(each, make) for each in choices] for _ in range(rounds)]
     with_all, *without = map(statistics.median, zip(*seconds))
     return [(each - with_all) / with_all for each in without]
@@ -75,7 +63,8 @@ def main():
     rounds = parser.parse_args().rounds
     print("| Without | ResNet-18, fp32 | BERT, int8 | 500 Linears, fp32 |\n|---|--:|--:|--:|")
     columns = [savings(make, rounds) for make in (resnet, bert, stack)]
-    for name, *shares in zip(SHORTCUTS, *columns):
+    for shortcut, *shares in zip(TIMED, *columns):
+        name = shortcut.patch.__name__
         print(f"| `{name}` | " + " | ".join(f"{share:+.0%}" for share in shares) + " |")
 
 

@@ -19,7 +19,6 @@ from etprof.records.graph import Lowering
 from etprof.records.measurement import Fact, Measurement
 from etprof.records.number_format import FORMATS
 from etprof.records.recipe import FOLD_CONSTANTS
-from etprof.upstream import shortcuts
 
 
 def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
@@ -71,8 +70,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
         )
     else:
         notes += shortfalls(recipe, graphs.lowering, found) + _calibration_notes(blueprint)
-    with shortcuts.compare_names_quickly():
-        float_graph = blueprint.subject.program.module(check_guards=False)
+    float_graph = blueprint.subject.program.module(check_guards=False)
     for name in blueprint.recipe.rewrites:
         if name not in recipe.rewrites:
             notes.append(f"The rewrite {name} found nothing to change in this model.")

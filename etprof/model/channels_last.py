@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
 from etprof.errors import EtprofError
+from etprof.upstream import private
 
 _VIEWS = (
     torch.Tensor.view,
@@ -30,7 +31,7 @@ def allowing_views() -> Iterator[None]:
         yield
     # A copy does not share memory as a view does, so an in-place write would now give other
     # results.
-    if any(tensor._version != version for tensor, version in mode.versions):
+    if any(private.write_count(tensor) != version for tensor, version in mode.versions):
         raise EtprofError(
             "Export",
             "the model writes in place to a view or to its base, and with channels_last inputs "
@@ -51,7 +52,7 @@ class _CopyBeforeView(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _VIEWS and not _can_view(function, args, kwargs):
             base, copy = args[0], args[0].contiguous()
-            self.versions += [(base, base._version), (copy, copy._version)]
+            self.versions += [(base, private.write_count(base)), (copy, private.write_count(copy))]
             args = (copy, *args[1:])
         return function(*args, **kwargs)
 

@@ -10,15 +10,15 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from etprof.errors import EtprofError, cause_of
 from etprof.model import lost_writes, user_code
 from etprof.model.user_code import Place
+from etprof.upstream import hooks
+from etprof.upstream.patching import wrap
 
 _SPEC_ADVICE = (
     "give dynamic_shapes one entry for each input, which is None or maps an axis of that input to "
@@ -164,14 +164,15 @@ def _current_place(model: torch.nn.Module) -> Place:
 def _find_where_fixed(model: torch.nn.Module, trace: Callable[[], Any], size: int) -> Place:
     """Export again, and note where a symbolic size is first replaced by this number."""
     places: list[Place] = []
-    set_replacement = ShapeEnv._set_replacement
 
-    def note_place(environment: Any, symbol: Any, value: Any, reason: str) -> None:
+    def note_place(
+        set_replacement: Any, environment: Any, symbol: Any, value: Any, reason: str
+    ) -> None:
         if value == size:
             places.append(_current_place(model))
         set_replacement(environment, symbol, value, reason)
 
-    with mock.patch.object(ShapeEnv, "_set_replacement", note_place), suppress(Exception):
+    with wrap(hooks.FIX_SIZE, note_place, optional=True), suppress(Exception):
         trace()
     return places[0] if places else Place()
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -18,9 +17,12 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 from etprof.analysis import operators
 from etprof.model import notebook
 from etprof.records.graph import GraphNode, Provenance, Shape
+from etprof.upstream import hooks
 from etprof.upstream.graphs import is_plain_tensor as is_plain_tensor
+from etprof.upstream.graphs import schema as schema
 from etprof.upstream.graphs import target as target
 from etprof.upstream.graphs import weights as weights
+from etprof.upstream.patching import wrap
 
 Visit = Callable[[Node, Any], Any]
 Around = Callable[[Node], AbstractContextManager[Any]]
@@ -104,7 +106,6 @@ def inheriting(*keys: str) -> Iterator[None]:
 
     `keys` are the entries of `meta` that it takes over.
     """
-    replace_uses = Node.replace_all_uses_with
 
     def inherit(new: Node, old: Node) -> None:
         is_call = getattr(new, "op", "") == "call_function"
@@ -113,13 +114,15 @@ def inheriting(*keys: str) -> Iterator[None]:
             for source in new.all_input_nodes:
                 inherit(source, old)
 
-    def replace_and_inherit(old: Node, replace_with: Node, *args: Any, **kwargs: Any) -> Any:
+    def replace_and_inherit(
+        replace_uses: Any, old: Node, replace_with: Node, *args: Any, **kwargs: Any
+    ) -> Any:
         result = replace_uses(old, replace_with, *args, **kwargs)
         if old.meta.get("debug_handle") is not None:
             inherit(replace_with, old)
         return result
 
-    with mock.patch.object(Node, "replace_all_uses_with", replace_and_inherit):
+    with wrap(hooks.REPLACE_NODE, replace_and_inherit):
         yield
 
 

@@ -5,12 +5,12 @@ use it records a constant with no storage, and lowering that crashes the process
 """
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etprof.errors import EtprofError
 from etprof.model import graph, user_code
+from etprof.upstream import private
 
 DATA_ADVICE = (
     "leave `.data` out. Keep state in a buffer (register_buffer) and write to that directly, as in "
@@ -52,7 +52,7 @@ def check_assignments(model: torch.nn.Module) -> None:
 def _check_constant(node: Node, name: str, value: torch.Tensor) -> None:
     writer = _writer_of(node)
     # A .pt2 holds zeros in place of such a constant, under the name that export made up.
-    if is_fake(value) or (writer and name.rpartition(".")[2].startswith("lifted_tensor_")):
+    if private.is_fake(value) or (writer and name.rpartition(".")[2].startswith("lifted_tensor_")):
         raise data_error(user_code.of_node(writer or next(iter(node.users))))
     if writer:
         cause = f"the model writes to a tensor that is not a buffer{user_code.of_node(writer)}"
@@ -62,9 +62,9 @@ def _check_constant(node: Node, name: str, value: torch.Tensor) -> None:
 def _writer_of(tensor: Node) -> Node | None:
     """The first operator that writes to the tensor, or to a part of it as in `tensor[0] += 1`."""
     for user in tensor.users:
-        if not isinstance(user.target, torch._ops.OpOverload) or user.args[:1] != (tensor,):
+        if not isinstance(user.target, private.OpOverload) or user.args[:1] != (tensor,):
             continue
-        alias = user.target._schema.arguments[0].alias_info
+        alias = graph.schema(user).arguments[0].alias_info
         if alias and alias.is_write:
             return user
         if graph.op(user) in ("select", "slice") and (writer := _writer_of(user)):

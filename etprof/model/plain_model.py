@@ -5,9 +5,7 @@ Steps that change a graph work on a copy.
 """
 
 import copy
-from types import MethodType
 
-import torch
 from torch.fx import GraphModule, Node
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -15,6 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from etprof.errors import stage
 from etprof.model import graph
 from etprof.model.inputs import Batch
+from etprof.upstream import private
+from etprof.upstream.compiled_modules import is_compiled, uncompile
 
 RUNNING = "Running the model in PyTorch"
 EXAMPLE_ADVICE = "check that model(*args, **kwargs) runs on the example input"
@@ -24,8 +24,8 @@ def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
     """The module to measure, and notes on how it differs from the one that was given."""
     notes = []
     with stage("Reading the model", "pass a model whose eval() works"):
-        if any(map(_is_compiled, model.modules())):
-            model = _uncompile(model)
+        if any(map(is_compiled, model.modules())):
+            model = uncompile(model)
             notes.append(
                 "The model uses torch.compile, so the module inside it was profiled, and PyTorch's "
                 "times are eager ones. compare(torch_compile=True) times it compiled."
@@ -59,34 +59,6 @@ def _is_lazy(module: Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
-def _is_compiled(module: Module) -> bool:
-    return module._compiled_call_impl is not None or _has_compiled_forward(module)
-
-
-def _has_compiled_forward(module: Module) -> bool:
-    """Detect a compiled `forward`. `torch.compiler.disable` also wraps it, but compiles nothing."""
-    wrapped = hasattr(module.forward, "_torchdynamo_orig_callable")
-    return wrapped and not getattr(module.forward, "_torchdynamo_disable", False)
-
-
-def _uncompile(module: Module) -> Module:
-    """Undo `torch.compile(module)`, `module.compile()` and a compiled `forward`, at any depth."""
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    if "_orig_mod" in module._modules and not has_hooks:
-        return _uncompile(module._orig_mod)
-    vars(module).pop("_compiled_call_impl", None)
-    if "_orig_mod" in module._modules:  # the wrapper stays, since its hooks are part of the model
-        vars(module)["forward"] = module._orig_mod.__call__
-    elif _has_compiled_forward(module):
-        original = module.forward._torchdynamo_orig_callable
-        is_decorated = isinstance(module.forward, MethodType)
-        vars(module)["forward"] = MethodType(original, module) if is_decorated else original
-    for name, child in list(module._modules.items()):
-        if child is not None:
-            module._modules[name] = _uncompile(child)
-    return module
-
-
 def _is_prepared(module: Module) -> bool:
     """Whether it is a graph with observers, as `prepare_pt2e` and `prepare_qat_pt2e` return."""
     has_observers = any(hasattr(child, "calculate_qparams") for child in module.children())
@@ -97,7 +69,7 @@ def is_exported(module: Module) -> bool:
     """Whether it is a graph of ATen operators, as `ExportedProgram.module()` returns."""
     if not isinstance(module, GraphModule):
         return False
-    return any(isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes)
+    return any(isinstance(node.target, private.OpOverload) for node in module.graph.nodes)
 
 
 def _is_training(module: Module) -> bool:
@@ -111,9 +83,9 @@ def _training_nodes(module: Module) -> dict[Node, int]:
     """Map each dropout or batch norm node in train mode to the index of its training argument."""
     found = {}
     for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, private.OpOverload):
             continue
-        names = [argument.name for argument in node.target._schema.arguments]
+        names = [argument.name for argument in graph.schema(node).arguments]
         given = dict(zip(names, node.args))
         # A batch norm that keeps no statistics uses the batch's in eval mode too.
         if given.get("training") and given.get("running_mean") is not None:
@@ -147,7 +119,7 @@ def _drop_batch_counters(module: GraphModule) -> None:
 def _refresh_derived_weights(model: Module) -> None:
     """Update weights that `weight_norm` or `prune` compute, so that they do not look like state."""
     for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
+        for hook in private.forward_pre_hooks(module).values():
             if type(hook).__module__.startswith("torch.nn.utils."):
                 hook(module, ())
 

@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from etprof.errors import stage
+from etprof.upstream import private
 
 _CHUNK_BYTES = 1 << 20  # a snapshot larger than this goes to disk
 
@@ -193,7 +193,7 @@ def _restore_items(items: Any, saved: list[Any]) -> None:
 
 def _data_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a plain tensor on the same memory, since a lazy parameter hides its storage."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.ignore_subclasses():
         return tensor.data
 
 
@@ -212,7 +212,7 @@ def _bytes_of(chunk: torch.Tensor) -> memoryview:
 
 def address(tensor: torch.Tensor) -> int:
     """Return the address of the tensor's storage, or 0 if it has none of its own."""
-    if tensor.layout != torch.strided or is_traceable_wrapper_subclass(tensor):
+    if tensor.layout != torch.strided or private.is_wrapper_subclass(tensor):
         return 0
     storage = tensor.untyped_storage()
     return 0 if storage.device.type == "meta" else storage.data_ptr()
@@ -227,7 +227,7 @@ def named_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
 def versions(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
     """Map each parameter and buffer to a value that changes when it is replaced or written to."""
     return {
-        name: (id(tensor), 0 if tensor.is_inference() else tensor._version)
+        name: (id(tensor), 0 if tensor.is_inference() else private.write_count(tensor))
         for name, tensor in named_tensors(model)
     }
 

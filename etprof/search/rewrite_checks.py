@@ -20,7 +20,7 @@ from etprof.lowering.rewrites import constants, editing
 from etprof.model import graph
 from etprof.records.measurement import RewriteCheck
 from etprof.records.recipe import FOLD_CONSTANTS
-from etprof.upstream import shortcuts
+from etprof.upstream import private, shortcuts
 
 # The rules that can offer a rewrite.
 _RULES = (fallback.fallback, speed.constant_work, speed.slower_than_pytorch, weights.left_in_float)
@@ -44,7 +44,7 @@ def add_checks(built: Built) -> Built:
     checks: dict[str, RewriteCheck] = {}
     # repeated blocks have identical layers, so check each only once
     by_signature: dict[str, RewriteCheck] = {}
-    with shortcuts.take():
+    with shortcuts.take("lowering"):
         module = blueprint.subject.program.module(check_guards=False)
         nodes = [node for node in reversed(module.graph.nodes) if node.op == "call_function"]
         by_name = {graph.provenance(node).name: node for node in nodes}
@@ -124,9 +124,9 @@ def _export(excerpt: GraphModule) -> ExportedProgram:
 
 def _is_mostly_delegated(program: ExportedProgram, blueprint: Blueprint) -> bool:
     """Return whether the delegate computes most tensor elements. A mask, say, may stay outside."""
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+    from executorch.exir import to_edge_transform_and_lower
 
-    config = EdgeCompileConfig(_check_ir_validity=False)
+    config = private.unchecked_edge_config()
     with blueprint.backend.take_shortcuts():
         partitioners = blueprint.backend.partitioners()
         edge = to_edge_transform_and_lower(program, partitioner=partitioners, compile_config=config)

@@ -16,6 +16,7 @@ from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph, inputs
 from etprof.model.inputs import Batch
 from etprof.model.joined_outputs import Joins
+from etprof.upstream import private
 
 _ANNOTATION = "quantization_annotation"
 
@@ -145,4 +146,4 @@ class Simulation(Interpreter):
 
 
 def _is_annotated(node: Node) -> bool:
-    return _ANNOTATION in node.meta and node.meta[_ANNOTATION]._annotated
+    return _ANNOTATION in node.meta and private.is_annotated(node.meta[_ANNOTATION])

@@ -1,6 +1,5 @@
-"""Silences the toolchain's prints, logs and warnings on this thread. Other threads' still show."""
+"""Silences the prints, logs and warnings of torch and ExecuTorch, on the calling thread only."""
 
-import logging
 import os
 import re
 import sys
@@ -10,11 +9,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
-from unittest import mock
+
+from etprof.upstream.patching import wrap
+
+_LOGGING_FUNCTIONS = (
+    "Logger.isEnabledFor",
+    "Logger.handle",  # torch's trace logs call this without asking `isEnabledFor`
+    "basicConfig",  # importing executorch configures the root logger with these three
+    "root.setLevel",
+    "root.addHandler",
+)
 
 
 class _Muting:
-    """Knows which thread is muted. Once it has ended none is, so whatever kept it is harmless."""
+    """Knows which thread is muted. After `end` none is, so a leftover reference is harmless."""
 
     def __init__(self) -> None:
         self._thread: int | None = threading.get_ident()
@@ -26,21 +34,16 @@ class _Muting:
         self._thread = None
 
     def match(self, _message: str) -> bool:
-        """It stands in for the pattern of a warnings filter, so that one asks for the thread."""
+        """Lets this object be the pattern of a warnings filter that matches on one thread."""
         return self.applies()
 
-    def skip(self, owner: Any, name: str) -> Any:
-        """A patch that makes a function do nothing on the muted thread."""
-        function = getattr(owner, name)
-
-        def unless_muted(*args: Any, **kwargs: Any) -> Any:
-            return None if self.applies() else function(*args, **kwargs)
-
-        return mock.patch.object(owner, name, unless_muted)
+    def skip(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, unless this is the muted thread."""
+        return None if self.applies() else function(*args, **kwargs)
 
 
 class _Stream:
-    """Stands in for stdout or stderr. A log handler that is made meanwhile keeps it for good."""
+    """Wraps stdout or stderr. A new log handler may keep it, so it works after muting ends."""
 
     def __init__(self, stream: TextIO, muting: _Muting) -> None:
         self._stream = stream
@@ -60,12 +63,8 @@ def this_thread() -> Iterator[None]:
         stack.callback(muting.end)
         stack.enter_context(warnings.catch_warnings())
         warnings.filters.insert(0, ("ignore", muting, Warning, None, 0))  # type: ignore[attr-defined]
-        stack.enter_context(muting.skip(logging.Logger, "isEnabledFor"))
-        stack.enter_context(muting.skip(logging.Logger, "handle"))  # torch's traces skip the first
-        # Importing executorch configures the root logger.
-        stack.enter_context(muting.skip(logging, "basicConfig"))
-        stack.enter_context(muting.skip(logging.root, "setLevel"))
-        stack.enter_context(muting.skip(logging.root, "addHandler"))
+        for name in _LOGGING_FUNCTIONS:
+            stack.enter_context(wrap(f"logging:{name}", muting.skip))
         stack.enter_context(_replace_stream("stdout", muting))
         stack.enter_context(_replace_stream("stderr", muting))
         yield
@@ -85,9 +84,9 @@ def _replace_stream(name: str, muting: _Muting) -> Iterator[None]:
 
 @contextmanager
 def native_lines(pattern: bytes) -> Iterator[None]:
-    """Drop these lines from the process's own stderr, where C++ code writes.
+    """Drop the lines that match `pattern` from the process's stderr, where C++ code writes.
 
-    That file is every thread's, so all other lines are passed on when the block ends.
+    All threads share that file, so all other lines are passed on when the block ends.
     """
     with tempfile.TemporaryFile() as caught, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(caught.fileno(), 2)

@@ -4,13 +4,14 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
 from etprof import devices
 from etprof.devices import local
 from etprof.errors import EtprofError
 from etprof.lowering.backends import ethos_u
 from etprof.records.device import Device, as_device
-from etprof.upstream import toolchain
+from etprof.upstream import patching, private, toolchain
 from etprof.workflows.inspect import inspect
 from etprof.workflows.setup.isolation import isolate
 from etprof.workflows.steps import generate_etdump, generate_etrecord
@@ -19,7 +20,7 @@ from etprof.workflows.steps import generate_etdump, generate_etrecord
 @dataclass(frozen=True)
 class Check:
     name: str
-    status: str  # "ok", "FAILED", or "absent" for an optional part
+    status: str  # "ok", "FAILED", or "absent" for an optional part or a shortcut
     detail: str
     fix: str = ""
 
@@ -44,6 +45,10 @@ def doctor(device: Device | str | None = None) -> list[Check]:
         checks.append(_run(name, attempt))
         if checks[-1].status != "ok":
             return checks
+    checks += [
+        _run("private names", _try_private_names),
+        _run("shortcuts", _try_shortcuts, "absent"),
+    ]
     checks += [_run(name, partial(_try_tracing, name)) for name in ("portable", "xnnpack")]
     return [*checks, _run("ethos-u", ethos_u.check_install, failure="absent")]
 
@@ -78,6 +83,27 @@ def _try_runtime() -> str:
     with local.start_runtime(threads=1) as runtime:
         backends = ", ".join(sorted(runtime.backends))
         return f"starts, with {len(runtime.operators)} operators and the backends {backends}"
+
+
+def _try_private_names() -> str:
+    with isolate(steps=1):
+        for path in private.PATHS.values():
+            patching.find(path)
+    return "torch and executorch have the private names that etprof needs"
+
+
+def _try_shortcuts() -> str:
+    with isolate(steps=1):
+        from etprof.upstream import shortcuts
+
+        if not shortcuts.are_on():
+            return "turned off by ETPROF_SHORTCUTS=0"
+        with shortcuts.take(*get_args(shortcuts.Scope)) as skipped:
+            reasons = "; ".join(f"{name} ({why})" for name, why in skipped.items())
+    if skipped:
+        cause = f"profiles still work, but use more time or memory without {reasons}"
+        raise EtprofError("Checking the shortcuts", cause, toolchain.INSTALL)
+    return f"all {len(shortcuts.SHORTCUTS)} apply"
 
 
 def _try_tracing(backend: str, device: Device | str | None = None) -> str:

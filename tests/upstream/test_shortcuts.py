@@ -6,7 +6,6 @@ import io
 import subprocess
 import sys
 import zipfile
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,8 +16,8 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 import etprof
 from etprof.lowering import to_executorch
-from etprof.upstream import etrecord_streaming, graph_shortcuts, xnnpack_shortcuts
-from etprof.upstream import shortcuts as torch_shortcuts
+from etprof.upstream import shortcuts
+from etprof.upstream.shortcuts import export, retracing
 
 
 def test_the_program_is_the_stock_flows_byte_for_byte():
@@ -31,6 +30,47 @@ def test_the_program_is_the_stock_flows_byte_for_byte():
             convnet_profile(recipe).artifacts.pte.read_bytes()
             == stock_program(stock_model, (x,)).buffer
         )
+
+
+def test_the_setting_turns_off_every_shortcut_and_the_program_is_the_same(monkeypatch):
+    def watched(shortcut):
+        def patch():
+            taken.add(shortcut)
+            return shortcut.patch()
+
+        return shortcut._replace(patch=patch)
+
+    def program():
+        taken.clear()
+        artifacts = etprof.generate_etrecord(model, x, recipe="int8")
+        return artifacts.pte.read_bytes()
+
+    (model, x), taken = convnet(), set()
+    for_xnnpack = {each for each in shortcuts.SHORTCUTS if each.scope != "vulkan"}
+    monkeypatch.setattr(shortcuts, "SHORTCUTS", list(map(watched, shortcuts.SHORTCUTS)))
+    with_shortcuts = program()
+    assert taken == for_xnnpack
+    monkeypatch.setenv("ETPROF_SHORTCUTS", "0")
+    assert program() == with_shortcuts
+    assert not taken
+
+
+def test_a_shortcut_whose_name_has_moved_is_skipped_and_doctor_names_it(monkeypatch):
+    def shortcuts_check():
+        return next(check for check in etprof.doctor() if check.name == "shortcuts")
+
+    model, x = nn.Linear(4, 4), randn(1, 4)
+    moved = "LegalizePortableDimOrderPass"
+    stock = stock_program(model, (x,)).buffer
+    assert shortcuts_check().status == "ok"
+    # ExecuTorch has imported the class by now, so it goes on working as it would after a move.
+    monkeypatch.delattr(f"executorch.exir.passes.legalize_portable_dim_order_pass.{moved}")
+    profile = etprof.profile(model, x, runs=1)
+    assert profile.artifacts.pte.read_bytes() == stock
+    check = shortcuts_check()
+    assert check.status == "absent"
+    assert "skip_idle_passes" in check.detail and moved in check.detail
+    assert "skip_idle_retraces" not in check.detail
 
 
 def test_the_stock_passes_that_can_match_still_run():
@@ -94,7 +134,7 @@ def test_the_etrecord_holds_the_weights_that_the_stock_writer_puts_there(monkeyp
 
     model, x = convnet()
     streamed = weights()
-    monkeypatch.setattr(etrecord_streaming, "weights_to_file", nullcontext)
+    monkeypatch.setenv("ETPROF_SHORTCUTS", "0")
     assert len(streamed) == 2 and all(streamed.values())
     torch.testing.assert_close(streamed, weights(), rtol=0, atol=0)
 
@@ -119,7 +159,7 @@ def test_a_size_that_is_used_as_a_tensor_is_still_made_one(monkeypatch):
 
     model, x = Scaled(), randn(4, 2)
     lean = program()
-    monkeypatch.setattr(xnnpack_shortcuts, "take", nullcontext)
+    monkeypatch.setenv("ETPROF_SHORTCUTS", "0")
     stock = program()
     assert b"scalar_tensor" in stock.pte.read_bytes()
     assert lean.pte.read_bytes() == stock.pte.read_bytes()
@@ -145,9 +185,7 @@ def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
     lower_probe, probes = to_executorch.lower_probe, []
     monkeypatch.setattr(to_executorch, "lower_probe", recorded)
     etprof.profile(model, x, recipe=recipe, runs=1)
-    monkeypatch.setattr(xnnpack_shortcuts, "take", nullcontext)
-    monkeypatch.setattr(graph_shortcuts, "take", nullcontext)
-    monkeypatch.setattr(torch_shortcuts, "take", nullcontext)
+    monkeypatch.setenv("ETPROF_SHORTCUTS", "0")
     etprof.profile(model, x, recipe=recipe, runs=1)
     (marks, lean), (stock_marks, stock) = probes
     assert marks <= stock_marks and lean == stock
@@ -173,7 +211,7 @@ def test_a_users_own_partitioner_meets_no_shortcut():
 def test_a_remembered_lookup_follows_every_change_to_its_signature():
     signature = torch.export.export(nn.Linear(2, 2), (randn(1, 2),)).graph_signature
     extra = InputSpec(InputKind.PARAMETER, TensorArgument("p_extra"), "extra")
-    with torch_shortcuts.remember_lookups():
+    with export.remember_lookups():
         assert signature.inputs_to_parameters is signature.inputs_to_parameters
         signature.replace_all_uses("p_bias", "renamed")
         assert signature.inputs_to_parameters == {"p_weight": "weight", "renamed": "bias"}
@@ -188,7 +226,7 @@ def test_a_remembered_lookup_follows_every_change_to_its_signature():
 
 
 def test_a_postponed_graph_runs_and_prints_as_it_was_last_changed():
-    with graph_shortcuts.compile_on_use():
+    with retracing.compile_on_use():
         module = torch.fx.symbolic_trace(lambda x: torch.relu(x))
         assert module(torch.tensor(-2.0)) == 0
         (node,) = module.graph.find_nodes(op="call_function", target=torch.relu)
@@ -214,7 +252,7 @@ def test_delegates_around_a_portable_operator_keep_their_shapes(rows, monkeypatc
 
     model, x, shapes = Split(), randn(3, 4), ({0: rows},)
     lean = etprof.generate_etrecord(model, x, dynamic_shapes=shapes)
-    monkeypatch.setattr(graph_shortcuts, "take", nullcontext)
+    monkeypatch.setenv("ETPROF_SHORTCUTS", "0")
     stock = etprof.generate_etrecord(model, x, dynamic_shapes=shapes)
     assert lean.pte.read_bytes() == stock.pte.read_bytes()
 

@@ -4,18 +4,19 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from etprof.upstream import private
+
 
 def passing_over(quantizer: Any, kept: Callable[[Any], bool], *flags: str) -> Any:
     """A copy that leaves alone the calls for which `kept` is true.
 
     `flags` are the keys of `meta` by which this quantizer, too, knows that a node is done.
     """
-    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
     def annotate(module: Any) -> Any:
         for node in module.graph.nodes:
             if node.op == "call_function" and kept(node):
-                done = QuantizationAnnotation(_annotated=True)
+                done = private.finished_annotation()
                 node.meta.setdefault("quantization_annotation", done)
                 node.meta.update(dict.fromkeys(flags, True))
         return quantizer.annotate(module)

@@ -1,15 +1,10 @@
 """Vulkan, for the GPUs of Android phones. It lowers on any machine."""
 
-import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 from executorch.backends.vulkan.partitioner import vulkan_partitioner
-from executorch.backends.vulkan.patterns import fusable_patterns
-from executorch.backends.vulkan.serialization.vulkan_graph_builder import VkGraphBuilder
-from executorch.backends.vulkan.vulkan_preprocess import VulkanBackend
 from torch.fx import Graph, Node
 
 from etprof.analysis import operators
@@ -17,15 +12,17 @@ from etprof.delegates.vulkan.blob import overhead_of
 from etprof.delegates.vulkan.owners import key
 from etprof.lowering.backends import options
 from etprof.lowering.backends.backend import Backend, Simulator
-from etprof.lowering.backends.refusing import refusing
+from etprof.lowering.backends.refusing import logged_refusals, refusing
 from etprof.lowering.backends.xnnpack import Portable
 from etprof.model import graph
 from etprof.records.number_format import Format
 from etprof.records.recipe import Recipe
+from etprof.upstream import shortcuts
+from etprof.upstream import vulkan as hooks
+from etprof.upstream.patching import wrap
 
 # Those of VulkanPartitioner's `compile_options` that a recipe can set.
 OPTIONS = dict.fromkeys(["small_texture_limits", "skip_bool_tensors"], options.FLAG)
-_SUPPORT = vulkan_partitioner.VulkanSupportedOperators
 _RUNS_IN_PRODUCER = {*operators.CLAMPS, *operators.BATCH_NORMS}
 
 
@@ -48,57 +45,32 @@ class Vulkan(Backend):
         return Portable().quantizer(number_format)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
-        return refusing(partitioner, _SUPPORT, kept)
+        return refusing(partitioner, hooks.IS_SUPPORTED, kept)
 
-    @contextmanager
-    def collect_refusals(self) -> Iterator[dict[str, str]]:
-        reasons: dict[str, str] = {}
-
-        def record(_: Any, node: Node, reason: str) -> None:
-            if node.op == "call_function" and not graph.converts(node):
-                reasons.setdefault(graph.provenance(node).name, f"{reason} ({graph.target(node)})")
-
-        with mock.patch.object(_SUPPORT, "log_skip", record):
-            yield reasons
+    def collect_refusals(self) -> AbstractContextManager[dict[str, str]]:
+        return logged_refusals(hooks.REFUSE_NODE, name_operator=True)
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
     ) -> tuple[Any, Simulator | None]:
-        with _keep_handles(), reuse_patterns():
+        with _keep_handles(), shortcuts.take("vulkan"):
             manager = partition()
         return finish(manager), None
 
 
 @contextmanager
-def reuse_patterns() -> Iterator[None]:
-    """The backend exports the patterns that it fuses anew for each partition, for seconds."""
-    with ExitStack() as stack:
-        for entry in fusable_patterns.values():
-            if entry.get_graphs_fn:
-                cached = functools.partial(_pattern_graphs, entry.get_graphs_fn)
-                stack.enter_context(mock.patch.object(entry, "get_graphs_fn", cached))
-        yield
-
-
-@functools.cache
-def _pattern_graphs(export: Callable[[], list[Any]]) -> list[Any]:
-    return export()
-
-
-@contextmanager
 def _keep_handles() -> Iterator[None]:
     """Add each operator's true debug handles to the delegate map. The .pte is the same."""
-    preprocess, build_graph = VulkanBackend.preprocess, VkGraphBuilder.build_graph
     chain: list[tuple[str, int | None]] = []  # each operator's target and handle
 
-    def note_chain(builder: Any) -> Any:
+    def note_chain(build_graph: Any, builder: Any) -> Any:
         nodes = builder.program.graph.nodes
         calls = [node for node in nodes if node.op == "call_function"]
         computing = [node for node in calls if graph.call_of(node) is node]
         chain[:] = [(graph.target(node), node.meta.get("debug_handle")) for node in computing]
         return build_graph(builder)
 
-    def preprocess_and_map(program: Any, compile_specs: Any) -> Any:
+    def preprocess_and_map(preprocess: Any, program: Any, compile_specs: Any) -> Any:
         given = Graph()  # a copy, since the passes work in place
         given.graph_copy(program.graph, {})
         with graph.inheriting("debug_handle"):
@@ -106,10 +78,7 @@ def _keep_handles() -> Iterator[None]:
         result.debug_handle_map = {**result.debug_handle_map, **_true_map(chain, given)}
         return result
 
-    with (
-        mock.patch.object(VkGraphBuilder, "build_graph", note_chain),
-        mock.patch.object(VulkanBackend, "preprocess", preprocess_and_map),
-    ):
+    with wrap(hooks.BUILD_GRAPH, note_chain), wrap(hooks.PREPROCESS, preprocess_and_map):
         yield
 
 

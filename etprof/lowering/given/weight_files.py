@@ -10,6 +10,7 @@ from typing import Any
 from etprof.errors import stage
 from etprof.formats import files
 from etprof.formats.folder import Folder
+from etprof.upstream import private
 
 
 def write(manager: Any, folder: Folder) -> Path | None:
@@ -28,8 +29,6 @@ def join(parts: Sequence[files.FilePath], folder: Folder) -> Path:
             shutil.copyfile(files.expect(parts[0], "ptd"), path)
         return folder.file(".ptd")
 
-    from executorch.exir._serialize._cord import Cord
-    from executorch.exir._serialize.data_serializer import DataPayload
     from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
     serializer = FlatTensorSerializer()
@@ -37,10 +36,10 @@ def join(parts: Sequence[files.FilePath], folder: Folder) -> Path:
     entries = {}
     for part in parts:
         with files.reading(part):
-            payload = serializer.deserialize(Cord(files.expect(part, "ptd").read_bytes()))
+            payload = serializer.deserialize(private.Cord(files.expect(part, "ptd").read_bytes()))
         for key, entry in payload.named_data.items():
             entries[key] = replace(entry, buffer_index=len(buffers) + entry.buffer_index)
         buffers += payload.buffers
     with folder.create(".ptd") as path, path.open("wb") as stream:
-        serializer.serialize(DataPayload(buffers, entries)).write_to_file(stream)
+        serializer.serialize(private.DataPayload(buffers, entries)).write_to_file(stream)
     return folder.file(".ptd")

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from etprof.lowering.rewrites import editing, writes
 from etprof.records.recipe import EMBEDDING_BITS
+from etprof.upstream import private
 
 OPTION, BITS = EMBEDDING_BITS, (8, 4)
 _GROUP_SIZE = 32  # of int4. In int8 a whole row has one scale
@@ -16,7 +17,7 @@ def quantize(nodes: list[Node], bits: int) -> int | None:
 
     Returns the fewest bits that a table got, or None if there is no such table.
     """
-    import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (the operators)
+    private.register_quantized_embeddings()
 
     tables: dict[str, tuple[Node, Node]] = {}  # by weight, its levels and their scales
     given_bits = set()

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.model import graph, inputs
+from etprof.upstream.graphs import schema
 
 _LARGEST = torch.finfo(torch.float16).max
 
@@ -73,9 +74,9 @@ def _convert_call(node: Node, wanted: torch.dtype, dtypes: dict[Node, torch.dtyp
 
 
 def _takes_dtype(node: Node) -> bool:
-    if not hasattr(node.target, "_schema"):
+    if not schema(node):
         return False
-    return any(each.name == "dtype" and each.kwarg_only for each in node.target._schema.arguments)
+    return any(each.name == "dtype" and each.kwarg_only for each in schema(node).arguments)
 
 
 def _narrow(value: Any) -> Any:

@@ -7,12 +7,13 @@ stores it quantized with its first value.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from torch.fx import Graph, GraphModule, Node
 
 from etprof.lowering.rewrites import editing, writes
 from etprof.model import graph
+from etprof.upstream import hooks
+from etprof.upstream.patching import wrap
 
 
 def keep_float(module: GraphModule) -> None:
@@ -48,25 +49,21 @@ def call_unquantized(operator: Callable[..., Any], *args: Any, **kwargs: Any) ->
 @contextmanager
 def preserving_writes() -> Iterator[None]:
     """Around `prepare_pt2e` and `convert_pt2e`: they fold no written tensor, and drop no write."""
-    from torchao.quantization.pt2e.constant_fold import ConstantFolder
 
-    find_mutable_buffers, is_impure = ConstantFolder._find_mutable_buffers, Node.is_impure
-    run_node = ConstantFolder.run_node
-
-    def find_all_written(folder: Any) -> set[Node]:
+    def find_all_written(find_mutable_buffers: Any, folder: Any) -> set[Node]:
         return find_mutable_buffers(folder) | writes.written(folder.module.graph)
 
-    def run_unless_written(folder: Any, node: Node) -> Any:
+    def run_unless_written(run_node: Any, folder: Any, node: Node) -> Any:
         return folder.unknown_value if node in folder.mutable_buffers else run_node(folder, node)
 
-    def is_impure_or_writes(node: Node, *args: Any, **kwargs: Any) -> bool:
+    def is_impure_or_writes(is_impure: Any, node: Node, *args: Any, **kwargs: Any) -> bool:
         """A `no_grad` or `autocast` block whose result nobody reads would count as dead code."""
         is_block = node.op == "call_function" and bool(graph.branches(node))
         return is_impure(node, *args, **kwargs) or (is_block and bool(writes.written_by(node)))
 
     with (
-        mock.patch.object(ConstantFolder, "_find_mutable_buffers", find_all_written),
-        mock.patch.object(ConstantFolder, "run_node", run_unless_written),
-        mock.patch.object(Node, "is_impure", is_impure_or_writes),
+        wrap(hooks.FIND_MUTABLE_BUFFERS, find_all_written),
+        wrap(hooks.FOLD_NODE, run_unless_written),
+        wrap(hooks.IS_IMPURE, is_impure_or_writes),
     ):
         yield

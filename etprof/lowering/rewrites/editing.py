@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etprof.upstream.graphs import schema
+
 # The operators that a delegate takes only with stored weights, and the arguments that hold those.
 _LAYERS = ("addmm", "batch_norm", "conv", "linear", "matmul", "mm", "prelu")
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var", "mat2", "other")
@@ -19,9 +21,9 @@ _WEIGHTS = ("weight", "bias", "running_mean", "running_var", "mat2", "other")
 
 def arguments(node: Node) -> dict[str, Any]:
     """The arguments of an ATen call by name, including those left at their defaults."""
-    schema = node.target._schema.arguments
-    defaults = {each.name: each.default_value for each in schema}
-    given = {each.name: value for each, value in zip(schema, node.args)}
+    declared = schema(node).arguments
+    defaults = {each.name: each.default_value for each in declared}
+    given = {each.name: value for each, value in zip(declared, node.args)}
     return defaults | given | dict(node.kwargs)
 
 
@@ -57,9 +59,9 @@ def is_on_fixed_floats(node: Node) -> bool:
 
 def weights(node: Node) -> list[Node]:
     """The operands that are the weights of a Linear, a convolution or a similar layer."""
-    if not hasattr(node.target, "_schema"):
+    if not schema(node):
         return []
-    name = node.target._schema.name.removeprefix("aten::")
+    name = schema(node).name.removeprefix("aten::")
     if not name.startswith(_LAYERS):
         return []
     given = arguments(node)

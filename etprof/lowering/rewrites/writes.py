@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from etprof.lowering.rewrites import editing
 from etprof.model import graph as graphs
+from etprof.upstream.graphs import schema
 
 # These can return an input or a view of it, though their schemas do not say so.
 _UNMARKED_VIEWS = (
@@ -77,9 +78,9 @@ def written_by(node: Node) -> list[Node]:
     targets = []
     for branch in graphs.branches(node):
         targets += _operands_among(node, branch.graph, written(branch.graph))
-    if hasattr(node.target, "_schema"):
+    if schema(node):
         given = editing.arguments(node)
-        for argument in node.target._schema.arguments:
+        for argument in schema(node).arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 targets += _nodes_in(given[argument.name])
         # A batch or instance norm updates its statistics, though its schema does not say so.
@@ -100,15 +101,15 @@ def aliased_inputs(node: Node) -> list[Node]:
             returned = set().union(*(groups[result] for result in results))
             sources += _operands_among(node, branch.graph, returned)
         return sources
-    if node.target is operator.getitem or not hasattr(node.target, "_schema"):
+    if node.target is operator.getitem or not schema(node):
         return node.all_input_nodes[:1]
-    schema = node.target._schema
-    if schema.name == "aten::set_" or any(name in schema.name for name in _UNMARKED_VIEWS):
+    signature = schema(node)
+    if signature.name == "aten::set_" or any(name in signature.name for name in _UNMARKED_VIEWS):
         return node.all_input_nodes
-    if not any(result.alias_info for result in schema.returns):
+    if not any(result.alias_info for result in signature.returns):
         return []
     given = editing.arguments(node)
-    return _nodes_in([given[each.name] for each in schema.arguments if each.alias_info])
+    return _nodes_in([given[each.name] for each in signature.arguments if each.alias_info])
 
 
 def _operands_among(node: Node, branch: Graph, inner_nodes: set[Node]) -> list[Node]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from etprof.errors import EtprofError, stage
 from etprof.records.program import Method
+from etprof.upstream.private import pytree
 
 _STAGE = "Reading the inputs"
 

@@ -35,9 +35,9 @@ def isolate(steps: int, threads: int | None = None) -> Iterator[progress.Progres
         with stage("Importing torch", f"run `etprof doctor`, or reinstall: {toolchain.INSTALL}"):
             import torch
 
-            from etprof.upstream import inductor
+            from etprof.upstream import shortcuts
 
-            inductor.postpone_import()
+            stack.enter_context(shortcuts.take("import"))
         toolchain.load_runtime_library()
         # Most objects that exist by now belong to modules, so the garbage collector can skip them.
         if not gc.get_freeze_count():

@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from etprof.upstream import private
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -106,7 +108,8 @@ def _graph_parts(value: Any) -> list[Any]:
         limits = str(value.range_constraints)
         return [value.graph_module, value.state_dict, value.constants, limits]
     if torch and isinstance(value, torch.fx.GraphModule):
-        return [value.code, dict(value.named_children()), value._parameters, value._buffers]
+        weights = private.own_parameters(value), private.own_buffers(value)
+        return [value.code, dict(value.named_children()), *weights]
     return []
 
 

@@ -64,7 +64,7 @@ def partitioner(backend):
 
 
 def stock_files(model, x, backend, folder):
-    from etprof.lowering.backends.vulkan import reuse_patterns
+    from etprof.upstream.vulkan.shortcuts import reuse_patterns
 
     with reuse_patterns():  # which only saves time
         program = stock_program(model, (x,), [partitioner(backend)], generate_etrecord=True)

@@ -219,7 +219,7 @@ def test_backends_agree_with_get_delegation_info(backend, make):
     from executorch.devtools.backend_debug import get_delegation_info
     from executorch.exir import to_edge_transform_and_lower
 
-    from etprof.lowering.backends.vulkan import reuse_patterns
+    from etprof.upstream.vulkan.shortcuts import reuse_patterns
 
     model, x = make()
     profile = etprof.profile(model, x, backend=backend, runs=1)

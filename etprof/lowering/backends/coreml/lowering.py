@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import coremltools
 import torch
@@ -18,8 +17,9 @@ from etprof.lowering.backends.refusing import refusing
 from etprof.model import graph
 from etprof.records.number_format import FORMATS, Format
 from etprof.records.recipe import Recipe
+from etprof.upstream.coreml import IS_SUPPORTED, is_partitioning
+from etprof.upstream.patching import wrap
 
-_SUPPORT = coreml_partitioner._OperatorsSupportedForCoreMLBackend
 _FIRST_WITH_INT8 = "iOS17"
 _FILLER = re.compile(r"^Skipping op for CoreML delegation because |\s+Overriding (op )?support\.")
 
@@ -64,22 +64,20 @@ class CoreMl(Backend):
         return passing_over(quantizer, kept)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
-        return refusing(partitioner, _SUPPORT, kept)
+        return refusing(partitioner, IS_SUPPORTED, kept)
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
         """Each reason is logged once, and without its node."""
         reasons: dict[str, str] = {}
-        is_supported = _SUPPORT.is_node_supported
 
-        def ask_and_record(support: Any, submodules: Any, node: Any) -> bool:
+        def ask_and_record(is_supported: Any, support: Any, submodules: Any, node: Any) -> bool:
             said: list[str] = []
             support.log_once = said.append
             is_taken = is_supported(support, submodules, node)
-            # Without `_log`, it is only choosing which operators to keep whole.
-            if support._log and said and not is_taken and node.op == "call_function":
+            if is_partitioning(support) and said and not is_taken and node.op == "call_function":
                 reasons.setdefault(graph.provenance(node).name, _FILLER.sub("", said[0]))
             return is_taken
 
-        with mock.patch.object(_SUPPORT, "is_node_supported", ask_and_record):
+        with wrap(IS_SUPPORTED, ask_and_record):
             yield reasons

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 import torch
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
@@ -29,6 +28,9 @@ from etprof.records.graph import Call
 from etprof.records.measurement import Fact, Measurement
 from etprof.records.number_format import Format
 from etprof.records.program import PORTABLE
+from etprof.upstream import private
+from etprof.upstream.cortex_m import CONV2D
+from etprof.upstream.patching import wrap
 
 _NOTES = (
     "Errors are those of ExecuTorch's reference kernels for CMSIS-NN, in integers. Portable "
@@ -85,10 +87,10 @@ def use_kernels(manager: Any, core: str) -> Any:
     passes = CortexMPassManager(target_config=CortexMTargetConfig.from_target_string(core))
     with graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"):
         manager = manager.transform(passes)
-    if manager._etrecord:
+    if record := private.etrecord_or_none(manager):
         program = manager.exported_program()
         shared = {id(weight): weight for weight in graph.weights(program).values()}
-        manager._etrecord.add_extra_export_modules({AFTER_BACKEND: copy.deepcopy(program, shared)})
+        record.add_extra_export_modules({AFTER_BACKEND: copy.deepcopy(program, shared)})
     return manager
 
 
@@ -118,18 +120,18 @@ class _KernelRunner(GraphRunner):
     def run_node(self, node: Node) -> Any:
         if not graph.target(node).startswith("cortex_m."):
             return super().run_node(node)
-        with mock.patch.object(torch.nn.functional, "conv2d", _integer_conv2d):
+        with wrap(CONV2D, _integer_conv2d):
             return super().run_node(node)
 
 
 def _integer_conv2d(
-    image: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, **settings: Any
+    conv2d: Any, image: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, **settings: Any
 ) -> torch.Tensor:
     """The reference kernels convolve in int32, which PyTorch cannot do with a dilation.
 
     float64 holds every int32 exactly, so the result is the same.
     """
-    return torch.conv2d(image.double(), weight.double(), bias.double(), **settings).to(image.dtype)
+    return conv2d(image.double(), weight.double(), bias.double(), **settings).to(image.dtype)
 
 
 @dataclass(frozen=True)

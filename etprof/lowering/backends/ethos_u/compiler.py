@@ -13,17 +13,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from executorch.backends.arm import arm_vela
-from executorch.backends.arm._passes import decompose_permute_for_u55_pass
-from executorch.backends.arm.ethosu import backend
-from executorch.backends.arm.operators.node_visitor import NodeVisitor
 from torch.fx import Node
 
 from etprof.errors import EtprofError, stage
 from etprof.lowering.backends.ethos_u import vela
 from etprof.model.graph import inheriting
+from etprof.upstream import ethos_u as hooks
+from etprof.upstream.patching import wrap
 
 # Where the user's configuration is copied to, since a compile spec splits its flags at spaces.
 CONFIG = "./vela.ini"
@@ -53,10 +51,10 @@ def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
     """
     compiled: list[Compiled] = []
     handles: dict[str, int] = {}
-    serialize = NodeVisitor._serialize_operator
 
     # Debug locations would say the same, but they swell the TOSA file and go into the .pte.
     def note_handles(
+        serialize: Any,
         visitor: Any,
         node: Node,
         tosa_graph: Any,
@@ -70,23 +68,23 @@ def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
             handles.update(dict.fromkeys(outputs, handle))
         serialize(visitor, node, tosa_graph, tosa_op, inputs, outputs, *args, **kwargs)
 
-    def compile_partition(graph: bytes, flags: list[str], **options: Any) -> Any:
+    def compile_partition(_stock: Any, graph: bytes, flags: list[str], **options: Any) -> Any:
         result, report = _run_vela(graph, flags, options, config) if run_vela else (_empty(), None)
         blob = getattr(result, "processed_bytes", result)  # 1.5 returns the bytes themselves
         compiled.append(Compiled(blob, bytes(graph), dict(handles), report))
         handles.clear()
         return result
 
-    def compile_trial(graph: bytes, flags: list[str], **options: Any) -> Any:
+    def compile_trial(_stock: Any, graph: bytes, flags: list[str], **options: Any) -> Any:
         """The lowering for a U55 asks Vela whether it can do a large transpose."""
         result, _report = _run_vela(graph, flags, options, None)
         return result
 
     with (
-        mock.patch.object(NodeVisitor, "_serialize_operator", note_handles),
+        wrap(hooks.SERIALIZE_OPERATOR, note_handles),
         inheriting("debug_handle"),  # as the table for a sigmoid needs
-        mock.patch.object(backend, "vela_compile", compile_partition),
-        mock.patch.object(decompose_permute_for_u55_pass, "vela_compile", compile_trial),
+        wrap(hooks.COMPILE_PARTITION, compile_partition),
+        wrap(hooks.COMPILE_TRIAL, compile_trial),
     ):
         yield compiled
 
@@ -116,7 +114,7 @@ def _run_vela(
         if done.returncode:
             raise EtprofError(_STAGE, _failure(done), _ADVICE)
         # Arm's own function packs what it finds in the folder.
-        with stage(_STAGE, _ADVICE), mock.patch.object(arm_vela.vela, "main"):
+        with stage(_STAGE, _ADVICE), wrap(hooks.RUN_VELA, lambda *_: None):
             options = options | {"intermediate_path": folder}
             packed = arm_vela.vela_compile(graph, list(flags), **options)
             return packed, vela.read(Path(folder, "output"))

@@ -2,15 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
-from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 from torch.nn import Linear
 
@@ -19,10 +17,12 @@ from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.lowering.backends.backend import Backend, Simulator
 from etprof.lowering.backends.ethos_u import compiler, estimate, reference
+from etprof.lowering.backends.refusing import logged_refusals
 from etprof.model import graph
 from etprof.records.measurement import Measurement
 from etprof.records.number_format import Format
 from etprof.upstream import toolchain
+from etprof.upstream.ethos_u import REFUSE_NODE
 
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
@@ -70,16 +70,8 @@ class EthosU(Backend):
         check = SimpleNamespace(is_node_supported=is_node_supported)
         return EthosUPartitioner(self._compile_spec(), additional_checks=[check])
 
-    @contextmanager
-    def collect_refusals(self) -> Iterator[dict[str, str]]:
-        reasons: dict[str, str] = {}
-
-        def record(_: Any, node: Any, reason: str) -> None:
-            if node.op == "call_function" and not graph.converts(node):
-                reasons.setdefault(graph.provenance(node).name, reason)
-
-        with mock.patch.object(WhyNoPartitionReporter, "report_reject", record):
-            yield reasons
+    def collect_refusals(self) -> AbstractContextManager[dict[str, str]]:
+        return logged_refusals(REFUSE_NODE)
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False

@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 from etprof.errors import EtprofError
 from etprof.lowering.backends.annotating import passing_over
@@ -14,7 +13,9 @@ from etprof.model import graph
 from etprof.records.number_format import Format
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
-from etprof.upstream import graph_shortcuts, xnnpack_shortcuts
+from etprof.upstream import shortcuts
+from etprof.upstream import xnnpack as hooks
+from etprof.upstream.patching import wrap
 
 _GROUP_MULTIPLE = 32  # XNNPACK's 4-bit kernels work on blocks of this many weights
 
@@ -55,14 +56,12 @@ class Portable(Backend):
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
         """The reasons are only logged, at a level that also writes graphs to the working folder."""
-        from executorch.exir.backend.utils import WhyNoPartition
-
         reasons: dict[str, str] = {}
 
-        def record(_: Any, node: Any, reason: str) -> None:
+        def record(_log: Any, _reporter: Any, node: Any, reason: str) -> None:
             reasons.setdefault(graph.provenance(node).name, reason)
 
-        with mock.patch.object(WhyNoPartition, "__call__", record):
+        with wrap(hooks.REFUSE_NODE, record, optional=True):
             yield reasons
 
 
@@ -82,15 +81,13 @@ class Xnnpack(Portable):
         return [written_weights.refuse(XnnpackPartitioner())]
 
     def quantizer(self, number_format: Format) -> Any:
-        quantizer = super().quantizer(number_format)
-        xnnpack_shortcuts.drop_training_patterns(quantizer)
-        return quantizer
+        with shortcuts.take("quantizer"):
+            return super().quantizer(number_format)
 
-    @contextmanager
-    def take_shortcuts(self) -> Iterator[None]:
-        on_graphs = nullcontext() if self._has_users_passes else graph_shortcuts.take()
-        with xnnpack_shortcuts.take(), on_graphs:
-            yield
+    def take_shortcuts(self) -> AbstractContextManager[Any]:
+        if self._has_users_passes:
+            return shortcuts.take("xnnpack")
+        return shortcuts.take("xnnpack", "stock passes")
 
 
 def _refusing(config: Any, kept: Callable[[Any], bool]) -> Any:

@@ -1,18 +1,14 @@
-"""Skips work of torch's that cannot change any backend's program.
-
-These patch private names, so each must save 5% of a profile: see benchmarks/shortcuts.py.
-"""
+"""Shortcuts in `torch.export`, which are safe for every backend."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
-from importlib import import_module
 from typing import Any
 from unittest import mock
 
 from torch.export.graph_signature import ExportGraphSignature, InputSpec, TensorArgument
 
-# Each is computed from all of a signature's `input_specs`, and cannot be changed by its reader.
+# Properties that a signature computes from all of its `input_specs`. Their values are read-only.
 _LOOKUPS = (
     "inputs_to_parameters",
     "inputs_to_buffers",
@@ -20,14 +16,8 @@ _LOOKUPS = (
 )
 
 
-@contextmanager
-def take() -> Iterator[None]:
-    with list_operators_once(), remember_lookups(), compare_names_quickly():
-        yield
-
-
 def list_operators_once() -> AbstractContextManager[Any]:
-    """Each decomposition walks all of the dispatcher's operators, again for every namespace."""
+    """List the dispatcher's operators once. torch lists them many times in each decomposition."""
     from torch._export import utils
 
     once = cache(utils._materialize_cpp_cia_ops)
@@ -36,10 +26,10 @@ def list_operators_once() -> AbstractContextManager[Any]:
 
 @contextmanager
 def remember_lookups() -> Iterator[None]:
-    """To tell whether one node is a weight, a signature lists all of its weights anew.
+    """Cache a signature's lists of weights, which torch rebuilds to look up each node.
 
-    Passes change a signature in place. So an answer lasts only until its list of inputs differs,
-    or until anything is written to any input.
+    Passes change a signature in place, so a cached list is dropped as soon as the signature's
+    inputs differ, or any input is modified.
     """
     answers: dict[tuple[int, str], tuple[list[InputSpec], Any]] = {}
 
@@ -66,14 +56,3 @@ def remember_lookups() -> Iterator[None]:
         for name in _LOOKUPS:
             stack.enter_context(mock.patch.object(ExportGraphSignature, name, remembering(name)))
         yield
-
-
-def compare_names_quickly() -> AbstractContextManager[Any]:
-    """To place one weight in a module, torch runs a regular expression on every sibling's name."""
-    unflatten: Any = import_module("torch.export.unflatten")  # `torch.export` has such a function
-    is_call_name = unflatten._is_call_name
-
-    def check_start_first(name: str, base: str) -> bool:
-        return name.startswith(base) and is_call_name(name, base)
-
-    return mock.patch.object(unflatten, "_is_call_name", check_start_first)

@@ -1,52 +1,43 @@
-"""Skips toolchain work that cannot change the program. Tests hold the .pte to the stock flow's.
+"""Shortcuts for a lowering with XNNPACK's own partitioner and quantizer."""
 
-These patch private names, so each must save 5% of a profile: see benchmarks/shortcuts.py.
-"""
-
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
 from torch import SymBool, SymFloat, SymInt, Tensor, TensorType
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etprof.upstream import graphs
+from etprof.upstream import graphs, private
+from etprof.upstream.patching import wrap
 
 
-@contextmanager
-def take() -> Iterator[None]:
-    with skip_second_decomposition(), skip_idle_retraces(), skip_idle_passes(), skip_pass_checks():
-        yield
+def skip_second_decomposition() -> AbstractContextManager[Any]:
+    """Skip the decomposition of the operators that the partitioner refused, if there are none.
 
-
-@contextmanager
-def skip_second_decomposition() -> Iterator[None]:
-    """Lowering decomposes again for the operators that the partitioner gave back, even for none.
-
-    That also wipes the marks that the partitioner leaves on quantize nodes, which would corrupt the
-    probe's outputs. So it is skipped only where there are no new marks.
+    Decomposing also clears the marks that the partitioner leaves in the `meta` of quantize nodes.
+    Those marks would corrupt the probe's outputs, so it still runs if there are new ones.
     """
-    decompose = ExportedProgram.run_decompositions
     marks_after: WeakKeyDictionary[ExportedProgram, set[str]] = WeakKeyDictionary()
 
-    def decompose_if_needed(program: ExportedProgram, table: Any = None) -> ExportedProgram:
+    def decompose_if_needed(
+        decompose: Any, program: ExportedProgram, table: Any = None
+    ) -> ExportedProgram:
         if not table:
             return decompose(program, table)
         targets = {node.target for node in _operations(program.graph_module)}
-        has_work = any(isinstance(each, OpOverload) and each in table for each in targets)
+        has_work = any(isinstance(each, private.OpOverload) and each in table for each in targets)
         if not has_work and marks_after.get(program) == _marks(program):
             return program
         result = decompose(program, table)
         marks_after[result] = _marks(result)
         return result
 
-    with mock.patch.object(ExportedProgram, "run_decompositions", decompose_if_needed):
-        yield
+    return wrap("torch.export:ExportedProgram.run_decompositions", decompose_if_needed)
 
 
 def _marks(program: ExportedProgram) -> set[str]:
@@ -55,7 +46,7 @@ def _marks(program: ExportedProgram) -> set[str]:
 
 @contextmanager
 def skip_idle_passes() -> Iterator[None]:
-    """Some passes trace a whole graph, and example graphs too, even with no node to match."""
+    """Skip a pass if the graph has no node that it looks for. It would still trace the graph."""
     from executorch.backends.xnnpack import _passes as passes
     from executorch.exir import passes as edge
     from executorch.exir.passes.legalize_portable_dim_order_pass import LegalizePortableDimOrderPass
@@ -95,9 +86,9 @@ def _reads_symbol(node: Node) -> bool:
 
 
 def _takes_number_as_tensor(node: Node) -> bool:
-    if not isinstance(node.target, OpOverload):
+    if not isinstance(node.target, private.OpOverload):
         return False
-    arguments = node.target._schema.arguments
+    arguments = graphs.schema(node).arguments
     given = {each.name: value for each, value in zip(arguments, node.args)} | dict(node.kwargs)
     tensors = [given.get(each.name) for each in arguments if isinstance(each.type, TensorType)]
     return not all(
@@ -118,7 +109,7 @@ def _reads_only_constants(node: Node) -> bool:
 
 
 def _only_for(matches: Callable[[Node], bool], kind: Any) -> Callable[..., PassResult]:
-    """A `call` for passes of `kind`. A user's subclass may look for other nodes, so it runs."""
+    """Wrap the `call` of a pass class. A subclass may look for other nodes, so it always runs."""
     call = kind.call
 
     def call_if_needed(rewrite: Any, module: GraphModule) -> PassResult:
@@ -129,11 +120,9 @@ def _only_for(matches: Callable[[Node], bool], kind: Any) -> Callable[..., PassR
     return call_if_needed
 
 
-@contextmanager
-def skip_idle_retraces() -> Iterator[None]:
-    """These passes end by tracing a delegate's graph again, even if nothing changed it since."""
+def skip_idle_retraces() -> AbstractContextManager[Any]:
+    """Skip the trace that ends each of these passes, if the graph is the same as last time."""
     from executorch.backends.xnnpack import _passes as passes
-    from executorch.exir.pass_base import ExportPass
 
     only_retrace = (
         passes.ChannelsLastTaggedReshapePass,
@@ -146,43 +135,20 @@ def skip_idle_retraces() -> Iterator[None]:
         passes.RemoveGetItemPass,
         passes.RemoveRedundantCopyPass,
     )
-    trace = ExportPass.call
     last_traced: list[Any] = []
 
-    def trace_if_changed(rewrite: Any, module: GraphModule) -> PassResult:
+    def trace_if_changed(trace: Any, rewrite: Any, module: GraphModule) -> PassResult:
         if type(rewrite) in only_retrace and _outline(module) == last_traced:
             return PassResult(module, True)
         result = trace(rewrite, module)
         last_traced[:] = _outline(result.graph_module)
         return result
 
-    with mock.patch.object(ExportPass, "call", trace_if_changed):
-        yield
-
-
-@contextmanager
-def skip_pass_checks() -> Iterator[None]:
-    """Around each of XNNPACK's passes, the graph is verified and compiled into Python again.
-
-    The passes read it only node by node, so once at the end is enough.
-    """
-    from executorch.backends.xnnpack._passes import XNNPACKPassManager
-    from executorch.exir.pass_manager import ExportedProgramPassManager
-
-    transform = XNNPACKPassManager.transform
-
-    def transform_then_check(manager: Any) -> ExportedProgram:
-        with mock.patch.object(ExportedProgramPassManager, "check", lambda *_: None):
-            program = transform(manager)
-        ExportedProgramPassManager().check(program)
-        return program
-
-    with mock.patch.object(XNNPACKPassManager, "transform", transform_then_check):
-        yield
+    return wrap("executorch.exir.pass_base:ExportPass.call", trace_if_changed)
 
 
 def _outline(module: GraphModule) -> list[Any]:
-    """Equal only for the very same nodes, with the same arguments and the same traced values."""
+    """A value that changes whenever a node, its arguments or its traced value does."""
     return [
         (node, node.target, repr((node.args, node.kwargs)), id(node.meta.get("val")))
         for node in module.graph.nodes
@@ -190,14 +156,40 @@ def _outline(module: GraphModule) -> list[Any]:
 
 
 def _operations(module: GraphModule) -> Iterator[Node]:
-    """Those inside branches too."""
+    """Every operator call, including those inside control flow."""
     for each in module.modules():
         if isinstance(each, GraphModule):
             yield from (node for node in each.graph.nodes if node.op == "call_function")
 
 
-def drop_training_patterns(quantizer: Any) -> None:
-    """The quantizer traces patterns with a batch norm on every use. In eval mode none is left."""
-    quantizer.SUPPORTED_PATTERNS = [
-        each for each in quantizer.SUPPORTED_PATTERNS if not each.is_qat
-    ]
+def drop_training_patterns() -> AbstractContextManager[Any]:
+    """A quantizer made in this block does not trace the patterns that only training has."""
+    from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer
+
+    patterns = [each for each in XNNPACKQuantizer.SUPPORTED_PATTERNS if not each.is_qat]
+    initialize = XNNPACKQuantizer.__init__
+
+    def initialize_for_inference(quantizer: Any) -> None:
+        initialize(quantizer)
+        quantizer.SUPPORTED_PATTERNS = patterns
+
+    return mock.patch.object(XNNPACKQuantizer, "__init__", initialize_for_inference)
+
+
+def share_weights_with_delegate() -> AbstractContextManager[Any]:
+    """Let a delegate's deep copy of its program share the weights, since no pass changes them."""
+    from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+
+    def copy_without_weights(program: ExportedProgram, _options: Any) -> ExportedProgram:
+        weights = filter(_is_dense, graphs.weights(program).values())
+        return copy.deepcopy(program, {id(weight): copy.copy(weight) for weight in weights})
+
+    hook = "copy_exported_program_for_preprocess"
+    return mock.patch.object(XnnpackBackend, hook, copy_without_weights)
+
+
+def _is_dense(weight: Any) -> bool:
+    """XNNPACK saves a weight's whole storage, so a view of a larger tensor must be copied."""
+    if not graphs.is_plain_tensor(weight) or not weight.is_contiguous():
+        return False
+    return weight.nbytes == weight.untyped_storage().nbytes()
