@@ -106,6 +106,11 @@ def pool(draw):
     )
 
 
+def pool_1d(draw):
+    window = draw.choice([3, 5])
+    return lambda m, x, keep: functional.max_pool1d(x.flatten(2), window, 1, window // 2).view_as(x)
+
+
 def views(draw):
     def write_through_a_view(m, x, keep):
         y = x + 1
@@ -137,6 +142,7 @@ STEPS = {
     "multiplied-power": power,
     "sliced-padding": pad,
     "padded-pool": pool,
+    "pool-as-2d": pool_1d,
     "plain-views": views,
     "unshared-weights": shared,
 }
@@ -231,7 +237,7 @@ def test_every_rewrite_has_a_random_step():
     assert list(STEPS) == list(rewrites.REWRITES)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 6, 7, 11])
+@pytest.mark.parametrize("seed", [0, 1, 6, 7, 9, 12])
 def test_a_rewritten_program_computes_the_model_on_other_inputs(seed):
     check(seed)
 

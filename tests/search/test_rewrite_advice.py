@@ -50,6 +50,10 @@ def reflected():
     return nn.Sequential(nn.ReflectionPad2d(2), nn.Conv2d(8, 1, 1)).eval(), randn(1, 8, 96, 96)
 
 
+def pooled_audio():
+    return nn.Sequential(nn.Conv1d(8, 32, 1), nn.MaxPool1d(2)).eval(), randn(1, 8, 2000)
+
+
 def idle_ceil_mode():
     pool = nn.AvgPool2d(2, ceil_mode=True)
     return nn.Sequential(nn.Conv2d(8, 8, 1), pool).eval(), randn(1, 8, 64, 64)
@@ -66,6 +70,7 @@ def profile_of(case):
         (normalized, "conv1d", "fold-constants"),
         (tied_head, "matmul", "fold-constants"),
         (reflected, "pad", "sliced-padding"),
+        (pooled_audio, "max_pool1d", "pool-as-2d"),
         pytest.param(other_values, "linear", "fold-constants", marks=pytest.mark.slow),
         pytest.param(idle_ceil_mode, "avg_pool2d", "padded-pool", marks=pytest.mark.slow),
     ],

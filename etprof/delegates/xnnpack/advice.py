@@ -20,6 +20,7 @@ REWRITES = {
         "XNNPACK refuses an average pool that counts its padding, or that has a ceil_mode which "
         "changes nothing. It takes the same pool without them, after a pad."
     ),
+    "pool-as-2d": "XNNPACK has no 1-D max pool, but takes a 2-D one over a single row.",
     "fold-constants": (
         "XNNPACK takes this layer only with stored weights, and not with ones that are computed, "
         "sliced or transposed on every run."
@@ -37,6 +38,7 @@ _OPERATORS = {
     "multiplied-power": "pow",
     "sliced-padding": "pad reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d",
     "padded-pool": "avg_pool2d",
+    "pool-as-2d": "max_pool1d max_pool2d_with_indices",
     "plain-views": (
         "select select_copy squeeze squeeze_copy unsqueeze unsqueeze_copy split split_copy chunk "
         "split_with_sizes split_with_sizes_copy unbind unbind_copy expand"

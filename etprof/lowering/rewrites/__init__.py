@@ -58,6 +58,9 @@ REWRITES = {
     "multiplied-power": Rewrite(forms.find_powers, forms.change_powers),
     "sliced-padding": _for_operator(aten.pad.default, padding.pad_fits, padding.change_pad),
     "padded-pool": _for_operator(aten.avg_pool2d.default, padding.pool_fits, padding.change_pool),
+    "pool-as-2d": _for_operator(
+        aten.max_pool1d.default, padding.pool_1d_fits, padding.change_pool_1d
+    ),
     "plain-views": Rewrite(views.find, views.change),
     UNSHARE: Rewrite(sharing.find, sharing.change),
 }

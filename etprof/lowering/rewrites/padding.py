@@ -1,4 +1,4 @@
-"""Rewrites padding as slices and a `cat`, and average pools without options that XNNPACK refuses.
+"""Rewrites padding as slices and a `cat`, and pools in the forms that XNNPACK takes.
 
 Otherwise ExecuTorch computes them element by element, on portable kernels.
 """
@@ -83,3 +83,23 @@ def plain_pool(
         down, across = padding
         wide, padding = functional.pad(wide, [across, across, down, down]), [0, 0]
     return functional.avg_pool2d(wide, window, stride, padding, count_include_pad=False).to(x.dtype)
+
+
+def pool_1d_fits(node: Node) -> bool:
+    """XNNPACK takes a max pool only in 2-D, and only if its stride is at most its window."""
+    given = arguments(node)
+    skips_values = given["stride"] and given["stride"][0] > given["kernel_size"][0]
+    return not given["ceil_mode"] and not skips_values
+
+
+def change_pool_1d(node: Node) -> None:
+    given = arguments(node)
+    window, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
+    sizes = window, stride, given["padding"], given["dilation"]
+    redirect(node, pool_as_2d, node.args[0], *(size[0] for size in sizes))
+
+
+def pool_as_2d(x: Tensor, window: int, stride: int, padding: int, dilation: int) -> Tensor:
+    rows = x.reshape(-1, x.shape[-2], 1, x.shape[-1])
+    pooled = functional.max_pool2d(rows, (1, window), (1, stride), (0, padding), (1, dilation))
+    return pooled.reshape(*x.shape[:-1], -1)
