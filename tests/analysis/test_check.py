@@ -198,5 +198,5 @@ def test_the_verdict_claims_only_what_it_knows_of_the_machine_and_the_backend():
     assert "after allowing for the machine" in str(etprof.check(run(), run(), max_slowdown=10))
     dump = etprof.Profile(handmade.dump())
     said = str(etprof.check(changed(dump, title="new.etdp"), dump, max_slowdown=10))
-    assert "a slower machine reads as a slowdown" in said and "after allowing" not in said
+    assert "a slower machine looks like a slowdown" in said and "after allowing" not in said
     assert "the new profile is new.etdp" in said and "None" not in said

@@ -44,5 +44,5 @@ def test_an_exact_output_needs_no_tolerance_and_a_nan_has_none():
 def test_bad_arguments_are_refused():
     with pytest.raises(etprof.EtprofError, match="atol is -1"):
         judged(-1, 0)
-    with pytest.raises(etprof.EtprofError, match="no errors"):
+    with pytest.raises(etprof.EtprofError, match="no error measurements"):
         etprof.tolerances(etprof.Profile(Measurement("net")), atol=1, rtol=1)

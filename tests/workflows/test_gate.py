@@ -61,7 +61,7 @@ def test_a_pool_with_a_larger_window_fails_and_is_named():
 def test_nan_on_both_sides_is_an_error_and_fails_every_check(healthy, scale):
     broken = profile_of(TwoHeads(scale))
     errors = broken.findings.query("severity == 'error'")
-    assert errors["code"].tolist() == ["non-finite"] and "'0' holds NaN" in errors["message"][0]
+    assert errors["code"].tolist() == ["non-finite"] and "'0' contains NaN" in errors["message"][0]
     text = " ".join(str(broken).split())
     assert "holds NaN, both in the float model and as run" in text and "matches" not in text
     for baseline in (healthy, broken):

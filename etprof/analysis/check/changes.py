@@ -27,15 +27,15 @@ FIGURES = {
     "max_rss_growth": "peak_rss_bytes",
     "max_kl_rise": "kl",
 }
-NON_FINITE = "non_finite"  # judged by every check, and so without a limit of its own
+NON_FINITE = "non_finite"  # every check tests this figure, so it has no limit argument
 _ADVICE = {
-    "et_ms": "profile both so that they run, or give each a device's dump",
+    "et_ms": "use profiles that were run, or give each a dump from a device",
     "sqnr_db": "profile both with the float model, so that errors are measured",
     "pte_bytes": "pass pte= when inspecting",
     "arena_bytes": "pass pte= when inspecting",
     "et_cycles": "profile both for an Ethos-U backend, or give each a dump in cycles",
     "sram_peak_bytes": "profile both for an Ethos-U backend",
-    "peak_rss_bytes": "profile both so that they run, here or on a device",
+    "peak_rss_bytes": "use profiles that were run, on this machine or on a device",
 }
 _ORIGINS = {
     HOST: "the host",
@@ -44,29 +44,29 @@ _ORIGINS = {
     ESTIMATE: "an estimate",
 }
 _EXACT_DB = 100.0  # above this only float32's rounding is left, and it differs between CPUs
-_NAMED_DB = 1.0
-_SAME_RMS = 0.01  # as a share
-_HIDDEN_PCT = 10  # noise that could hide more than this beyond the limit lets nothing pass
+_NAMED_DB = 1.0  # a layer is listed if its local SQNR moved by more than this
+_SAME_RMS = 0.01  # outputs whose RMS differs by less than this fraction count as the same
+_HIDDEN_PCT = 10  # a check is undecided if noise could hide a change this far over the limit
 
 PASSED, UNDECIDED, FAILED = range(3)  # from best to worst
 
 
 @dataclass(frozen=True)
 class Change:
-    """`change` is positive for the worse: in dB for SQNR, in nats for KL, else in percent."""
+    """How one figure changed. A positive `change` is worse: dB for SQNR, nats for KL, else %."""
 
     figure: str
     baseline: float
     new: float
     change: float
     noise: float = 0.0
-    layers: dict[str, float] = field(default_factory=dict)  # each one's part in it, worst first
+    layers: dict[str, float] = field(default_factory=dict)  # each layer's share, worst first
     remark: str = ""
-    drift: float = math.nan  # of the machine, if it is known and so allowed for
-    at_most: float = -math.inf  # of a time: the largest change that the noise allows
+    drift: float = math.nan  # the change in the machine's speed that was corrected for, if known
+    at_most: float = -math.inf  # for a time: the largest change that the noise allows
 
     def outcome(self, limit: float) -> int:
-        """PASSED, FAILED, or UNDECIDED where the noise allows neither."""
+        """Return PASSED or FAILED, or UNDECIDED if the noise is too large to tell."""
         if self.change - self.noise > limit:
             return FAILED
         if self.change > limit + 100 * FLOOR:
@@ -81,9 +81,10 @@ class Changes:
         self._new, self._old = new, old
 
     def of(self, figure: str, limit: float) -> Change:
-        """The reading that fares worst against `limit`.
+        """Return the change in `figure`. If it is measured in several ways, return the worst.
 
-        Raises if the two profiles cannot answer: a check that cannot look must not pass.
+        Raises if either profile lacks what is needed, because a check that could not be made must
+        not pass.
         """
         if figure in ("et_ms", "et_cycles"):
             self._check_origins()
@@ -97,7 +98,7 @@ class Changes:
         was, now = (each.summary.get(key, math.nan) for each in (self._old, self._new))
         for name, value in (("the baseline", was), ("the new profile", now)):
             if pd.isna(value):
-                raise _refusal(
+                raise _cannot_check(
                     f"{name} has no {key}", f"{_ADVICE[figure]}; or leave that limit out"
                 )
 
@@ -108,40 +109,44 @@ class Changes:
             return self._sqnr(was, now)
         if figure == "et_cycles":
             return self._cycles(was, now)
-        moved = self._moved("weight_bytes", 0) if figure == "pte_bytes" and was != now else {}
+        moved = (
+            self._changed_layers("weight_bytes", 0) if figure == "pte_bytes" and was != now else {}
+        )
         return Change(figure, was, now, _growth(was, now), layers=moved)
 
     def _check_origins(self) -> None:
         was, now = self._old.origin, self._new.origin
         if was and now and was != now:
-            raise _refusal(
+            raise _cannot_check(
                 f"the baseline's times are from {_ORIGINS[was]}, and the new ones from "
                 f"{_ORIGINS[now]}",
                 "a baseline that was measured in the same way",
             )
 
     def _check_devices(self) -> None:
-        was, now = _place(self._old), _place(self._new)
+        was, now = _where_it_ran(self._old), _where_it_ran(self._new)
         if was != now:
             cause = f"the baseline ran on {was}, and the new profile on {now}"
-            raise _refusal(cause, "a baseline from the same device, with the same threads")
+            raise _cannot_check(cause, "a baseline from the same device, with the same threads")
 
     def _check_clocks(self) -> None:
         old, new = self._old, self._new
         if new.summary["emulated"]:
-            raise _refusal("the times are an emulator's", "real hardware, or leave that limit out")
+            raise _cannot_check(
+                "the times are an emulator's", "real hardware, or leave that limit out"
+            )
         if new.origin == ESTIMATE:
-            raise _refusal("the times are estimates, not measurements", "max_cycles_growth=")
+            raise _cannot_check("the times are estimates, not measurements", "max_cycles_growth=")
         if old.origin == new.origin == DEVICE and old.clock != new.clock:
-            raise _refusal(
+            raise _cannot_check(
                 "the two dumps differ in unit or clock", "the same time_unit= and clock_hz="
             )
         if old.origin and new.origin and old.untraced != new.untraced:
-            raise _refusal("only one of the two has untraced times", "etprof.profile for both")
+            raise _cannot_check("only one of the two has untraced times", "etprof.profile for both")
 
     def _time(self, key: str, was: float, now: float) -> list[Change]:
         if not run_level(self._old).value:
-            raise _refusal("the baseline's runs took no time", _ADVICE["et_ms"])
+            raise _cannot_check("the baseline's runs took no time", _ADVICE["et_ms"])
         found = slowdown(self._new, self._old)
         remark = self._describe_drift(found.drift)
         layers = _worst_first(found.layers)
@@ -157,7 +162,7 @@ class Changes:
         if not math.isnan(drift):
             return f"The machine took {drift:.2f} times as long as before for a fixed workload."
         was, now = self._old.measurement.fixed_workload, self._new.measurement.fixed_workload
-        consequence = "so a slower machine reads as a slowdown"
+        consequence = "so a slower machine looks like a slowdown"
         if now is None or self._new.origin == DEVICE:
             return f"No fixed workload was timed beside the new runs, {consequence}."
         if was is None:
@@ -167,24 +172,25 @@ class Changes:
         return f"{cause}, {consequence}. Profile the baseline again to allow for the machine."
 
     def non_finite(self) -> list[Change]:
-        """A change that fails any check, if the new outputs hold NaN or a wrong infinity."""
+        """Return a change that fails any check, if the new outputs have NaN or a new infinity."""
         was, now = (quality.non_finite(each.measurement.outputs) for each in (self._old, self._new))
         if not now:
             return []
         remark = (
-            f"The output {next(iter(now))!r} holds NaN, or infinity on one side only. That fails "
+            f"The output {next(iter(now))!r} contains NaN, or infinity in only one of the "
+            "program and the float model. That fails "
             "every check, whatever its limits."
         )
         return [Change(NON_FINITE, sum(was.values()), sum(now.values()), math.inf, remark=remark)]
 
     def _sqnr(self, was: float, now: float) -> Change:
-        """The output, or the part of one, that fell most. It need not be the worst one."""
+        """Return the change of the output or part whose SQNR fell the most."""
         remark = ""
         outputs = self._old.measurement.outputs, self._new.measurement.outputs
         for before, after in quality.paired(*outputs):
             if _drop(before.sqnr_db, after.sqnr_db) > _drop(was, now):
                 was, now = before.sqnr_db, after.sqnr_db
-                remark = f"{after.subject} fared worst, so the SQNR shown is its own."
+                remark = f"{after.subject} lost the most, so its SQNR is the one shown."
         for name, before_db, after_db in _worst_samples(*outputs):
             if _drop(before_db, after_db) > _drop(was, now):
                 was, now = before_db, after_db
@@ -193,21 +199,23 @@ class Changes:
             was, now = lost[0].sqnr_db, -math.inf
             remark = f"{lost[0].subject} has no finite value left to compare."
         remark = f"{remark} {_describe_other_samples(*outputs)}".strip()
-        # NaN is no better for having been in the baseline too.
+        # NaN fails the check even if the baseline had it too.
         drop = math.inf if quality.non_finite(outputs[1]) else _drop(was, now)
         return Change("sqnr_db", was, now, drop, 0, self.local_drops(), remark)
 
     def local_drops(self) -> dict[str, float]:
-        """The layers whose own SQNR moved, with how far it fell."""
+        """Return the drop in local SQNR of each layer where it changed."""
         old, new = (each["local_sqnr_db"] for each in self._layers)
         drops = old.combine(new, _drop)
         return _worst_first(drops[drops.abs() > _NAMED_DB])
 
     def _cycles(self, was: float, now: float) -> Change:
-        """An estimate counts the NPU alone, so a layer that leaves it would read as a saving."""
+        """Estimates count only NPU cycles, so a layer that leaves the NPU must not pass as a
+        saving.
+        """
         moved = {
             layer: 100 * cycles / (was or 1)
-            for layer, cycles in self._moved("et_cycles", 0.001 * was).items()
+            for layer, cycles in self._changed_layers("et_cycles", 0.001 * was).items()
         }
         old, new = (each["kind"].eq("layer") & each["et_cycles"].isna() for each in self._layers)
         lost = new.index[new & ~old]
@@ -220,7 +228,7 @@ class Changes:
         moved = dict.fromkeys(lost, math.inf) | moved
         return Change("et_cycles", was, now, math.inf, layers=moved, remark=remark)
 
-    def _moved(self, column: str, least: float) -> dict[str, float]:
+    def _changed_layers(self, column: str, least: float) -> dict[str, float]:
         old, new = (
             each[column].mask(each["kind"].isin(["absent", "removed"]), 0) for each in self._layers
         )
@@ -229,7 +237,7 @@ class Changes:
 
     @cached_property
     def _layers(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The baseline's rows and the new profile's, with one index."""
+        """The layer rows of the baseline and of the new profile, with the same index."""
         table = difference_table({"old": self._old, "new": self._new}).set_index("layer")
         return table[table["variant"] == "old"], table[table["variant"] == "new"]
 
@@ -245,9 +253,10 @@ class Changes:
             doubt := clocks.machine_doubt(old.measurement, new.measurement)
         ):
             found.append(f"The profiles {doubt}, so a verdict on time is rough.")
-        if _place(old) != _place(new):
+        if _where_it_ran(old) != _where_it_ran(new):
             found.append(
-                f"The baseline ran on {_place(old)}, and the new profile on {_place(new)}."
+                f"The baseline ran on {_where_it_ran(old)}, and the new profile on "
+                f"{_where_it_ran(new)}."
             )
         if matching.is_ambiguous(old.measurement.calls, new.measurement.calls):
             found.append(
@@ -256,7 +265,7 @@ class Changes:
             )
         if versions := clocks.software_changes(old.measurement, new.measurement):
             found.append(f"The versions differ ({versions}).")
-        was, now = _build(old), _build(new)
+        was, now = _describe_build(old), _describe_build(new)
         if was != now:
             found.append(f"The baseline is {was}, and the new profile is {now}.")
         return found
@@ -276,7 +285,7 @@ def _worst_samples(old: Sequence[Output], new: Sequence[Output]) -> list[tuple[s
 
 
 def _lost_outputs(old: Sequence[Output], new: Sequence[Output]) -> list[quality.Reading]:
-    """The baseline's readings of the outputs that are no longer finite anywhere."""
+    """Return the baseline's readings of the outputs that now have no finite value."""
     lost = {
         output.name
         for output in new
@@ -286,7 +295,7 @@ def _lost_outputs(old: Sequence[Output], new: Sequence[Output]) -> list[quality.
 
 
 def _describe_other_samples(old: Sequence[Output], new: Sequence[Output]) -> str:
-    """Samples are not saved, but their number is, and the size of the float model's outputs."""
+    """Warn if the samples seem to differ. Only their count and the outputs' RMS are saved."""
     if not (old and new):
         return ""
     was, now = (each[0].metrics.get("samples") for each in (old, new))
@@ -304,12 +313,12 @@ def _describe_other_samples(old: Sequence[Output], new: Sequence[Output]) -> str
     return ""
 
 
-def _place(tables: Tables) -> str:
+def _where_it_ran(tables: Tables) -> str:
     device = tables.measurement.device
     return clocks.describe_device(device) if device else "the host"
 
 
-def _refusal(cause: str, advice: str) -> EtprofError:
+def _cannot_check(cause: str, advice: str) -> EtprofError:
     return EtprofError("Checking", cause, advice)
 
 
@@ -319,13 +328,13 @@ def _growth(was: float, now: float) -> float:
     return math.inf if now else 0.0
 
 
-def _build(tables: Tables) -> str:
+def _describe_build(tables: Tables) -> str:
     backend = tables.measurement.recipe.backend  # a dump alone names none
     return f"{tables.title} as {tables.recipe.label}" + (f" on {backend}" if backend else "")
 
 
 def _drop(was: float, now: float) -> float:
-    was, now = min(was, _EXACT_DB), min(now, _EXACT_DB)  # in this order, NaN stays NaN
+    was, now = min(was, _EXACT_DB), min(now, _EXACT_DB)  # this argument order keeps NaN
     return 0.0 if was == now else was - now
 
 
