@@ -1,4 +1,4 @@
-"""The stage that builds a program from a float model, and says what is known before it runs."""
+"""Builds a program from a float model, and records what is known about it before it runs."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
 
 
 def write_files(blueprint: Blueprint, out: FilePath | None) -> Artifacts:
-    """The .pte and the ETRecord, where they are all that is wanted."""
+    """Write only the .pte and the ETRecord, without a measurement."""
     with make_folder(blueprint, out).discarded_on_failure() as folder:
         pte, graphs = to_executorch.write_program(blueprint, folder)
         return Artifacts(pte, to_executorch.write_etrecord(graphs, folder), recipe=blueprint.recipe)
@@ -80,7 +80,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     survey = rewrites.survey(float_graph)
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
     facts: dict[str, Fact] = {}
-    if precision := _own_precision(blueprint, graphs.lowering):
+    if precision := _precision_as_given(blueprint, graphs.lowering):
         if precision in FORMATS:
             recipe = replace(recipe, base=precision)
         if not blueprint.reference:
@@ -107,8 +107,11 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     return Built(measurement, Artifacts(pte, record, recipe=recipe), folder, graphs)
 
 
-def _own_precision(blueprint: Blueprint, record: Lowering) -> str:
-    """What a model that the recipe left alone is in, such as "int8"; or "" if it is in float32."""
+def _precision_as_given(blueprint: Blueprint, record: Lowering) -> str:
+    """The format that the model came in, such as "int8", if the recipe did not convert it.
+
+    It is "" for a float32 model.
+    """
     if not (blueprint.recipe.format.is_float32 or blueprint.is_already_quantized):
         return ""
     # Leave out the delegates' events: a delegate may compute a float32 model in float16.

@@ -1,4 +1,4 @@
-"""Makes a quantizer pass over some nodes, as it does over any that is annotated already."""
+"""Makes a quantizer skip some nodes, by marking them as annotated already."""
 
 import copy
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from etprof.upstream import private
 
 
 def passing_over(quantizer: Any, kept: Callable[[Any], bool], *flags: str) -> Any:
-    """A copy that leaves alone the calls for which `kept` is true.
+    """A copy of `quantizer` that skips the calls for which `kept` is true.
 
-    `flags` are the keys of `meta` by which this quantizer, too, knows that a node is done.
+    `flags` are further keys of `node.meta` that tell this quantizer that a node is annotated.
     """
 
     def annotate(module: Any) -> Any:

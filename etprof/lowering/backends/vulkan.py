@@ -1,4 +1,4 @@
-"""Vulkan, for the GPUs of Android phones. It lowers on any machine."""
+"""Vulkan, for the GPUs of Android phones. Lowering works on any machine."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -36,7 +36,7 @@ class Vulkan(Backend):
         return [vulkan_partitioner.VulkanPartitioner(dict(self._compile_options))]
 
     def quantizer(self, number_format: Format) -> Any:
-        """Vulkan's own has no static scales. Its int8 shaders are written for XNNPACK's."""
+        """Vulkan's quantizer has no static scales. Its static int8 shaders expect XNNPACK's."""
         if number_format.is_dynamic:
             from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
 
@@ -75,25 +75,27 @@ def _keep_handles() -> Iterator[None]:
         given.graph_copy(program.graph, {})
         with graph.inheriting("debug_handle"):
             result = preprocess(program, compile_specs)
-        result.debug_handle_map = {**result.debug_handle_map, **_true_map(chain, given)}
+        result.debug_handle_map = {**result.debug_handle_map, **_handle_map(chain, given)}
         return result
 
     with wrap(hooks.BUILD_GRAPH, note_chain), wrap(hooks.PREPROCESS, preprocess_and_map):
         yield
 
 
-def _true_map(chain: list[tuple[str, int | None]], given: Graph) -> dict[str, tuple[int, ...]]:
+def _handle_map(chain: list[tuple[str, int | None]], given: Graph) -> dict[str, tuple[int, ...]]:
     """A fused operator has only the handle of its pattern's last node, so the others are added."""
-    lasts = {node.meta.get("debug_handle"): node for node in given.nodes if _computes(node)}
+    node_of_handle = {
+        node.meta.get("debug_handle"): node for node in given.nodes if _computes(node)
+    }
     # A quantize node may have a handle of its own, and end a pattern.
     for node in filter(graph.converts, given.nodes):
-        lasts.setdefault(node.meta.get("debug_handle"), node)
+        node_of_handle.setdefault(node.meta.get("debug_handle"), node)
     surviving = {handle for target, handle in chain if not _is_added(target)}
     found = {}
     for place, (target, handle) in enumerate(chain):
         handles = [] if handle is None else [handle]
-        if handle is not None and handle in lasts and _is_fused(target):
-            handles += _swallowed(lasts[handle], surviving)
+        if handle is not None and handle in node_of_handle and _is_fused(target):
+            handles += _fused_handles(node_of_handle[handle], surviving)
         found[key(place)] = tuple(dict.fromkeys(handles))
     return found
 
@@ -110,8 +112,8 @@ def _is_fused(target: str) -> bool:
     return target.startswith("et_vk.") and not _is_added(target)
 
 
-def _swallowed(last: Node, surviving: set[int | None]) -> list[int]:
-    """The handles of the nodes above `last` that compute, and have no operator of their own."""
+def _fused_handles(last: Node, surviving: set[int | None]) -> list[int]:
+    """The handles of the nodes before `last` that were fused into its operator."""
     handles, seen = [], set()
     waiting = list(last.all_input_nodes)
     while waiting:

@@ -1,4 +1,4 @@
-"""Gives the runtime all the weights of a program that keeps them in several .ptd files."""
+"""Joins a program's .ptd weight files into one, for the runtime."""
 
 import shutil
 import tempfile
@@ -14,7 +14,7 @@ from etprof.upstream import private
 
 
 def write(manager: Any, folder: Folder) -> Path | None:
-    """The weights that an `ExecutorchProgramManager` keeps apart, as one file, if it has any."""
+    """Write the external weights of an `ExecutorchProgramManager`, if it has any, as one file."""
     advice = "check the temporary folder's free space"
     with stage("Writing the weights", advice), tempfile.TemporaryDirectory() as scratch:
         manager.write_tensor_data_to_file(scratch)

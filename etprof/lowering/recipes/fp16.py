@@ -1,4 +1,4 @@
-"""Half precision: the graph in float16, with casts around what is kept in float32."""
+"""fp16: converts the graph to float16, with casts around the layers that are kept in float32."""
 
 import math
 import operator
@@ -17,12 +17,12 @@ _LARGEST = torch.finfo(torch.float16).max
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
     module = blueprint.module()
-    dtypes: dict[Node, torch.dtype] = {}  # what each value that was float32 is now
+    dtypes: dict[Node, torch.dtype] = {}  # the new dtype of each value that was float32
     for node in list(module.graph.nodes):
         if "_assert_tensor_metadata" in graph.target(node):
             module.graph.erase_node(node)
             continue
-        wanted = torch.float32 if _stays_wide(node, blueprint) else torch.float16
+        wanted = torch.float32 if _stays_float32(node, blueprint) else torch.float16
         if node.target is operator.getitem:
             wanted = dtypes.get(node.args[0], wanted)
         results = inputs.leaves(node.meta.get("val"))
@@ -30,38 +30,38 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
             dtypes[node] = wanted
 
         if node.op == "get_attr" and dtypes.get(node) == torch.float16:
-            _halve_weight(module, node.target)
+            _weight_to_half(module, node.target)
         elif node.op == "call_function" and node.target is not operator.getitem:
             _convert_call(node, wanted, dtypes)
     module.recompile()
-    example = blueprint.subject.tracing_example.map(_halve_input)
+    example = blueprint.subject.tracing_example.map(_input_to_half)
     return blueprint.subject.export(module, example)
 
 
-def _stays_wide(node: Node, blueprint: Blueprint) -> bool:
+def _stays_float32(node: Node, blueprint: Blueprint) -> bool:
     if node.op == "get_attr":
         return all(map(blueprint.kept, node.users))
     return node.op == "call_function" and blueprint.kept(node)
 
 
-def _halve_input(tensor: torch.Tensor) -> torch.Tensor:
+def _input_to_half(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.half() if tensor.dtype == torch.float32 else tensor
 
 
-def _halve_weight(module: GraphModule, path: str) -> None:
+def _weight_to_half(module: GraphModule, path: str) -> None:
     owner_path, _, name = path.rpartition(".")
     owner = module.get_submodule(owner_path)
     weight = getattr(owner, name)
-    half = _narrow(weight).half()
+    half = _fit_to_half(weight).half()
     if isinstance(weight, torch.nn.Parameter):
         half = torch.nn.Parameter(half)
     setattr(owner, name, half)
 
 
 def _convert_call(node: Node, wanted: torch.dtype, dtypes: dict[Node, torch.dtype]) -> None:
-    """Make a call compute in `wanted`: its constants, what it creates, and its inputs."""
+    """Make a call compute in `wanted`, by converting its constants, its dtype and its inputs."""
     if wanted == torch.float16:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _narrow)
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _fit_to_half)
     creates_tensor = node in dtypes and not node.all_input_nodes
     if creates_tensor and _takes_dtype(node):
         node.update_kwarg("dtype", wanted)
@@ -79,8 +79,8 @@ def _takes_dtype(node: Node) -> bool:
     return any(each.name == "dtype" and each.kwarg_only for each in schema(node).arguments)
 
 
-def _narrow(value: Any) -> Any:
-    """Fit a constant to float16. Attention masks hold float32's lowest value, which it cannot."""
+def _fit_to_half(value: Any) -> Any:
+    """Clamp a constant to float16's range. Attention masks often hold float32's lowest value."""
     if isinstance(value, torch.Tensor):
         return torch.where(value.isfinite(), value.clamp(-_LARGEST, _LARGEST), value)
     if isinstance(value, float) and _LARGEST < abs(value) < math.inf:

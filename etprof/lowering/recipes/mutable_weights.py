@@ -1,7 +1,7 @@
 """Keeps PT2E quantization from freezing a tensor that the model writes to.
 
-PT2E knows only of writes by `copy_` and `index_put_`. It takes any other buffer for a constant, and
-stores it quantized with its first value.
+PT2E knows only of writes by `copy_` and `index_put_`. It treats any other buffer as a constant, and
+stores its first value, quantized.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ def keep_float(module: GraphModule) -> None:
 
 
 def _made_from_state(fx_graph: Graph) -> set[Node]:
-    """The weights that are written to, their views, and what is computed from weights with them."""
+    """The weights that are written to, their views, and weights computed from them."""
     written, aliases = writes.written(fx_graph), writes.aliases(fx_graph)
     state: set[Node] = set()
     for weight in written.intersection(fx_graph.find_nodes(op="get_attr")):
@@ -48,7 +48,7 @@ def call_unquantized(operator: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 @contextmanager
 def preserving_writes() -> Iterator[None]:
-    """Around `prepare_pt2e` and `convert_pt2e`: they fold no written tensor, and drop no write."""
+    """Keep `prepare_pt2e` and `convert_pt2e` from folding a written tensor or dropping a write."""
 
     def find_all_written(find_mutable_buffers: Any, folder: Any) -> set[Node]:
         return find_mutable_buffers(folder) | writes.written(folder.module.graph)

@@ -1,7 +1,7 @@
-"""Finds the tensors that a graph writes to, under any of their names.
+"""Finds the tensors that a graph writes to, directly or through a view.
 
 A rewrite or a recipe that copies a weight must not copy one of these: the copy would keep its first
-value while the model's tensor changes. Where in doubt, a tensor counts as written.
+value while the model's tensor changes. When in doubt, a tensor counts as written.
 """
 
 import operator
@@ -35,11 +35,11 @@ _UNMARKED_VIEWS = (
 def written(graph: Graph) -> set[Node]:
     """The nodes whose memory some call writes to, in this graph or in a subgraph of it."""
     groups = aliases(graph)
-    changed: set[Node] = set()
+    found: set[Node] = set()
     for node in graph.nodes:
         for target in written_by(node):
-            changed |= groups[target]
-    return changed
+            found |= groups[target]
+    return found
 
 
 def aliases(graph: Graph) -> dict[Node, set[Node]]:
@@ -52,13 +52,13 @@ def aliases(graph: Graph) -> dict[Node, set[Node]]:
             larger |= smaller
             groups.update(dict.fromkeys(smaller, larger))
 
-    names_of_weights = defaultdict(list)
+    nodes_by_memory = defaultdict(list)
     for node in graph.nodes:
         if node.op == "get_attr":
-            names_of_weights[_memory_of_weight(node)].append(node)
+            nodes_by_memory[_memory_of_weight(node)].append(node)
         for source in aliased_inputs(node):
             join(node, source)
-    for first, *others in names_of_weights.values():
+    for first, *others in nodes_by_memory.values():
         for other in others:
             join(first, other)
     return groups
@@ -113,7 +113,7 @@ def aliased_inputs(node: Node) -> list[Node]:
 
 
 def _operands_among(node: Node, branch: Graph, inner_nodes: set[Node]) -> list[Node]:
-    """The arguments of a higher-order call that its subgraph knows as one of `inner_nodes`."""
+    """The arguments of a higher-order call whose placeholders in `branch` are in `inner_nodes`."""
     placeholders = branch.find_nodes(op="placeholder")
     subgraphs = graphs.branches(node)
     operands = [

@@ -1,4 +1,4 @@
-"""The backend itself: Apple's partitioner and quantizer."""
+"""The Core ML backend: Apple's partitioner and quantizer."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -68,7 +68,7 @@ class CoreMl(Backend):
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
-        """Each reason is logged once, and without its node."""
+        """The partitioner logs each reason only once, and without the node that it is about."""
         reasons: dict[str, str] = {}
 
         def ask_and_record(is_supported: Any, support: Any, submodules: Any, node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The backend itself. It has no partitioner: passes turn quantized operators into its own."""
+"""The Cortex-M backend. It has no partitioner: passes replace quantized operators with its own."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,7 +83,7 @@ class CortexM(Backend):
 
 
 def use_kernels(manager: Any, core: str) -> Any:
-    """Replace the quantized operators that are outside any delegate, and tell the ETRecord."""
+    """Replace the quantized operators outside any delegate, and add the result to the ETRecord."""
     passes = CortexMPassManager(target_config=CortexMTargetConfig.from_target_string(core))
     with graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"):
         manager = manager.transform(passes)
@@ -144,7 +144,7 @@ class _Simulator:
         return nullcontext(_KernelRunner(self.kept, "Running the reference kernels"))
 
     def estimate(self, measurement: Measurement) -> Measurement:
-        """Nothing estimates its times, but the .pte states its memory."""
+        """Add the memory figures from the .pte. There is no estimate of time for a Cortex-M."""
         method, program = measurement.method, measurement.program
         assert method and program
         steps = [each for each in method.instructions if not each.control]

@@ -1,8 +1,8 @@
-"""Watches Arm's lowering: keeps each partition's TOSA graph and layers, and runs Vela apart.
+"""Records each partition's TOSA graph during Arm's lowering, and runs Vela in a subprocess.
 
-Left alone, the lowering runs Vela in this process, where it can exit or crash; splits Vela's paths
-at spaces; and lets each partition overwrite the last one's reports. The .pte that comes out is the
-same either way.
+By default, the lowering runs Vela in this process, which Vela can exit or crash. It also splits
+Vela's paths at spaces, and lets each partition overwrite the previous one's reports. The .pte is
+the same either way.
 """
 
 import subprocess
@@ -25,7 +25,7 @@ from etprof.upstream.patching import wrap
 
 # Where the user's configuration is copied to, since a compile spec splits its flags at spaces.
 CONFIG = "./vela.ini"
-_LAST_WORDS = 6
+_LAST_LINES = 6
 _STAGE = "Compiling with Vela"
 _ADVICE = (
     "check memory_mode, system_config, vela_config and vela_flags; "
@@ -37,7 +37,7 @@ _ADVICE = (
 class Compiled:
     """One partition."""
 
-    blob: bytes  # the very object that its delegate holds: two can compile to equal bytes
+    blob: bytes  # matched with its delegate by identity, since two blobs can have equal bytes
     graph: bytes  # in TOSA
     handles: dict[str, int]  # the debug handle behind each tensor of the graph
     report: vela.Report | None
@@ -82,7 +82,7 @@ def watching(run_vela: bool, config: str | None) -> Iterator[list[Compiled]]:
 
     with (
         wrap(hooks.SERIALIZE_OPERATOR, note_handles),
-        inheriting("debug_handle"),  # as the table for a sigmoid needs
+        inheriting("debug_handle"),  # else a sigmoid's lookup table has no handle
         wrap(hooks.COMPILE_PARTITION, compile_partition),
         wrap(hooks.COMPILE_TRIAL, compile_trial),
     ):
@@ -121,8 +121,8 @@ def _run_vela(
 
 
 def _failure(done: "subprocess.CompletedProcess[str]") -> str:
-    """Vela's words, without its usage text or its traceback, whose frames are indented."""
-    lines = [*done.stdout.splitlines()[-_LAST_WORDS:], *done.stderr.splitlines()]
+    """Vela's error message, without its usage text or its traceback, whose frames are indented."""
+    lines = [*done.stdout.splitlines()[-_LAST_LINES:], *done.stderr.splitlines()]
     words = [
         line[:300]
         for line in lines
@@ -131,4 +131,4 @@ def _failure(done: "subprocess.CompletedProcess[str]") -> str:
     ending = f"Vela exited with code {done.returncode}."
     if done.returncode < 0:
         ending = f"Vela was killed by signal {-done.returncode}."
-    return "\n".join([ending, *words[-_LAST_WORDS:]])
+    return "\n".join([ending, *words[-_LAST_LINES:]])

@@ -1,4 +1,4 @@
-"""The backend itself: Arm's quantizer and partitioner, and the simulator of each program."""
+"""The Ethos-U backend: Arm's quantizer and partitioner, and the simulator of each program."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -78,7 +78,7 @@ class EthosU(Backend):
     ) -> tuple[Any, Simulator]:
         with compiler.watching(not probe, self._given.get("vela_config")) as compiled:
             manager = partition()
-        # The simulator takes and gives floats, whatever the program does.
+        # The simulator takes and returns floats, even if the program's inputs are integers.
         shipped = self._use_cpu_kernels(manager)
         partitioned = reference.PartitionedGraph(shipped.exported_program(), compiled)
         if self._given.get("quantized_io") and not probe:
@@ -123,7 +123,7 @@ class _Simulator:
 
 
 def _use_integer_io(manager: Any) -> Any:
-    """For each input that is quantized at once, and each output that was just dequantized."""
+    """Drop the quantize node after each input, and the dequantize node before each output."""
     program = manager.exported_program()
     nodes = {node.name: node for node in program.graph.nodes}
     inputs, outputs = [], []

@@ -1,4 +1,4 @@
-"""XNNPACK; and, with the same quantizer, portable kernels."""
+"""The XNNPACK backend, and the portable backend, which uses the same quantizer."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class Portable(Backend):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        """executorch 1.5 quantizes a `cat` whatever the filter says."""
+        """executorch 1.5 ignores the filter for a `cat`, so those are skipped in another way."""
         filtered = super().keep_float(quantizer, kept)
         return passing_over(filtered, lambda node: graph.op(node) == "cat" and kept(node))
 
@@ -55,7 +55,7 @@ class Portable(Backend):
 
     @contextmanager
     def collect_refusals(self) -> Iterator[dict[str, str]]:
-        """The reasons are only logged, at a level that also writes graphs to the working folder."""
+        """The reasons are only logged, at a log level that also writes graph files to disk."""
         reasons: dict[str, str] = {}
 
         def record(_log: Any, _reporter: Any, node: Any, reason: str) -> None:
