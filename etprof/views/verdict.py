@@ -304,11 +304,11 @@ def closeness(tables: Tables) -> str:
     for each in measurement.outputs:
         if each.metrics.get("shared_nan"):
             subject = quality.Reading(each.name).subject
-            return f"{subject} holds NaN, both in {reference} and as run."
+            return f"{subject} contains NaN in both {reference} and the program."
     if any(each.metrics.get("non_finite") for each in measurement.outputs):
         return f"{output} has NaN or infinity that {reference} does not."
     if sqnr == -math.inf:
-        return f"{output} is all zero in {reference}, and not as run."
+        return f"{output} is all zero in {reference}, but not in the program."
     if weakest.part and weakest.sqnr_db < sqnr - _NOTABLE_DB:
         whole = next(each for each in measurement.outputs if each.name == weakest.output)
         return (

@@ -52,7 +52,7 @@ def check(
         advice = f"at least one of {', '.join(FIGURES)}"
         raise EtprofError("Reading the arguments", "no limit was given", advice)
     for name, limit in limits.items():
-        if isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0:
+        if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) >= 0:
             raise EtprofError("Reading the arguments", f"{name} is {limit!r}", "a number from 0")
     wanted = {FIGURES[name]: float(limit) for name, limit in limits.items()}
     now, was = result_of(new), result_of(baseline)

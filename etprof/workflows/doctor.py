@@ -1,4 +1,4 @@
-"""`etprof.doctor`: tries each part of the install for real."""
+"""`etprof.doctor`: checks each part of the installation by running it."""
 
 import platform
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Check:
 def doctor(device: Device | str | None = None) -> list[Check]:
     """Check the install. Each check has a `name`, a `status`, a `detail` and perhaps a `fix`.
 
-    Checks that need one that has failed are left out.
+    If a check fails, the checks that depend on it are skipped.
 
     Args:
         device: A device to check in place of this machine: its connection, its runtime, that

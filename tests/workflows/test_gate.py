@@ -63,7 +63,7 @@ def test_nan_on_both_sides_is_an_error_and_fails_every_check(healthy, scale):
     errors = broken.findings.query("severity == 'error'")
     assert errors["code"].tolist() == ["non-finite"] and "'0' contains NaN" in errors["message"][0]
     text = " ".join(str(broken).split())
-    assert "holds NaN, both in the float model and as run" in text and "matches" not in text
+    assert "contains NaN in both the float model and the program" in text and "matches" not in text
     for baseline in (healthy, broken):
         for limit in ({"max_sqnr_drop": 1}, {"max_size_growth": 100}):
             assert str(etprof.check(broken, baseline, **limit)).startswith("FAILED")
