@@ -70,7 +70,8 @@ class ThisMachine(Connection):
                 "etprof.inspect(pte=...) describes it without running it",
             )
         early, self._early = self._early, None
-        needs = _needs_torch(method), uses_llm_operators(method)
+        methods = runnable.methods
+        needs = any(map(_needs_torch, methods)), any(map(uses_llm_operators, methods))
         with start_runtime(threads, *needs, early) as runtime:
             yield RuntimeSession(runtime, runnable)
 

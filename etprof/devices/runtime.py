@@ -43,11 +43,12 @@ class RuntimeSession(Session):
         self, runtime: Runtime, runnable: Runnable, place: Callable[[Path], str] = str
     ) -> None:
         check_weights(runnable)
-        method = runnable.program.methods[0]
-        _check_kernels(method, runtime)
+        for method in runnable.methods:
+            _check_kernels(method, runtime)
+        names = [method.name for method in runnable.methods]
         self._worker, self.machine = runtime.worker, runtime.machine
         self._methods = {each.name: each for each in runnable.program.methods}
-        self._source = place(runnable.pte), runnable.ptd and place(runnable.ptd), method.name
+        self._source = place(runnable.pte), runnable.ptd and place(runnable.ptd), *names
         # For each block of the dump, its step; None for a warm-up or a run that failed.
         self._traced_steps: list[int | None] = []
         # By whether it is traced: the scenario that was last timed, and its shortest step's time.

@@ -8,7 +8,7 @@ from typing import Any
 
 from etprof.devices.hardware import Conditions
 from etprof.records.measurement import FixedWorkload, Machine, Trace
-from etprof.records.program import Program
+from etprof.records.program import Method, Program
 
 Step = tuple[str, Sequence[Any]]  # a method's name, and its inputs as numpy arrays and scalars
 Scenario = Sequence[Step]  # state carries over between steps; a plain profile has one
@@ -21,6 +21,13 @@ class Runnable:
     pte: Path
     program: Program
     ptd: Path | None = None
+    other_methods: tuple[str, ...] = ()  # those that will be called besides the program's first
+
+    @property
+    def methods(self) -> list[Method]:
+        """The methods that will be called."""
+        first, *rest = self.program.methods
+        return [first, *(each for each in rest if each.name in self.other_methods)]
 
     def call(self, inputs: Sequence[Any]) -> Step:
         """Return the step that calls the profiled method with `inputs`."""

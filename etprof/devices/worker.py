@@ -160,7 +160,7 @@ class Worker:
         """Return how far the peak RSS has risen since `start`."""
         return peak_memory() - self.idle_bytes
 
-    def load(self, traced: bool, pte: str, ptd: str | None, method: str) -> None:
+    def load(self, traced: bool, pte: str, ptd: str | None, *methods: str) -> None:
         """Load or reload the program. Reloading is the only way to reset mutable buffers.
 
         No debug buffer is used, because it easily makes the runtime abort.
@@ -170,7 +170,10 @@ class Worker:
         weights = {"data_path": ptd} if ptd else {}
         program = self.runtime._load_program(pte, traced, debug_buffer_size, verify, **weights)
         self.loaded[traced] = Loaded(program)
-        self.loaded[traced].method(method)
+        # Loading a method writes its buffers' initial values. Done later, that would overwrite
+        # the state that it shares with a method that has run already.
+        for name in methods:
+            self.loaded[traced].method(name)
 
     def unload(self, traced: bool) -> None:
         if traced in self.loaded:
@@ -205,7 +208,10 @@ class Worker:
                 if not may_fail:
                     raise
                 may_fail = False
+                names = list(loaded.methods)
                 loaded.methods.clear()
+                for name in names:
+                    loaded.method(name)
             else:
                 may_fail = stateful
                 runs -= 1

@@ -1,5 +1,6 @@
 """Builds a program from a float model, and records what is known about it before it runs."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from etprof.analysis.attribution import calls
@@ -50,15 +51,33 @@ def build_against(blueprint: Blueprint, folder: Folder) -> Built:
 
 
 def build(blueprint: Blueprint, folder: Folder) -> Built:
-    pte, graphs = to_executorch.write_program(blueprint, folder)
+    return build_methods({to_executorch.DEFAULT_METHOD: blueprint}, folder)
+
+
+def build_methods(blueprints: Mapping[str, Blueprint], folder: Folder) -> Built:
+    """Build one program with a method for each blueprint. Buffers of the same name are shared."""
+    pte, graphs = to_executorch.write_methods(blueprints, folder)
+    first = next(iter(graphs))
     notes = []
     try:
-        record = to_executorch.write_etrecord(graphs, folder)
+        record = to_executorch.write_etrecord(graphs[first], folder)
     except EtprofError as error:
         record = None
         reason = error.cause.splitlines()[-1]
         notes.append(f"There is no ETRecord, since ExecuTorch could not write one: {reason}")
+    files = Artifacts(pte, record)
+    methods = {
+        name: _describe(name, each, files, folder, list(notes)) for name, each in graphs.items()
+    }
+    return replace(methods.pop(first), other_methods=methods)
 
+
+def _describe(
+    method: str, graphs: to_executorch.Graphs, files: Artifacts, folder: Folder, notes: list[str]
+) -> Built:
+    """What is known about one method before it runs."""
+    assert files.pte
+    blueprint = graphs.blueprint
     found, links, _ = calls.link(graphs.lowering)
     refused = [call for call in found if call.node in graphs.refusals]
     links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
@@ -90,7 +109,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
                 "times too. Pass reference= to etprof.profile to compare it with float32."
             )
 
-    title, program = blueprint.title, programs.read(pte)
+    title, program = blueprint.title, programs.read(files.pte, method)
     measurement = Measurement(
         title,
         recipe.named(),
@@ -104,7 +123,7 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
     measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
-    return Built(measurement, Artifacts(pte, record, recipe=recipe), folder, graphs)
+    return Built(measurement, replace(files, recipe=recipe), folder, graphs)
 
 
 def _precision_as_given(blueprint: Blueprint, record: Lowering) -> str:

@@ -1,8 +1,8 @@
-"""The records that the engine's stages pass on. None of them needs torch."""
+"""A built program, and the settings for measuring it. Neither record needs torch."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from etprof.analysis.accuracy.metrics import Metric
@@ -41,6 +41,15 @@ class Built:
     cases: tuple[Case, ...] = ()  # the tests that were bundled with it
     probed: bool = True  # False where only the outputs' errors are wanted
     can_run: bool = True  # False where this machine lacks its delegate, and no device was named
+    # `measurement` and `graphs` are of one method. These describe the program's other methods.
+    other_methods: Mapping[str, "Built"] = field(default_factory=dict)
+
+    def for_method(self, name: str) -> "Built":
+        """The same program, described for the method `name`. "" stands for this method."""
+        own = self.measurement.method
+        if not name or (own and own.name == name):
+            return self
+        return self.other_methods[name]
 
     @property
     def is_simulated(self) -> bool:
@@ -49,7 +58,8 @@ class Built:
     @property
     def runnable(self) -> Runnable:
         assert self.artifacts.pte and self.measurement.program
-        return Runnable(self.artifacts.pte, self.measurement.program, self.artifacts.ptd)
+        others = tuple(self.other_methods)
+        return Runnable(self.artifacts.pte, self.measurement.program, self.artifacts.ptd, others)
 
     def open_runner(self, plan: Plan) -> AbstractContextManager[Runner]:
         if self.graphs and self.graphs.simulator:

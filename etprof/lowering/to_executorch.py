@@ -3,7 +3,7 @@
 import copy
 import gc
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ from etprof.records.graph import Lowering
 from etprof.records.program import PORTABLE
 from etprof.upstream import etrecord_streaming, shortcuts
 
+DEFAULT_METHOD = "forward"
 _TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
 _OPERATOR_ADVICE = "rewrite the operator that the error names"
 _ADVICE = f"backend='portable' to tell the backend's faults from the model's, or {_OPERATOR_ADVICE}"
@@ -40,6 +41,10 @@ _TORCHAO_ADVICE = (
     "a config that lowers: Int8DynamicActivationIntxWeightConfig(torch.int4) for a Linear, and "
     "IntxWeightOnlyConfig() for an Embedding. Or pass the float model, with recipe="
 )
+
+# Both are keyed by the method's name.
+Blueprints = Mapping[str, Blueprint]
+Programs = Mapping[str, ExportedProgram]
 
 
 @dataclass(frozen=True)
@@ -56,21 +61,37 @@ class Graphs:
 
 
 def lower(blueprint: Blueprint, quantized: ExportedProgram) -> tuple[Any, Graphs]:
-    """The `ExecutorchProgramManager` is apart, since it holds copies of the weights."""
-    source, backend = blueprint.source.nodes, blueprint.backend
-    _refuse_missing_scales(quantized)
+    """`lower_methods` for a program with one method."""
+    manager, graphs = lower_methods({DEFAULT_METHOD: blueprint}, {DEFAULT_METHOD: quantized})
+    return manager, graphs[DEFAULT_METHOD]
+
+
+def lower_methods(blueprints: Blueprints, programs: Programs) -> tuple[Any, dict[str, Graphs]]:
+    """Lower the methods into one program. The first method's backend and passes apply to all.
+
+    The `ExecutorchProgramManager` is returned separately, because it holds copies of the weights.
+    """
+    blueprint = next(iter(blueprints.values()))
+    backend = blueprint.backend
+    for program in programs.values():
+        _refuse_missing_scales(program)
     with _lowering_stage(blueprint), shortcuts.take():
-        if any(map(_is_quantized, quantized.graph.nodes)):
+        if any(_is_quantized(node) for each in programs.values() for node in each.graph.nodes):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
-            manager, simulator = backend.compile(partial(_to_edge, quantized, blueprint), _finish)
+            manager, simulator = backend.compile(partial(_to_edge, programs, blueprints), _finish)
+        if len(programs) > 1:
+            refusals = {}  # they are keyed by node name, and the methods' names collide
         record = manager.get_etrecord()
-        edge = _edge_of(record, "forward")
-        maps = manager.debug_handle_map["forward"], manager.delegate_map["forward"]
-        lowering = etrecord.lowering(source, graph.nodes(edge), *maps)
-    if blueprint.recipe.passes:
-        quantized = edge  # so that the backend is not blamed for what a pass changed
-    return manager, Graphs(blueprint, quantized, edge, record, lowering, refusals, simulator)
+        graphs = {}
+        for name, own in blueprints.items():
+            edge = _edge_of(record, name)
+            maps = manager.debug_handle_map[name], manager.delegate_map[name]
+            lowering = etrecord.lowering(own.source.nodes, graph.nodes(edge), *maps)
+            # After the user's passes, so that the backend is not blamed for what they changed.
+            quantized = edge if blueprint.recipe.passes else programs[name]
+            graphs[name] = Graphs(own, quantized, edge, record, lowering, refusals, simulator)
+    return manager, graphs
 
 
 @contextmanager
@@ -104,36 +125,40 @@ def _is_quantized(node: Any) -> bool:
     return graph.converts(node) or graph.target(node).startswith("quantized_decomposed.")
 
 
-def lower_probe(edge: ExportedProgram, blueprint: Blueprint) -> tuple[Any, Simulator | None]:
+def lower_probe(edges: Programs, blueprints: Blueprints) -> tuple[Any, Simulator | None]:
     """Lower a graph that is already in the edge dialect."""
     from executorch.exir import EdgeProgramManager
 
     def partition() -> Any:
-        return _partition(EdgeProgramManager(edge, compile_config=_unchecked()), blueprint)
+        return _partition(EdgeProgramManager(edges, compile_config=_unchecked()), blueprints)
 
-    with shortcuts.take(), blueprint.backend.take_shortcuts():
-        return blueprint.backend.compile(partition, _finish, probe=True)
+    backend = next(iter(blueprints.values())).backend
+    with shortcuts.take(), backend.take_shortcuts():
+        return backend.compile(partition, _finish, probe=True)
 
 
-def _to_edge(program: ExportedProgram, blueprint: Blueprint) -> Any:
+def _to_edge(programs: Programs, blueprints: Blueprints) -> Any:
     from executorch.exir import to_edge, to_edge_transform_and_lower
 
-    partitioners, passes = blueprint.partitioners(), list(blueprint.recipe.passes) or None
+    blueprint = next(iter(blueprints.values()))
+    partitioners = {name: each.partitioners() for name, each in blueprints.items()}
+    passes = list(blueprint.recipe.passes) or None
     config = _unchecked(*blueprint.backend.preserved_ops)
     options = {"compile_config": config, "generate_etrecord": True}
     options["constant_methods"] = blueprint.subject.constant_methods or None
     with _watch_passes(), _share_weights_with_record():
         try:
-            return to_edge_transform_and_lower(program, passes, partitioners, **options)
+            return to_edge_transform_and_lower(programs, passes, partitioners, **options)
         except RuntimeError:
             # It keeps a Linear whole for the delegate even in a `cond`, where no delegate takes it.
-            if not any(map(graph.branches, program.graph.nodes)):
+            nodes = [node for program in programs.values() for node in program.graph.nodes]
+            if not any(map(graph.branches, nodes)):
                 raise
-            manager = to_edge(program, **options)
+            manager = to_edge(programs, **options)
             if passes:
                 manager = manager.transform(passes)
                 manager._etrecord.add_extra_export_modules({_TRANSFORMED: copy.deepcopy(manager)})
-            return _partition(manager, blueprint)
+            return _partition(manager, blueprints)
 
 
 def _watch_passes() -> AbstractContextManager[Any]:
@@ -174,9 +199,9 @@ def _edge_of(record: Any, method: str) -> ExportedProgram:
     return (record.graph_map or {}).get(f"{_TRANSFORMED}/{method}", edge)
 
 
-def _partition(manager: Any, blueprint: Blueprint) -> Any:
-    for partitioner in blueprint.partitioners():
-        manager = manager.to_backend(partitioner)
+def _partition(manager: Any, blueprints: Blueprints) -> Any:
+    for partitioners in zip(*(each.partitioners() for each in blueprints.values())):
+        manager = manager.to_backend(dict(zip(blueprints, partitioners)))
     return manager
 
 
@@ -189,15 +214,19 @@ def _unchecked(*preserved_ops: Any) -> Any:
 
 def _finish(manager: Any) -> Any:
     from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    program = manager.exported_program()
-    stored = _buffers_to_store(program)
+    programs = [manager.exported_program(name) for name in manager.methods]
+    stored = [name for program in programs for name in _buffers_to_store(program)]
     passes = [InitializedMutableBufferPass(stored)] if stored else []
     # The runtime has no kernel for torchao's operators. One that no delegate took must be fused
     # into its layer, which ExecuTorch can do for an embedding.
-    fuses = any(graph.target(node).startswith("torchao.") for node in program.graph.nodes)
+    nodes = [node for program in programs for node in program.graph.nodes]
+    fuses = any(graph.target(node).startswith("torchao.") for node in nodes)
     config = ExecutorchBackendConfig(passes=passes, do_quant_fusion_and_const_prop=fuses)
+    if len(programs) > 1:
+        config.memory_planning_pass = MemoryPlanningPass(share_mutable_buffers=True)
     with graph.inheriting("debug_handle") if fuses else nullcontext():
         return manager.to_executorch(config)
 
@@ -272,9 +301,29 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
 
 
 def write_program(blueprint: Blueprint, folder: Folder) -> tuple[Path, Graphs]:
-    """Apply the recipe, lower, and write the .pte."""
-    manager, graphs = lower(blueprint, recipes.apply(blueprint))
+    """`write_methods` for a program with one method."""
+    pte, graphs = write_methods({DEFAULT_METHOD: blueprint}, folder)
+    return pte, graphs[DEFAULT_METHOD]
+
+
+def write_methods(blueprints: Blueprints, folder: Folder) -> tuple[Path, dict[str, Graphs]]:
+    """Apply the recipes, lower, and write the .pte."""
+    _refuse_read_only_state(blueprints)
+    programs = {name: recipes.apply(each) for name, each in blueprints.items()}
+    manager, graphs = lower_methods(blueprints, programs)
     pte = write_pte(manager, folder)
     del manager
     free_memory()
     return pte, graphs
+
+
+def _refuse_read_only_state(blueprints: Blueprints) -> None:
+    """Quantizers and delegates take a buffer that a method never writes for a constant."""
+    state = set().union(*(each.subject.state_names for each in blueprints.values()))
+    for method, blueprint in blueprints.items():
+        program, unwritten = blueprint.subject.program, state - blueprint.subject.state_names
+        for node in program.graph.nodes:
+            buffer = program.graph_signature.inputs_to_buffers.get(node.name)
+            if buffer in unwritten and node.users:
+                cause = f"{method} only reads the buffer {buffer}, which another method writes"
+                raise EtprofError("Lowering", cause, f"pass its value to {method} as an input")

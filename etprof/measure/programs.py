@@ -1,14 +1,17 @@
-"""Measures programs against one float model: times in turns, then errors one program at a time."""
+"""Measures the plain profile of one or more builds of a model.
+
+Their timed runs are interleaved. Their errors are then measured one build at a time.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etprof.devices.session import Session
 from etprof.errors import EtprofError, Kind
 from etprof.lowering import interface, runs_locally
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
+from etprof.measure.time.runtime_timing import RuntimeSide
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.inputs import Data
 from etprof.model.workload import Workload
@@ -18,35 +21,35 @@ from etprof.upstream import toolchain
 def measure(
     workload: Workload, builds: Mapping[str, Built], plan: Plan, baselines: Sequence[Baseline] = ()
 ) -> dict[str, Built | EtprofError]:
-    """Each build with its whole measurement, or why there is none."""
-    _refuse_idle_device(builds, plan)
+    """For each build, its complete measurement or the error that prevented it."""
+    _refuse_unused_device(builds, plan)
     builds = {name: runs_locally.check_host(built, plan) for name, built in builds.items()}
-    shipped: dict[str, error_loop.Shipped] = {}
+    known_outputs: dict[str, error_loop.ProgramOutputs] = {}
 
-    def run_samples(name: str, session: Session) -> None:
+    def run_samples(name: str, side: RuntimeSide) -> None:
         can_run_samples = plan.errors and not error_loop.needs_this_machine(workload, plan)
         if can_run_samples and error_loop.has_few_samples(workload, builds[name]):
-            shipped[name] = error_loop.run_after_timing(workload, builds[name], session)
+            known_outputs[name] = error_loop.run_after_timing(workload, builds[name], side.session)
 
     results = timing_loop.add_times(workload, builds, plan, baselines, run_samples)
-    # The timed workers have gone by now, so they do not hold their weights beside a probe's.
+    # The timed programs are unloaded by now, so their weights and a probe's do not add up.
     for name, built in results.items():
         if isinstance(built, Built):
             try:
                 if plan.errors and built.can_run:
-                    built = _add_errors(workload, built, plan, shipped.pop(name, None))
-                results[name] = _annotate(built, workload, plan)
+                    built = _add_errors(workload, built, plan, known_outputs.pop(name, None))
+                results[name] = _add_notes(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
     return results
 
 
 def _add_errors(
-    workload: Workload, built: Built, plan: Plan, shipped: error_loop.Shipped | None
+    workload: Workload, built: Built, plan: Plan, known: error_loop.ProgramOutputs | None
 ) -> Built:
-    """If a backend's simulator fails, the program's sizes and estimates still stand."""
+    """If a backend's simulator fails, keep the program's sizes and estimates."""
     try:
-        return error_loop.add_errors(workload, built, plan, shipped)
+        return error_loop.add_errors(workload, built, plan, known)
     except EtprofError as error:
         if error.kind != Kind.SIMULATOR:
             raise
@@ -56,7 +59,7 @@ def _add_errors(
         )
 
 
-def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:
+def _refuse_unused_device(builds: Mapping[str, Built], plan: Plan) -> None:
     are_simulated = all(built.is_simulated for built in builds.values())
     if plan.connection.address and are_simulated:
         raise EtprofError(
@@ -66,8 +69,8 @@ def _refuse_idle_device(builds: Mapping[str, Built], plan: Plan) -> None:
         )
 
 
-def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
-    # A variant in another layout has an export of its own, with its own notes.
+def _add_notes(built: Built, workload: Workload, plan: Plan) -> Built:
+    # A variant with another memory layout is exported separately, and has its own notes.
     subjects = [built.graphs.blueprint.subject] if built.graphs else []
     if workload.subject and (not built.graphs or built.graphs.blueprint.reference):
         subjects.append(workload.subject)
@@ -82,8 +85,10 @@ def _annotate(built: Built, workload: Workload, plan: Plan) -> Built:
         notes.append("No error was measured, as asked.")
     elif built.can_run:
         notes += workload.notes
-    ran_there = plan.connection.address and not (built.is_simulated or built.artifacts.debug_buffer)
-    if ran_there and built.measurement.outputs and not built.measurement.device:
+    ran_on_device = plan.connection.address and not (
+        built.is_simulated or built.artifacts.debug_buffer
+    )
+    if ran_on_device and built.measurement.outputs and not built.measurement.device:
         notes.append(f"Errors were measured on {plan.connection.address}.")
     for data in (workload.calibration, workload.samples):
         if isinstance(data, Data):

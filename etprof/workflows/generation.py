@@ -1,12 +1,15 @@
 """`etprof.profile_generation`: a language model's speed and answers, in one call."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
+from etprof.records.program import PORTABLE
+from etprof.records.recipe import Recipe
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.generation import Generation
 from etprof.results.profile import Profile
@@ -73,11 +76,13 @@ def profile_generation(
         _check_count("max_length", max_length, least=3)
     request = Request(threads=threads, runs=runs, out=out, device=device, errors=errors)
     with start(request, steps=5) as plan, ExitStack() as stack:
-        from etprof.scenarios.generation import float_model as floating
-        from etprof.scenarios.generation import measure, program
-        from etprof.scenarios.generation import prompts as texts
+        from etprof.measure import sequence
+        from etprof.scenarios.generation import phases, program
+        from etprof.scenarios.generation.float_model import open_model
+        from etprof.scenarios.generation.prompts import read_task
+        from etprof.search import repair, rewrite_checks
 
-        measure.check_device(plan)
+        sequence.check_device(plan)
         is_given = program.is_program(model)
         if is_given:
             _refuse("this program is already lowered", recipe=recipe, max_length=max_length)
@@ -85,17 +90,37 @@ def profile_generation(
         else:
             _refuse("this is no .pte", etrecord=etrecord, reference=reference)
             reference = model
-        float_model = None if reference is None else floating.open_model(reference, stack)
-        tokenizer = texts.find_tokenizer(tokenizer, reference, prompts)
-        task = texts.Task(texts.read(prompts, tokenizer), tokenizer, new_tokens)
+        float_model = None if reference is None else open_model(reference, stack)
+        task = read_task(prompts, tokenizer, reference, new_tokens)
         if float_model and not is_given:
-            lowered = program.build_program(float_model, recipe, task, max_length, out, plan, stack)
-        prefill, decode, transcript = measure.measure(lowered, float_model, task, plan)
+            blueprint = program.make_blueprint(float_model, recipe, task, max_length, plan)
+            plan.progress("Lowering")
+            with _advising_a_recipe(blueprint.recipe), repair.naming_layer(blueprint, plan):
+                lowered = program.build_program(blueprint, out, stack)
+        else:
+            program.check_given(lowered, float_model, task)
+        try:
+            prefill, decode, transcript = phases.measure(lowered, float_model, task, plan)
+        except EtprofError as error:
+            raise repair.explain_run(error, lowered.built, plan) from error.__cause__
+        prefill, decode = rewrite_checks.add_checks(prefill), rewrite_checks.add_checks(decode)
     return Generation(
         Profile(prefill.measurement, prefill.artifacts),
         Profile(decode.measurement, decode.artifacts),
         transcript,
     )
+
+
+@contextmanager
+def _advising_a_recipe(recipe: Recipe) -> Iterator[None]:
+    """A failed build may advise `backend=`, which `profile_generation` does not take."""
+    try:
+        yield
+    except EtprofError as error:
+        if error.advice.startswith("backend="):
+            portable = replace(recipe, base="fp32", backend=PORTABLE, dynamic=())
+            error.advice = f"recipe={portable.code}, to tell the backend's faults from the model's"
+        raise
 
 
 def _check_count(name: str, value: Any, least: int) -> None:

@@ -14,10 +14,15 @@ from etprof.devices import warm_up
 from etprof.devices.local import ThisMachine
 from etprof.devices.process import WorkerProcess
 from etprof.devices.session import Runnable
+from etprof.measure.phase import Phase
 from etprof.measure.time import interleaving, pytorch_timing
 from etprof.model import export
 from etprof.model.inputs import Batch
 from etprof.records.program import DelegateNode, Instruction, Method
+
+
+def pytorch_side(subject):
+    return pytorch_timing.prepare([subject], [Phase("", "", [subject.example])])
 
 
 @pytest.mark.parametrize("runs", [1, 5, 17, 50, 200, 1000, interleaving.MAX_RUNS])
@@ -63,12 +68,12 @@ def test_a_long_run_is_warmed_up_once_and_a_short_one_every_turn(long_ms, warm_u
     model, x, calls = nn.Linear(8, 8), randn(1, 8), []
     with export.subject(model, Batch((x,), {})) as subject:
         model.register_forward_hook(lambda *_: calls.append(1))
-        timer = pytorch_timing.timer(subject)
+        timer = pytorch_side(subject).timer
         assert [len(timer(5)) for _ in range(3)] == [5, 5, 5]
         assert len(calls) == 15 + warm_ups
 
         calls.clear()
-        profiler = pytorch_timing.profiler(subject)
+        profiler = pytorch_side(subject).profilers[""]
         for _ in range(3):
             profiler.record(5)
         assert len(calls) == 6 + warm_ups
@@ -131,7 +136,7 @@ def test_a_turns_profiler_events_do_not_wait_for_the_garbage_collector():
         return sum(type(each) is torch.autograd.profiler.profile for each in gc.get_objects())
 
     with export.subject(nn.Linear(8, 8), Batch((randn(1, 8),), {})) as subject:
-        profiler = pytorch_timing.profiler(subject)
+        profiler = pytorch_side(subject).profilers[""]
         gc.disable()
         try:
             before = count_recordings()

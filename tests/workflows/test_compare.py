@@ -33,7 +33,7 @@ def made(tmp_path_factory):
     }
     with (
         mock.patch.object(torch.export, "export", wraps=torch.export.export) as export,
-        mock.patch.object(pytorch_timing, "timer", wraps=pytorch_timing.timer) as timer,
+        mock.patch.object(pytorch_timing, "prepare", wraps=pytorch_timing.prepare) as timer,
     ):
         comparison = etprof.compare(
             model, x, recipes=recipes, calibration=iter(models.batches(x)), runs=6, out=out
@@ -45,7 +45,7 @@ def made(tmp_path_factory):
         before,
         out,
         exports,
-        [call for call in timer.call_args_list if len(call.args) == 1],
+        timer.call_args_list,
     )
 
 

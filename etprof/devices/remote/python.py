@@ -69,10 +69,9 @@ class PythonConnection(ShellConnection):
 
     @contextmanager
     def open(self, runnable: Runnable, threads: int) -> Iterator[Session]:
-        method = runnable.program.methods[0]
-        with self.start_runtime(
-            threads, uses_bfloat16(method), uses_llm_operators(method)
-        ) as runtime:
+        with_torch = any(map(uses_bfloat16, runnable.methods))
+        with_llm = any(map(uses_llm_operators, runnable.methods))
+        with self.start_runtime(threads, with_torch, with_llm) as runtime:
             yield RuntimeSession(runtime, runnable, self.shell.upload)
 
     @contextmanager

@@ -26,7 +26,7 @@ _NOTE = (
 
 
 def add_errors(subject: Subject, built: Built, plan: Plan) -> Built:
-    """A tensor is compared only if it is certain whose result it is."""
+    """Compare a logged tensor only if it is certain which layer produced it."""
     assert built.artifacts.etdump and built.artifacts.debug_buffer and built.measurement.trace
     with stage("Comparing the debug buffer", _ADVICE):
         dump, buffer = built.artifacts.etdump, built.artifacts.debug_buffer
@@ -55,7 +55,7 @@ def add_errors(subject: Subject, built: Built, plan: Plan) -> Built:
 def _layer_results(
     measurement: Measurement, logged: Mapping[int, list[Any]]
 ) -> Iterator[tuple[Call, Any]]:
-    """The last call of each fused group, with the tensor that its last instruction logged."""
+    """For each group of fused layers: its last layer, and the tensor logged as its result."""
     links, method = measurement.links, measurement.method
     calls = {call.id: call for call in measurement.calls}
     groups = kernel_owners.attribute(measurement).groups.values()

@@ -21,7 +21,7 @@ _QUANTIZE = "quantized_decomposed.quantize_per_tensor.tensor"
 
 
 def find_layers_scaled_by_token(measurement: Measurement) -> set[str]:
-    """The calls that ran in a delegate with a scale for each token, by their provenance."""
+    """The node names of the layers that ran in a delegate that gives each token its own scale."""
     in_such_delegate: set[str] = set()
     instructions = measurement.method.instructions if measurement.method else ()
     for index, instruction in enumerate(instructions):
@@ -31,7 +31,7 @@ def find_layers_scaled_by_token(measurement: Measurement) -> set[str]:
 
 
 def round_dynamically(value: torch.Tensor, reader: Node, lowest: int, highest: int) -> torch.Tensor:
-    """`value`, rounded with a scale for each token or image that `reader` takes."""
+    """Quantize and dequantize `value`, with one scale per token or image, as `reader` would."""
     axes = _axes_of_one_scale(reader)
     least = value.amin(axes, keepdim=True).clamp(max=0)
     most = value.amax(axes, keepdim=True).clamp(min=0)
@@ -64,7 +64,7 @@ def _is_pointwise(conv: Node) -> bool:
 
 
 class DynamicScales:
-    """Pass `visit` to `graph.run`. `layers` are from `find_layers_scaled_by_token`."""
+    """Applies the runtime's scales to `layers`. Pass its `visit` method to `graph.run`."""
 
     def __init__(self, program: ExportedProgram, layers: Collection[str]) -> None:
         self._layers = layers
@@ -83,7 +83,7 @@ class DynamicScales:
         return bool(self._readers) and layer in self._layers
 
     def visit(self, node: Node, value: Any) -> Any:
-        """The value to go on with, in place of the `value` that the graph gave `node`."""
+        """Return the value that the graph should continue with, instead of `node`'s `value`."""
         for quantize in node.users:
             if graph.target(quantize) == _QUANTIZE and quantize.args[0] is node:
                 waiting = [each for each in quantize.users if each in self._readers]

@@ -1,9 +1,10 @@
-"""The stage that measures errors: samples go through the float model, the program and the probe.
+"""The one error loop. Each sample goes through the program, the float model and the probe.
 
-If the probe fails, only the per-layer columns are lost.
+The probe is a second build of the program that also returns each layer's tensor. If it fails, only
+the per-layer columns are lost.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,19 +15,65 @@ from etprof.errors import EtprofError
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.error import debug_buffer
 from etprof.measure.error.output_errors import Outputs
-from etprof.measure.error.probe_runner import Probing
+from etprof.measure.error.probe_runner import Probe
+from etprof.measure.phase import Phase
 from etprof.model.class_scores import ClassScores
+from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 from etprof.model.joined_outputs import Joins
 from etprof.model.workload import Workload, arrays_of
 
-Shipped = Iterable[tuple[Batch, list[Any]]]  # each sample, with the program's outputs for it
+# For each sample: the number of its phase, the sample, and the program's outputs for it.
+ProgramOutputs = Iterable[tuple[int, Batch, list[Any]]]
+
+
+def compare_phases(
+    phases: Sequence[Phase],
+    parts: Sequence[Built],
+    subjects: Sequence[Subject],
+    program_outputs: ProgramOutputs,
+    plan: Plan,
+    with_outputs: bool = True,
+) -> list[Built]:
+    """Add the errors to `parts`. Each phase has one part, and one subject as its float model."""
+    outputs = [
+        Outputs(plan.metrics, each.stateful, ClassScores(plan.class_scores, each))
+        for each in subjects
+    ]
+    joins = [Joins(subject) for subject in subjects]
+    can_probe = all(part.probed and (part.graphs or part.lowering) for part in parts)
+    with ExitStack() as stack:
+        probe = Probe(phases, parts, subjects, plan, stack) if can_probe else None
+        for number, batch, actual in program_outputs:
+            if with_outputs:
+                expected = subjects[number].outputs(batch)
+                places = joins[number].places(batch, expected)
+                outputs[number].add(expected, actual, batch.label, places)
+            if probe:
+                probe.add(number, batch, actual)
+    parts = [part.with_fields(outputs=each.result()) for part, each in zip(parts, outputs)]
+    return [probe.finish(number, part) for number, part in enumerate(parts)] if probe else parts
+
+
+def run_samples(
+    phases: Sequence[Phase], built: Built, runner: Runner
+) -> Iterator[tuple[int, Batch, list[Any]]]:
+    """Run one sample at a time, so that a large data set never has to fit in memory."""
+    for number, phase in enumerate(phases):
+        runnable = built.for_method(phase.method).runnable
+        for batch in phase.error_calls:
+            if not batch.continues:
+                runner.restart()
+            yield number, batch, list(runner.advance(runnable.call(arrays_of(batch))))
 
 
 def add_errors(
-    workload: Workload, built: Built, plan: Plan, shipped: Shipped | None = None
+    workload: Workload, built: Built, plan: Plan, known: ProgramOutputs | None = None
 ) -> Built:
-    """By the best means that there is for this program. Without `shipped`, the program is run."""
+    """The errors of a plain profile, from the best source that this program has.
+
+    `known` are the program's outputs, if the samples have been run on it already.
+    """
     subject = workload.subject
     if subject is None:
         return _run_bundled_cases(built, plan) if built.cases else built
@@ -44,8 +91,9 @@ def add_errors(
             "The errors were measured on this machine. The model keeps state, which the device's "
             "runner cannot carry from one sample to the next."
         )
+    phases = _one_phase(workload)
     with ExitStack() as stack:
-        if shipped is None:
+        if known is None:
             try:
                 runner = stack.enter_context(built.open_runner(plan))
             except EtprofError as error:
@@ -55,52 +103,38 @@ def add_errors(
                     f"There are no error figures, because {error.cause}. etprof.inspect adds them "
                     "from a device's debug_buffer=."
                 )
-            shipped = _run_samples(workload, built, runner)
+            known = run_samples(phases, built, runner)
         if has_few_samples(workload, built):
-            # Then the program can go before the probe takes memory.
-            shipped = list(shipped)
+            # Keep the outputs and unload the program, before the probe needs the memory.
+            known = list(known)
             stack.close()
-
-        outputs = Outputs(plan.metrics, subject.stateful, ClassScores(plan.class_scores, subject))
-        joins = Joins(subject)
-        can_probe = built.probed and (built.graphs or built.lowering)
-        probing = Probing(subject, built, plan, stack) if can_probe else None
-        for batch, actual in shipped:
-            expected = subject.outputs(batch)
-            outputs.add(expected, actual, batch.label, joins.places(batch, expected))
-            if probing:
-                probing.add(batch, actual)
-    built = built.with_fields(outputs=outputs.result(), error_source=workload.source)
+        (built,) = compare_phases(phases, [built], [subject], known, plan)
     if workload.is_blank:
         built = built.with_facts(inputs_blank=True)
-    return probing.finish(built) if probing else built
+    return built.with_fields(error_source=workload.source)
+
+
+def _one_phase(workload: Workload) -> list[Phase]:
+    return [Phase("", "", [workload.example], workload.samples)]
 
 
 def needs_this_machine(workload: Workload, plan: Plan) -> bool:
-    """Whether the samples must run in order, and the device cannot do that."""
+    """Whether state must last from one sample to the next, and the device cannot keep it."""
     return bool(workload.subject and workload.subject.stateful and not plan.connection.can_step)
 
 
 def has_few_samples(workload: Workload, built: Built) -> bool:
-    """Whether the program is to run on the default samples, whose outputs can all be kept."""
+    """Whether the samples are the default ones, which are few enough to keep all their outputs."""
     return isinstance(workload.samples, list) and not built.artifacts.debug_buffer
 
 
-def run_after_timing(workload: Workload, built: Built, session: Session) -> Shipped:
-    """The few samples, on the program that is loaded already. It has just run the example."""
+def run_after_timing(workload: Workload, built: Built, session: Session) -> ProgramOutputs:
+    """Run the samples on the program that was just timed, which saves loading it again."""
     example = workload.example
     if built.graphs and all(batch is example for batch in workload.samples):
         outputs = session.timed_outputs(built.runnable.call(arrays_of(example)))
-        return [(batch, outputs) for batch in workload.samples]
-    return list(_run_samples(workload, built, session))
-
-
-def _run_samples(workload: Workload, built: Built, runner: Runner) -> Shipped:
-    """One at a time."""
-    for batch in workload.samples:
-        if not batch.continues:
-            runner.restart()
-        yield batch, list(runner.advance(built.runnable.call(arrays_of(batch))))
+        return [(0, batch, outputs) for batch in workload.samples]
+    return list(run_samples(_one_phase(workload), built, session))
 
 
 def _run_bundled_cases(built: Built, plan: Plan) -> Built:

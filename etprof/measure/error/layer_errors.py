@@ -1,4 +1,4 @@
-"""The error of each tapped tensor, against three references, accumulated over the samples."""
+"""The error of each layer's tensor against three references, accumulated over the samples."""
 
 import math
 from collections import defaultdict
@@ -23,20 +23,20 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch, to_numpy
 from etprof.records.measurement import LayerError
 
-# For each reference, its own copies of the model's state, as the last batch left them.
+# Each of the three references has its own copy of the model's state, as the last batch left it.
 States = dict[str, dict[str, torch.Tensor]]
 
 
 class LayerErrors:
     """Compares the runtime's tensors with three references.
 
-    drift:    the float model on its own, so the error is all that has built up so far.
+    drift:    the float model, run by itself. This includes the error of all earlier layers.
     local:    the float layer, fed the runtime's inputs, so the error is that layer's alone.
     backend:  the layer as quantized, fed the runtime's inputs, so the error is the backend's.
 
-    `built` is the graph as quantized. Without it the taps are too sparse to feed layers the
-    runtime's inputs, and there is only drift. Pass `states` to go on from another phase.
-    `scaled_by_token` names the layers whose dynamic scales differ from those that `built` states.
+    `built` is the quantized graph. Without it only drift is measured, because too few tensors are
+    known to feed each layer the runtime's inputs. Phases that share state pass the same `states`.
+    `scaled_by_token` names the layers whose dynamic scales differ from those in `built`.
     """
 
     def __init__(
@@ -53,13 +53,15 @@ class LayerErrors:
         self._subject = subject
         self._taps = taps
         self._built = built
-        self._ranges = ranges
+        self.ranges = ranges
         self._noise: dict[tuple[Tap, str], Noise] = defaultdict(Noise)
         self._feeds_softmax = cache(_feeds_softmax)
-        self.first = tensors.Writer()  # the first sample's tensors, by call
+        self.first = tensors.Writer()  # the first sample's tensors, by layer
 
     def add(self, batch: Batch, outputs: Sequence[Any]) -> None:
         """Add one sample, for which the probe gave `outputs`."""
+        if not batch.continues:
+            self._states.clear()
         program = self._subject.program
         self._compare(program, batch, outputs, "drift")
         if self._built:
@@ -73,20 +75,20 @@ class LayerErrors:
         taps = {tap.built if against == "backend" else tap.reference: tap for tap in self._taps}
         built_inputs = (self._built or program).graph_signature.user_inputs
         as_built = dict(zip(program.graph_signature.user_inputs, built_inputs))
-        if not batch.continues:
-            self._states[against] = graph.copy_weights(program, self._subject.state_names)
+        state = self._states.setdefault(against, {})
+        state |= graph.copy_weights(program, self._subject.state_names - state.keys())
 
         def visit(node: Node, value: Any) -> Any:
             tap = taps.get(node.name)
-            if against == "drift" and self._ranges:
-                self._ranges.see(tap.built if tap else as_built.get(node.name), value)
+            if against == "drift" and self.ranges:
+                self.ranges.see(tap.built if tap else as_built.get(node.name), value)
             if tap is None:
                 return value
             actual = outputs[tap.output]
             if value.shape != np.shape(actual):
                 return value
             expected = unrounded = to_numpy(value)
-            if tap.quantization and program is self._built:  # there it is rounded too
+            if tap.quantization and program is self._built:  # the runtime rounds it too
                 expected = to_numpy(tap.quantization.round(value))
             self._noise[tap, against].add(expected, actual, self._feeds_softmax(node))
             if against != "drift":
@@ -100,10 +102,10 @@ class LayerErrors:
 
         is_as_built = program is self._built and against != "drift"
         visitor = visit_as_built if is_as_built else visit
-        graph.run(program, batch.flat(), visitor, self._states[against])
+        graph.run(program, batch.flat(), visitor, state)
 
     def result(self) -> tuple[LayerError, ...]:
-        """Each call's errors. A call with several results has those of the worst."""
+        """Each layer's errors. A layer with several results gets the errors of the worst one."""
         worst: dict[str, LayerError] = {}
         for tap in self._taps:
             drift = self._noise[tap, "drift"]

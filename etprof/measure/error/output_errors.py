@@ -21,7 +21,7 @@ Named = Sequence[tuple[str, Any]]
 
 
 class Outputs:
-    """`in_order` says that the samples are successive calls of a model with state."""
+    """Accumulates each output's error. `in_order` means successive calls of a stateful model."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Outputs:
         label: Any = None,
         joined: Mapping[int, Places] | None = None,
     ) -> None:
-        """`joined` has the parts of each joined output, by its position in `expected`."""
+        """Add one sample. `joined` locates the parts of each concatenated output, by position."""
         places = {expected[position][0]: parts for position, parts in (joined or {}).items()}
         pairs = _pair(expected, actual)
         if not self._sums:
@@ -74,7 +74,7 @@ class Outputs:
             parts = self._parts[name].result()
             by_sample = self._samples[name].result()
             if self._in_order:
-                # The sums are ruled by the calls with the largest values, and would hide the rest.
+                # The calls with the largest values dominate the sums, and would hide the others.
                 metrics["sqnr_db"] = held_to_target(metrics["sqnr_db"], by_sample, in_order=True)
             form = first.shape, str(first.dtype)
             output = Output(name, *form, metrics, parts, by_sample, self._in_order)
@@ -92,7 +92,7 @@ def _are_labels_for(label: np.ndarray | None, output: np.ndarray) -> bool:
 
 
 def _class_indices(label: np.ndarray | None, scores: np.ndarray) -> np.ndarray | None:
-    """A label that is one-hot for these scores, perhaps smoothed, as the index of each class."""
+    """Turn one-hot labels, smoothed or not, into class indices. Other labels stay as they are."""
     if label is None or label.dtype.kind not in "biuf":
         return None
     rows = np.atleast_2d(label)

@@ -1,4 +1,4 @@
-"""A second build whose outputs include each layer's tensor.
+"""Makes the probe's graph: a copy of the edge graph that also returns each layer's tensor.
 
 The debug buffer cannot see inside a delegate, so this is the only way to read those tensors.
 """
@@ -34,20 +34,20 @@ class Quantization(NamedTuple):
         return cls(*quantize.args[1:5])
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
-        """`value`, quantized and dequantized."""
+        """Quantize `value` and dequantize it again."""
         level = (value * (1 / self.scale)).round_().add_(self.zero_point)
         return (level.clamp_(self.lowest, self.highest) - self.zero_point) * self.scale
 
 
 @dataclass(frozen=True)
 class Tap:
-    """A tensor to compare: a node of the float graph, and the runtime's output for it."""
+    """A tensor that the probe returns, and the node of the float graph to compare it with."""
 
     call: str
     reference: str
-    built: str | None = None  # the same tensor's node in the graph as quantized
-    quantization: Quantization | None = None  # where the runtime holds it only as integers
-    output: int = -1
+    built: str | None = None  # the same tensor's node in the quantized graph
+    quantization: Quantization | None = None  # set if the runtime holds it only as integers
+    output: int = -1  # its position among the probe's outputs
 
 
 def copy_sharing_weights(program: ExportedProgram) -> ExportedProgram:
@@ -58,30 +58,30 @@ def copy_sharing_weights(program: ExportedProgram) -> ExportedProgram:
 
 def add_taps(
     edge: ExportedProgram,
-    floating: ExportedProgram,
+    float_graph: ExportedProgram,
     quantized: ExportedProgram,
     groups: Iterable[Sequence[Call]],
 ) -> list[Tap]:
-    """Make `edge`, in place, return each layer's tensor too.
+    """Change `edge` in place so that it also returns each layer's tensor.
 
     Only the last tensor of each fused group is tapped, so that the backend fuses as it does in the
     shipped program.
     """
-    in_float, in_quantized, in_edge = map(graph.exits, (floating, quantized, edge))
+    in_float, in_quantized, in_edge = map(graph.exits, (float_graph, quantized, edge))
     found: dict[Tap, Node] = {}
     for group in groups:
         last = group[-1]
         wanted = [node for node in in_float.get(last.node, ()) if not _writes_to_view(node)]
-        twins = _pairs(wanted, _results(group, in_quantized))
+        quantized_nodes = _pairs(wanted, _results(group, in_quantized))
         for node, result in _pairs(wanted, _results(group, in_edge)).items():
-            twin = twins[node].name if node in twins else None
-            found[Tap(last.id, node.name, twin)] = result
+            as_quantized = quantized_nodes[node].name if node in quantized_nodes else None
+            found[Tap(last.id, node.name, as_quantized)] = result
     originals = _drop_clones(edge)
     return _add_outputs(edge, {tap: originals.get(node, node) for tap, node in found.items()})
 
 
 def _add_outputs(edge: ExportedProgram, tapped: dict[Tap, Node]) -> list[Tap]:
-    """Return each tapped node from the graph, and tell its tap which output it is."""
+    """Add each tapped node to the graph's outputs, and record its position in its tap."""
     output = edge.graph.output_node()
     outputs = list(output.args[0])
     specs = edge.graph_signature.output_specs
@@ -134,7 +134,7 @@ def _copies(node: Node) -> bool:
 
 
 def _results(group: Sequence[Call], exits: dict[str, list[Node]]) -> list[Node]:
-    """The nodes that hold a group's results. A conv holds those of a batch norm folded into it."""
+    """The nodes with a group's results. If a batch norm was folded away, its conv has them."""
     for call in reversed(group):
         if call.node in exits or call.op not in _FOLDED:
             return exits.get(call.node, [])
@@ -142,9 +142,9 @@ def _results(group: Sequence[Call], exits: dict[str, list[Node]]) -> list[Node]:
 
 
 def _pairs(wanted: list[Node], results: list[Node]) -> dict[Node, Node]:
-    """Pair a call's results in two graphs.
+    """Match a layer's results in one graph with its results in another.
 
-    They pair in order if they agree throughout. If not, only those with a shape of their own do.
+    If all the shapes agree, they are matched in order. Otherwise only unique shapes are matched.
     """
 
     def form(node: Node) -> tuple[Any, ...]:
@@ -161,7 +161,7 @@ def _pairs(wanted: list[Node], results: list[Node]) -> dict[Node, Node]:
 
 
 def _writes_to_view(node: Node) -> bool:
-    """Lowering rewrites such a call to return the whole tensor under the view."""
+    """Lowering makes an in-place write to a view return the view's whole base tensor."""
     if _aliasing(node) != "in place" or not isinstance(node.args[0], Node):
         return False
     written = node.args[0]
@@ -179,7 +179,7 @@ def _aliasing(node: Node) -> str:
 def _integer_result(node: Node, ends: set[Node]) -> Node | None:
     """The quantize node after a layer that may run in integers.
 
-    Reading the float before it would make the layer run in float.
+    Tapping the float tensor before that node would force the layer to run in float.
     """
     users = list(node.users)
     if not users or not all(map(graph.is_static_quantize, users)):
@@ -207,7 +207,7 @@ def _dequantize(quantize: Node, outputs: dict[Node, int]) -> Node:
 
 
 def overwrite(node: Node, value: torch.Tensor, runtime: torch.Tensor) -> torch.Tensor:
-    """Make the graph go on from the runtime's tensor. Views keep their link to what they view."""
+    """Replace a node's value with the runtime's tensor. A view stays an alias of its base."""
     if _aliasing(node) == "in place":
         return value.copy_(runtime)
     call = graph.call_of(node)

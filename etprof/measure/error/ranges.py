@@ -1,4 +1,4 @@
-"""What meets each static quantizer: its range, the levels it uses, whose observer it shares."""
+"""Statistics of each statically quantized activation: range, levels used, shared observers."""
 
 import itertools
 from collections import defaultdict
@@ -18,16 +18,16 @@ from etprof.records.graph import Call
 from etprof.records.measurement import QuantizedTensor
 
 _BINS = 32
-_MOST_LEVELS = 1 << 16  # a bias has more, and no range worth seeing
-# The shares that count as outliers.
+_MOST_LEVELS = 1 << 16  # this leaves out biases, whose int32 range is of no interest
+# Up to these shares of the channels, or of the values, count as outliers.
 _FEW_CHANNELS = 0.1
 _FEW_VALUES = 0.002
-# After these, channels are the last axis.
+# After these operators, channels are the last axis.
 _CHANNELS_LAST = ("linear", "matmul", "permute", "transpose", "view", "reshape", "flatten")
 
 
-class _Seen:
-    """Sums over the samples, for one quantize node."""
+class _Statistics:
+    """The statistics of one quantize node's input, accumulated over the samples."""
 
     def __init__(self, node: Node, channel_axis: int) -> None:
         self.scale, self.zero_point, self.lowest, self.highest = Quantization.of(node)
@@ -55,7 +55,7 @@ class _Seen:
             self._add_channels(value.masked_fill(hidden, 0), noise.masked_fill_(hidden, 0))
         bins = (level - self.lowest).flatten().int()
         self.counts += torch.bincount(bins, minlength=len(self.counts)).numpy()
-        # One level over is only how observers round their ends.
+        # One level past the end is not clipping: it comes from how observers round their range.
         outside = (unclipped - level).abs_() > 1
         self.clipped += int(outside.sum())
         self.clip_noise += float(noise[outside].sum())
@@ -65,7 +65,7 @@ class _Seen:
     def _add_channels(self, value: torch.Tensor, noise: torch.Tensor) -> None:
         channels = value.shape[self.channel_axis] if value.ndim > 1 else 1
         if self.counts.any() and channels != len(self.peaks):
-            channels = 1  # an axis whose size changes holds no channels
+            channels = 1  # an axis whose size varies between samples is not a channel axis
             self.peaks = self.peaks.max(keepdims=True)
             self.signal = self.signal.sum(keepdims=True)
             self.noise = self.noise.sum(keepdims=True)
@@ -81,7 +81,7 @@ class _Seen:
         self.noise = self.noise + by_channel(noise).sum(1).numpy()
 
     def _bulk(self) -> float:
-        """What all but a few channels, or all but a few values, stay under."""
+        """The largest magnitude without outliers, whether those are channels or single values."""
         peaks = self.peaks[self.signal > 0]
         by_channel = np.quantile(peaks, 1 - _FEW_CHANNELS, method="lower") if peaks.size else 0.0
         magnitudes = np.abs(np.arange(self.lowest, self.highest + 1) - self.zero_point)
@@ -115,25 +115,25 @@ class _Seen:
 
 
 class Ranges:
-    """Watches every static quantize node of the graph `built`."""
+    """Collects statistics for every static quantize node of the quantized graph `built`."""
 
     def __init__(self, built: ExportedProgram, calls: Sequence[Call]) -> None:
         self._ids = {call.node: call.id for call in calls}
-        self._seen: dict[Node, _Seen] = {}
+        self._seen: dict[Node, _Statistics] = {}
         self._quantizers: dict[str | None, list[Node]] = defaultdict(list)  # by their producer
         axes = _channel_axes(built)
         for node in filter(graph.is_static_quantize, built.graph.nodes):
             quantization = Quantization.of(node)
-            twins = self._quantizers[_producer(node).name]
-            is_repeat = any(twin.args[1:] == node.args[1:] for twin in twins)
+            earlier = self._quantizers[_producer(node).name]
+            is_repeat = any(each.args[1:] == node.args[1:] for each in earlier)
             if not is_repeat and quantization.highest - quantization.lowest < _MOST_LEVELS:
-                self._seen[node] = _Seen(node, axes.get(node, -1))
-                twins.append(node)
+                self._seen[node] = _Statistics(node, axes.get(node, -1))
+                earlier.append(node)
 
     def see(self, name: str | None, value: Any) -> None:
-        """Take the float model's value for a node of the quantized graph.
+        """Record the float model's value for the node `name` of the quantized graph.
 
-        The runtime's value would blame this quantizer for harm that was done upstream.
+        With the runtime's value, this quantizer would be blamed for errors of earlier layers.
         """
         for quantize in self._quantizers[name]:
             self._seen[quantize].add(value)
@@ -165,7 +165,7 @@ class Ranges:
 
 
 def _channel_axes(program: ExportedProgram) -> dict[Node, int]:
-    """Channels are axis 1 of a feature map, and else the last axis."""
+    """Each node's channel axis: axis 1 for a feature map, and otherwise the last axis."""
     axes: dict[Node, int] = {}
     user_inputs = program.graph_signature.user_inputs
     for node in program.graph.nodes:

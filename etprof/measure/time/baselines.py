@@ -1,4 +1,4 @@
-"""What a comparison times besides its variants and eager PyTorch."""
+"""The baselines that `compare` times besides its variants, such as torch.compile."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +16,9 @@ from etprof.formats.folder import Folder
 from etprof.lowering import recipes, to_executorch
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.time import pytorch_timing
-from etprof.measure.time.interleaving import Timer
-from etprof.measure.time.timing_loop import EVERY_VARIANT, Baseline, Series, time_one_step
+from etprof.measure.time.interleaving import Run, Timer
+from etprof.measure.time.runtime_timing import time_runs
+from etprof.measure.time.timing_loop import EVERY_VARIANT, Baseline, Series
 from etprof.model.export import Subject
 from etprof.model.workload import arrays_of
 from etprof.records.graph import Call
@@ -32,13 +33,13 @@ _TITLES = {
 }
 
 Facts = dict[str, Fact]
-Maker = Callable[[Facts], Timer]  # it adds what it learns to the facts
+Maker = Callable[[Facts], Timer]  # builds a baseline's timer, and may add to the facts
 
 
 def prepare(
     subject: Subject, builds: Mapping[str, Built], plan: Plan, torch_compile: bool, stack: ExitStack
 ) -> list[Baseline]:
-    """What they start runs until `stack` closes."""
+    """Build the baselines for these builds. Their programs stay loaded until `stack` closes."""
     makers: dict[Series, Maker] = {}
     if not any(built.measurement.recipe.base == "fp32" for built in builds.values()):
         makers[Series(EVERY_VARIANT, table.ET_FP32)] = partial(_make_fp32, subject, plan, stack)
@@ -54,7 +55,7 @@ def prepare(
 
 
 def _start(subject: Subject, series: Series, make: Maker) -> Baseline:
-    """It is built and compiled now, and not between two timings. If that fails, its timer does."""
+    """Build and compile now, before any timing. If that fails, the timer raises the error."""
     facts: Facts = {}
     timer: Timer | EtprofError
     try:
@@ -65,7 +66,7 @@ def _start(subject: Subject, series: Series, make: Maker) -> Baseline:
         timer = error
         subject.reset()
 
-    def time_or_fail(runs: int) -> list[float] | None:
+    def time_or_fail(runs: int) -> list[Run] | None:
         if isinstance(timer, EtprofError):
             raise timer
         with stage("Timing a baseline", ""):
@@ -75,7 +76,7 @@ def _start(subject: Subject, series: Series, make: Maker) -> Baseline:
 
 
 def _make_fp32(subject: Subject, plan: Plan, stack: ExitStack, facts: Facts) -> Timer:
-    """No variant is fp32, so one is built on the default backend, only to be timed and weighed."""
+    """If no variant is fp32, build one on the default backend, only for its time and size."""
     folder = Folder()
     stack.callback(folder.discard)
     blueprint = recipes.Blueprint(subject, *recipes.resolve("fp32", None), ())
@@ -83,7 +84,8 @@ def _make_fp32(subject: Subject, plan: Plan, stack: ExitStack, facts: Facts) -> 
     runnable = Runnable(pte, programs.read(pte))
     facts[table.FP32_BYTES] = runnable.program.bytes
     session = stack.enter_context(plan.connection.open(runnable, plan.threads))
-    return partial(time_one_step, session, [runnable.call(arrays_of(subject.example))])
+    scenario = [runnable.call(arrays_of(subject.example))]
+    return lambda count: [[list(run)] for run in time_runs(session, scenario, count)]
 
 
 def _make_compiled(subject: Subject, facts: Facts) -> Timer:
@@ -102,16 +104,16 @@ def _make_int8(
 
 
 def compile_model(model: Callable[..., Any]) -> Callable[..., Any]:
-    """The result raises rather than run eagerly, which would be timed as if compiled."""
+    """Compile the model. Falling back to eager mode raises, so it is never timed as compiled."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             raise RuntimeError("torch.compile is turned off")
         return model(*args, **kwargs)
 
-    # Dynamo caches by code object, and gives up on one after a few models.
+    # Dynamo caches by code object and limits recompilation, so each model gets a new code object.
     forward.__code__ = forward.__code__.replace()
-    # With one thread it starts no pool of compiler processes, which would outlive the call.
+    # With more compile threads, Inductor would start a pool of processes that outlives the call.
     return torch.compile(forward, fullgraph=True, dynamic=False, options={"compile_threads": 1})
 
 
@@ -121,14 +123,14 @@ def quantize_linears(
     """A copy with torchao's dynamic int8, and the percentage of the MACs that this covers."""
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
-    twin = copy.deepcopy(model)
-    modules = dict(twin.named_modules(remove_duplicate=False))
+    quantized_model = copy.deepcopy(model)
+    modules = dict(quantized_model.named_modules(remove_duplicate=False))
     kept = {module for name, module in modules.items() if recipe.keeps(name)}
     chosen = {module for module in modules.values() if type(module) is torch.nn.Linear} - kept
     # By default torchao changes Inductor's settings and the matmul precision of the whole process.
     config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    quantize_(twin, config, lambda module, _: module in chosen)
+    quantize_(quantized_model, config, lambda module, _: module in chosen)
 
     counted = [call for call in calls if call.macs > 0 and call.precision]
     quantized = sum(call.macs for call in counted if modules.get(call.module) in chosen)
-    return twin, 100 * quantized / (sum(call.macs for call in counted) or 1)
+    return quantized_model, 100 * quantized / (sum(call.macs for call in counted) or 1)

@@ -1,4 +1,4 @@
-"""Runs a program for its ETDump alone."""
+"""Runs a program only to write its ETDump, for `etprof.generate_etdump`."""
 
 import atexit
 from pathlib import Path

@@ -5,12 +5,12 @@ from dataclasses import replace
 from etprof.devices.session import Session
 from etprof.records.measurement import FixedWorkload
 
-_BUDGET_MS = 250  # for all of one program's samples, roughly
-_FEWEST_SAMPLES = 5  # in a turn; the spread of fewer says nothing
+_BUDGET_MS = 250  # roughly how long all the samples for one program may take
+_FEWEST_SAMPLES = 5  # per turn, since fewer samples give no useful spread
 
 
 class FixedWorkloadTimer:
-    """A timer that keeps its own record. `runs` is how often the program is timed in all."""
+    """A timer that keeps its times in `result`. `runs` is the program's total number of runs."""
 
     def __init__(self, session: Session, runs: int) -> None:
         self._session = session

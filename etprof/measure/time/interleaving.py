@@ -1,4 +1,4 @@
-"""Times several things in turns, so that a machine whose speed drifts slows them all alike."""
+"""Interleaves several timers, so that drift in the machine's speed affects all alike."""
 
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -10,15 +10,17 @@ from etprof.records.program import Method
 
 DEFAULT_RUNS, FEWEST_RUNS, MAX_RUNS = 50, 5, 100_000
 _MAX_THREADS = 1024
-_BUDGET_MS = 2000  # for one timer, when the user leaves the number of runs open
+_BUDGET_MS = 2000  # how long one timer may take in all, if the user did not pass runs=
 _MOST_TURNS = 200
-_SETTLE_S = 0.02  # thread pools spin for a while after their last task
+_SETTLE_S = 0.02  # a pause between timers, since thread pools spin after their last task
 _EVENT_MS = 0.005  # ten times what the tracer was measured to take for one event
 _NEGLIGIBLE_SHARE = 0.01
 
 Key = TypeVar("Key", bound=Hashable)
-# Warms up, then gives the milliseconds of that many runs; or None, if it keeps its own record.
-Timer = Callable[[int], list[float] | None]
+Run = list[list[float]]  # one run of a scenario: for each phase, the milliseconds of each call
+# A timer warms up, makes that many runs, and returns their times. One that keeps its results
+# elsewhere, such as a tracer, returns None.
+Timer = Callable[[int], list[Run] | None]
 
 
 def check_counts(runs: int | None, threads: int | None) -> None:
@@ -34,7 +36,7 @@ def default_runs(slowest_ms: float) -> int:
 
 
 def is_tracing_free(method: Method, run_ms: float) -> bool:
-    """Whether the method logs too few events to lengthen a run that takes `run_ms`."""
+    """Whether the method logs so few events that tracing does not slow a run of `run_ms`."""
     if method.branches or not all(reader.traces_cheaply for reader in readers_of(method)):
         return False
     events = sum(2 + len(instruction.nodes) for instruction in method.instructions)
@@ -43,11 +45,15 @@ def is_tracing_free(method: Method, run_ms: float) -> bool:
 
 def take_turns(
     timers: Mapping[Key, Timer], runs: int, threads: int, at_once: bool = False
-) -> tuple[dict[Key, list[float]], dict[Key, EtprofError]]:
-    """Each timer's times, and the failures. One that fails drops out, and the rest go on."""
-    times: dict[Key, list[float]] = {key: [] for key in timers}
+) -> tuple[dict[Key, list[Run]], dict[Key, EtprofError]]:
+    """Call the timers in rotation, a few runs at a time, and return their times and their errors.
+
+    A timer that fails drops out, and the others go on. `at_once` makes all runs in a single turn.
+    """
+    times: dict[Key, list[Run]] = {key: [] for key in timers}
     failures: dict[Key, EtprofError] = {}
-    # A turn may cost a warm-up. So it has five runs, or as few as three to make ten turns.
+    # Each turn may need a warm-up run, so turns should not be too short. A turn has five runs,
+    # or as few as three if that is needed to reach ten turns.
     turns = 1 if at_once else max(1, min(10, runs // 3), min(_MOST_TURNS, runs // 5))
     for turn in range(turns):
         count = len(range(turn, runs, turns))

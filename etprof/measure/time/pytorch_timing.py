@@ -1,11 +1,13 @@
-"""PyTorch's own time for the model: whole, and by operator from `torch.profiler`."""
+"""Times the model in PyTorch: whole runs with a clock, and each operator with `torch.profiler`."""
 
+import itertools
 import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,19 +17,24 @@ from torch.nn.modules import module as hooks
 
 from etprof.analysis.attribution import pytorch_ops
 from etprof.devices import warm_up
+from etprof.measure.phase import Phase
+from etprof.measure.time.interleaving import Run
 from etprof.model import graph
 from etprof.model.export import Subject
+from etprof.model.inputs import Batch
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
 from etprof.upstream import quiet
 
-# Of the runs. Reading the profiler's events can cost more than running the model.
+# Only this share of the runs is profiled, since reading the events can cost more than the runs.
 _PROFILED_SHARE = 0.4
 # The profiler's C++ library announces every start and stop, as "USDT:date time 7:7 File.cpp:39] ".
-# That may follow the progress bar, which ends no line.
+# The pattern is not anchored, because the message may follow the progress bar on the same line.
 _PROFILER_LOG = rb"[A-Z]+:\S+ \S+ \d+:\d+ \w+\.cpp:\d+\] "
 _RUN = "etprof run"
 _MODULE = "etprof module "
+
+Calls = list[list[Callable[[], Any]]]  # one run: for each phase, a function for each of its calls
 
 
 class _OpenModule(NamedTuple):
@@ -42,44 +49,95 @@ class _Operator(NamedTuple):
     duration_ms: float
 
 
-def timer(
-    subject: Subject, model: Callable[..., Any] | None = None
-) -> Callable[[int], list[float]]:
-    """A function that times `count` runs of the subject, or of `model`, after warming up."""
-    last_ms = 0.0
+@dataclass(frozen=True)
+class PyTorchSide:
+    """How PyTorch runs a scenario: whole runs for the times, and each phase under the profiler."""
 
-    def timed(count: int) -> list[float]:
-        nonlocal last_ms
-        times = []
-        batch = subject.example.copy()
-        for _ in range(warm_up.runs_needed(last_ms) + count):
-            if subject.writes_inputs:
-                batch = subject.example.copy()
-            start = time.perf_counter_ns()
-            (model or subject.model)(*batch.args, **batch.kwargs)
-            times.append((time.perf_counter_ns() - start) / 1e6)
+    timer: Callable[[int], list[Run]]
+    profilers: Mapping[str, "Profiler"]  # by phase. A phase with none has no per-layer times.
+
+    def profile(self, count: int) -> None:
+        for each in self.profilers.values():
+            each.record(count)
+
+
+def prepare(subjects: Sequence[Subject], phases: Sequence[Phase]) -> PyTorchSide:
+    """Each phase has one subject: the module that its method was exported from."""
+
+    def prepare_run() -> Calls:
+        return [
+            [_call(subject, subject.model, batch) for batch in phase.calls]
+            for subject, phase in zip(subjects, phases)
+        ]
+
+    def reset() -> None:
+        for subject in subjects:
             subject.reset()
-        last_ms = times[-1]
-        return times[-count:]
 
-    return timed
+    def prepare_phase(number: int) -> Callable[[], Any]:
+        """Make all the calls before the one to profile, so that it starts from their state."""
+        subject, phase = subjects[number], phases[number]
+        for call in itertools.chain(*prepare_run()[:number]):
+            call()
+        *earlier, profiled = phase.to_typical_call or phase.calls
+        for batch in earlier:
+            _call(subject, subject.model, batch)()
+        return partial(_forward, subject, profiled.copy())
+
+    # Operators can be paired with layers only within a single call.
+    profilers = {
+        phase.name: Profiler(subjects[number].model, partial(prepare_phase, number), reset)
+        for number, phase in enumerate(phases)
+        if phase.to_typical_call or len(phase.calls) == 1
+    }
+    return PyTorchSide(timer_of_calls(prepare_run, reset), profilers)
 
 
-def profiler(subject: Subject) -> "Profiler":
-    """Of the subject on its example, each run from its initial state."""
-
-    def prepare() -> Callable[[], Any]:
-        return partial(_forward, subject, subject.example.copy())
-
-    return Profiler(subject.model, prepare, subject.reset)
+def timer(subject: Subject, model: Callable[..., Any]) -> Callable[[int], list[Run]]:
+    """Times a stand-in for the subject, such as its compiled form, on the subject's example."""
+    return timer_of_calls(lambda: [[_call(subject, model, subject.example)]], subject.reset)
 
 
-def _forward(subject: Subject, batch: Any) -> None:
+def timer_of_calls(
+    prepare_run: Callable[[], Calls], reset: Callable[[], None] = lambda: None
+) -> Callable[[int], list[Run]]:
+    """`prepare_run` gives the calls of one run, and `reset` follows the run. Neither is timed."""
+    shortest_ms = 0.0
+
+    def time_run(calls: Calls) -> Run:
+        run = [[_time_call(call) for call in phase] for phase in calls]
+        reset()
+        return run
+
+    def time_runs(count: int) -> list[Run]:
+        nonlocal shortest_ms
+        if warm_up.runs_needed(shortest_ms):
+            time_run([phase[:1] for phase in prepare_run()])  # one call of each phase is enough
+        runs = [time_run(prepare_run()) for _ in range(count)]
+        shortest_ms = min(map(min, runs[-1]))
+        return runs
+
+    return time_runs
+
+
+def _time_call(call: Callable[[], Any]) -> float:
+    start = time.perf_counter_ns()
+    call()
+    return (time.perf_counter_ns() - start) / 1e6
+
+
+def _call(subject: Subject, model: Callable[..., Any], batch: Batch) -> Callable[[], Any]:
+    if subject.writes_inputs:
+        batch = batch.copy()
+    return partial(model, *batch.args, **batch.kwargs)
+
+
+def _forward(subject: Subject, batch: Batch) -> None:
     if not subject.is_graph:
         subject.model(*batch.args, **batch.kwargs)
         return
 
-    # An exported graph has no modules to hook, so each node runs in a range of its module.
+    # An exported graph has no modules to hook, so mark each node with its module's name.
     def around(node: torch.fx.Node) -> Any:
         return _RecordFunctionFast(_MODULE + graph.module_of(node))
 
@@ -101,14 +159,14 @@ class Profiler:
         self._prepare, self._reset = prepare, reset
         self._runs: list[list[_Operator]] = []
         self._names: dict[int, str] = {}  # each module's first name, by its id
-        self._aliases: dict[str, str] = {}  # the same, by each of its names
+        self._aliases: dict[str, str] = {}  # each module's first name, by each of its names
         for name, module in model.named_modules(remove_duplicate=False):
             self._aliases[name] = self._names.setdefault(id(module), name)
 
-    def record(self, count: int) -> list[float]:
+    def record(self, count: int) -> None:
         """Record one turn of runs under torch.profiler, after warming up.
 
-        It is called in turns with the timers, but returns no times, since profiling slows a run.
+        These runs are interleaved with the timed ones, but do not count: profiling slows a run.
         """
         last_run = self._runs[-1] if self._runs else []
         warm_ups = warm_up.runs_needed(sum(op.duration_ms for op in last_run))
@@ -120,8 +178,7 @@ class Profiler:
                     run()
                 self._reset()
         self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
-        profile.profiler = None  # `profile` is a cycle, and would keep every turn's events alive
-        return []
+        profile.profiler = None  # a reference cycle in `profile` would keep the events alive
 
     @contextmanager
     def _module_ranges(self) -> Iterator[None]:

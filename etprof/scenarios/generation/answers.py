@@ -1,4 +1,4 @@
-"""The stage that compares what the runtime and the float model make of each prompt."""
+"""Generates an answer to each prompt on the runtime and in PyTorch, and compares the two."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from etprof.analysis.generation.divergence import score
 from etprof.analysis.words import listed
-from etprof.devices.session import Session
+from etprof.devices.session import Runner
 from etprof.measure.error.output_errors import Outputs
 from etprof.records.generation import Answer, Tokens
 from etprof.scenarios.generation.convention import Convention
@@ -22,18 +22,19 @@ class Writer:
 
     def __init__(
         self,
-        session: Session,
+        runner: Runner,
         convention: Convention,
-        floating: FloatModel | None,
+        float_model: FloatModel | None,
         task: Task,
         is_given: bool,
     ) -> None:
-        self._session, self._convention = session, convention
-        self._floating, self._new_tokens = floating, task.new_tokens
+        self._runner, self._convention = runner, convention
+        self._float_model, self._new_tokens = float_model, task.new_tokens
         self._et_ends = set(convention.end_tokens)
-        self._float_ends = set(floating.end_tokens if floating else ())
+        self._float_ends = set(float_model.end_tokens if float_model else ())
         if is_given and not self._et_ends:
-            # ExecuTorch's runner then takes the tokenizer's, and transformers takes the model's.
+            # If the program states no end tokens, ExecuTorch's runner uses the tokenizer's and
+            # transformers uses the model's. Stop at either.
             self._float_ends |= task.end_tokens
             self._et_ends = self._float_ends
         self._penalties: set[str] = set()
@@ -44,9 +45,9 @@ class Writer:
         if self._penalties:
             notes.append(
                 f"Both sides choose tokens with {listed(sorted(self._penalties))}, as the model's "
-                "generation_config asks. That is no part of the .pte: your runner must do the same."
+                "generation_config asks. That is not in the .pte, so your runner must do the same."
             )
-        if self._floating and self._et_ends != self._float_ends:
+        if self._float_model and self._et_ends != self._float_ends:
             notes.append(
                 f"The program's end tokens are {sorted(self._et_ends)}, and the reference's are "
                 f"{sorted(self._float_ends)}. Each side stops at its own."
@@ -55,13 +56,13 @@ class Writer:
 
     def answer(self, prompt: Tokens) -> Answer:
         answer = Answer(prompt, self._write_alone(prompt))
-        if not self._floating:
+        if not self._float_model:
             return answer
 
-        fed: list[int] = []  # the float model's tokens, which both sides go on from
+        fed: list[int] = []  # the float model's tokens, which are fed to both sides
         tops, scores = [], []
         float_chooser, et_chooser = self._chooser(prompt), self._chooser(prompt)
-        sides = zip(self._floating.write(prompt, fed), self._write(prompt, fed))
+        sides = zip(self._float_model.write(prompt, fed), self._write(prompt, fed))
         for expected, actual in itertools.islice(sides, self._new_tokens):
             errors = self.decode_errors if fed else self.prefill_errors
             errors.add([("logits", expected[None])], [actual[None]])
@@ -81,21 +82,21 @@ class Writer:
         )
 
     def _chooser(self, prompt: Tokens) -> Chooser:
-        """Each answer needs a new one, since a logits processor may keep state."""
-        chooser = Chooser(self._floating, prompt, self._new_tokens)
+        """Each answer needs a new chooser, since a logits processor may keep state."""
+        chooser = Chooser(self._float_model, prompt, self._new_tokens)
         self._penalties.update(type(each).__name__ for each in chooser.processors)
         return chooser
 
     def _write(self, prompt: Tokens, fed: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the runtime's logits of each new token, as `FloatModel.write` does."""
         for step in self._convention.steps(prompt, 0):
-            outputs = self._session.advance(step)
+            outputs = self._runner.advance(step)
         for position in itertools.count(len(prompt)):
             yield self._convention.last_logits(outputs)
-            outputs = self._session.advance(self._convention.step(fed[-1:], position))
+            outputs = self._runner.advance(self._convention.step(fed[-1:], position))
 
     def _write_alone(self, prompt: Tokens) -> Tokens:
-        """The runtime's answer when it goes on from its own tokens."""
+        """The runtime's answer when each step is fed the token that the runtime itself chose."""
         chooser = self._chooser(prompt)
         tokens: list[int] = []
         for logits in itertools.islice(self._write(prompt, tokens), self._new_tokens):

@@ -11,15 +11,15 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-FAST = "etprof_custom_sdpa"  # transformers makes no mask for a name that it does not know
-# Arguments of transformers' attention functions that ExecuTorch's operator has no counterpart of.
+FAST = "etprof_custom_sdpa"  # for an unknown attention name, transformers builds no mask
+# Arguments of transformers' attention functions that ExecuTorch's operator does not support.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
 class PlainLayer(CacheLayerMixin):
     """One block's cache, as (batch, heads, positions, size), for the model's own attention."""
 
-    is_compileable = True  # or transformers may skip the mask that hides the empty positions
+    is_compileable = True  # otherwise transformers may skip the mask that hides the empty positions
     is_sliding = False
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, positions: Any) -> None:
@@ -45,13 +45,13 @@ class PlainLayer(CacheLayerMixin):
         return self.get_max_length(), 0
 
     def lazy_initialization(self, *_: Any) -> None:
-        """The buffers are there from the start."""
+        """Nothing to do, since the buffers are allocated in advance."""
 
 
 class FastLayer(PlainLayer):
-    """The same as (batch, positions, heads, size), which is how ExecuTorch's operators want it.
+    """One block's cache, as (batch, positions, heads, size), for ExecuTorch's own operators.
 
-    `positions` is only the first, as a number.
+    Here `positions` is a single number: the position of the step's first token.
     """
 
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> Any:
@@ -68,7 +68,7 @@ class FastLayer(PlainLayer):
 
 @contextmanager
 def fast_attention(start: int) -> Iterator[None]:
-    """Let transformers find the attention `FAST`, for a step whose first token is at `start`."""
+    """Register the attention `FAST` with transformers, for a step that begins at `start`."""
 
     def attend(
         module: torch.nn.Module,

@@ -1,7 +1,8 @@
 """How a language model's program is called, read from its .pte.
 
-ExecuTorch's own route passes tokens and the position of the first. transformers' route passes the
-position of each. Either keeps its cache by position, so position 0 starts a new prompt.
+A program from ExecuTorch's exporter takes tokens and the position of the first one. A program from
+transformers' exporter takes the position of every token. Both index the cache by position, so
+position 0 starts a new prompt.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from etprof.devices.session import Step
 from etprof.errors import EtprofError
 from etprof.records.program import Method, Program, Value
 
-# The methods in which ExecuTorch's LLM runner looks for these.
+# The constant methods from which ExecuTorch's LLM runner reads a program's settings.
 MAX_LENGTH, LONGEST_STEP, END_TOKENS = "get_max_context_len", "get_max_seq_len", "get_eos_ids"
 _END_TOKEN = "get_eos_id"  # optimum-executorch writes this one
 _ADVICE = (
@@ -28,7 +29,7 @@ class Convention:
     method: Method
     tokens: Value
     positions: Value
-    logits: int  # which output they are
+    logits: int  # the position of the logits among the outputs
     max_length: int | None  # None where the program does not say
     end_tokens: tuple[int, ...]
 
@@ -41,7 +42,7 @@ class Convention:
         return _shape(self.method.outputs[self.logits])[-1]
 
     def steps(self, tokens: Sequence[int], start: int, longest: int | None = None) -> list[Step]:
-        """The calls that put `tokens` into the cache from `start` on, each of up to `longest`."""
+        """The calls that feed `tokens` from position `start`, at most `longest` at a time."""
         size = min(longest or self.longest_step, self.longest_step)
         offsets = range(0, len(tokens), size)
         return [self.step(tokens[offset : offset + size], start + offset) for offset in offsets]
@@ -59,7 +60,7 @@ class Convention:
 
 
 def read(program: Program) -> Convention:
-    """Raises if the program is no language model with a cache."""
+    """Raises if the program is not a language model with a KV cache."""
     method = program.methods[0]
     integers = [each for each in method.inputs if each.dtype in ("int32", "int64")]
     tokens = [each for each in integers if len(_shape(each)) == 2 and _shape(each)[0] == 1]

@@ -17,8 +17,8 @@ from etprof.scenarios.generation.float_model import (
     copy_in_float32,
 )
 
-# Late in the cache the bar is lower, since over many tokens a mixture of experts meets a tie that
-# rounding decides.
+# Later positions need to agree less closely. Over many tokens, a mixture of experts will meet a tie
+# between two experts, and rounding then decides which one runs.
 _SAME_LATER_DB = 50
 _CHECKED_POSITIONS, _CHECKED_STEP = 2048, 128
 _WINDOWS = ("sliding_window", "attention_chunk_size")
@@ -30,9 +30,9 @@ class Decoder(torch.nn.Module):
     The model's modules are its own children, so that layers have the names that the user knows.
     """
 
-    def __init__(self, floating: FloatModel, max_length: int, fast: bool, last: bool) -> None:
+    def __init__(self, float_model: FloatModel, max_length: int, fast: bool, last: bool) -> None:
         super().__init__()
-        model = copy_in_float32(floating.module)
+        model = copy_in_float32(float_model.module)
         _use_linears(model)
         rope.freeze(model)
         if fast:
@@ -40,11 +40,11 @@ class Decoder(torch.nn.Module):
         for name, child in model.named_children():
             self.add_module(name, child)
         self._forward = model.forward
-        self._cache_keyword = floating.cache_keyword
-        self._keywords = {"logits_to_keep": 1} if last and floating.keeps_last_logits else {}
-        self._blocks = len(floating.cache_shapes)
+        self._cache_keyword = float_model.cache_keyword
+        self._keywords = {"logits_to_keep": 1} if last and float_model.keeps_last_logits else {}
+        self._blocks = len(float_model.cache_shapes)
         self.max_length, self.is_fast, self.keeps_last = max_length, fast, last
-        for block, shapes in enumerate(floating.cache_shapes):
+        for block, shapes in enumerate(float_model.cache_shapes):
             for kind, (_, heads, _, size) in zip(("key", "value"), shapes):
                 shape = (1, max_length, heads, size) if fast else (1, heads, max_length, size)
                 self.register_buffer(f"{kind}_cache_{block}", torch.zeros(shape), persistent=False)
@@ -86,9 +86,9 @@ def _use_linears(model: torch.nn.Module) -> None:
 
 
 def make_decoder(
-    floating: FloatModel, prompt: Sequence[int], max_length: int, fast: bool, last: bool
+    float_model: FloatModel, prompt: Sequence[int], max_length: int, fast: bool, last: bool
 ) -> tuple[Decoder, list[str]]:
-    """A decoder that has been seen to give the model's own logits, and notes on it.
+    """Return a decoder that was checked against the model's own logits, and notes for the user.
 
     `fast` asks for ExecuTorch's attention operators, which not every model allows.
     """
@@ -98,34 +98,36 @@ def make_decoder(
             with stage("Using the fast attention", ""):
                 import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 
-                _refuse_windows(floating, max_length)
-                return _checked(Decoder(floating, max_length, True, last), floating, prompt), []
+                _refuse_windows(float_model, max_length)
+                return _checked(
+                    Decoder(float_model, max_length, True, last), float_model, prompt
+                ), []
         except EtprofError as error:
             reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
             notes.append(f"The model does not allow ExecuTorch's fast attention: {reason}.")
     with stage("Giving the model a cache of fixed size", ONE_PASS_ADVICE):
-        return _checked(Decoder(floating, max_length, False, last), floating, prompt), notes
+        return _checked(Decoder(float_model, max_length, False, last), float_model, prompt), notes
 
 
-def _refuse_windows(floating: FloatModel, max_length: int) -> None:
-    """The operator attends beyond the window, which may be longer than what `_checked` runs."""
+def _refuse_windows(float_model: FloatModel, max_length: int) -> None:
+    """The fast operator ignores attention windows, and `_checked` may be too short to notice."""
     for name in _WINDOWS:
-        window = getattr(floating.config, name, None)
+        window = getattr(float_model.config, name, None)
         if window and window < max_length:
             raise NotImplementedError(f"its {name} of {window} is less than max_length")
 
 
-def _checked(decoder: Decoder, floating: FloatModel, prompt: Sequence[int]) -> Decoder:
-    """Run both on the prompt, on one more token, and then on random tokens that fill the cache.
+def _checked(decoder: Decoder, float_model: FloatModel, prompt: Sequence[int]) -> Decoder:
+    """Compare the decoder with the model on the prompt, one more token, and then random tokens.
 
-    A window or a change of scale shows only at later positions.
+    The random tokens fill the cache, since a window or a change of scale shows only late.
     """
     early_steps = [prompt, prompt[:1]]
-    later_steps = _filling_steps(len(prompt) + 1, decoder.max_length, floating.vocabulary)
+    later_steps = _filling_steps(len(prompt) + 1, decoder.max_length, float_model.vocabulary)
     cache, length = None, 0
     for steps, least_db in ((early_steps, SAME_DB), (later_steps, _SAME_LATER_DB)):
         for tokens in steps:
-            expected, cache = floating.step(tokens, cache)
+            expected, cache = float_model.step(tokens, cache)
             actual = decoder.eval()(torch.tensor([list(tokens)]), torch.tensor([length]))
             length += len(tokens)
             noise = Noise()
@@ -140,7 +142,7 @@ def _checked(decoder: Decoder, floating: FloatModel, prompt: Sequence[int]) -> D
 
 
 def _filling_steps(start: int, max_length: int, vocabulary: int) -> list[Sequence[int]]:
-    """Random tokens for the positions from `start` on. The last has a step of its own."""
+    """Random tokens for the positions from `start` on. The last token is a step by itself."""
     count = min(max_length, _CHECKED_POSITIONS) - start
     if count <= 0:
         return []

@@ -14,7 +14,7 @@ from etprof.model import state
 from etprof.scenarios.generation import supported
 from etprof.upstream import quiet
 
-SAME_DB = 70  # float32 sums in another order agree better than this, through any depth
+SAME_DB = 70  # float32 models that only sum in another order agree better than this
 ONE_PASS_ADVICE = (
     "etprof.profile(model, token_ids, {'use_cache': False}), which profiles one pass with no cache"
 )
@@ -25,7 +25,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
 
 
 class FloatModel:
-    """A float32 copy of the user's model, in eval mode. It shares the weights that it can."""
+    """A float32 copy of the user's model, in eval mode. Weights are shared where possible."""
 
     def __init__(self, model: Any) -> None:
         self.title = str(model.name_or_path).rstrip("/").rpartition("/")[2] or type(model).__name__
@@ -56,7 +56,7 @@ class FloatModel:
         return [] if ends is None else np.atleast_1d(ends).tolist()
 
     def step(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
-        """The logits of the token after `tokens`, and the cache with them in it."""
+        """Return the logits of the next token, and the cache with `tokens` added."""
         keywords = {self.cache_keyword: cache, "use_cache": True}
         if self.keeps_last_logits:
             keywords["logits_to_keep"] = 1
@@ -73,7 +73,7 @@ class FloatModel:
             tokens = fed[-1:]
 
     def _find_cache_shapes(self) -> list[tuple[torch.Size, torch.Size]]:
-        """Of each block's keys and values, as (batch, heads, tokens, size), after one token."""
+        """Each block's key and value shapes after one token, as (batch, heads, tokens, size)."""
         layers: list[Any] = []
         if self.cache_keyword:
             with stage("Running the model in PyTorch", "check that model.generate works"):
@@ -82,7 +82,7 @@ class FloatModel:
             (getattr(each, "keys", None), getattr(each, "values", None)) for each in layers
         ]
         while held and held[-1][0] is None and _is_attention(layers[len(held) - 1]):
-            held.pop()  # the blocks were cut, and the configuration still counts them
+            held.pop()  # the user removed blocks that the configuration still counts
         if not held or not all(torch.is_tensor(keys) and keys.ndim == 4 for keys, _ in held):
             cause = f"{type(self.module).__name__} does not keep a KV cache for each of its blocks"
             raise EtprofError(_READING, cause, ONE_PASS_ADVICE)

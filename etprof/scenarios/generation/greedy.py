@@ -29,12 +29,12 @@ _GREEDY = {
 class Chooser:
     """Chooses the tokens of one answer, with the penalties of the model's `generation_config`."""
 
-    def __init__(self, floating: FloatModel | None, prompt: Sequence[int], new_tokens: int) -> None:
+    def __init__(self, model: FloatModel | None, prompt: Sequence[int], new_tokens: int) -> None:
         self._prompt = prompt
         self.processors: Sequence[Any] = ()
-        if floating and floating.module.can_generate():
-            # `generate` prepares its logits processors, and passes them to a custom loop.
-            self.processors = _generate(floating, prompt, new_tokens, custom_generate=_processors)
+        if model and model.module.can_generate():
+            # `generate` prepares its logits processors, and passes them to `custom_generate`.
+            self.processors = _generate(model, prompt, new_tokens, custom_generate=_processors)
 
     def choose(self, logits: np.ndarray, written: Sequence[int]) -> int:
         """The token that follows the prompt and `written`."""
@@ -51,10 +51,10 @@ def _processors(model: Any, input_ids: Any, logits_processor: Any, **_: Any) -> 
     return logits_processor
 
 
-def _generate(floating: FloatModel, prompt: Sequence[int], new_tokens: int, **more: Any) -> Any:
+def _generate(model: FloatModel, prompt: Sequence[int], new_tokens: int, **more: Any) -> Any:
     tokens = torch.tensor([list(prompt)])
     with stage("Running the model in PyTorch", "check that model.generate works"):
-        return floating.module.generate(
+        return model.module.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=new_tokens,
@@ -63,21 +63,21 @@ def _generate(floating: FloatModel, prompt: Sequence[int], new_tokens: int, **mo
         )
 
 
-def check_against_generate(floating: FloatModel, prompt: Sequence[int], new_tokens: int) -> None:
+def check_against_generate(model: FloatModel, prompt: Sequence[int], new_tokens: int) -> None:
     """Refuse a model for which `generate` does more than feed each token to the cache."""
-    if not floating.module.can_generate():
+    if not model.module.can_generate():
         return
     count = min(new_tokens, _MOST_CHECKED_TOKENS)
-    result = _generate(floating, prompt, count, return_dict_in_generate=True, output_logits=True)
+    result = _generate(model, prompt, count, return_dict_in_generate=True, output_logits=True)
     written = result.sequences[0, len(prompt) :].tolist()
     fed: list[int] = []
-    for token, expected, actual in zip(written, result.logits, floating.write(prompt, fed)):
+    for token, expected, actual in zip(written, result.logits, model.write(prompt, fed)):
         noise = Noise()
         noise.add(expected[0].numpy(), actual)
         if noise.sqnr_db < SAME_DB:
             cause = (
                 f"at position {len(prompt) + len(fed)}, `generate` gives other logits than "
-                f"{type(floating.module).__name__} does when it is fed one token at a time "
+                f"{type(model.module).__name__} does when it is fed one token at a time "
                 f"({noise.sqnr_db:.0f} dB). So it prepares inputs that a program would not get"
             )
             raise EtprofError("Reading the model", cause, ONE_PASS_ADVICE)

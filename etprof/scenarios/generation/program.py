@@ -20,31 +20,28 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS, Tokens
 from etprof.records.graph import Call, Lowering
-from etprof.records.measurement import Measurement
-from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
 from etprof.scenarios.generation import convention, greedy, rope
 from etprof.scenarios.generation.convention import Convention
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.prompts import Task
-from etprof.search import repair
 
 DEFAULT_RECIPE = Recipe("8da4w", options={"embedding_bits": 8})
-_USUAL_LENGTH = 128  # of the cache, as in ExecuTorch's own export
-_WRAPPER = "model."  # under which transformers' exportable module holds the user's
-_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # torch's, on the checks that it adds
+_USUAL_LENGTH = 128  # the default cache length, as in ExecuTorch's own export
+_WRAPPER = "model."  # the prefix that transformers' exportable module adds to module names
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # torch gives this to checks it adds
 
 
 @dataclass(frozen=True)
 class LanguageProgram:
     built: Built
     convention: Convention
-    lowering: Lowering | None  # which gives the layers' sizes for any number of tokens
+    lowering: Lowering | None  # used to work out the layers' sizes for any number of tokens
 
-    def sized(self, tokens: int) -> Built:
-        """With the shapes and MACs of a step over that many tokens."""
+    def calls_for(self, tokens: int) -> tuple[Call, ...]:
+        """The layers, with the shapes and MACs of a step over that many tokens."""
         if self.lowering is None:
-            return self.built
+            return self.built.measurement.calls
         size = tokens if self.convention.tokens.dynamic else 1
         _, inputs = self.convention.step([0] * size, 0)
         resized = sizes.resize_lowering(self.lowering, [each.shape for each in inputs])
@@ -54,7 +51,7 @@ class LanguageProgram:
             found = at_size.get(call.id, replace(call, shape=None, macs=math.nan))
             return replace(call, shape=found.shape, macs=found.macs * tokens / size)
 
-        return self.built.with_fields(calls=tuple(map(resize, self.built.measurement.calls)))
+        return tuple(map(resize, self.built.measurement.calls))
 
 
 def _resolve_recipe(given: Any) -> tuple[Recipe, Backend]:
@@ -73,17 +70,17 @@ def _resolve_recipe(given: Any) -> tuple[Recipe, Backend]:
     return replace(recipe, options={**recipe.options, **own}), backend
 
 
-def check_rope(floating: FloatModel, task: Task) -> None:
-    rope.check_length(floating.config, task.longest_text, "the longest prompt with its answer")
+def _check_rope(float_model: FloatModel, task: Task) -> None:
+    rope.check_length(float_model.config, task.longest_text, "the longest prompt with its answer")
 
 
-def _choose_max_length(given: int | None, needed: int, floating: FloatModel) -> int:
-    """By default the next multiple of 128, as far as the model has positions."""
-    most = getattr(floating.config, "max_position_embeddings", None) or math.inf
+def _choose_max_length(given: int | None, needed: int, float_model: FloatModel) -> int:
+    """The default is the next multiple of 128, but no more than the model's positions."""
+    most = getattr(float_model.config, "max_position_embeddings", None) or math.inf
     if given is None:
         rounded = _USUAL_LENGTH * math.ceil(needed / _USUAL_LENGTH)
-        return int(min(rounded, most, rope.find_switch(floating.config) or math.inf))
-    rope.check_length(floating.config, given, "max_length")
+        return int(min(rounded, most, rope.find_switch(float_model.config) or math.inf))
+    rope.check_length(float_model.config, given, "max_length")
     if given > most:
         cause = f"max_length is {given}, and the model has {most} positions"
         raise EtprofError("Reading the arguments", cause, f"at most {most}")
@@ -91,7 +88,7 @@ def _choose_max_length(given: int | None, needed: int, floating: FloatModel) -> 
 
 
 def _open_decoder(
-    floating: FloatModel, recipe: Recipe, prompts: Sequence[Tokens], max_length: int, plan: Plan
+    float_model: FloatModel, recipe: Recipe, prompts: Sequence[Tokens], max_length: int, plan: Plan
 ) -> Subject:
     from etprof.scenarios.generation.decoder import make_decoder  # it imports transformers
 
@@ -103,24 +100,24 @@ def _open_decoder(
             "the program was built without it. Installing torch there adds it."
         )
     last = recipe.options.get(LAST_LOGITS, True)
-    decoder, refusals = make_decoder(floating, prompts[0], max_length, fast, last)
-    # Export takes a size of 1 for a constant.
+    decoder, refusals = make_decoder(float_model, prompts[0], max_length, fast, last)
+    # torch.export would treat a size of 1 as a constant.
     example = _batch(prompts[0] if len(prompts[0]) > 1 else prompts[0] * 2)
     shapes = {1: torch.export.Dim("tokens", min=1, max=max_length - 1)}, None
-    subject = Subject(decoder, example, floating.title, shapes)
-    subject.notes[:] = notes + refusals  # its own is on state, which here lasts from step to step
+    subject = Subject(decoder, example, float_model.title, shapes)
+    subject.notes[:] = notes + refusals  # notes about a plain profile do not apply here
     subject.constant_methods = {
         convention.MAX_LENGTH: max_length,
         # If this were less, ExecuTorch's runner would take the cache for a ring, and write past
         # its end. So the runner passes any prompt that leaves room for an answer in one step.
         convention.LONGEST_STEP: max_length,
-        "get_vocab_size": floating.vocabulary,
+        "get_vocab_size": float_model.vocabulary,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": decoder.is_fast,
         "enable_dynamic_shape": True,
     }
-    if floating.end_tokens:
-        subject.constant_methods[convention.END_TOKENS] = floating.end_tokens
+    if float_model.end_tokens:
+        subject.constant_methods[convention.END_TOKENS] = float_model.end_tokens
     return subject
 
 
@@ -128,29 +125,28 @@ def _batch(prompt: Tokens) -> Batch:
     return Batch((torch.tensor([prompt]), torch.tensor([0])))
 
 
-def build_program(
-    floating: FloatModel,
-    given_recipe: Any,
-    task: Task,
-    max_length: int | None,
-    out: FilePath | None,
-    plan: Plan,
-    stack: ExitStack,
-) -> LanguageProgram:
+def make_blueprint(
+    float_model: FloatModel, given_recipe: Any, task: Task, max_length: int | None, plan: Plan
+) -> recipes.Blueprint:
     """A recipe with static scales is calibrated on the prompts."""
     recipe, backend = _resolve_recipe(given_recipe)
     prompts = task.prompts
-    check_rope(floating, task)
-    max_length = _choose_max_length(max_length, task.longest_text, floating)
-    task.check_fit(max_length, floating.vocabulary)
-    greedy.check_against_generate(floating, max(prompts, key=len), task.new_tokens)
+    _check_rope(float_model, task)
+    max_length = _choose_max_length(max_length, task.longest_text, float_model)
+    task.check_fit(max_length, float_model.vocabulary)
+    greedy.check_against_generate(float_model, max(prompts, key=len), task.new_tokens)
     plan.progress("Exporting")
-    subject = _open_decoder(floating, recipe, prompts, max_length, plan)
+    subject = _open_decoder(float_model, recipe, prompts, max_length, plan)
     calibration = subject.data("prompts", [_batch(prompt).args for prompt in prompts], dynamic=True)
-    blueprint = recipes.Blueprint(subject, recipe, backend, calibration)
+    return recipes.Blueprint(subject, recipe, backend, calibration)
+
+
+def build_program(
+    blueprint: recipes.Blueprint, out: FilePath | None, stack: ExitStack
+) -> LanguageProgram:
+    recipe = blueprint.recipe
     folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
-    plan.progress("Lowering")
-    built = _build(blueprint, folder, plan).with_notes(*subject.notes)
+    built = build.build(blueprint, folder).with_notes(*blueprint.subject.notes)
     if recipes.calibrates(recipe):
         built = built.with_notes("Quantization ranges were calibrated on the prompts.")
     assert built.graphs
@@ -160,18 +156,6 @@ def build_program(
             "Choosing the backend", cause, "a recipe with no backend, which is XNNPACK's"
         )
     return LanguageProgram(built, convention.read(built.runnable.program), built.graphs.lowering)
-
-
-def _build(blueprint: recipes.Blueprint, folder: Folder, plan: Plan) -> Built:
-    """A failure names its layer, and advises only what `profile_generation` takes."""
-    try:
-        with repair.naming_layer(blueprint, plan):
-            return build.build(blueprint, folder)
-    except EtprofError as error:
-        if error.advice.startswith("backend="):
-            portable = replace(blueprint.recipe, base="fp32", backend=PORTABLE, dynamic=())
-            error.advice = f"recipe={portable.code}, to tell the backend's faults from the model's"
-        raise
 
 
 def is_program(model: Any) -> bool:
@@ -199,7 +183,7 @@ def adopt_program(
 
 
 def _is_wrapped(lowering: Lowering) -> bool:
-    """Whether even the head lies under the wrapper, which it does in no model of transformers'."""
+    """Whether every module has the prefix. In an unwrapped model, the head never has it."""
     modules = {node.module for node in (*lowering.source, *lowering.edge)} - {"", _NO_MODULE}
     return bool(modules) and all(f"{module}.".startswith(_WRAPPER) for module in modules)
 
@@ -213,7 +197,17 @@ def _unwrap(lowering: Lowering) -> Lowering:
     return replace(lowering, source=source, edge=edge)
 
 
-def has_modules_of(measurement: Measurement, floating: FloatModel) -> bool:
-    """Whether the program's layers have the float model's names, so that the two can be paired."""
-    names = {name for name, _ in floating.module.named_modules(remove_duplicate=False)}
-    return bool(measurement.calls) and all(call.module in names for call in measurement.calls)
+def check_given(program: LanguageProgram, float_model: FloatModel | None, task: Task) -> None:
+    """For a given .pte, the checks that `make_blueprint` does before a build."""
+    vocabulary = program.convention.vocabulary
+    if float_model and float_model.vocabulary != vocabulary:
+        raise EtprofError(
+            "Comparing the outputs",
+            f"the reference has {float_model.vocabulary:,} tokens, and the program has "
+            f"{vocabulary:,}",
+            "pass as reference= the model that the program was exported from",
+        )
+    task.check_fit(program.convention.max_length, vocabulary)
+    if float_model:
+        _check_rope(float_model, task)
+        greedy.check_against_generate(float_model, max(task.prompts, key=len), task.new_tokens)

@@ -16,7 +16,7 @@ _ADVICE = "a string, a tensor of token ids, or a list of either"
 
 @dataclass(frozen=True)
 class Task:
-    """What is to be written."""
+    """The prompts, and how many tokens to generate for each."""
 
     prompts: Sequence[Tokens]
     tokenizer: Any
@@ -24,7 +24,7 @@ class Task:
 
     @property
     def longest_text(self) -> int:
-        """The tokens of the longest prompt and of its answer."""
+        """The number of tokens in the longest prompt plus its answer."""
         return max(map(len, self.prompts)) + self.new_tokens
 
     @property
@@ -34,7 +34,7 @@ class Task:
         return set() if end is None else {end}
 
     def check_fit(self, max_length: int | None, vocabulary: int) -> None:
-        """The runtime aborts on a token or a position that it does not have."""
+        """Refuse a token id or a length that is out of range, since the runtime would abort."""
         for number, prompt in enumerate(self.prompts):
             if unknown := [token for token in prompt if not 0 <= token < vocabulary]:
                 cause = (
@@ -50,8 +50,13 @@ class Task:
                 )
 
 
-def find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
-    """The user's; or, if a prompt is text, the one that was saved with `model`."""
+def read_task(prompts: Any, tokenizer: Any, model: Any, new_tokens: int) -> Task:
+    tokenizer = _find_tokenizer(tokenizer, model, prompts)
+    return Task(_read(prompts, tokenizer), tokenizer, new_tokens)
+
+
+def _find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
+    """The tokenizer that was given. If a prompt is text, the default is the model's own."""
     if given is None and any(isinstance(each, str) for each in _listed(prompts)):
         given = getattr(model, "name_or_path", "")
         if not given:
@@ -68,7 +73,7 @@ def find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
     return given
 
 
-def read(prompts: Any, tokenizer: Any) -> list[Tokens]:
+def _read(prompts: Any, tokenizer: Any) -> list[Tokens]:
     found: list[Tokens] = []
     for number, prompt in enumerate(_listed(prompts)):
         with stage(_READING, _ADVICE):
@@ -117,6 +122,7 @@ def with_texts(answer: Answer, tokenizer: Any) -> Answer:
 
 
 def pieces(answers: Iterable[Answer], tokenizer: Any) -> dict[int, str]:
+    """The text of every token that occurs in the answers."""
     tokens = {
         token
         for each in answers
@@ -126,7 +132,7 @@ def pieces(answers: Iterable[Answer], tokenizer: Any) -> dict[int, str]:
 
 
 def _text(tokens: Sequence[int], tokenizer: Any) -> str:
-    """Without a tokenizer, the ids stand for themselves."""
+    """Without a tokenizer, the text is the token ids."""
     if tokenizer is None:
         return " ".join(map(str, tokens))
     with stage("Turning tokens into text", "the model's own tokenizer"):

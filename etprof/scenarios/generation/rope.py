@@ -39,7 +39,7 @@ def check_length(config: Any, length: int, what: str) -> None:
 
 
 def freeze(model: torch.nn.Module) -> None:
-    """Keep the frequencies as they are. Within a program's cache they would never change.
+    """Make the frequencies constant. They never change within the length of a program's cache.
 
     Otherwise each step checks the length, which for dynamic RoPE is a branch that cannot be
     exported.

@@ -60,7 +60,7 @@ def test_a_pte_that_takes_one_token_is_fed_the_prompt_token_by_token(tmp_path):
     model = tiny("gpt2", num_hidden_layers=1)
     run = profiled(pte, reference=model, etrecord=record)
     assert_exact(run, model)
-    assert any("takes the prompt in 7 steps" in note for note in run.prefill.notes)
+    assert any("does prefill in 7 steps" in note for note in run.prefill.notes)
     first, step = (phase.layers.set_index("module").loc["lm_head"] for phase in run.phases.values())
     assert first["macs"] == 7 * step["macs"]
 
