@@ -4,6 +4,8 @@ A program keeps only buffers from call to call. Export holds a plain attribute a
 and ExecuTorch drops a write to a parameter, so every later call would be wrong.
 """
 
+import copy
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -13,9 +15,11 @@ from etprof.analysis import words
 from etprof.errors import EtprofError
 from etprof.model import inputs, state
 
+_CONTAINERS = (list, deque, dict)
+_TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))  # such as `_buffers`
 _MOST_NAMES = 4
 _MANY_CALLS = 720_719  # the next count is a multiple of every period up to 16
-# By name, each attribute or parameter with a number that grows when it is written to.
+# By name, each attribute or parameter with a number that changes when it is written to.
 Values = Mapping[str, tuple[Any, int]]
 
 
@@ -24,14 +28,24 @@ def read(model: torch.nn.Module) -> Values:
     found = {}
     for path, module in model.named_modules():
         for name, value in (vars(module) | module._parameters).items():
-            if value is None or isinstance(value, torch.Tensor | int | float | tuple):
+            is_plain = value is None or isinstance(value, torch.Tensor | int | float | tuple)
+            if is_plain or (type(value) in _CONTAINERS and name not in _TORCH_ATTRIBUTES):
                 found[f"{path}.{name}".lstrip(".")] = value, _version(value)
     return found
 
 
 def _version(value: Any) -> int:
+    if type(value) in _CONTAINERS:
+        items = value.values() if isinstance(value, dict) else value
+        return hash(tuple(map(id, items)))
     is_counted = torch.is_tensor(value) and not value.is_inference()
     return value._version if is_counted else 0
+
+
+def _copy_of(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.detach().clone()
+    return copy.copy(value) if type(value) in _CONTAINERS else value
 
 
 def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
@@ -40,7 +54,7 @@ def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
     for name, (value, version) in read(model).items():
         old_value, old_version = before.get(name, (None, 0))
         if value is not old_value or version != old_version:
-            changed[name] = value.detach().clone() if torch.is_tensor(value) else value
+            changed[name] = _copy_of(value)
     return changed
 
 
@@ -104,7 +118,7 @@ def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         table = module._parameters if attribute in module._parameters else vars(module)
-        table[attribute] = value.clone() if torch.is_tensor(value) else value
+        table[attribute] = _copy_of(value)
 
 
 def outputs(model: Callable[..., Any], example: inputs.Batch) -> list[torch.Tensor]:

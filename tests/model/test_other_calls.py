@@ -68,6 +68,11 @@ def summed(model, x):
     return model.kept * 2
 
 
+def averaged(model, x):
+    model.kept.append(x)
+    return sum(model.kept) / len(model.kept)
+
+
 def counting(condition):
     def forward(model, x):
         model.kept += 1
@@ -80,6 +85,7 @@ def counting(condition):
     ("forward", "initial", "example"),
     [
         (centred_on_first_input, None, X),
+        (averaged, [], X),
         (summed, 0.0, torch.zeros(8, 4)),
         (counting(lambda calls: calls > 50), 0, X),
         (counting(lambda calls: calls % 10 == 0), 0, X),
