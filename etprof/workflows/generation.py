@@ -41,30 +41,30 @@ def profile_generation(
     *,
     errors: bool = True,
 ) -> Generation:
-    """Profile a language model as it writes: prefill, then decode on the cache that it filled.
+    """Profile a language model's text generation: prefill, then decode with the KV cache.
 
     Args:
         model: A causal language model from transformers; or the path of a .pte with a KV cache,
             from transformers' exporter or from ExecuTorch's.
-        prompts: A string, a tensor of token ids, or a list of either. The first is what is timed,
+        prompts: A string, a tensor of token ids, or a list of either. Only the first is timed,
             and all count towards the answers' quality. No chat template is applied.
         tokenizer: A transformers tokenizer, or its name. If a prompt is a string, the default is
             the one that was saved with the model.
         recipe: As for `etprof.profile`. The default is "8da4w" with an 8-bit embedding. Every
             recipe gets the last position's logits and ExecuTorch's fast attention, unless its
             options set `last_logits` or `fast_attention` to False.
-        new_tokens: How many tokens to write for each prompt, at most.
+        new_tokens: How many tokens to generate for each prompt, at most.
         max_length: The positions that the cache holds. The default is the longest prompt and the
             new tokens, rounded up to a multiple of 128.
         reference: The float model of a .pte. It adds PyTorch's speed and the answers' quality.
         etrecord: The ETRecord of a .pte, which names its layers.
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             It needs Python there. The default is this machine.
-        threads: For both the runtime and PyTorch. The default is 1.
+        threads: How many threads the runtime and PyTorch use. The default is 1.
         runs: How many times the first prompt's answer is timed. The default is 50, or as few as 5
-            of a slow model.
+            for a slow model.
         out: A folder that keeps the .pte, ETRecord and ETDumps. The default is a temporary one.
-        errors: False skips the per-layer errors, and with them the probe's lowering.
+        errors: False skips the per-layer errors, and the extra lowering that measuring them needs.
 
     Example:
         >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
