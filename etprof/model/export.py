@@ -1,4 +1,4 @@
-"""The float model: exported once, and run as the reference."""
+"""`Subject` holds the user's float model, exports it once, and runs it as the reference."""
 
 import copy
 import inspect
@@ -36,12 +36,13 @@ class Subject:
     example: Batch
     title: str
     dynamic_shapes: Any = None
-    given: ExportedProgram | None = None  # where the user did the export
-    channels_last: bool = False  # whether the program is to take channels_last inputs as they are
+    given: ExportedProgram | None = None  # set if the user passed an exported program
+    channels_last: bool = False  # whether the program should take its inputs in channels_last
     notes: list[str] = field(default_factory=list)
-    # What the program is to state about itself, each as a method that takes nothing.
+    # Metadata to store in the program, each entry as a method with no arguments.
     constant_methods: dict[str, Any] = field(default_factory=dict)
-    as_found: InitVar[state.Snapshot | None] = None  # of the model, before it was made plain
+    # a snapshot of the model from before `make_plain`
+    as_found: InitVar[state.Snapshot | None] = None
 
     def __post_init__(self, as_found: state.Snapshot | None) -> None:
         """Run the model once, to learn whether it keeps state or writes to its inputs."""
@@ -54,8 +55,8 @@ class Subject:
             after = state.versions(self.model)
             self._unkept = unkept_state.changes(others, self.model)
             has_changed = before.restore()
-        # A write can leave the values as they were, as adding an example of zeros does. A custom
-        # operator can change the values and not the version. Either one makes a tensor state.
+        # A write can leave the values unchanged, as adding zeros does. A custom operator can change
+        # the values without bumping the version counter. So check both to find the state.
         held = dict(state.named_tensors(self.model))
         self.state_names = {
             name
@@ -64,14 +65,15 @@ class Subject:
         }
         self.stateful = has_changed or bool(self.state_names)
         written = {state.address(held[name]) for name in self.state_names}
-        # The addresses of the parameters that running leaves alone, which is most often all.
+        # The addresses of the parameters that running does not change, which is usually all of
+        # them.
         self.constant = set(map(state.address, self.model.parameters())) - written
         self._initial = self.snapshot(self.model)
         self._after_last_batch: state.Snapshot | None = None
         self.writes_inputs = not all(map(state.equal, batch.tensors(), self.example.tensors()))
 
     def snapshot(self, module: torch.nn.Module) -> state.Snapshot | None:
-        """The state of the model, or of a graph that was made from it. None if it keeps none."""
+        """Snapshot the model or a graph made from it, or return None if the model is stateless."""
         return state.Snapshot(module, self.constant) if self.stateful else None
 
     def reset(self) -> None:
@@ -80,9 +82,9 @@ class Subject:
             self._initial.restore()
 
     def outputs(self, batch: Batch) -> list[tuple[str, Any]]:
-        """The float model's outputs, flat and named.
+        """Run the float model, and return its outputs as a flat list of (name, value).
 
-        Between calls the model is in its initial state, since its graph shares its buffers.
+        The model is reset afterwards, because its exported graph shares its buffers.
         """
         batch = batch.copy()
         if batch.continues and self._after_last_batch:
@@ -107,7 +109,7 @@ class Subject:
         graph.run(self.program, batch.flat(), visit, initial, around)
 
     def data(self, name: str, source: Any, dynamic: bool = False) -> Data:
-        """The user's argument `name`, as batches that this model takes."""
+        """Wrap the user's argument `name` so that it yields batches that this model takes."""
         parameters = inspect.signature(self.model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         return Data(name, source, self.example, names, dynamic or self.dynamic)
@@ -119,7 +121,7 @@ class Subject:
 
     @property
     def has_torchao_weights(self) -> bool:
-        """Whether `quantize_` has been at it."""
+        """Whether the model was quantized with torchao's `quantize_`."""
         kinds = map(type, self.model.parameters())
         return any(kind.__module__.startswith("torchao.") for kind in kinds)
 
@@ -131,8 +133,8 @@ class Subject:
     def tracing_example(self) -> Batch:
         """The example with dense and distinct tensors.
 
-        Export takes a transposed example for the program's layout, and one tensor that is passed
-        twice for one input.
+        Otherwise export would take a transposed example's strides as the program's layout, and
+        would treat a tensor that is passed twice as a single input.
         """
 
         def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -199,8 +201,9 @@ class Subject:
                 )
             lost_writes.check(program)
             if self.stateful:
-                # Lowering starts with this. It fails if export took one tensor for two, as it does
-                # for a cache that transformers holds both in a buffer and in an object.
+                # Lowering starts with this step, so fail early. It fails if export treated one
+                # tensor as two, as with a cache that transformers holds in both a buffer and an
+                # object.
                 program.run_decompositions({})
         return program
 
@@ -212,12 +215,12 @@ class Subject:
 
     @cached_property
     def nodes(self) -> tuple[GraphNode, ...]:
-        """The float graph, at the example's size: a given program may be from another."""
+        """The float graph's nodes, resized to the example: a given program's sizes may differ."""
         return sizes.resize(graph.nodes(self.program), self.example.shapes())
 
 
 def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
-    """The dynamic shapes of `program`, by tensor: a graph made from it renames its arguments."""
+    """Return the dynamic shapes of `program`, by tensor, since derived graphs rename inputs."""
 
     def dimension(size: torch.SymInt) -> Any:
         bounds = program.range_constraints.get(size.node.expr)
@@ -247,7 +250,7 @@ def _make_weights_contiguous(model: torch.nn.Module) -> None:
 def subject(
     model: Any, example: Batch | None, title: str = "", **options: Any
 ) -> Iterator[Subject]:
-    """An `nn.Module` or an `ExportedProgram`, ready to measure. Afterwards it is as it was."""
+    """Yield a `Subject` for an `nn.Module` or `ExportedProgram`, then restore the model."""
     notes = []
     given = model if isinstance(model, ExportedProgram) else None
     if given:
@@ -257,7 +260,7 @@ def subject(
             notes.append("No inputs were given, so the exported program's own example was used.")
         keywords = given.call_spec.in_spec.child(1).context
         if example and example.kwargs.keys() == set(keywords):
-            # The graph takes them in the order that export saw.
+            # The graph takes keyword arguments in the order that export saw them.
             example = Batch(example.args, {name: example.kwargs[name] for name in keywords})
         advice = "export the model again with this version of torch"
         with stage("Reading the exported program", advice):

@@ -14,13 +14,13 @@ from etprof.records.recipe import Recipe
 
 _SEARCH_SAMPLES = 8
 BLANK_DATA = (
-    "an input holds one value throughout, as torch.zeros does, so it can neither set a scale nor "
-    "show what a number format loses"
+    "an input holds one value throughout, as torch.zeros does, so it cannot be used to calibrate "
+    "scales or to measure quantization error"
 )
 
 
 def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Workload, list[Batch]]:
-    """The workload to confirm on, and the batches to search on."""
+    """Return the workload that confirms candidates, and the batches that simulations run on."""
     given = {CALIBRATION: calibration, SAMPLES: None if samples is calibration else samples}
     data = {
         name: read_data(subject, name, each, keeps_all_rows=name == SAMPLES)
@@ -29,9 +29,9 @@ def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Worklo
     }
     for each in data.values():
         each.make_repeatable()
-    for_ranges: Iterable[Batch] = data.get(CALIBRATION) or example_batches(subject)
+    for_calibration: Iterable[Batch] = data.get(CALIBRATION) or example_batches(subject)
     source = next(iter(data), EXAMPLE)
-    first = itertools.islice(data.get(source, for_ranges), 2 * _SEARCH_SAMPLES)
+    first = itertools.islice(data.get(source, for_calibration), 2 * _SEARCH_SAMPLES)
     pool = [batch.copy() for batch in first]
 
     confirmed: Iterable[Batch]
@@ -45,25 +45,30 @@ def split_data(subject: Subject, calibration: Any, samples: Any) -> tuple[Worklo
             "Pass more as calibration=."
         )
     elif samples is not None or subject.stateful:
-        # Every sample that the user named counts. A sequence of calls cannot skip any.
+        # Measure on every sample that the user gave. A stateful model cannot skip calls either.
         searched, confirmed = pool[:_SEARCH_SAMPLES], data[source]
         note = (
-            f"The search used the first {len(searched)} of the batches that errors are from. "
+            f"The search used the first {len(searched)} of the batches used to measure errors. "
             "Pass both calibration= and samples= to keep the two apart."
         )
     else:
         searched, confirmed = pool[::2], pool[1::2]
         note = (
-            f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} that "
-            "errors are from."
+            f"The search used {len(searched)} batches, and did not see the {len(pool) // 2} used "
+            "to measure errors."
         )
     is_blank = are_blank(confirmed, is_given=bool(data))
-    workload = Workload(subject.example, subject, for_ranges, confirmed, (note,), source, is_blank)
+    workload = Workload(
+        subject.example, subject, for_calibration, confirmed, (note,), source, is_blank
+    )
     return workload, searched
 
 
 def lacks_real_data(recipe: Recipe, workload: Workload) -> bool:
-    """On placeholders any number format looks accurate, and static scales fit no real input."""
+    """Return whether the recipe needs real data, and has only placeholders such as zeros.
+
+    On placeholders, any number format looks accurate, and static scales fit no real input.
+    """
     if recipe.base == "fp32":
         return False
     if workload.is_blank:

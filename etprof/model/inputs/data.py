@@ -16,21 +16,22 @@ from etprof.errors import EtprofError, stage
 from etprof.model.inputs.batch import Batch, as_tuple, leaves, to_numpy, to_tensor
 
 _LABEL = "#label"  # the key of a label that came with no name
-# Keys that name a label, the likeliest first. So does a key that ends in "_label" or "_labels".
+# Keys that name a label, most likely first. Keys ending in "_label" or "_labels" also count.
 _LABEL_KEYS = (
     _LABEL, "label", "labels", "target", "targets", "y", "y_true", "class", "cls",
     "label_id", "label_ids", "class_id", "class_idx", "class_index",
 )  # fmt: skip
 
 
-class _Misfit(Exception):
-    """How a batch differs from the example, in words that follow "batch 3"."""
+class _Mismatch(Exception):
+    """A batch does not match the example. The message completes the sentence "batch 3 ..."."""
 
 
 class Data:
-    """Any iterable of batches, fitted to the example as it is read.
+    """Wraps any iterable of batches, and fits each batch to the example as it is read.
 
-    `name` is the argument that it came in, and `names` are the model's parameters, in order.
+    `name` is the argument that the user passed it as. `names` are the model's parameter names, in
+    order.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class Data:
         self._signature = _Signature(like, names)
         self._dynamic = dynamic
         self._head: list[Batch] = []
-        # A one-shot iterator is read only once: `_head` holds its start, and this its remainder.
+        # An iterator can be read only once: `_head` caches its first batches, and `_rest` is the
+        # remainder.
         self._rest = self._read() if isinstance(source, Iterator) else None
         self._spool: Any = None
         self._spooled = 0
@@ -59,13 +61,13 @@ class Data:
 
     @property
     def notes(self) -> list[str]:
-        """How the batches that were read so far were understood."""
+        """Notes for the user on how the batches read so far were interpreted."""
         notes = []
         if keys := self._signature.label_keys:
             notes.append(f"In {self._name}, {_quoted(keys)} was taken as the label.")
         if keys := self._signature.ignored_keys:
             notes.append(
-                f"In {self._name}, what is neither in the example nor a label was left out: "
+                f"In {self._name}, keys that are neither inputs nor labels were ignored: "
                 f"{_quoted(keys)}."
             )
         return notes
@@ -76,14 +78,14 @@ class Data:
         return bool(self._rest and not self._spool)
 
     def first(self, count: int) -> list[Batch]:
-        """The first `count` batches, which iterating still gives."""
+        """Return the first `count` batches, and cache them so that iterating still yields them."""
         batches = [batch.copy() for batch in itertools.islice(self, count)]
         if len(batches) > len(self._head):
             self._head = batches
         return batches
 
     def make_repeatable(self) -> None:
-        """Spool a one-shot iterator to a nameless file, so that memory stays flat."""
+        """Copy a one-shot iterator to a temporary file, so that it can be read many times."""
         if self._rest and not self._spool:
             spool = tempfile.TemporaryFile()  # noqa: SIM115
             for batch in self:
@@ -111,9 +113,9 @@ class Data:
                     batch = self._signature.bind(item).map(to_tensor, np.ndarray)
                     _check_types(batch, self._like)
                     pieces = self._resize(batch)
-                except _Misfit as misfit:
+                except _Mismatch as mismatch:
                     advice = "pass batches shaped like the example"
-                    raise EtprofError(self._stage, f"batch {number} {misfit}", advice) from None
+                    raise EtprofError(self._stage, f"batch {number} {mismatch}", advice) from None
                 count += len(pieces)
                 yield from pieces
         if not count:
@@ -124,7 +126,7 @@ class Data:
             raise EtprofError(self._stage, cause, advice)
 
     def _resize(self, batch: Batch) -> list[Batch]:
-        """Fit a batch to the example's size, which is the program's. A larger one is cut up."""
+        """Fit a batch to the example's batch size, splitting a larger batch into several."""
         tensors = zip(batch.tensors(), self._like.tensors())
         shapes = [(list(got.shape), list(wanted.shape)) for got, wanted in tensors]
         differing = [(got, wanted) for got, wanted in shapes if got != wanted]
@@ -139,7 +141,7 @@ class Data:
         for got, wanted in shapes:
             only_rows_differ = got[:1] == rows and wanted == size + got[1:]
             if not (same_ranks and only_rows_differ):
-                raise _Misfit(f"has shape {first_got} where the example has {first_wanted}")
+                raise _Mismatch(f"has shape {first_got} where the example has {first_wanted}")
         return self._cut(batch, *rows, *size)
 
     def _cut(self, batch: Batch, rows: int, size: int) -> list[Batch]:
@@ -159,9 +161,9 @@ class Data:
 
 
 class _Signature:
-    """Splits a batch into positional and keyword arguments as the example is split.
+    """Splits a data item into positional and keyword arguments, in the same way as the example.
 
-    A batch may leave out the example's constants, and may have a label too.
+    An item may omit the example's non-tensor arguments, and may include a label.
     """
 
     def __init__(self, like: Batch, names: Sequence[str]) -> None:
@@ -207,7 +209,9 @@ class _Signature:
         )
         order = [name for name in self._order if has_constants or name in self._needed]
         if len(items) - len(order) not in (0, 1):
-            raise _Misfit(f"has {len(items)} items, and the model takes {', '.join(self._needed)}")
+            raise _Mismatch(
+                f"has {len(items)} items, and the model takes {', '.join(self._needed)}"
+            )
         return dict(zip([*order, _LABEL], items))
 
     def _holds_inputs(self, item: Any) -> bool:
@@ -215,7 +219,7 @@ class _Signature:
 
 
 def _label_key(keys: set[str]) -> str | None:
-    """The one key that names a label. An `id` is an integer too, so values say nothing."""
+    """Find the label's key by name. Values do not help, since an `id` is an integer too."""
     by_name = {str(key).lower(): key for key in keys}
     for name in _LABEL_KEYS:
         if name in by_name:
@@ -225,7 +229,7 @@ def _label_key(keys: set[str]) -> str | None:
 
 
 def _as_array(label: Any) -> np.ndarray | None:
-    """None for a label that is no array, such as a detector's boxes for each image."""
+    """Convert a label to an array, or return None if it is ragged, like a detector's boxes."""
     try:
         return np.array(to_numpy(label))
     except ValueError:
@@ -238,11 +242,11 @@ def _quoted(keys: set[str]) -> str:
 
 def _check_types(batch: Batch, like: Batch) -> None:
     if tree_structure((batch.args, batch.kwargs)) != tree_structure((like.args, like.kwargs)):
-        raise _Misfit("is nested differently from the example")
+        raise _Mismatch("is nested differently from the example")
     for got, wanted in zip(batch.flat(), like.flat()):
         if torch.is_tensor(wanted):
             dtype = getattr(got, "dtype", type(got).__name__)
             if dtype != wanted.dtype:
-                raise _Misfit(f"has {dtype} where the example has {wanted.dtype}")
+                raise _Mismatch(f"has {dtype} where the example has {wanted.dtype}")
         elif torch.is_tensor(got) or got != wanted:
-            raise _Misfit(f"has {got!r} where export fixed the example's {wanted!r}")
+            raise _Mismatch(f"has {got!r} where export fixed the example's {wanted!r}")
