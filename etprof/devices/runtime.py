@@ -1,4 +1,4 @@
-"""A session on the real runtime, through a worker process."""
+"""A `Session` that runs programs on the ExecuTorch runtime, through a worker process."""
 
 import math
 import tempfile
@@ -18,17 +18,17 @@ from etprof.records.measurement import HOST, REMOTE, FixedWorkload, Machine
 from etprof.records.program import Method
 from etprof.upstream import toolchain
 
-LLM_PREFIX = "llama::"  # of ExecuTorch's operators for language models
+LLM_PREFIX = "llama::"  # the namespace of ExecuTorch's operators for language models
 _RUNNING = "Running the program"
 _RUN_ADVICE = (
-    "check the inputs; if they are right, backend='portable' tells the backend's faults from the "
-    "model's"
+    "check the inputs; if they are right, backend='portable' shows whether the backend or the "
+    "model is at fault"
 )
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """A worker that has started the runtime, and what that can run."""
+    """A worker that has started the runtime, and the operators and backends that it has."""
 
     worker: WorkerProcess
     machine: Machine
@@ -37,7 +37,7 @@ class Runtime:
 
 
 class RuntimeSession(Session):
-    """`place` makes a file of this machine available to the worker, and gives its path there."""
+    """`place` makes a local file available to the worker, and returns its path there."""
 
     def __init__(
         self, runtime: Runtime, runnable: Runnable, place: Callable[[Path], str] = str
@@ -49,9 +49,9 @@ class RuntimeSession(Session):
         self._worker, self.machine = runtime.worker, runtime.machine
         self._methods = {each.name: each for each in runnable.program.methods}
         self._source = place(runnable.pte), runnable.ptd and place(runnable.ptd), *names
-        # For each block of the dump, its step; None for a warm-up or a run that failed.
+        # The step that each block of the dump belongs to, or None for a warm-up or failed run.
         self._traced_steps: list[int | None] = []
-        # By whether it is traced: the scenario that was last timed, and its shortest step's time.
+        # The last timed scenario and its shortest step's time, keyed by whether it was traced.
         self._last: dict[bool, tuple[Scenario, float]] = {}
         self._fastest_run_ms = math.inf
         self._load(traced=False)
@@ -121,7 +121,7 @@ class RuntimeSession(Session):
         self._last.pop(traced, None)
 
     def _warm_ups(self, scenario: Scenario, traced: bool) -> int:
-        """A device always needs one, since its clock may have slowed while it was idle."""
+        """Count the warm-up runs. A remote device always needs one: its clock slows when idle."""
         last_scenario, last_ms = self._last.get(traced, ((), 0.0))
         if self.machine.address or last_scenario is not scenario:
             return 1
@@ -144,7 +144,7 @@ class RuntimeSession(Session):
 
 
 def split_dump(content: bytes, steps: list[int | None], machine: Machine) -> list[Recording]:
-    """A dump for each step, with its timed runs alone. `steps` gives the step of each block."""
+    """Split a dump into one per step, without warm-ups. `steps` gives each block's step."""
     recordings = []
     with (
         stage("Reading the ETDump", "check the free space, here and on any device"),
@@ -161,7 +161,7 @@ def split_dump(content: bytes, steps: list[int | None], machine: Machine) -> lis
 
 
 def stamp_of(machine: Machine) -> str:
-    """What etprof writes at the end of its own dumps, to know them again."""
+    """Return the text that etprof appends to its own dumps to record where they were made."""
     place = f" at {machine.address}" if machine.address else ""
     return f"{machine.processor}{place}, threads={machine.threads}"
 
@@ -175,7 +175,7 @@ def uses_llm_operators(method: Method) -> bool:
 
 
 def uses_bfloat16(method: Method) -> bool:
-    """Then the worker needs torch, since numpy has no such type."""
+    """If so, the worker needs torch, because numpy has no bfloat16."""
     return any(value.dtype == "bfloat16" for value in (*method.inputs, *method.outputs))
 
 

@@ -1,7 +1,7 @@
-"""Refuses a model whose state is kept where a program cannot keep it.
+"""Rejects a model that keeps state outside of buffers, where an exported program would lose it.
 
-A program keeps only buffers from call to call. Export holds a plain attribute at its first value,
-and ExecuTorch drops a write to a parameter, so every later call would be wrong.
+A program keeps only buffers from call to call. Export freezes a plain attribute at its first value,
+and ExecuTorch drops writes to parameters, so every later call would be wrong.
 """
 
 import copy
@@ -49,7 +49,7 @@ def _copy_of(value: Any) -> Any:
 
 
 def changes(before: Values, model: torch.nn.Module) -> dict[str, Any]:
-    """The new value of each one that has been replaced or written to since `before` was read."""
+    """Return the new value of each attribute that was replaced or written to since `before`."""
     changed = {}
     for name, (value, version) in read(model).items():
         old_value, old_version = before.get(name, (None, 0))
@@ -64,10 +64,10 @@ def check(
     changed: Collection[str],
     constant: Collection[int],
 ) -> None:
-    """Refuse the model if what its first call `changed` alters the outputs of the next one.
+    """Reject the model if what its first call `changed` affects the next call.
 
-    Many changes do not, such as a table that is computed once or an activation that is put aside.
-    `constant` is as for `state.preserved`.
+    Many changes are harmless, such as a table that is computed once or a saved activation.
+    `constant` is passed to `state.preserved`.
     """
     if not changed:
         return
@@ -104,7 +104,7 @@ def _refusal(changed: Collection[str]) -> EtprofError:
     names = words.listed([repr(name) for name in changed][:_MOST_NAMES])
     cause = (
         f"each call of the model changes {names}, and the next call's outputs depend on that. A "
-        "program keeps only buffers between calls, and no parameter or plain attribute"
+        "program keeps only buffers between calls, not parameters or plain attributes"
     )
     advice = (
         "make that state a buffer, with register_buffer, and write to it in place, as in "
@@ -122,7 +122,7 @@ def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
 
 
 def outputs(model: Callable[..., Any], example: inputs.Batch) -> list[torch.Tensor]:
-    """With the same random numbers each time. A call that fails gives none, and proves nothing."""
+    """Run the model with a fixed random state. If it fails, return no outputs to compare."""
     batch = example.copy()
     try:
         with torch.random.fork_rng(devices=[]):
