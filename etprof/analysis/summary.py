@@ -65,7 +65,7 @@ def _sizes(measurement: Measurement) -> dict[str, float]:
     if not (program and method):
         names = ["pte_bytes", "weight_bytes", "arena_bytes", "peak_bytes", "scratch_bytes"]
         return dict.fromkeys(names, NAN)
-    sizes = {
+    sizes: dict[str, float] = {
         "pte_bytes": program.bytes,
         "weight_bytes": program.weight_bytes,
         "arena_bytes": method.arena_bytes,
