@@ -12,7 +12,7 @@ from etprof.delegates.vulkan.blob import overhead_of
 from etprof.delegates.vulkan.owners import key
 from etprof.lowering.backends import options
 from etprof.lowering.backends.backend import Backend, Simulator
-from etprof.lowering.backends.refusing import logged_refusals, refusing
+from etprof.lowering.backends.partitioner_filter import computes, logged_refusals, refusing
 from etprof.lowering.backends.xnnpack import Portable
 from etprof.model import graph
 from etprof.records.number_format import Format
@@ -84,13 +84,11 @@ def _keep_handles() -> Iterator[None]:
 
 def _handle_map(chain: list[tuple[str, int | None]], given: Graph) -> dict[str, tuple[int, ...]]:
     """A fused operator has only the handle of its pattern's last node, so the others are added."""
-    node_of_handle = {
-        node.meta.get("debug_handle"): node for node in given.nodes if _computes(node)
-    }
+    node_of_handle = {node.meta.get("debug_handle"): node for node in given.nodes if computes(node)}
     # A quantize node may have a handle of its own, and end a pattern.
     for node in filter(graph.converts, given.nodes):
         node_of_handle.setdefault(node.meta.get("debug_handle"), node)
-    surviving = {handle for target, handle in chain if not _is_added(target)}
+    surviving = {handle for target, handle in chain if not overhead_of(target)}
     found = {}
     for place, (target, handle) in enumerate(chain):
         handles = [] if handle is None else [handle]
@@ -100,16 +98,8 @@ def _handle_map(chain: list[tuple[str, int | None]], given: Graph) -> dict[str, 
     return found
 
 
-def _computes(node: Node) -> bool:
-    return node.op == "call_function" and not graph.converts(node)
-
-
-def _is_added(target: str) -> bool:
-    return bool(overhead_of(target))
-
-
 def _is_fused(target: str) -> bool:
-    return target.startswith("et_vk.") and not _is_added(target)
+    return target.startswith("et_vk.") and not overhead_of(target)
 
 
 def _fused_handles(last: Node, surviving: set[int | None]) -> list[int]:
@@ -122,7 +112,7 @@ def _fused_handles(last: Node, surviving: set[int | None]) -> list[int]:
             continue
         seen.add(node)
         handle, op = node.meta.get("debug_handle"), graph.op(graph.call_of(node))
-        if _computes(node) and handle != last.meta["debug_handle"]:
+        if computes(node) and handle != last.meta["debug_handle"]:
             if handle in surviving or op in _RUNS_IN_PRODUCER:
                 continue
             if handle is not None and operators.category(op) != "data movement":

@@ -11,9 +11,9 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import coreml_partitioner
 
 from etprof.errors import EtprofError
-from etprof.lowering.backends.annotating import passing_over
 from etprof.lowering.backends.backend import Backend
-from etprof.lowering.backends.refusing import refusing
+from etprof.lowering.backends.partitioner_filter import refusing
+from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.model import graph
 from etprof.records.number_format import FORMATS, Format
 from etprof.records.recipe import Recipe
@@ -61,7 +61,7 @@ class CoreMl(Backend):
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """Apple's quantizer has no filter."""
-        return passing_over(quantizer, kept)
+        return skipping(quantizer, kept)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         return refusing(partitioner, IS_SUPPORTED, kept)

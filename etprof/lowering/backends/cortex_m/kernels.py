@@ -20,9 +20,9 @@ from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.formats.etrecord import AFTER_BACKEND
 from etprof.lowering.backends import options
-from etprof.lowering.backends.annotating import passing_over
 from etprof.lowering.backends.backend import Backend, Simulator
-from etprof.lowering.backends.interpreting import GraphRunner, KeptGraph
+from etprof.lowering.backends.graph_runner import GraphRunner, KeptGraph
+from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.model import graph
 from etprof.records.graph import Call
 from etprof.records.measurement import Fact, Measurement
@@ -61,7 +61,7 @@ class CortexM(Backend):
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """Arm's quantizer has no filter."""
-        return passing_over(quantizer, kept, PatternMatcher.Q_PATTERN_MATCHED_KEY)
+        return skipping(quantizer, kept, PatternMatcher.Q_PATTERN_MATCHED_KEY)
 
     def unreadable_calls(self, calls: Sequence[Call]) -> set[str]:
         """A hardswish gets integer kernels only while nothing else reads its input."""

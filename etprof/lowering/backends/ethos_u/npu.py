@@ -17,7 +17,7 @@ from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.lowering.backends.backend import Backend, Simulator
 from etprof.lowering.backends.ethos_u import compiler, estimate, reference
-from etprof.lowering.backends.refusing import logged_refusals
+from etprof.lowering.backends.partitioner_filter import logged_refusals
 from etprof.model import graph
 from etprof.records.measurement import Measurement
 from etprof.records.number_format import Format

@@ -15,7 +15,7 @@ from torch.fx import Node
 from etprof.devices.process import WorkerProcess
 from etprof.errors import EtprofError, Kind
 from etprof.lowering.backends.ethos_u.compiler import Compiled
-from etprof.lowering.backends.interpreting import ADVICE, GraphRunner, KeptGraph
+from etprof.lowering.backends.graph_runner import ADVICE, GraphRunner, KeptGraph
 from etprof.model import graph
 
 _STAGE = "Running the TOSA reference model"

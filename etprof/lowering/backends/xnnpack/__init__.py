@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from etprof.errors import EtprofError
-from etprof.lowering.backends.annotating import passing_over
 from etprof.lowering.backends.backend import Backend
+from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.lowering.backends.xnnpack import written_weights
 from etprof.model import graph
 from etprof.records.number_format import Format
@@ -42,7 +42,7 @@ class Portable(Backend):
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         """executorch 1.5 ignores the filter for a `cat`, so those are skipped in another way."""
         filtered = super().keep_float(quantizer, kept)
-        return passing_over(filtered, lambda node: graph.op(node) == "cat" and kept(node))
+        return skipping(filtered, lambda node: graph.op(node) == "cat" and kept(node))
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         """XNNPACK's partitioner has one config for each operator, which says what it takes."""

@@ -9,11 +9,16 @@ from etprof.model import graph
 from etprof.upstream.patching import wrap
 
 
+def computes(node: Any) -> bool:
+    """Whether the node is a call, other than of a quantize or dequantize operator."""
+    return node.op == "call_function" and not graph.converts(node)
+
+
 def refusing(partitioner: Any, support: str, kept: Callable[[Any], bool]) -> Any:
     """A copy of `partitioner`, whose `support` check refuses the nodes for which `kept` is true."""
 
     def unless_kept(is_supported: Any, asked: Any, submodules: Any, node: Any) -> bool:
-        is_kept = node.op == "call_function" and not graph.converts(node) and kept(node)
+        is_kept = computes(node) and kept(node)
         return not is_kept and is_supported(asked, submodules, node)
 
     def under_patch(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -35,7 +40,7 @@ def logged_refusals(log_function: str, name_operator: bool = False) -> Iterator[
     reasons: dict[str, str] = {}
 
     def record(_log: Any, _reporter: Any, node: Any, reason: str) -> None:
-        if node.op == "call_function" and not graph.converts(node):
+        if computes(node):
             suffix = f" ({graph.target(node)})" if name_operator else ""
             reasons.setdefault(graph.provenance(node).name, reason + suffix)
 

@@ -7,7 +7,7 @@ from typing import Any
 from etprof.upstream import private
 
 
-def passing_over(quantizer: Any, kept: Callable[[Any], bool], *flags: str) -> Any:
+def skipping(quantizer: Any, kept: Callable[[Any], bool], *flags: str) -> Any:
     """A copy of `quantizer` that skips the calls for which `kept` is true.
 
     `flags` are further keys of `node.meta` that tell this quantizer that a node is annotated.
