@@ -1,4 +1,4 @@
-"""From the float model to a program and its ETRecord, by ExecuTorch's own lowering."""
+"""Runs ExecuTorch's own lowering, and writes the program and its ETRecord."""
 
 import copy
 import gc
@@ -32,7 +32,9 @@ from etprof.upstream import etrecord_streaming, shortcuts
 DEFAULT_METHOD = "forward"
 _TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
 _OPERATOR_ADVICE = "rewrite the operator that the error names"
-_ADVICE = f"backend='portable' to tell the backend's faults from the model's, or {_OPERATOR_ADVICE}"
+_ADVICE = (
+    f"backend='portable' to see whether the backend or the model is at fault, or {_OPERATOR_ADVICE}"
+)
 _DATA_DEPENDENT_ADVICE = (
     "do not take a size or an index from a tensor's values, as int(), .item() and .tolist() do. "
     "Keep the size fixed, and select with a mask and torch.where"
@@ -49,12 +51,12 @@ Programs = Mapping[str, ExportedProgram]
 
 @dataclass(frozen=True)
 class Graphs:
-    """What a lowering leaves besides the program."""
+    """The graphs and records that a lowering produces besides the program."""
 
     blueprint: Blueprint
     quantized: ExportedProgram  # the float graph as the recipe changed it
     edge: ExportedProgram  # before partitioning; the probe is made from it
-    record: Any  # the stock ETRecord
+    record: Any  # ExecuTorch's own ETRecord object
     lowering: Lowering
     refusals: dict[str, str]
     simulator: Simulator | None
@@ -130,7 +132,9 @@ def lower_probe(edges: Programs, blueprints: Blueprints) -> tuple[Any, Simulator
     from executorch.exir import EdgeProgramManager
 
     def partition() -> Any:
-        return _partition(EdgeProgramManager(edges, compile_config=_unchecked()), blueprints)
+        return _partition(
+            EdgeProgramManager(edges, compile_config=_config_without_verifier()), blueprints
+        )
 
     backend = next(iter(blueprints.values())).backend
     with shortcuts.take(), backend.take_shortcuts():
@@ -143,14 +147,15 @@ def _to_edge(programs: Programs, blueprints: Blueprints) -> Any:
     blueprint = next(iter(blueprints.values()))
     partitioners = {name: each.partitioners() for name, each in blueprints.items()}
     passes = list(blueprint.recipe.passes) or None
-    config = _unchecked(*blueprint.backend.preserved_ops)
+    config = _config_without_verifier(*blueprint.backend.preserved_ops)
     options = {"compile_config": config, "generate_etrecord": True}
     options["constant_methods"] = blueprint.subject.constant_methods or None
-    with _watch_passes(), _share_weights_with_record():
+    with _keep_layer_ids_in_passes(), _share_weights_with_record():
         try:
             return to_edge_transform_and_lower(programs, passes, partitioners, **options)
         except RuntimeError:
-            # It keeps a Linear whole for the delegate even in a `cond`, where no delegate takes it.
+            # That function does not decompose a Linear, since it expects the delegate to take it.
+            # Inside a `cond` no delegate does, so it fails. Lower in two steps instead.
             nodes = [node for program in programs.values() for node in program.graph.nodes]
             if not any(map(graph.branches, nodes)):
                 raise
@@ -161,7 +166,7 @@ def _to_edge(programs: Programs, blueprints: Blueprints) -> Any:
             return _partition(manager, blueprints)
 
 
-def _watch_passes() -> AbstractContextManager[Any]:
+def _keep_layer_ids_in_passes() -> AbstractContextManager[Any]:
     """While the user's passes run, a node that replaces a layer's becomes part of that layer."""
     from executorch.exir import EdgeProgramManager
 
@@ -169,7 +174,7 @@ def _watch_passes() -> AbstractContextManager[Any]:
 
     def transform_and_inherit(*args: Any, **kwargs: Any) -> Any:
         with (
-            stage("Running the recipe's passes", "mend the pass that the error names"),
+            stage("Running the recipe's passes", "fix the pass that the error names"),
             graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"),
         ):
             return transform(*args, **kwargs)
@@ -178,17 +183,17 @@ def _watch_passes() -> AbstractContextManager[Any]:
 
 
 def _share_weights_with_record() -> AbstractContextManager[Any]:
-    """An ETRecord keeps a deep copy of the edge program, which would be one of every weight too."""
+    """An ETRecord keeps a deep copy of the edge program. Keep that from copying the weights."""
     from executorch.exir import EdgeProgramManager
 
-    def copy_but_for_weights(manager: Any, memo: dict[int, Any]) -> Any:
+    def copy_sharing_weights(manager: Any, memo: dict[int, Any]) -> Any:
         for method in manager.methods:
             memo |= {id(each): each for each in manager.exported_program(method).parameters()}
         twin = copy.copy(manager)
         vars(twin).update(copy.deepcopy(vars(manager), memo))
         return twin
 
-    return mock.patch.object(EdgeProgramManager, "__deepcopy__", copy_but_for_weights, create=True)
+    return mock.patch.object(EdgeProgramManager, "__deepcopy__", copy_sharing_weights, create=True)
 
 
 def _edge_of(record: Any, method: str) -> ExportedProgram:
@@ -205,7 +210,7 @@ def _partition(manager: Any, blueprints: Blueprints) -> Any:
     return manager
 
 
-def _unchecked(*preserved_ops: Any) -> Any:
+def _config_without_verifier(*preserved_ops: Any) -> Any:
     """The verifier refuses quantized and half-precision operators that backends take."""
     from executorch.exir import EdgeCompileConfig
 
@@ -234,8 +239,8 @@ def _finish(manager: Any) -> Any:
 def _buffers_to_store(program: ExportedProgram) -> list[str]:
     """The runtime starts a mutable buffer at zero unless its value is stored.
 
-    A cache of zeros would only make the file larger. A counter is stored even so, since then
-    loading the method resets it.
+    Storing a float cache of zeros would only make the file larger. An integer counter is stored
+    even if it is zero, so that loading the method resets it.
     """
     held, signature = program.constants | program.state_dict, program.graph_signature
     mutated = set(signature.buffers_to_mutate.values())
@@ -247,7 +252,7 @@ def _buffers_to_store(program: ExportedProgram) -> list[str]:
 
 
 def free_memory() -> None:
-    """Two caches hold every delegate for good, and graphs are cycles."""
+    """Free memory: two caches keep its delegates, and its graphs are reference cycles."""
     from executorch.exir.backend.utils import is_same_node
 
     is_same_node.cache_clear()
@@ -259,7 +264,7 @@ def free_memory() -> None:
 
 
 def read_manager(manager: Any, method: str) -> Lowering:
-    """For a program that the user lowered. Each delegate keeps the graph that it was made from."""
+    """Read the graphs of a program that the user lowered. A delegate keeps its source graph."""
     source, edge = None, manager.exported_program(method)
     try:
         record = manager.get_etrecord()
@@ -279,7 +284,7 @@ def write_pte(manager: Any, folder: Folder) -> Path:
 
 
 def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
-    """Its first graph is the float model's, so it names the layers that quantization folds away."""
+    """The ETRecord gets the float graph, which still has layers that quantization folds away."""
     record, subject = graphs.record, graphs.blueprint.source
     record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
     record.update_representative_inputs(graphs.blueprint.subject.tracing_example.flat())

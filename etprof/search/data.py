@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from etprof.errors import EtprofError
-from etprof.lowering import recipes
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch, Data
 from etprof.model.workload import Workload, are_blank, example_batches, read_data
@@ -69,12 +68,12 @@ def lacks_real_data(recipe: Recipe, workload: Workload) -> bool:
 
     On placeholders, any number format looks accurate, and static scales fit no real input.
     """
-    if recipe.base == "fp32":
+    if recipe.format.is_float32:
         return False
     if workload.is_blank:
         return True
     is_given = isinstance(workload.calibration, Data)
-    return recipes.calibrates(recipe) and are_blank(workload.calibration, is_given)
+    return recipe.format.calibrates and are_blank(workload.calibration, is_given)
 
 
 def require_real_data(recipe: Recipe, workload: Workload) -> None:

@@ -17,7 +17,7 @@ from etprof.lowering import backends, rewrites
 from etprof.lowering.backends import options as backend_options
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.recipes.blueprint import Blueprint
-from etprof.lowering.recipes.pt2e import calibrated, calibrates, quantizer_of
+from etprof.lowering.recipes.pt2e import calibrated, quantizer_of
 from etprof.records.number_format import FORMATS
 from etprof.records.recipe import (
     DEFAULT_BACKEND,
@@ -29,7 +29,7 @@ from etprof.records.recipe import (
     is_layer_id,
 )
 
-__all__ = ["Blueprint", "apply", "calibrated", "calibrates", "quantizer_of", "resolve"]
+__all__ = ["Blueprint", "apply", "calibrated", "quantizer_of", "resolve"]
 
 # The options of every recipe. A backend adds its own.
 _OPTIONS: dict[str, backend_options.Option] = {

@@ -11,12 +11,6 @@ from etprof.errors import EtprofError, stage
 from etprof.lowering.recipes import mutable_weights
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.records.number_format import FORMATS
-from etprof.records.recipe import Recipe
-
-
-def calibrates(recipe: Recipe) -> bool:
-    """Whether the recipe's scales come from calibration data. A user's quantizer's may."""
-    return recipe.format.calibrates
 
 
 def quantizer_of(blueprint: Blueprint) -> Any | None:

@@ -41,12 +41,12 @@ def prepare(
 ) -> list[Baseline]:
     """Build the baselines for these builds. Their programs stay loaded until `stack` closes."""
     makers: dict[Series, Maker] = {}
-    if not any(built.measurement.recipe.base == "fp32" for built in builds.values()):
+    if not any(built.measurement.recipe.format.is_float32 for built in builds.values()):
         makers[Series(EVERY_VARIANT, table.ET_FP32)] = partial(_make_fp32, subject, plan, stack)
     if torch_compile:
         makers[Series(EVERY_VARIANT, table.COMPILED)] = partial(_make_compiled, subject)
     for name, built in builds.items():
-        if built.measurement.recipe.base == "int8-dynamic":
+        if built.measurement.recipe.format.is_dynamic_int8:
             make = partial(_make_int8, subject, built.measurement)
             makers[Series(name, table.QUANTIZED_EAGER)] = make
             if torch_compile:

@@ -27,7 +27,10 @@ from etprof.upstream import toolchain
         (etprof.Recipe(options={"skip_bool_tensors": 1}), "vulkan", "skip_bool_tensors is 1"),
         pytest.param("8da4w", "coreml", "no dynamic scales", marks=subjects.needs_coreml),
         pytest.param(
-            etprof.Recipe(keep_float=["a"]), "coreml", "fp16 to every layer", marks=subjects.needs_coreml
+            etprof.Recipe(keep_float=["a"]),
+            "coreml",
+            "fp16 to every layer",
+            marks=subjects.needs_coreml,
         ),
     ],
 )
