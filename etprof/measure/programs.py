@@ -6,6 +6,7 @@ Their timed runs are interleaved. Their errors are then measured one build at a 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from etprof.devices.environment import describe_environment
 from etprof.errors import EtprofError, Kind
 from etprof.lowering import interface, runs_locally
 from etprof.lowering.built_program import Built, Plan
@@ -15,7 +16,6 @@ from etprof.measure.time.runtime_timing import RuntimeSide
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.inputs import Data
 from etprof.model.workload import Workload
-from etprof.upstream import toolchain
 
 
 def measure(
@@ -103,5 +103,5 @@ def _add_notes(built: Built, workload: Workload, plan: Plan) -> Built:
         )
         built = built.with_fields(interface_changes=changes)
     built = built.with_fields(input_shapes=tuple(workload.example.shapes()))
-    environment = toolchain.environment(plan.threads) | built.measurement.environment
+    environment = describe_environment(plan.threads) | built.measurement.environment
     return built.with_fields(notes=tuple(dict.fromkeys(notes)), environment=environment)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from etprof.devices.environment import describe_environment
 from etprof.errors import EtprofError
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.error import error_loop
@@ -10,7 +11,6 @@ from etprof.measure.phase import Phase
 from etprof.measure.time import pytorch_timing, timing_loop
 from etprof.measure.time.pytorch_timing import PyTorchSide
 from etprof.measure.time.timing_loop import Timed
-from etprof.upstream import toolchain
 
 
 def check_device(plan: Plan) -> None:
@@ -49,7 +49,7 @@ def measure(
             outputs = list(error_loop.run_samples(phases, built, runner))
         parts = error_loop.compare_phases(phases, parts, subjects, outputs, plan, with_outputs)
 
-    environment = toolchain.environment(plan.threads)
+    environment = describe_environment(plan.threads)
     parts = [
         part.with_fields(environment=environment | part.measurement.environment) for part in parts
     ]

@@ -14,6 +14,7 @@ import torch
 from etprof.analysis import words
 from etprof.errors import EtprofError
 from etprof.model import inputs, state
+from etprof.upstream import private
 
 _CONTAINERS = (list, deque, dict)
 _TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))  # such as `_buffers`
@@ -27,7 +28,7 @@ def read(model: torch.nn.Module) -> Values:
     """Everything in the model's modules that could be state, and is not a buffer."""
     found = {}
     for path, module in model.named_modules():
-        for name, value in (vars(module) | module._parameters).items():
+        for name, value in (vars(module) | private.own_parameters(module)).items():
             is_plain = value is None or isinstance(value, torch.Tensor | int | float | tuple)
             if is_plain or (type(value) in _CONTAINERS and name not in _TORCH_ATTRIBUTES):
                 found[f"{path}.{name}".lstrip(".")] = value, _version(value)
@@ -39,7 +40,7 @@ def _version(value: Any) -> int:
         items = value.values() if isinstance(value, dict) else value
         return hash(tuple(map(id, items)))
     is_counted = torch.is_tensor(value) and not value.is_inference()
-    return value._version if is_counted else 0
+    return private.write_count(value) if is_counted else 0
 
 
 def _copy_of(value: Any) -> Any:
@@ -117,7 +118,8 @@ def _assign(model: torch.nn.Module, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        table = module._parameters if attribute in module._parameters else vars(module)
+        parameters = private.own_parameters(module)
+        table = parameters if attribute in parameters else vars(module)
         table[attribute] = _copy_of(value)
 
 

@@ -20,7 +20,6 @@ PATHS = {
     "record_function": "torch._C._profiler:_RecordFunctionFast",
     "assume": "torch:_check",
     "pytree": "torch.utils._pytree:",
-    "tree_structure": "torch.utils._pytree:tree_structure",
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "Cord": "executorch.exir._serialize._cord:Cord",
     "DataPayload": "executorch.exir._serialize.data_serializer:DataPayload",

@@ -1,18 +1,12 @@
 """The installed versions of torch and executorch, checked without importing either."""
 
 import ctypes
-import os
 import platform
-import subprocess
 import sys
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib import metadata, util
 
-from etprof import __version__
-from etprof.devices import hardware
 from etprof.errors import EtprofError
-from etprof.records.measurement import Fact
 
 # The torch that each executorch needs. 1.5 does not declare it, so pip accepts a wrong one.
 TORCH_FOR = {"1.5": "2.14", "1.6": "2.15"}
@@ -63,34 +57,6 @@ def check_pair() -> str:
 
 def _series(release: str) -> str:
     return ".".join(release.split(".")[:2])
-
-
-def environment(threads: int | None) -> dict[str, Fact]:
-    return {
-        "etprof": __version__,
-        **{package: version(package) for package in ("executorch", "torch", "torchao")},
-        "python": platform.python_version(),
-        "os": f"{platform.system()} {platform.machine()}",
-        "cpu": hardware.this_machine().processor,
-        "cores": os.cpu_count(),
-        "threads": threads,
-        "date": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "commit": _commit(),
-    }
-
-
-def _commit() -> str | None:
-    """Of the working directory. `git describe --dirty` would lock and rewrite the index."""
-
-    def git(*words: str) -> str:
-        command = ["git", "--no-optional-locks", *words]
-        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=5)
-
-    try:
-        name = git("describe", "--tags", "--always").strip()
-        return f"{name}-dirty" if git("status", "--porcelain", "-uno") else name
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
 
 
 def load_runtime_library() -> None:

@@ -7,7 +7,7 @@ import pytest
 from check_runs import changed, run
 
 import etprof
-from etprof.upstream import toolchain
+from etprof.devices.environment import describe_environment
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_a_folder_without_profiles_is_refused(tmp_path):
 def test_the_environment_names_the_tag_and_says_when_files_changed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
-    assert toolchain.environment(1)["commit"] is None
+    assert describe_environment(1)["commit"] is None
     (tmp_path / "model.py").write_text("1")
     for words in (
         "init",
@@ -71,9 +71,9 @@ def test_the_environment_names_the_tag_and_says_when_files_changed(tmp_path, mon
         "tag v2",
     ):
         subprocess.run(["git", *words.split()], check=True, capture_output=True)
-    assert toolchain.environment(1)["commit"] == "v2"
+    assert describe_environment(1)["commit"] == "v2"
     (tmp_path / "model.py").write_text("22")
-    assert toolchain.environment(1)["commit"] == "v2-dirty"
+    assert describe_environment(1)["commit"] == "v2-dirty"
 
 
 def test_a_time_that_is_too_noisy_to_judge_reads_cannot_tell(tmp_path):

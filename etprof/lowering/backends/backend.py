@@ -1,8 +1,8 @@
 """What shared code asks of a backend. The defaults suit one whose programs a device runs."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from etprof.devices.session import Runnable, Runner
@@ -57,14 +57,13 @@ class Backend:
         """The ids of the calls whose results the probe cannot return without changing a kernel."""
         return set()
 
-    def take_shortcuts(self) -> AbstractContextManager[None]:
+    def take_shortcuts(self) -> AbstractContextManager[Any]:
         """Around a lowering: skip work that cannot change the result."""
         return nullcontext()
 
-    @contextmanager
-    def collect_refusals(self) -> Iterator[dict[str, str]]:
+    def collect_refusals(self) -> AbstractContextManager[dict[str, str]]:
         """Around a lowering: why each node stayed outside the delegate, by its provenance."""
-        yield {}
+        return nullcontext({})
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False

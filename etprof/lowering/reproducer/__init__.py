@@ -21,6 +21,7 @@ import torch
 from torch.export import ExportedProgram
 
 from etprof.analysis.tables import Tables
+from etprof.devices.environment import describe_environment
 from etprof.devices.process import RUN_TIMEOUT_S, with_stderr
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
@@ -29,7 +30,6 @@ from etprof.lowering import backends
 from etprof.lowering.reproducer import excerpt
 from etprof.model import graph
 from etprof.records.recipe import DEFAULT_BACKEND, Recipe
-from etprof.upstream import toolchain
 
 STAGE = "Writing the reproducer"
 _MOST_CUTS = 5
@@ -91,7 +91,7 @@ def write(tables: Tables, layer: str, etrecord: Path, out: FilePath) -> Path:
         )
         raise EtprofError(STAGE, cause, advice)
 
-    versions = toolchain.environment(None)
+    versions = describe_environment(None)
     outcome = (
         f"It printed an SQNR of {sqnr_db:.1f} dB with executorch {versions['executorch']} and "
         f"torch {versions['torch']}, on {versions['os']}."

@@ -16,6 +16,7 @@ from torch.fx import Node
 from etprof.analysis import operators
 from etprof.model import graph
 from etprof.records.graph import Call
+from etprof.upstream.graphs import schema
 
 _COPIES = ("clone", "clone_dim_order", "alias_copy")
 _FOLDED = operators.BATCH_NORMS | operators.IDENTITIES
@@ -170,7 +171,7 @@ def _writes_to_view(node: Node) -> bool:
 
 def _aliasing(node: Node) -> str:
     """How its result shares memory with its input: "in place", "view", or "" if it does not."""
-    returns = node.target._schema.returns if hasattr(node.target, "_schema") else ()
+    returns = schema(node).returns if schema(node) else ()
     if not returns or not returns[0].alias_info:
         return ""
     return "in place" if returns[0].alias_info.is_write else "view"

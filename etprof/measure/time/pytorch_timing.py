@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import _RecordFunctionFast
 from torch.nn.modules import module as hooks
 
 from etprof.analysis.attribution import pytorch_ops
@@ -24,7 +23,7 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 from etprof.records.graph import Call
 from etprof.records.measurement import EagerOp
-from etprof.upstream import quiet
+from etprof.upstream import private, quiet
 
 # Only this share of the runs is profiled, since reading the events can cost more than the runs.
 _PROFILED_SHARE = 0.4
@@ -139,7 +138,7 @@ def _forward(subject: Subject, batch: Batch) -> None:
 
     # An exported graph has no modules to hook, so mark each node with its module's name.
     def around(node: torch.fx.Node) -> Any:
-        return _RecordFunctionFast(_MODULE + graph.module_of(node))
+        return private.record_function(_MODULE + graph.module_of(node))
 
     subject.run_graph(batch, lambda _, value: value, around)
 
@@ -174,7 +173,7 @@ class Profiler:
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
             for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
                 run = self._prepare()
-                with _RecordFunctionFast(_RUN):
+                with private.record_function(_RUN):
                     run()
                 self._reset()
         self._runs += _outermost_operators(profile.profiler.kineto_results.events())[warm_ups:]
@@ -191,7 +190,7 @@ class Profiler:
 
         def enter(module: torch.nn.Module, _: Any) -> None:
             if id(module) in self._names:
-                ranges.append(_RecordFunctionFast(_MODULE + self._names[id(module)]))
+                ranges.append(private.record_function(_MODULE + self._names[id(module)]))
                 ranges[-1].__enter__()
 
         def leave(module: torch.nn.Module, *_: Any) -> None:

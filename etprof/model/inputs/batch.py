@@ -9,17 +9,17 @@ import torch
 
 from etprof.errors import EtprofError, stage
 from etprof.records.program import Method
-from etprof.upstream.private import pytree
+from etprof.upstream import private
 
 _STAGE = "Reading the inputs"
 
-leaves = pytree.tree_leaves
+leaves = private.pytree.tree_leaves
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
     """Name each leaf by its path, such as "logits", "0" or "boxes.1". A single leaf is "output"."""
     named = []
-    for path, leaf in pytree.tree_leaves_with_path(tree):
+    for path, leaf in private.pytree.tree_leaves_with_path(tree):
         name = ".".join(str(key).strip("[].'") for key in path)
         named.append((name or "output", leaf))
     return named
@@ -61,7 +61,7 @@ class Batch:
 
     def map(self, change: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> "Batch":
         """This batch with `change` applied to each input of type `kind`."""
-        args, kwargs = pytree.tree_map_only(kind, change, (self.args, self.kwargs))
+        args, kwargs = private.pytree.tree_map_only(kind, change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def copy(self, layout: torch.memory_format = torch.preserve_format) -> "Batch":

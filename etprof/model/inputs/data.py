@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_structure
 
 from etprof.errors import EtprofError, stage
 from etprof.model.inputs.batch import Batch, as_tuple, leaves, to_numpy, to_tensor
+from etprof.upstream import private
 
 _LABEL = "#label"  # the key of a label that came with no name
 # Keys that name a label, most likely first. Keys ending in "_label" or "_labels" also count.
@@ -241,7 +241,8 @@ def _quoted(keys: set[str]) -> str:
 
 
 def _check_types(batch: Batch, like: Batch) -> None:
-    if tree_structure((batch.args, batch.kwargs)) != tree_structure((like.args, like.kwargs)):
+    structure = private.pytree.tree_structure
+    if structure((batch.args, batch.kwargs)) != structure((like.args, like.kwargs)):
         raise _Mismatch("is nested differently from the example")
     for got, wanted in zip(batch.flat(), like.flat()):
         if torch.is_tensor(wanted):

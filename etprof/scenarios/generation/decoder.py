@@ -16,6 +16,7 @@ from etprof.scenarios.generation.float_model import (
     FloatModel,
     copy_in_float32,
 )
+from etprof.upstream import private
 
 # Later positions need to agree less closely. Over many tokens, a mixture of experts will meet a tie
 # between two experts, and rounding then decides which one runs.
@@ -36,7 +37,7 @@ class Decoder(torch.nn.Module):
         _use_linears(model)
         rope.freeze(model)
         if fast:
-            model.config._attn_implementation = attention.FAST
+            private.set_attention(model, attention.FAST)
         for name, child in model.named_children():
             self.add_module(name, child)
         self._forward = model.forward
@@ -55,8 +56,8 @@ class Decoder(torch.nn.Module):
         layer_kind, place, attending = attention.PlainLayer, positions, nullcontext()
         if self.is_fast:
             start = input_pos[0].item()
-            torch._check(start >= 0)
-            torch._check(start < self.max_length)
+            private.assume(start >= 0)
+            private.assume(start < self.max_length)
             layer_kind, place = attention.FastLayer, start
             attending = attention.fast_attention(start)  # type: ignore[assignment]
         layers = [
