@@ -81,14 +81,19 @@ class Subject:
         if self._initial:
             self._initial.restore()
 
+    def resume(self) -> None:
+        """Put the model in the state that the last call of `outputs` left."""
+        if self._after_last_batch:
+            self._after_last_batch.restore()
+
     def outputs(self, batch: Batch) -> list[tuple[str, Any]]:
         """Run the float model, and return its outputs as a flat list of (name, value).
 
         The model is reset afterwards, because its exported graph shares its buffers.
         """
         batch = batch.copy()
-        if batch.continues and self._after_last_batch:
-            self._after_last_batch.restore()
+        if batch.continues:
+            self.resume()
         try:
             with stage(plain_model.RUNNING, "check that the model runs on every sample"):
                 result = self.model(*batch.args, **batch.kwargs)

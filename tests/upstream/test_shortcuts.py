@@ -175,9 +175,9 @@ def test_an_operator_that_the_partitioner_gives_back_is_still_decomposed():
 
 @pytest.mark.parametrize("recipe", ["fp32", "int8-per-tensor"])
 def test_the_probe_is_the_same_without_the_shortcuts(recipe, monkeypatch):
-    def recorded(edge, *others):
-        marks = {key for node in edge.graph.nodes for key in node.meta}
-        manager, simulator = lower_probe(edge, *others)
+    def recorded(edges, *others):
+        marks = {key for node in edges["forward"].graph.nodes for key in node.meta}
+        manager, simulator = lower_probe(edges, *others)
         probes.append((marks, manager.buffer))
         return manager, simulator
 

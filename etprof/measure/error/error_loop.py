@@ -14,7 +14,7 @@ from etprof.devices.session import Runner, Session
 from etprof.errors import EtprofError
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.error import debug_buffer
-from etprof.measure.error.output_errors import Outputs
+from etprof.measure.error.output_errors import Named, Outputs
 from etprof.measure.error.probe_runner import Probe
 from etprof.measure.phase import Phase
 from etprof.model.class_scores import ClassScores
@@ -41,18 +41,38 @@ def compare_phases(
         for each in subjects
     ]
     joins = [Joins(subject) for subject in subjects]
+    reference = _FloatSequence()
     can_probe = all(part.probed and (part.graphs or part.lowering) for part in parts)
     with ExitStack() as stack:
         probe = Probe(phases, parts, subjects, plan, stack) if can_probe else None
         for number, batch, actual in program_outputs:
             if with_outputs:
-                expected = subjects[number].outputs(batch)
+                expected = reference.outputs(subjects[number], batch)
                 places = joins[number].places(batch, expected)
                 outputs[number].add(expected, actual, batch.label, places)
             if probe:
                 probe.add(number, batch, actual)
     parts = [part.with_fields(outputs=each.result()) for part, each in zip(parts, outputs)]
     return [probe.finish(number, part) for number, part in enumerate(parts)] if probe else parts
+
+
+class _FloatSequence:
+    """Runs the float model's methods so that each sees the state that the others left."""
+
+    def __init__(self) -> None:
+        self._called: list[Subject] = []  # since the sequence began, with the most recent last
+
+    def outputs(self, subject: Subject, batch: Batch) -> Named:
+        if not batch.continues:
+            self._called = []
+        try:
+            for earlier in self._called:
+                earlier.resume()
+            return subject.outputs(replace(batch, continues=False))
+        finally:
+            for earlier in self._called:
+                earlier.reset()
+            self._called = [each for each in self._called if each is not subject] + [subject]
 
 
 def run_samples(
