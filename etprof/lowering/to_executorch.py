@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
@@ -27,7 +25,8 @@ from etprof.lowering.recipes import Blueprint
 from etprof.model import graph
 from etprof.records.graph import Lowering
 from etprof.records.program import PORTABLE
-from etprof.upstream import etrecord_streaming, shortcuts
+from etprof.upstream import hooks, private, shortcuts
+from etprof.upstream.patching import wrap
 
 DEFAULT_METHOD = "forward"
 _TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
@@ -77,7 +76,7 @@ def lower_methods(blueprints: Blueprints, programs: Programs) -> tuple[Any, dict
     backend = blueprint.backend
     for program in programs.values():
         _refuse_missing_scales(program)
-    with _lowering_stage(blueprint), shortcuts.take():
+    with _lowering_stage(blueprint), shortcuts.take("lowering"):
         if any(_is_quantized(node) for each in programs.values() for node in each.graph.nodes):
             import executorch.kernels.quantized  # noqa: F401  (quantize operators' out variants)
         with backend.collect_refusals() as refusals, backend.take_shortcuts():
@@ -133,11 +132,11 @@ def lower_probe(edges: Programs, blueprints: Blueprints) -> tuple[Any, Simulator
 
     def partition() -> Any:
         return _partition(
-            EdgeProgramManager(edges, compile_config=_config_without_verifier()), blueprints
+            EdgeProgramManager(edges, compile_config=private.unchecked_edge_config()), blueprints
         )
 
     backend = next(iter(blueprints.values())).backend
-    with shortcuts.take(), backend.take_shortcuts():
+    with shortcuts.take("lowering"), backend.take_shortcuts():
         return backend.compile(partition, _finish, probe=True)
 
 
@@ -147,10 +146,10 @@ def _to_edge(programs: Programs, blueprints: Blueprints) -> Any:
     blueprint = next(iter(blueprints.values()))
     partitioners = {name: each.partitioners() for name, each in blueprints.items()}
     passes = list(blueprint.recipe.passes) or None
-    config = _config_without_verifier(*blueprint.backend.preserved_ops)
+    config = private.unchecked_edge_config(*blueprint.backend.preserved_ops)
     options = {"compile_config": config, "generate_etrecord": True}
     options["constant_methods"] = blueprint.subject.constant_methods or None
-    with _keep_layer_ids_in_passes(), _share_weights_with_record():
+    with _keep_layer_ids_in_passes():
         try:
             return to_edge_transform_and_lower(programs, passes, partitioners, **options)
         except RuntimeError:
@@ -162,38 +161,23 @@ def _to_edge(programs: Programs, blueprints: Blueprints) -> Any:
             manager = to_edge(programs, **options)
             if passes:
                 manager = manager.transform(passes)
-                manager._etrecord.add_extra_export_modules({_TRANSFORMED: copy.deepcopy(manager)})
+                private.etrecord_or_none(manager).add_extra_export_modules(
+                    {_TRANSFORMED: copy.deepcopy(manager)}
+                )
             return _partition(manager, blueprints)
 
 
 def _keep_layer_ids_in_passes() -> AbstractContextManager[Any]:
     """While the user's passes run, a node that replaces a layer's becomes part of that layer."""
-    from executorch.exir import EdgeProgramManager
 
-    transform = EdgeProgramManager.transform
-
-    def transform_and_inherit(*args: Any, **kwargs: Any) -> Any:
+    def transform_and_inherit(transform: Any, *args: Any, **kwargs: Any) -> Any:
         with (
             stage("Running the recipe's passes", "fix the pass that the error names"),
             graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"),
         ):
             return transform(*args, **kwargs)
 
-    return mock.patch.object(EdgeProgramManager, "transform", transform_and_inherit)
-
-
-def _share_weights_with_record() -> AbstractContextManager[Any]:
-    """An ETRecord keeps a deep copy of the edge program. Keep that from copying the weights."""
-    from executorch.exir import EdgeProgramManager
-
-    def copy_sharing_weights(manager: Any, memo: dict[int, Any]) -> Any:
-        for method in manager.methods:
-            memo |= {id(each): each for each in manager.exported_program(method).parameters()}
-        twin = copy.copy(manager)
-        vars(twin).update(copy.deepcopy(vars(manager), memo))
-        return twin
-
-    return mock.patch.object(EdgeProgramManager, "__deepcopy__", copy_sharing_weights, create=True)
+    return wrap(hooks.RUN_EDGE_PASSES, transform_and_inherit)
 
 
 def _edge_of(record: Any, method: str) -> ExportedProgram:
@@ -208,13 +192,6 @@ def _partition(manager: Any, blueprints: Blueprints) -> Any:
     for partitioners in zip(*(each.partitioners() for each in blueprints.values())):
         manager = manager.to_backend(dict(zip(blueprints, partitioners)))
     return manager
-
-
-def _config_without_verifier(*preserved_ops: Any) -> Any:
-    """The verifier refuses quantized and half-precision operators that backends take."""
-    from executorch.exir import EdgeCompileConfig
-
-    return EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserved_ops))
 
 
 def _finish(manager: Any) -> Any:
@@ -256,9 +233,9 @@ def free_memory() -> None:
     from executorch.exir.backend.utils import is_same_node
 
     is_same_node.cache_clear()
-    for entry in list(FakeTensorMode.cache):
+    for entry in list(private.fake_tensor_cache):
         if any(isinstance(part, Module) for part in entry.key):
-            del FakeTensorMode.cache[entry]
+            del private.fake_tensor_cache[entry]
     gc.collect()
     worker.trim_heap()
 
@@ -291,7 +268,7 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
     comment = etrecord.COMMENT_PREFIX + graphs.blueprint.applied_recipe().to_json().encode()
     try:
         with folder.create(".etrecord") as path:
-            with etrecord_streaming.weights_to_file():
+            with shortcuts.take("saving"):
                 record.save(path)
             if len(comment) <= zipfile.ZIP_MAX_COMMENT:
                 with zipfile.ZipFile(path, "a") as archive:

@@ -76,7 +76,7 @@ def _check(blueprint: Blueprint, module: GraphModule, layer: Node, rewrite: str)
         folded, added_bytes = constants.find(module.graph), constants.added_bytes(module.graph)
         if layer in folded:
             return RewriteCheck(frees=True, added_bytes=added_bytes)  # it no longer runs at all
-        calls = _with_sources(layer, {*folded, *constants.freed_layers(folded)})
+        calls = _with_sources(layer, {*folded, *constants.layers_with_folded_weights(folded)})
     excerpt = _excerpt(module, calls, layer)
     rewrites.apply(excerpt, [*blueprint.recipe.rewrites, rewrite])
     return RewriteCheck(_is_mostly_delegated(_export(excerpt), blueprint), added_bytes)

@@ -55,7 +55,7 @@ def take(*scopes: Scope) -> Iterator[dict[str, str]]:
     skipped = {}
     with ExitStack() as stack:
         for shortcut in SHORTCUTS:
-            if shortcut.scope in (scopes or ["lowering"]) and are_on():
+            if shortcut.scope in scopes and are_on():
                 try:
                     stack.enter_context(shortcut.patch())
                 except Exception as error:
