@@ -1,4 +1,4 @@
-"""What shared code asks of a backend. The defaults suit one whose programs a device runs."""
+"""The interface of a backend. The defaults suit a backend whose programs run on a device."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from etprof.records.recipe import Recipe
 
 
 class Simulator(Protocol):
-    """Stands in for the device, for one program that no runtime here can run."""
+    """Replaces the device for one program that no runtime on this machine can run."""
 
     def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Runner]: ...
 
@@ -25,12 +25,12 @@ class Simulator(Protocol):
 class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
-    default_options: Mapping[str, Any] = {}  # those that it needs, unless the recipe sets them
-    own_formats: tuple[Format, ...] = ()  # those that its own compiler applies to a float graph
-    preserved_ops: tuple[Any, ...] = ()  # ATen operators to keep whole, with no partitioner to ask
+    default_options: Mapping[str, Any] = {}  # used unless the recipe sets them
+    own_formats: tuple[Format, ...] = ()  # formats that its compiler applies to a float graph
+    preserved_ops: tuple[Any, ...] = ()  # ATen operators not to decompose, if it has no partitioner
 
     def check_recipe(self, recipe: Recipe) -> None:
-        """Refuse a recipe that is sure to fail here. Of several backends, the first is asked."""
+        """Refuse a recipe that is sure to fail. In a list of backends, only the first is asked."""
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError
@@ -39,7 +39,7 @@ class Backend:
         raise NotImplementedError
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
-        """`quantizer`, or a copy, that leaves alone the nodes for which `kept` is true."""
+        """Return a version of `quantizer` that skips the nodes for which `kept` is true."""
         if not hasattr(quantizer, "set_filter_function"):
             cause = f"{type(quantizer).__name__} has no set_filter_function, which keep_float needs"
             raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
@@ -49,7 +49,7 @@ class Backend:
         return changed
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
-        """`partitioner`, or a copy, that does not take the nodes for which `kept` is true."""
+        """Return a version of `partitioner` that refuses the nodes for which `kept` is true."""
         cause = f"keep_portable cannot make a {type(partitioner).__name__} leave a layer out"
         raise EtprofError("Lowering", cause, "exclude the layer in a partitioner of your own")
 
@@ -58,19 +58,19 @@ class Backend:
         return set()
 
     def take_shortcuts(self) -> AbstractContextManager[Any]:
-        """Around a lowering: skip work that cannot change the result."""
+        """A context in which lowering skips work that cannot change the result."""
         return nullcontext()
 
     def collect_refusals(self) -> AbstractContextManager[dict[str, str]]:
-        """Around a lowering: why each node stayed outside the delegate, by its provenance."""
+        """While lowering, collect why each node stayed outside the delegate, by provenance name."""
         return nullcontext({})
 
     def compile(
         self, partition: Callable[[], Any], finish: Callable[[Any], Any], probe: bool = False
     ) -> tuple[Any, Simulator | None]:
-        """Take the two steps of a lowering, and give the `ExecutorchProgramManager`.
+        """Run the two steps of a lowering, and return the `ExecutorchProgramManager`.
 
-        `partition` makes an `EdgeProgramManager` with delegates, and `finish` the program from it.
-        Of a `probe`, only the outputs are ever asked for.
+        `partition` makes an `EdgeProgramManager` with delegates, and `finish` turns that into the
+        program. A `probe` is run only for its outputs, so it needs no estimate of its time.
         """
         return finish(partition()), None

@@ -1,7 +1,7 @@
 """Writes a script that shows one layer's fault with torch and executorch alone.
 
-The layer is cut from the ETRecord's edge graph. Some faults need the layers before it too, so each
-script is run, and the cut grows until it shows the fault.
+The layer is cut from the ETRecord's edge graph. Some faults appear only with the layers before it.
+So each script is run, and more layers are added until it shows the fault.
 """
 
 import io
@@ -33,7 +33,7 @@ from etprof.records.recipe import DEFAULT_BACKEND, Recipe
 
 STAGE = "Writing the reproducer"
 _MOST_CUTS = 5
-_SHOWN_DB = 15  # a script shows the fault if it reads at most this much better than the profile
+_SHOWN_DB = 15  # a script shows the fault if its SQNR is at most this far above the profile's
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Script:
         return folder.file(".py")
 
     def run(self) -> float:
-        """The lowest SQNR that it prints."""
+        """Run the script, and return the lowest SQNR that it prints."""
         scratch = Folder()
         command = [sys.executable, "-P", str(self.write(scratch))]
         done = subprocess.run(command, capture_output=True, text=True, timeout=RUN_TIMEOUT_S)
@@ -75,7 +75,7 @@ def write(tables: Tables, layer: str, etrecord: Path, out: FilePath) -> Path:
         nodes = _nodes_of(program, tables, layer)
         script = _Script(layer, excerpt.cut(program, nodes, example), partitioner, context=False)
         sqnr_db = script.run()
-        wanted_db = _faulty_below(tables, layer)
+        wanted_db = _fault_threshold_db(tables, layer)
         for _ in range(_MOST_CUTS - 1):
             wider = excerpt.with_producers(nodes)
             if wanted_db is None or not sqnr_db >= wanted_db or wider == nodes:
@@ -112,7 +112,7 @@ def _partitioner(recipe: Recipe, ran_on: str) -> type | None:
     return type(default)
 
 
-def _faulty_below(tables: Tables, layer: str) -> float | None:
+def _fault_threshold_db(tables: Tables, layer: str) -> float | None:
     """The SQNR under which a script shows the layer's fault; None if the profile found none."""
     findings = tables.findings
     if layer not in set(findings.loc[findings["code"] == "backend-mismatch", "layer"]):
