@@ -229,7 +229,7 @@ def _buffers_to_store(program: ExportedProgram) -> list[str]:
 
 
 def free_memory() -> None:
-    """Free memory: two caches keep its delegates, and its graphs are reference cycles."""
+    """Free a finished lowering. Two caches keep its delegates, and its graphs have cycles."""
     from executorch.exir.backend.utils import is_same_node
 
     is_same_node.cache_clear()
