@@ -4,7 +4,7 @@ import copy
 import gc
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -233,9 +233,10 @@ def free_memory() -> None:
     from executorch.exir.backend.utils import is_same_node
 
     is_same_node.cache_clear()
-    for entry in list(private.fake_tensor_cache):
-        if any(isinstance(part, Module) for part in entry.key):
-            del private.fake_tensor_cache[entry]
+    with suppress(EtprofError):  # if torch has moved this cache, only some memory is lost
+        for entry in list(private.fake_tensor_cache):
+            if any(isinstance(part, Module) for part in entry.key):
+                del private.fake_tensor_cache[entry]
     gc.collect()
     worker.trim_heap()
 
