@@ -79,8 +79,10 @@ def parse(
         # Evaluate the arguments by replacing the model with a function that returns them.
         call.func = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         args, kwargs = eval(ast.unparse(call), namespace)
-    if getattr(model, "__name__", "") == "forward":
-        model = getattr(model, "__self__", model)
+    if inspect.ismethod(model):
+        if model.__name__ != "forward":
+            options["method"] = model.__name__
+        model = model.__self__
     return model, args, kwargs, options
 
 

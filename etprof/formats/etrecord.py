@@ -54,7 +54,8 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
         method = method or (next(iter(maps)) if len(maps) == 1 else "forward")
         places = [f"{_EDGE}/{method}"]
         # a single method is stored as "forward", whatever its name
-        if sum(map(bool, maps.values())) <= 1:
+        is_only_method = sum(map(bool, maps.values())) <= 1
+        if is_only_method:
             places += [f"{_EDGE}/forward", _EDGE]
         place = next((name for name in places if name in names), None)
         if method not in maps or place is None:
@@ -64,7 +65,7 @@ def read(path: files.FilePath, method: str | None = None) -> Lowering:
         edge = _Graph(0).read(entry(place))
         for name in _LATER_GRAPHS:
             edge = with_later_graph(edge, _Graph(0, f"{name}:").read(entry(f"{name}/{method}")))
-        exported = entry("exported_program") if method == "forward" else {}
+        exported = entry("exported_program") if method == "forward" or is_only_method else {}
         source = _Graph(entry("export_graph_id") or 0).read(exported)
         delegates = entry("delegate_map").get(method, {})
         _, _, recipe = archive.comment.partition(COMMENT_PREFIX)

@@ -51,7 +51,7 @@ def build_against(blueprint: Blueprint, folder: Folder) -> Built:
 
 
 def build(blueprint: Blueprint, folder: Folder) -> Built:
-    return build_methods({to_executorch.DEFAULT_METHOD: blueprint}, folder)
+    return build_methods({blueprint.subject.method: blueprint}, folder)
 
 
 def build_methods(blueprints: Mapping[str, Blueprint], folder: Folder) -> Built:

@@ -24,11 +24,10 @@ from etprof.lowering.backends.backend import Simulator
 from etprof.lowering.recipes import Blueprint
 from etprof.model import graph
 from etprof.records.graph import Lowering
-from etprof.records.program import PORTABLE
+from etprof.records.program import DEFAULT_METHOD, PORTABLE
 from etprof.upstream import hooks, private, shortcuts
 from etprof.upstream.patching import wrap
 
-DEFAULT_METHOD = "forward"
 _TRANSFORMED = "edge_after_transform"  # what an ETRecord calls the graph after the passes
 _OPERATOR_ADVICE = "rewrite the operator that the error names"
 _ADVICE = (
@@ -285,8 +284,9 @@ def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
 
 def write_program(blueprint: Blueprint, folder: Folder) -> tuple[Path, Graphs]:
     """`write_methods` for a program with one method."""
-    pte, graphs = write_methods({DEFAULT_METHOD: blueprint}, folder)
-    return pte, graphs[DEFAULT_METHOD]
+    method = blueprint.subject.method
+    pte, graphs = write_methods({method: blueprint}, folder)
+    return pte, graphs[method]
 
 
 def write_methods(blueprints: Blueprints, folder: Folder) -> tuple[Path, dict[str, Graphs]]:

@@ -26,6 +26,7 @@ from etprof.model import (
 from etprof.model.channels_last import allowing_views
 from etprof.model.inputs import Batch, Data
 from etprof.records.graph import GraphNode
+from etprof.records.program import DEFAULT_METHOD
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     # Metadata to store in the program, each entry as a method with no arguments.
     constant_methods: dict[str, Any] = field(default_factory=dict)
+    method: str = DEFAULT_METHOD  # the name that `model.forward` gets in the program
     # a snapshot of the model from before `make_plain`
     as_found: InitVar[state.Snapshot | None] = None
 
@@ -253,11 +255,14 @@ def _make_weights_contiguous(model: torch.nn.Module) -> None:
 
 @contextmanager
 def subject(
-    model: Any, example: Batch | None, title: str = "", **options: Any
+    model: Any, example: Batch | None, title: str = "", method: str = DEFAULT_METHOD, **options: Any
 ) -> Iterator[Subject]:
     """Yield a `Subject` for an `nn.Module` or `ExportedProgram`, then restore the model."""
     notes = []
     given = model if isinstance(model, ExportedProgram) else None
+    if given and method != DEFAULT_METHOD:
+        cause = f"an exported program has only forward, and no method {method!r}"
+        raise EtprofError("Choosing the method", cause, "leave method= out, or pass the nn.Module")
     if given:
         lost_writes.check(given)
         if example is None and given.example_inputs:
@@ -283,6 +288,15 @@ def subject(
     lost_writes.check_assignments(model)
     with state.preserved(model) as snapshot:
         if not given:
-            model, notes = plain_model.make_plain(model, example)
+            model, notes = plain_model.make_plain(model, example, method)
         title = title or type(model).__name__
-        yield Subject(model, example, title, given=given, notes=notes, as_found=snapshot, **options)
+        yield Subject(
+            model,
+            example,
+            title,
+            given=given,
+            notes=notes,
+            method=method,
+            as_found=snapshot,
+            **options,
+        )

@@ -288,3 +288,9 @@ def copy_weights(program: ExportedProgram, names: Collection[str]) -> dict[str, 
     """Copies of the program's tensors with these names. Those that share memory still do."""
     held = weights(program)
     return copy.deepcopy({name: held[name].detach() for name in names if name in held})
+
+
+def only_method(manager: Any) -> ExportedProgram:
+    """The graph of an ExecuTorch program manager that has one method, whatever its name."""
+    (name,) = manager.methods
+    return manager.exported_program(name)

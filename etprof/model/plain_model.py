@@ -10,18 +10,21 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from etprof.errors import stage
+from etprof.errors import EtprofError, stage
 from etprof.model import graph
 from etprof.model.inputs import Batch
-from etprof.upstream import private
+from etprof.records.program import DEFAULT_METHOD
+from etprof.upstream import methods, private
 from etprof.upstream.compiled_modules import is_compiled, uncompile
 
 RUNNING = "Running the model in PyTorch"
 EXAMPLE_ADVICE = "check that model(*args, **kwargs) runs on the example input"
 
 
-def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
-    """The module to measure, and notes on how it differs from the one that was given."""
+def make_plain(
+    model: Module, example: Batch, method: str = DEFAULT_METHOD
+) -> tuple[Module, list[str]]:
+    """The module to measure, whose `forward` is `method`, and notes on how it was changed."""
     notes = []
     with stage("Reading the model", "pass a model whose eval() works"):
         if any(map(is_compiled, model.modules())):
@@ -44,6 +47,9 @@ def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
             notes.append(
                 "The model was in train mode. It was profiled in eval mode, and left as it was."
             )
+    if method != DEFAULT_METHOD:
+        _check_method(model, method)
+        model = methods.with_forward(model, method)
     if any(map(_is_lazy, model.modules())):
         batch = example.copy()
         with stage(RUNNING, EXAMPLE_ADVICE):
@@ -53,6 +59,25 @@ def make_plain(model: Module, example: Batch) -> tuple[Module, list[str]]:
             "and your model was left uninitialized."
         )
     return model, notes
+
+
+def has_method(model: object, name: str) -> bool:
+    """Whether it is a module with a method of that name. A submodule does not count."""
+    found = getattr(model, name, None) if isinstance(model, Module) else None
+    return callable(found) and not isinstance(found, Module)
+
+
+def _check_method(model: Module, method: object) -> None:
+    if isinstance(method, str) and has_method(model, method):
+        return
+    cause = f"{type(model).__name__} has no method {method!r}"
+    if method in [name for name, _ in model.named_modules()][1:]:
+        advice = f"pass the submodule itself as the model: model.get_submodule({method!r})"
+    else:
+        defined = [name for name, each in vars(type(model)).items() if callable(each)]
+        public = {name for name in defined if not name.startswith("_")}
+        advice = f"method= one of {sorted(public | {DEFAULT_METHOD})}"
+    raise EtprofError("Choosing the method", cause, advice)
 
 
 def _is_lazy(module: Module) -> bool:

@@ -31,16 +31,19 @@ class Place:
 
 def of_frames(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> Place:
     """Find the user's innermost line and module in `frames`, which are outermost first."""
-    paths = {id(module): path for path, module in model.named_modules()}
+    # A module is known by its `__dict__`, which a view of one of its methods shares.
+    paths = {id(vars(module)): path for path, module in model.named_modules()}
     stack_trace, innermost = "", None
     for frame, number in frames:
-        if id(frame.f_locals.get("self")) in paths:
-            innermost = frame.f_locals["self"]
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, torch.nn.Module) and id(vars(owner)) in paths:
+            innermost = owner
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         file = frame.f_code.co_filename
         if innermost is not None and package not in _TOOLS:
             stack_trace += f'File "{file}", line {number}\n{linecache.getline(file, number)}\n'
-    return Place(source_line(stack_trace), paths.get(id(innermost), ""), innermost)
+    path = "" if innermost is None else paths[id(vars(innermost))]
+    return Place(source_line(stack_trace), path, innermost)
 
 
 def of_node(node: Node) -> Place:

@@ -15,6 +15,7 @@ from etprof.model import export
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch, Data, to_numpy
 from etprof.records.measurement import CALIBRATION, EXAMPLE, SAMPLES
+from etprof.records.program import DEFAULT_METHOD
 from etprof.records.recipe import Recipe
 
 _DEFAULT_SAMPLES = 4
@@ -43,7 +44,11 @@ def wants_channels_last(recipe: Recipe) -> bool:
 
 
 def open_subject(
-    model: Any, example: Batch | None, dynamic_shapes: Any, recipe: Recipe
+    model: Any,
+    example: Batch | None,
+    dynamic_shapes: Any,
+    recipe: Recipe,
+    method: str = DEFAULT_METHOD,
 ) -> AbstractContextManager[Subject]:
     """Return a context manager for the model's `Subject`. `model` may be the path of a .pt2."""
     title = ""
@@ -54,7 +59,7 @@ def open_subject(
             model = torch.export.load(stream)
     channels_last = wants_channels_last(recipe)
     return export.subject(
-        model, example, title, dynamic_shapes=dynamic_shapes, channels_last=channels_last
+        model, example, title, method, dynamic_shapes=dynamic_shapes, channels_last=channels_last
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+DEFAULT_METHOD = "forward"
 PORTABLE = "portable"
 
 

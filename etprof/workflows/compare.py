@@ -24,6 +24,7 @@ def compare(
     calibration: arguments.Batches = None,
     samples: arguments.Batches = None,
     dynamic_shapes: arguments.Shapes = None,
+    method: str | None = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
@@ -46,6 +47,7 @@ def compare(
         calibration: Batches that set the quantization ranges. The default is the example.
         samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
         dynamic_shapes: As for `torch.export.export`.
+        method: The method of the module to use in place of `forward`, such as "encode".
         threads: How many threads the runtime and PyTorch use. The default is 1.
         runs: How many runs to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps every variant's files. The default is a temporary one.

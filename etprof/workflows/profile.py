@@ -60,7 +60,7 @@ def profile(
             PyTorch's times and the errors.
         etrecord: The ETRecord of a lowered program, which names its layers.
         ptd: The weights of a lowered program that stores them separately: one file, or a list.
-        method: Which method of a lowered program to run. The default is "forward".
+        method: Which method of the module or the program to run. The default is "forward".
         metrics: Functions of (reference, actual) numpy arrays, by name. Each becomes a column of
             `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False

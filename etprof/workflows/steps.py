@@ -20,6 +20,7 @@ def generate_etrecord(
     backend: arguments.BackendChoice = None,
     calibration: arguments.Batches = None,
     dynamic_shapes: arguments.Shapes = None,
+    method: str | None = None,
     out: FilePath | None = None,
 ) -> Artifacts:
     """Export, quantize and lower a model, to a .pte and an ETRecord that the stock tools open.
@@ -32,6 +33,7 @@ def generate_etrecord(
         backend: "xnnpack" (the default), or any other that `etprof.profile` takes.
         calibration: Batches that set the quantization ranges. The default is the example.
         dynamic_shapes: As for `torch.export.export`.
+        method: The method of the module to use in place of `forward`, such as "encode".
         out: A folder for the files. Without it they last as long as the result does.
 
     Example:

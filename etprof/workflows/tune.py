@@ -22,6 +22,7 @@ def tune(
     calibration: arguments.Batches = None,
     samples: arguments.Batches = None,
     dynamic_shapes: arguments.Shapes = None,
+    method: str | None = None,
     threads: int | None = None,
     runs: int | None = None,
     out: FilePath | None = None,
@@ -45,6 +46,7 @@ def tune(
         samples: Held-out batches to validate the result on. The default is every second one of the
             first 16 in `calibration`, which the search then does not use.
         dynamic_shapes: As for `torch.export.export`.
+        method: The method of the module to use in place of `forward`, such as "encode".
         threads: How many threads the runtime and PyTorch use. The default is 1.
         runs: How many runs to time. The default is 50, or fewer for a slow model.
         out: A folder that keeps the chosen build's files. The default is a temporary one.

@@ -1,6 +1,5 @@
 """A scenario of two methods that share state: `listen` to some chunks, then `answer` once."""
 
-import copy
 from contextlib import ExitStack
 
 import etprof
@@ -22,8 +21,8 @@ def profile_dialogue(model, chunks, question, recipe=None):
     with start(Request(runs=3), steps=3) as plan, ExitStack() as stack:
         blueprints = {}
         for phase in phases:
-            module = _with_forward(model, phase.method)
-            subject = stack.enter_context(export.subject(module, phase.calls[0]))
+            opening = export.subject(model, phase.calls[0], method=phase.method)
+            subject = stack.enter_context(opening)
             chosen, backend = recipes.resolve(recipe, None)
             blueprints[phase.method] = recipes.Blueprint(subject, chosen, backend, phase.calls)
         built = build.build_methods(blueprints, Folder())
@@ -32,11 +31,3 @@ def profile_dialogue(model, chunks, question, recipe=None):
         phase.name: etprof.Profile(each.measurement, each.artifacts)
         for phase, each in zip(phases, measured)
     }
-
-
-def _with_forward(model, method):
-    """The same modules and buffers, with `method` as their `forward`."""
-    kind = type(model)
-    module = copy.copy(model)
-    module.__class__ = type(kind.__name__, (kind,), {"forward": getattr(kind, method)})
-    return module

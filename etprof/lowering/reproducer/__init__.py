@@ -148,7 +148,7 @@ def _read_edge(path: Path, method: Any) -> tuple[ExportedProgram, list[Any]]:
             cause = "the ETRecord has no example input"
             raise EtprofError(STAGE, cause, "profile the model itself, and not its .pte")
         edge = "edge_dialect_exported_program"
-        known = f"edge_after_transform/{name}", f"{edge}/{name}", edge
+        known = f"edge_after_transform/{name}", f"{edge}/{name}", f"{edge}/forward", edge
         entry = next(each for each in known if each in entries)
         # How the outputs are nested may name classes that this process has never imported.
         content = json.loads(archive.read(entry))

@@ -9,9 +9,10 @@ from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.given import adopt, rebuild
-from etprof.model import inputs
+from etprof.model import inputs, plain_model
 from etprof.model.export import Subject
 from etprof.model.workload import Workload, choose_workload, open_subject
+from etprof.records.program import DEFAULT_METHOD
 from etprof.records.recipe import Recipe
 from etprof.search import data, repair
 from etprof.search.candidates import Search
@@ -34,7 +35,7 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
     subject = open_model(model, request, recipe, plan, stack)
     reference = None
     if request.reference is not None and request.reference is not model:
-        reference = _open_reference(request, subject.example, stack)
+        reference = _open_reference(request, subject.example, subject.method, stack)
     workload = choose_workload(
         reference or subject, request.calibration, request.samples, dynamic=subject.dynamic
     )
@@ -68,17 +69,22 @@ def open_model(
 ) -> Subject:
     plan.progress("Exporting")
     example = inputs.example(request.args, request.kwargs)
-    return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe))
+    method = request.method or DEFAULT_METHOD
+    return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe, method))
 
 
-def _open_reference(request: Request, example: inputs.Batch | None, stack: ExitStack) -> Subject:
-    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe())
+def _open_reference(
+    request: Request, example: inputs.Batch | None, method: str | None, stack: ExitStack
+) -> Subject:
+    """The reference's own method of that name is used. If it has none, its `forward` is."""
+    if method is None or not plain_model.has_method(request.reference, method):
+        method = DEFAULT_METHOD
+    opening = open_subject(request.reference, example, request.dynamic_shapes, Recipe(), method)
     return stack.enter_context(opening)
 
 
 def _refuse_program_arguments(request: Request) -> None:
-    method = None if request.method == "forward" else request.method
-    for name, value in {"etrecord": request.etrecord, "ptd": request.ptd, "method": method}.items():
+    for name, value in {"etrecord": request.etrecord, "ptd": request.ptd}.items():
         if value is not None:
             cause = f"{name}= is for a program that is already lowered, and this model is not"
             raise EtprofError("Reading the arguments", cause, f"leave {name}= out")
@@ -100,13 +106,13 @@ def _prepare_program(
         assert example
         return Workload(example), adopt.link(built, None, example)
 
-    subject = _open_reference(request, example, stack)
+    method = built.measurement.method
+    subject = _open_reference(request, example, method.name if method else request.method, stack)
     if not plan.connection.address:
         built = adopt.claim_own_dump(built, plan.threads)
     built = adopt.link(built, subject, example)
     if not adopt.is_path(model):
         built = built.with_fields(title=subject.title)
-    method = built.measurement.method
     if method is None or built.artifacts.debug_buffer:  # the program will not be run
         return Workload(subject.example, subject), built
     dynamic = any(value.dynamic for value in method.inputs)

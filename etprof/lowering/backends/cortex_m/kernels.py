@@ -77,8 +77,8 @@ class CortexM(Backend):
     ) -> tuple[Any, Simulator]:
         manager = use_kernels(partition(), self._core)
         if not probe:
-            self._refusals.update(_refusals(manager.exported_program()))
-        simulator = _Simulator(KeptGraph(manager.exported_program()), self._core, self._given)
+            self._refusals.update(_refusals(graph.only_method(manager)))
+        simulator = _Simulator(KeptGraph(graph.only_method(manager)), self._core, self._given)
         return finish(manager), simulator
 
 
@@ -88,7 +88,7 @@ def use_kernels(manager: Any, core: str) -> Any:
     with graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"):
         manager = manager.transform(passes)
     if record := private.etrecord_or_none(manager):
-        program = manager.exported_program()
+        program = graph.only_method(manager)
         shared = {id(weight): weight for weight in graph.weights(program).values()}
         record.add_extra_export_modules({AFTER_BACKEND: copy.deepcopy(program, shared)})
     return manager

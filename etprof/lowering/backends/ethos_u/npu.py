@@ -80,7 +80,7 @@ class EthosU(Backend):
             manager = partition()
         # The simulator takes and returns floats, even if the program's inputs are integers.
         shipped = self._use_cpu_kernels(manager)
-        partitioned = reference.PartitionedGraph(shipped.exported_program(), compiled)
+        partitioned = reference.PartitionedGraph(graph.only_method(shipped), compiled)
         if self._given.get("quantized_io") and not probe:
             shipped = self._use_cpu_kernels(_use_integer_io(manager))
         return finish(shipped), _Simulator(partitioned, self._describe_npu())
@@ -124,7 +124,7 @@ class _Simulator:
 
 def _use_integer_io(manager: Any) -> Any:
     """Drop the quantize node after each input, and the dequantize node before each output."""
-    program = manager.exported_program()
+    program = graph.only_method(manager)
     nodes = {node.name: node for node in program.graph.nodes}
     inputs, outputs = [], []
     for index, name in enumerate(program.graph_signature.user_inputs):
