@@ -64,7 +64,7 @@ def sentences():
 
 def _strings(node):
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return  # a docstring; tests/test_docs.py runs the documentation
+        return  # a docstring; tests/docs runs the documentation
     if isinstance(node, ast.JoinedStr):
         yield "".join(
             part.value if isinstance(part, ast.Constant) else BLANK for part in node.values

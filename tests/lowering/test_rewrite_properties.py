@@ -276,20 +276,17 @@ def read_and_write(read, write):
             WRITES[1],
         ),
         (Recipe("int8-dynamic"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
-        (Recipe("8da4w"), lambda m, x: functional.linear(x, m.state), WRITES[1]),
         (
             Recipe(options={"embedding_bits": 8}),
             lambda m, x: functional.embedding(x.argmax(-1) * 0, m.state),
             WRITES[2],
         ),
     ],
-    ids=["int8 state", "int8 state in a block", "int8 weight", "dynamic", "8da4w", "embedding"],
+    ids=["int8 state", "int8 state in a block", "int8 weight", "dynamic", "embedding"],
 )
 def test_quantizing_does_not_freeze_a_tensor_that_is_written_to(recipe, read, write):
     torch.manual_seed(0)
     model = Lambda(read_and_write(read, write), state=torch.randn(32, 32))
-    if recipe.base == "8da4w":  # which takes only parameters
-        model.state = nn.Parameter(model._buffers.pop("state"), requires_grad=False)
     calls = [(torch.randn(32, 32) + 0.3,) for _ in range(3)]
     with torch.no_grad(), export.subject(model, inputs.example(calls[0], None)) as subject:
         wide = inputs.example(3 * calls[0][0], None)

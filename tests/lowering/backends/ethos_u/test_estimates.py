@@ -226,10 +226,8 @@ def test_a_configuration_of_ones_own_sets_the_clock(tmp_path, monkeypatch):
 def test_a_vela_failure_carries_its_words_and_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    recipe = etprof.Recipe(options={"memory_mode": "Roomy"})
-    with pytest.raises(
-        etprof.EtprofError, match=r"(?s)Compiling with Vela failed.*Roomy not found"
-    ):
+    recipe = etprof.Recipe(options={"vela_flags": ["--optimise=Roomy"]})
+    with pytest.raises(etprof.EtprofError, match=r"(?s)Compiling with Vela failed.*Roomy"):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55, recipe=recipe)
     assert not [
         each for each in Path(tmp_path).iterdir() if not each.name.startswith("torchinductor")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-swaps = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "swaps.py"))["swaps"]
+swaps = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "swaps.py"))["swaps"]
 
 
 def layers(big_ms, small_ms):
