@@ -10,7 +10,7 @@ from etprof.cli.advice import flag_of
 from etprof.formats import folder
 
 FLAGS: dict[str, tuple[type, str]] = {
-    "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic or 8da4w"),
+    "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic, 8da4w or 16a8w"),
     "backend": (str, "xnnpack, portable, vulkan, coreml, cortex-m or an NPU such as ethos-u55-128"),
     "threads": (int, "the number of threads for PyTorch and the runtime (default: 1)"),
     "runs": (int, "how many runs to time (default: 50, or fewer for a slow model)"),
@@ -24,9 +24,10 @@ FLAGS: dict[str, tuple[type, str]] = {
 }
 _LISTS = {  # the fields of `Recipe` that are lists
     "keep_float": "a module or a layer that stays in float32",
-    "dynamic": "a module or a layer that takes dynamic int8 in a static recipe",
+    "dynamic": "a module or a layer that takes dynamic int8",
     "keep_portable": "a module or a layer that stays outside the delegate",
     "rewrites": "a graph rewrite that preserves the outputs, such as plain-attention",
+    "corrections": "a change to the weights that loses less accuracy: equalize, rotate or gptq",
 }
 
 
@@ -50,6 +51,10 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     for name, text in _LISTS.items():
         text += "; may be repeated"
         parser.add_argument(flag_of(name), action="append", default=[], metavar="NAME", help=text)
+    text = "the format of a module, layer or pattern, such as lm_head=int8-dynamic; may be repeated"
+    parser.add_argument(
+        "--formats", action="append", default=[], type=_pair, metavar="NAME=FORMAT", help=text
+    )
     text = "a recipe or backend option, such as channels_last=True; may be repeated"
     parser.add_argument(
         "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=text
@@ -59,17 +64,22 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
 def read_recipe(arguments: argparse.Namespace, given: Any) -> Any:
     """Return the recipe `given`, extended by the flags that `add_recipe_flags` defines."""
     lists = {name: getattr(arguments, name) for name in _LISTS}
-    if not (any(lists.values()) or arguments.option):
+    if not (any(lists.values()) or arguments.option or arguments.formats):
         return given
     recipe = given if isinstance(given, etprof.Recipe) else etprof.Recipe(given)
-    return recipe.adding(options=dict(arguments.option), **lists)
+    return recipe.adding(options=dict(arguments.option), formats=dict(arguments.formats), **lists)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
 
 
 def _option(text: str) -> tuple[str, Any]:
     """Parse NAME=VALUE. The value is read as a Python literal if possible, and else as text."""
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    name, value = _pair(text)
     try:
         return name, ast.literal_eval(value)
     except (SyntaxError, ValueError):

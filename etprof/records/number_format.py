@@ -20,6 +20,7 @@ class Format:
     scale_per: Literal["tensor", "channel", "group"] | None = None
     calibrates: bool = False  # the activations have static scales, found from calibration data
     is_dynamic: bool = False  # the activations get their scales while the program runs
+    activation_bits: int = 8  # of the activations, if they are quantized
 
     @property
     def is_known(self) -> bool:
@@ -53,6 +54,11 @@ class Format:
         return self.weight_bits is not None and self.weight_bits < 8
 
     @property
+    def has_wide_activations(self) -> bool:
+        """Whether its activations are integers of more than 8 bits."""
+        return self.activation_bits > 8
+
+    @property
     def has_quantizer(self) -> bool:
         """Whether a PT2E quantizer applies it. `tune` can switch one off for single layers."""
         return self.module == _PT2E
@@ -67,6 +73,7 @@ FORMATS = {
         Format("int8-per-tensor", 8, _PT2E, "tensor", calibrates=True),
         Format("int8-dynamic", 8, _PT2E, "channel", is_dynamic=True),
         Format("8da4w", 4, "etprof.lowering.recipes.int4", "group", is_dynamic=True),
+        Format("16a8w", 8, _PT2E, "channel", calibrates=True, activation_bits=16),
     ]
 }
 # A user's quantizer may have static scales, so it is always given the calibration data.

@@ -39,12 +39,14 @@ def name_of(recipe: object) -> str:
         return type(recipe).__name__  # a quantizer
     base = "" if recipe.base is None else name_of(recipe.base)
     parts = [" on ".join(filter(None, [base, recipe.named().backend])) or "default"]
-    for field, fate in PLACES.items():
-        places = getattr(recipe, field)
+    fates = {fate: getattr(recipe, field) for field, fate in PLACES.items()}
+    fates |= {f"in {name}": places for name, places in recipe.places_by_format.items()}
+    for fate, places in fates.items():
         if len(places) > 1:
             parts.append(f"{count_places(places)} {fate}")
         elif places:
             parts.append(f"{places[0] or 'all'} {fate}")
+    parts += recipe.corrections
     parts += recipe.rewrites
     parts += recipe.named().passes
     parts += [f"{key}={value}" for key, value in recipe.options.items()]

@@ -52,7 +52,8 @@ def _recipe(profile: Tables) -> Recipe:
     recipe = profile.measurement.recipe
     options = {key: value for key, value in recipe.options.items() if key not in _REPORTING_OPTIONS}
     lists: dict[str, Any] = {name: sorted(set(getattr(recipe, name))) for name in LISTS}
-    return replace(recipe, options=dict(sorted(options.items())), **lists)
+    formats = dict(sorted(recipe.formats.items()))
+    return replace(recipe, options=dict(sorted(options.items())), formats=formats, **lists)
 
 
 def _build(profile: Tables) -> Hashable:

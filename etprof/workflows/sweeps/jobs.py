@@ -50,6 +50,7 @@ class Job:
         named = str | int | float | Device
         plain = [each for each in self.options.items() if isinstance(each[1], named)]
         places = recipe.keep_float + recipe.dynamic + recipe.keep_portable
+        places += tuple(f"{place}={name}" for place, name in recipe.formats.items())
         build = variants.name_of(recipe), places, sorted(plain)
         digest = hashlib.sha256(ascii((self.model, self.variant, *build)).encode()).hexdigest()
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.model[:60]}--{self.variant[:60]}")
