@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
-from etprof.records.recipe import count_places
+from etprof.records.places import count_places
 
 T = TypeVar("T")
 

@@ -141,7 +141,7 @@ def _precision_as_given(blueprint: Blueprint, record: Lowering) -> str:
 
 
 def _calibration_notes(blueprint: Blueprint) -> list[str]:
-    if not blueprint.recipe.format.calibrates:
+    if not blueprint.calibrates:
         return []
     if not isinstance(blueprint.calibration, Data):
         return [

@@ -12,7 +12,7 @@ from etprof.analysis.attribution import partitions
 from etprof.delegates import reader_for
 from etprof.formats.flatbuffer import ELEMENT_BYTES
 from etprof.records.graph import Call, GraphNode, Links, Lowering, Shape
-from etprof.records.recipe import is_layer_id
+from etprof.records.places import is_layer_id
 
 _NOT_A_CALL = re.compile(
     r"^(input|weight)$|^(_operator|operator|math)\.|\.(_assert|sym_)|<built-in|^(torch\.)?sym_"

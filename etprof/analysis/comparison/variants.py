@@ -5,7 +5,8 @@ from typing import Any
 
 from etprof.analysis import words
 from etprof.errors import EtprofError
-from etprof.records.recipe import PLACES, Recipe, count_places
+from etprof.records.places import count_places
+from etprof.records.recipe import PLACES, Recipe
 
 DEFAULT = ("fp32", "int8")
 

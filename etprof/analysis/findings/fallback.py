@@ -24,8 +24,9 @@ from etprof.analysis.findings.finding import (
     time_severity,
 )
 from etprof.formats.etdump import NATIVE
+from etprof.records.places import covers
 from etprof.records.program import PORTABLE
-from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS, covers
+from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS
 
 _MAX_FINDINGS = 3
 _MAX_KERNELS_NAMED = 4

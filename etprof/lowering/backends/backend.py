@@ -28,6 +28,8 @@ class Backend:
     default_options: Mapping[str, Any] = {}  # used unless the recipe sets them
     own_formats: tuple[Format, ...] = ()  # formats that its compiler applies to a float graph
     preserved_ops: tuple[Any, ...] = ()  # ATen operators not to decompose, if it has no partitioner
+    mixes_formats = True  # whether one program can have several quantized formats
+    has_wide_activations = False  # whether it has kernels for 16-bit integer activations
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Refuse a recipe that is sure to fail. In a list of backends, only the first is asked."""
@@ -47,6 +49,19 @@ class Backend:
         changed = copy.copy(quantizer)
         changed.set_filter_function(lambda node: own(node) and not kept(node))
         return changed
+
+    def add_formats(self, quantizer: Any, formats: Mapping[Format, Callable[[Any], bool]]) -> Any:
+        """Return a quantizer that also gives each format to the nodes that pass its test.
+
+        `quantizer` skips those nodes already.
+        """
+        from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+        def only_for(number_format: Format) -> Any:
+            takes = formats[number_format]
+            return self.keep_float(self.quantizer(number_format), lambda node: not takes(node))
+
+        return ComposableQuantizer([quantizer, *map(only_for, formats)])
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         """Return a version of `partitioner` that refuses the nodes for which `kept` is true."""

@@ -1,6 +1,6 @@
 """A list of backends or of the user's partitioners. Each takes what the earlier ones left."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -44,6 +44,8 @@ class Chain(Backend):
         self._partitioners = [(each, link) for link in links for each in link.partitioners()]
         named = [link.backend for link in links if link.partitioner is None]
         self.options = tuple(option for backend in named for option in backend.options)
+        self.mixes_formats = self._first.mixes_formats
+        self.has_wide_activations = self._first.has_wide_activations
         if links[0].partitioner is None:
             self.default_recipe = self._first.default_recipe
             self.own_formats = self._first.own_formats
@@ -59,6 +61,9 @@ class Chain(Backend):
 
     def keep_float(self, quantizer: Any, kept: Callable[[Any], bool]) -> Any:
         return self._first.keep_float(quantizer, kept)
+
+    def add_formats(self, quantizer: Any, formats: Mapping[Format, Callable[[Any], bool]]) -> Any:
+        return self._first.add_formats(quantizer, formats)
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
         link = next(link for each, link in self._partitioners if each is partitioner)

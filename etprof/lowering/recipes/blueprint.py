@@ -15,7 +15,9 @@ from etprof.lowering.recipes import embeddings
 from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch
-from etprof.records.recipe import EMBEDDING_BITS, Recipe, covers
+from etprof.records.number_format import Format
+from etprof.records.places import covers
+from etprof.records.recipe import EMBEDDING_BITS, Recipe
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,12 @@ class Blueprint:
         The copy shares its weights with the model.
         """
         module = self.subject.program.module(check_guards=False)
-        if bits := self.recipe.options.get(EMBEDDING_BITS):
-            nodes = [node for node in module.graph.nodes if not self.kept(node)]
-            self._applied["bits"] = embeddings.quantize(nodes, bits)
+        given_bits = embeddings.quantize(module.graph, self.embedding_bits)
+        # `applied_recipe` reports on the option alone, and not on tables that `formats` names.
+        by_option = [
+            bits for node, bits in given_bits.items() if not self.names(self.recipe.formats, node)
+        ]
+        self._applied["bits"] = min(by_option, default=None)
         if self.changes_graph:
             self._applied["rewrites"] = rewrites.apply(module, self.recipe.rewrites)
         return module
@@ -65,7 +70,8 @@ class Blueprint:
     @property
     def changes_graph(self) -> bool:
         """Whether `module` gives a graph that differs from the model's."""
-        return bool(self.recipe.rewrites or self.recipe.options.get(EMBEDDING_BITS))
+        recipe = self.recipe
+        return bool(recipe.rewrites or recipe.formats or recipe.options.get(EMBEDDING_BITS))
 
     @property
     def is_already_quantized(self) -> bool:
@@ -83,7 +89,22 @@ class Blueprint:
         """Whether etprof converts the graph to the recipe's number format before lowering it."""
         if self.recipe.format in self.backend.own_formats or self.is_already_quantized:
             return False
-        return bool(self.recipe.format.module)
+        return any(number_format.module for number_format in self.formats)
+
+    @cached_property
+    def formats(self) -> list[Format]:
+        """The base's format, and then each other format that the recipe gives to some layer."""
+        found = [self.recipe.base_format]
+        if self.recipe.layer_formats:
+            for node in self.subject.program.graph.nodes:
+                if node.op == "call_function" and graph.op(node) != "embedding":
+                    found.append(self.format_of(node))
+        return list(dict.fromkeys(found))
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether any layer has static scales."""
+        return any(number_format.calibrates for number_format in self.formats)
 
     def unquantized(self) -> ExportedProgram:
         """The graph with the recipe's rewrites and embeddings, but without its number format."""
@@ -96,12 +117,23 @@ class Blueprint:
 
     def names(self, places: Collection[str], node: Node) -> bool:
         """Whether one of a recipe's lists of modules and layers names this node."""
-        layer = self.layer_ids.get(graph.provenance(node).name, "") if places else ""
-        return covers(places, graph.module_of(node), layer)
+        return bool(places) and covers(places, *self._place_of(node))
 
-    def kept(self, node: Node) -> bool:
-        """Whether the recipe keeps this node in float."""
-        return self.names(self.recipe.keep_float, node)
+    def _place_of(self, node: Node) -> tuple[str, str]:
+        """The node's module, and the id of its layer."""
+        return graph.module_of(node), self.layer_ids.get(graph.provenance(node).name, "")
+
+    def format_of(self, node: Node) -> Format:
+        if not self.recipe.layer_formats:
+            return self.recipe.base_format
+        return self.recipe.format_of(*self._place_of(node))
+
+    def takes(self, number_format: Format, node: Node) -> bool:
+        """Whether the recipe gives this format to this node."""
+        return self.format_of(node) == number_format
+
+    def embedding_bits(self, node: Node) -> int | None:
+        return self.recipe.embedding_bits_of(*self._place_of(node))
 
     def partitioners(self) -> list[Any]:
         partitioners = self.backend.partitioners()

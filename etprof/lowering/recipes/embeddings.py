@@ -1,8 +1,10 @@
 """Embeddings with int8 or int4 weights, on ExecuTorch's own quantized kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from etprof.lowering.rewrites import editing, writes
 from etprof.upstream import private
@@ -10,32 +12,33 @@ from etprof.upstream import private
 _GROUP_SIZE = 32  # how many int4 weights share a scale. In int8, a whole row shares one
 
 
-def quantize(nodes: list[Node], bits: int) -> int | None:
-    """Quantize the embeddings among `nodes` whose tables are floats that the model never writes.
+def quantize(fx_graph: Graph, bits_of: Callable[[Node], int | None]) -> dict[Node, int]:
+    """Quantize the embeddings that `bits_of` gives bits for, unless the model writes to the table.
 
-    Returns the fewest bits that a table got, or None if no table was quantized.
+    Returns the bits that each of them got.
     """
+    lookups = [node for node in fx_graph.nodes if _is_lookup(node) and bits_of(node)]
+    if not lookups:
+        return {}
     private.register_quantized_embeddings()
 
-    tables: dict[str, tuple[Node, Node]] = {}  # by the weight's name: its integers and scales
-    given_bits = set()
-    written = writes.written(nodes[0].graph) if nodes else set()
-    for node in filter(_is_lookup, nodes):
+    # The integers and scales of each table, by the weight's name and the bits asked for.
+    tables: dict[tuple[str, int], tuple[Node, Node]] = {}
+    given_bits = {}
+    written = writes.written(fx_graph)
+    for node in lookups:
         weight, indices = node.args[:2]
         if weight in written:
             continue
-        if weight.target not in tables:
-            table = editing.weight_of(weight)
-            integers, scales = _round(table.detach().float(), bits)
-            given_bits.add(4 if integers.dtype == torch.uint8 else 8)
-            tables[weight.target] = (
-                editing.add_constant(node, integers),
-                editing.add_constant(node, scales),
-            )
-        editing.redirect(
-            node, look_up, *tables[weight.target], indices, editing.value_of(node).dtype
-        )
-    return min(given_bits, default=None)
+        table, bits = editing.weight_of(weight), bits_of(node)
+        # A width that is no multiple of the group size gets int8.
+        given_bits[node] = 4 if bits == 4 and table.shape[1] % _GROUP_SIZE == 0 else 8
+        key = weight.target, given_bits[node]
+        if key not in tables:
+            integers, scales = round_table(table.detach().float(), given_bits[node])
+            tables[key] = editing.add_constant(node, integers), editing.add_constant(node, scales)
+        editing.redirect(node, look_up, *tables[key], indices, editing.value_of(node).dtype)
+    return given_bits
 
 
 def _is_lookup(node: Node) -> bool:
@@ -44,10 +47,10 @@ def _is_lookup(node: Node) -> bool:
     return node.args[0].op == "get_attr"
 
 
-def _round(table: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Return integers and scales. A width that is no multiple of the group size gets int8."""
+def round_table(table: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Return integers and scales. 4-bit integers are packed in pairs."""
     rows, width = table.shape
-    is_packed = bits == 4 and width % _GROUP_SIZE == 0
+    is_packed = bits == 4
     groups = table.reshape(rows, -1, _GROUP_SIZE if is_packed else width)
     highest = 7 if is_packed else 127
     scales = (groups.abs().amax(-1) / highest).clamp(min=torch.finfo(torch.float32).tiny)

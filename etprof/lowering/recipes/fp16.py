@@ -17,6 +17,11 @@ _LARGEST = torch.finfo(torch.float16).max
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
     module = blueprint.module()
+    convert(module, blueprint)
+    return blueprint.subject.export(module, blueprint.subject.tracing_example.map(input_to_half))
+
+
+def convert(module: GraphModule, blueprint: Blueprint) -> None:
     dtypes: dict[Node, torch.dtype] = {}  # the new dtype of each value that was float32
     for node in list(module.graph.nodes):
         if "_assert_tensor_metadata" in graph.target(node):
@@ -34,17 +39,18 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
         elif node.op == "call_function" and node.target is not operator.getitem:
             _convert_call(node, wanted, dtypes)
     module.recompile()
-    example = blueprint.subject.tracing_example.map(_input_to_half)
-    return blueprint.subject.export(module, example)
 
 
 def _stays_float32(node: Node, blueprint: Blueprint) -> bool:
+    """A quantized layer takes float32 tensors too, and its weights are rounded from float32."""
     if node.op == "get_attr":
-        return all(map(blueprint.kept, node.users))
-    return node.op == "call_function" and blueprint.kept(node)
+        formats = [blueprint.format_of(user) for user in node.users]
+        is_quantized = any(each.is_quantized for each in formats)
+        return is_quantized or all(each.is_float32 for each in formats)
+    return node.op == "call_function" and not blueprint.format_of(node).is_float16
 
 
-def _input_to_half(tensor: torch.Tensor) -> torch.Tensor:
+def input_to_half(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.half() if tensor.dtype == torch.float32 else tensor
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.rewrites import writes
@@ -10,10 +11,15 @@ _GROUP_SIZE = 32
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
+    module = blueprint.module()
+    convert(module, blueprint)
+    return blueprint.export(module)
+
+
+def convert(module: GraphModule, blueprint: Blueprint) -> None:
     """Turn each linear node into a call of an `nn.Linear`, because torchao quantizes modules."""
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    module = blueprint.module()
     group_size = blueprint.recipe.options.get("group_size", _GROUP_SIZE)
     config = Int8DynamicActivationIntxWeightConfig(
         weight_dtype=torch.int4, weight_granularity=PerGroup(group_size)
@@ -23,7 +29,9 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
     written = writes.written(module.graph)
     for number, node in enumerate(nodes):
         activation, *operands = filter(None, node.args)
-        if blueprint.kept(node) or not all(each.target in parameters for each in operands):
+        if blueprint.format_of(node).module != __name__:
+            continue
+        if not all(each.target in parameters for each in operands):
             continue
         if written.intersection(operands):
             continue
@@ -37,7 +45,6 @@ def apply(blueprint: Blueprint) -> ExportedProgram:
         module.add_module(node.target, linear)
     module.graph.eliminate_dead_code(is_impure_node=lambda node: node.op != "get_attr")
     module.recompile()
-    return blueprint.export(module)
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.nn.Linear:

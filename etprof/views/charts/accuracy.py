@@ -11,7 +11,7 @@ from etprof.analysis.accuracy import quality
 from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
-from etprof.records.recipe import count_places
+from etprof.records.places import count_places
 from etprof.views import rows
 from etprof.views.charts.shapes import (
     Axis,

@@ -29,6 +29,7 @@ class CoreMl(Backend):
 
     default_recipe = "fp16"
     own_formats = (FORMATS["fp16"],)
+    mixes_formats = False
 
     def __init__(self, recipe: Recipe, options: tuple[str, ...]) -> None:
         self._recipe, self.options = recipe, options

@@ -71,7 +71,7 @@ def backend(recipe: Recipe) -> Backend:
         raise EtprofError("Choosing the backend", cause, INSTALL)
     if recipe.format.is_known and not recipe.format.calibrates:
         cause = f"an Ethos-U computes in integers with fixed scales, so it cannot run {recipe.base}"
-        advice = "int8, int8-per-tensor, or an EthosUQuantizer of your own"
+        advice = "int8, int8-per-tensor, 16a8w, or an EthosUQuantizer of your own"
         raise EtprofError("Choosing the recipe", cause, advice)
     options.check(recipe, OPTIONS)
     _check_sections(recipe)

@@ -9,6 +9,7 @@ from typing import Any
 
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+from executorch.backends.arm.quantizer.arm_quantizer import get_symmetric_a16w8_quantization_config
 from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 from torch.nn import Linear
 
@@ -29,6 +30,7 @@ _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
 class EthosU(Backend):
     default_recipe = "int8"
+    has_wide_activations = True
 
     def __init__(self, name: str, given: Mapping[str, Any], options: tuple[str, ...]) -> None:
         self.options, self._name, self._given = options, name, given
@@ -47,9 +49,9 @@ class EthosU(Backend):
         return [EthosUPartitioner(self._compile_spec())]
 
     def quantizer(self, number_format: Format) -> Any:
-        config = get_symmetric_quantization_config(number_format.scale_per == "channel")
-        quantizer = EthosUQuantizer(self._compile_spec()).set_global(config)
-        if "cpu" in self._given:  # CMSIS-NN's Linear has one scale for all of its weights
+        quantizer = EthosUQuantizer(self._compile_spec()).set_global(_config_of(number_format))
+        # CMSIS-NN's Linear takes int8, with one scale for all of its weights.
+        if "cpu" in self._given and not number_format.has_wide_activations:
             quantizer.set_module_type(Linear, get_symmetric_quantization_config(False))
         return quantizer
 
@@ -58,9 +60,14 @@ class EthosU(Backend):
             kind = type(quantizer).__name__
             cause = f"keep_float needs Arm's composable quantizer, and this {kind} is not one"
             raise EtprofError("Quantization", cause, "exclude the modules in the quantizer itself")
-        finder = SimpleNamespace(find_nodes=lambda model: filter(kept, model.graph.nodes))
         quantizer = copy.deepcopy(quantizer)
-        quantizer.set_node_finder(None, finder)
+        quantizer.set_node_finder(None, _finder(kept))
+        return quantizer
+
+    def add_formats(self, quantizer: Any, formats: Mapping[Format, Callable[[Any], bool]]) -> Any:
+        """Arm's quantizer holds several configurations, and the one that was added last wins."""
+        for number_format, takes in formats.items():
+            quantizer.set_node_finder(_config_of(number_format), _finder(takes))
         return quantizer
 
     def keep_portable(self, partitioner: Any, kept: Callable[[Any], bool]) -> Any:
@@ -101,6 +108,17 @@ class EthosU(Backend):
             clock_hz=clock_hz and float(clock_hz),
             sram_budget=budget and int(budget),
         )
+
+
+def _config_of(number_format: Format) -> Any:
+    is_per_channel = number_format.scale_per == "channel"
+    if number_format.has_wide_activations:
+        return get_symmetric_a16w8_quantization_config(is_per_channel)
+    return get_symmetric_quantization_config(is_per_channel)
+
+
+def _finder(is_wanted: Callable[[Any], bool]) -> Any:
+    return SimpleNamespace(find_nodes=lambda model: filter(is_wanted, model.graph.nodes))
 
 
 @dataclass(frozen=True)
