@@ -118,7 +118,7 @@ def _advising_a_recipe(recipe: Recipe) -> Iterator[None]:
         yield
     except EtprofError as error:
         if error.advice.startswith("backend="):
-            portable = replace(recipe, base="fp32", backend=PORTABLE, dynamic=())
+            portable = replace(recipe.with_base("fp32"), backend=PORTABLE)
             error.advice = f"recipe={portable.code}, to tell the backend's faults from the model's"
         raise
 

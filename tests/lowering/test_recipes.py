@@ -147,7 +147,6 @@ def test_static_dynamic_and_float_layers_mix_and_the_recipe_is_saved(tmp_path):
         (Recipe("int8", keep_float=[":cat#1"]), "no such layer\nTry: one of :cat#0"),
         (Recipe(keep_portable=["mixx"]), "keep_portable names 'mixx'"),
         (Recipe("int8", dynamic=[nn.ReLU()]), "dynamic has a ReLU"),
-        (Recipe("fp16", dynamic=["mix"]), "refines a static recipe"),
         (Recipe(options={"embedding_bits": 3}), "8 or 4"),
     ],
 )

@@ -107,7 +107,7 @@ def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
     """
     recipe = evidence.recipe.adding(**more)
     if base or recipe.base is None:
-        recipe = replace(recipe, base=base or "fp32", dynamic=())
+        recipe = recipe.with_base(base or "fp32")
     before, _, after = advice.rpartition("{}")
     foreign = [reader.title for reader in _readers(evidence) if not reader.is_built]
     if foreign and recipe.named().backend not in (None, CUSTOM):

@@ -18,7 +18,8 @@ from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
 from etprof.analysis.words import byte_size, listed
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
-from etprof.records.recipe import Recipe
+from etprof.records.number_format import format_named
+from etprof.records.recipe import DYNAMIC_INT8, FLOAT32, Recipe
 
 _LARGE_EMBEDDING_PCT = 20  # the share of the .pte from which a float embedding is reported
 _CACHE_WRITES = ("index_copy", "index_put")
@@ -63,20 +64,22 @@ def _more_precise_recipe(run: GenerationEvidence) -> Cure:
         )
     if recipe.options.get("embedding_bits") == 4:
         recipe = recipe.adding(options={"embedding_bits": 8})
-    if recipe.format.is_float or recipe.format.is_dynamic_int8:
+    only_int8 = set(recipe.formats.values()) <= {FLOAT32, DYNAMIC_INT8}
+    if recipe.format.is_float or (recipe.format.is_dynamic_int8 and only_int8):
         if recipe == run.recipe:
             return _keep_worst_in_float(run)
         return _suggest("an 8-bit embedding", recipe)
-    what = "8-bit weights" if recipe.format.has_narrow_weights else "dynamic scales"
+    formats = [recipe.format, *map(format_named, recipe.formats.values())]
+    what = "8-bit weights" if any(each.has_narrow_weights for each in formats) else "dynamic scales"
     if recipe != run.recipe:
         what += " and an 8-bit embedding"
-    return _suggest(what, replace(recipe, base="int8-dynamic", dynamic=()))
+    return _suggest(what, recipe.with_base("int8-dynamic"))
 
 
 def _keep_worst_in_float(run: GenerationEvidence) -> Cure:
     if run.kinds.empty or run.recipe.format.is_float32:
         options = {name: on for name, on in run.recipe.options.items() if name != "embedding_bits"}
-        exact = replace(run.recipe, base="fp32", keep_float=(), options=options)
+        exact = replace(run.recipe.with_base("fp32"), keep_float=(), formats={}, options=options)
         if exact == run.recipe:
             return Cure("Nothing is quantized, so lowering is at fault: report it to ExecuTorch.")
         return _suggest("float weights", exact)

@@ -63,9 +63,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
     recipe = replace(recipe, base=base, options={**builder.default_options, **recipe.options})
     if recipe.format in builder.own_formats and recipe.layer_formats:
         cause = f"this backend's compiler applies {base} to every layer that it takes"
-        raise EtprofError(
-            _STAGE, cause, "keep_portable=[...] in place of keep_float or formats, or fp32"
-        )
+        raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
     _check_rewrites(recipe)
     _check_formats(recipe, builder)

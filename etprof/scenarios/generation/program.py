@@ -147,7 +147,7 @@ def build_program(
     recipe = blueprint.recipe
     folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
     built = build.build(blueprint, folder).with_notes(*blueprint.subject.notes)
-    if recipe.format.calibrates:
+    if blueprint.calibrates:
         built = built.with_notes("Quantization ranges were calibrated on the prompts.")
     assert built.graphs
     if built.graphs.simulator:
