@@ -193,7 +193,8 @@ def test_16_bit_activations_on_an_ethos_u_help_the_layers_that_take_them():
 
     def sqnr_db(recipe):
         profile = etprof.profile(model, x, recipe=recipe, backend="ethos-u55-128")
-        assert profile.summary["delegated_macs_pct"] == 100
+        assert profile.summary["quantized_macs_pct"] == 100
+        assert "portable" not in set(profile.layers.query("macs > 0")["backend"])
         assert not math.isnan(profile.summary["sqnr_db"])
         return profile.summary["sqnr_db"]
 
