@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etprof.formats import files, memory_plan
 from etprof.formats.flatbuffer import ELEMENT_BYTES, Table
@@ -133,6 +133,8 @@ class _ProgramFile:
             tensors=(*flow.planned_tensors(outputs), *scratch),
             arena_bytes=sum(plan.numbers(8, "q")[1:]),
             keywords=_keywords(plan.optional(1)),
+            input_names=_input_names(plan.optional(1)),
+            output_names=_output_names(plan.optional(1)),
         )
 
 
@@ -145,3 +147,47 @@ def _keywords(containers: Table | None) -> tuple[str, ...]:
     if len(parts) < 2 or parts[1]["type"] != "builtins.dict":
         return ()
     return tuple(map(str, json.loads(parts[1]["context"])))
+
+
+def _input_names(containers: Table | None) -> tuple[str, ...]:
+    """Name each input by its keyword. A .pte does not record the names of positional inputs."""
+    spec = _read_spec(containers, 0)
+    parts = spec["children_spec"] if spec else []
+    if len(parts) != 2 or parts[1]["type"] != "builtins.dict":
+        return ()
+    args, kwargs = parts
+    return ("",) * len(_leaf_names(args)) + tuple(_leaf_names(kwargs))
+
+
+def _output_names(containers: Table | None) -> tuple[str, ...]:
+    spec = _read_spec(containers, 1)
+    return tuple(_leaf_names(spec)) if spec else ()
+
+
+def _read_spec(containers: Table | None, field: int) -> dict[str, Any] | None:
+    """Parse torch's JSON for how the inputs or outputs are nested. Old programs have none."""
+    text = containers.text(field) if containers else ""
+    return json.loads(text)[1] if text.startswith("[") else None
+
+
+def _leaf_names(spec: dict[str, Any]) -> list[str]:
+    """Name each leaf by its path, such as "logits" or "boxes.1". A lone leaf has no name."""
+    if spec["type"] is None:
+        return [""]
+    children = spec["children_spec"]
+    names = []
+    for key, child in zip(_keys(spec["context"], len(children)), children):
+        names += [f"{key}.{rest}" if rest else str(key) for rest in _leaf_names(child)]
+    return names
+
+
+def _keys(context: Any, count: int) -> list[Any]:
+    """A mapping's context is a JSON list of its keys. Other containers are numbered."""
+    try:
+        keys = json.loads(context)
+    except (TypeError, ValueError):
+        keys = None
+    is_list = isinstance(keys, list) and len(keys) == count
+    if is_list and all(isinstance(key, str | int) for key in keys):
+        return keys
+    return list(range(count))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 DEFAULT_METHOD = "forward"
 PORTABLE = "portable"
+CONTIGUOUS = "contiguous"
+_LAYOUTS = {(0, 2, 3, 1): "channels_last", (0, 2, 3, 4, 1): "channels_last_3d"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,14 @@ class Value:
     dim_order: tuple[int, ...] = ()
     dynamic: bool = False
     frozen: bool | int | float | str | None = None  # a scalar fixed at export, but still passed
+
+    @property
+    def layout(self) -> str:
+        """How a tensor's elements are ordered in memory, by torch's name for it if it has one."""
+        order = tuple(self.dim_order)
+        if list(order) == sorted(order):
+            return CONTIGUOUS
+        return _LAYOUTS.get(order, f"dim order {list(order)}")
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -92,6 +102,9 @@ class Method:
     tensors: tuple[PlannedTensor, ...] = ()
     arena_bytes: int = 0
     keywords: tuple[str, ...] = ()  # names of the keyword inputs, which come last
+    # By position, the names that the .pte itself gives: "" for a positional input.
+    input_names: tuple[str, ...] = ()
+    output_names: tuple[str, ...] = ()
 
     @property
     def scratch_bytes(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import clocks
+from etprof.analysis import clocks, interface
 from etprof.analysis.accuracy import quality
 from etprof.analysis.generation import phase
 from etprof.analysis.layers import UNACCOUNTED, total
@@ -108,8 +108,8 @@ def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
         "Accuracy": _accuracy(tables),
         "Target": _target(tables),
     }
-    if not tables.measurement.trials:  # a search's result already says this, in `gains`
-        found["Interface"] = " ".join(tables.measurement.interface_changes)
+    if method := tables.measurement.method:
+        found |= interface.describe(tables.measurement, method, brief=True)
     if _is_poor(tables):
         found = {"Accuracy": found["Accuracy"]} | found
     return {topic: sentence for topic, sentence in found.items() if sentence}
@@ -340,8 +340,7 @@ def program(tables: Tables) -> dict[str, dict[str, str]]:
     for method in tables.program.methods:
         steps = [each for each in method.instructions if not each.control]
         described[method.name] = {
-            "Inputs": ", ".join(map(str, method.inputs)) or "none",
-            "Outputs": ", ".join(map(str, method.outputs)) or "none",
+            **interface.describe(tables.measurement, method),
             "Delegates": _tally(each.name for each in steps if each.delegated),
             "Operators": _tally(each.name for each in steps if not each.delegated),
             "Arena": show("bytes", method.arena_bytes),

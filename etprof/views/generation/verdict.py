@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from etprof.analysis import interface
 from etprof.analysis.generation import phase
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.words import count, listed
@@ -24,6 +25,8 @@ def sentences(run: GenerationTables) -> dict[str, str]:
         "Memory": _memory(run),
         "Program": applied(run),
     }
+    if method := run.decode.measurement.method:
+        found |= interface.describe(run.decode.measurement, method, brief=True)
     return {topic: text for topic, text in found.items() if text}
 
 
