@@ -258,6 +258,12 @@ class Worker:
         self.unload(True)
         return content
 
+    def verify_bundle(self, path: str, name: str, cases: int, rtol: float, atol: float) -> None:
+        """Run ExecuTorch's own check on each of a .bpte's test cases. It raises if one fails."""
+        bundle = self.runtime._load_bundled_program_from_buffer(Path(path).read_bytes())
+        for number in range(cases):
+            bundle.verify_result_with_bundled_expected_output(name, number, rtol, atol)
+
     def function(self, module: str, name: str, *arguments: Any) -> Any:
         """Call into another library that can abort, such as a backend's simulator."""
         return getattr(importlib.import_module(module), name)(*arguments)

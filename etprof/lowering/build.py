@@ -12,6 +12,7 @@ from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
 from etprof.lowering import rewrites, to_executorch
 from etprof.lowering.built_program import Built
+from etprof.lowering.interface import with_interface
 from etprof.lowering.recipes import Blueprint
 from etprof.lowering.weight_checksums import with_checksums
 from etprof.model import counterparts
@@ -122,6 +123,7 @@ def _describe(
     )
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
+    measurement = with_interface(measurement, blueprint.subject, graphs.edge)
     measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
     return Built(measurement, replace(files, recipe=recipe), folder, graphs)
 
