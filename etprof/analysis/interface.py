@@ -4,20 +4,19 @@ import math
 from collections.abc import Sequence
 
 from etprof.analysis.words import count, listed
-from etprof.records.interface import Interface, Port
 from etprof.records.measurement import Measurement
-from etprof.records.program import CONTIGUOUS, Method, Value
+from etprof.records.program import CONTIGUOUS, Interface, Method, Port, Value
 
 _FEW = 4  # a summary lists at most this many outputs or state tensors
 
 
-def of(measurement: Measurement, method: Method) -> Interface:
+def of(method: Method) -> Interface:
     """The interface of one of the program's methods, with as much as is known of it.
 
     Without the model, that is what the .pte states: no lower bounds, and only the keywords' names.
     """
-    if measurement.interface and method == measurement.method:
-        return measurement.interface
+    if method.interface:
+        return method.interface
     input_names = method.input_names
     if not input_names and len(method.keywords) == len(method.inputs):
         input_names = method.keywords  # an older saved result has only these
@@ -54,7 +53,7 @@ def describe_type(port: Port) -> str:
 
 def describe(measurement: Measurement, method: Method, brief: bool = False) -> dict[str, str]:
     """Describe a method's "Inputs", "Outputs" and "State". `brief` shortens the last two."""
-    interface = of(measurement, method)
+    interface = of(method)
     most = _FEW if brief else math.inf
     inputs = _numbered(interface.inputs, math.inf, remark=", fixed at export")
     return {
@@ -66,7 +65,7 @@ def describe(measurement: Measurement, method: Method, brief: bool = False) -> d
 
 def warnings(measurement: Measurement, method: Method) -> list[str]:
     """The ways in which calling the program differs from calling the model. One sentence each."""
-    interface = of(measurement, method)
+    interface = of(method)
     sentences = []
     if interface.signature_order:
         sentences.append(
@@ -75,7 +74,7 @@ def warnings(measurement: Measurement, method: Method) -> list[str]:
         )
     if method.keywords and not any(port.name for port in interface.inputs):
         sentences.append(f"The last inputs are from the keywords {listed(method.keywords)}.")
-    if method == measurement.method:
+    if method is measurement.method:
         sentences += measurement.interface_changes
     return sentences
 

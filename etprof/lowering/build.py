@@ -111,6 +111,7 @@ def _describe(
             )
 
     title, program = blueprint.title, programs.read(files.pte, method)
+    program = with_interface(program, blueprint.subject, graphs.edge)
     measurement = Measurement(
         title,
         recipe.named(),
@@ -123,7 +124,6 @@ def _describe(
     )
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
-    measurement = with_interface(measurement, blueprint.subject, graphs.edge)
     measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
     return Built(measurement, replace(files, recipe=recipe), folder, graphs)
 

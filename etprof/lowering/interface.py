@@ -10,9 +10,7 @@ from torch.export import ExportedProgram
 
 from etprof.model import inputs
 from etprof.model.export import Subject
-from etprof.records.interface import Axis, Interface, Port
-from etprof.records.measurement import Measurement
-from etprof.records.program import Method, Value
+from etprof.records.program import Axis, Interface, Method, Port, Program, Value
 from etprof.upstream import private
 
 _LETTERS = "nmkpqr"  # the names of dynamic sizes
@@ -20,18 +18,15 @@ _LETTERS = "nmkpqr"  # the names of dynamic sizes
 Letters = dict[Any, Any]  # maps each of export's symbols, such as s27, to a letter
 
 
-def with_interface(
-    measurement: Measurement, subject: Subject, edge: ExportedProgram
-) -> Measurement:
-    """Add the `interface` and the `interface_changes` of a method that was lowered from `edge`."""
-    method, program = measurement.method, subject.program
-    assert method
+def with_interface(built: Program, subject: Subject, edge: ExportedProgram) -> Program:
+    """Add the `interface` of the program's first method, which was lowered from `edge`."""
+    (method, *others), program = built.methods, subject.program
     traced = _traced_inputs(program)
     letters = _name_symbols(traced)
     parameters = inspect.signature(subject.model.forward).parameters
     named = _input_names(subject, list(parameters.values()))
     if len(named) != len(method.inputs):
-        return measurement
+        return built
 
     ports = []
     for (_, name), value, example in zip(named, method.inputs, traced):
@@ -42,8 +37,7 @@ def with_interface(
         _state(edge),
         _signature_order(named, list(parameters)),
     )
-    changes = _describe_changes(subject, method)
-    return replace(measurement, interface=interface, interface_changes=changes)
+    return replace(built, methods=(replace(method, interface=interface), *others))
 
 
 def _traced_inputs(program: ExportedProgram) -> list[Any]:
@@ -57,7 +51,9 @@ def _traced_inputs(program: ExportedProgram) -> list[Any]:
 
 def _input_names(subject: Subject, parameters: list[inspect.Parameter]) -> list[tuple[str, str]]:
     """For each input: the parameter that it is passed in, and its own name, as in "boxes.0"."""
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    positional = [
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     args = subject.example.args
     arguments = list(zip(positional, args))
@@ -173,7 +169,7 @@ def _state(edge: ExportedProgram) -> tuple[Port, ...]:
     return tuple(ports)
 
 
-def _describe_changes(subject: Subject, method: Method) -> tuple[str, ...]:
+def describe_changes(subject: Subject, method: Method) -> tuple[str, ...]:
     """One sentence for each difference. An app that ignores one fails, or misreads memory."""
     taken = [value for value in method.inputs if value.shape is not None]
     given = [value for value in method.outputs if value.shape is not None]

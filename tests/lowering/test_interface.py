@@ -56,10 +56,11 @@ def test_every_view_states_the_inputs_outputs_and_state(profile, tmp_path):
             assert text in view
 
 
-def test_a_bare_pte_names_its_keywords_and_outputs(profile):
+def test_a_bare_pte_names_its_keywords(profile):
     text = words(etprof.inspect(pte=profile.artifacts.pte))
     assert "(2) float32[3]; (3) high: float32 up to [9]; (4) low: float32 up to [9]" in text
-    assert "(1) sum: float32 up to [9]; (2) parts.0:" in text
+    # The .pte names three outputs and has four, so their positions are not certain.
+    assert "(1) float32 up to [9]; (2) float32 up to [18]" in text
     assert "signature" not in text
 
 
@@ -67,8 +68,7 @@ def test_an_older_result_lists_its_keywords_without_guessing_positions(profile, 
     path = profile.save(tmp_path / "saved.json")
     content = json.loads(path.read_text())
     measurement = content["profiles"][""]["measurement"]
-    del measurement["interface"]
-    for field in ("input_names", "output_names"):
+    for field in ("interface", "input_names", "output_names"):
         del measurement["program"]["methods"][0][field]
     path.write_text(json.dumps(content))
     text = words(etprof.load(path))
