@@ -20,6 +20,8 @@ echo "emulator: $(getprop ro.kernel.qemu)$(getprop ro.boot.qemu)"
 cat /proc/cpuinfo
 } 2> /dev/null"""
 
+AFFINITY = "cat /proc/self/status 2> /dev/null || true"
+
 CONDITIONS = r"""{
 for file in /sys/devices/system/cpu/cpufreq/policy*/scaling_governor; do
     read -r name < "$file" && echo "governor: $name"
@@ -87,6 +89,14 @@ def read_identity(text: str) -> Machine:
         cores=int(cores) if cores.isdecimal() else None,
         emulated="1" in _first(fields, "emulator"),
     )
+
+
+def read_affinity(text: str) -> int | None:
+    """Count the cores in the output of the `AFFINITY` script, which lists them as in "0-3,6"."""
+    cores = 0
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _first(_fields(text), "Cpus_allowed_list")):
+        cores += int(last or first) - int(first) + 1
+    return cores or None
 
 
 def name_processor(cpuinfo: str) -> str:

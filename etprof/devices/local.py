@@ -56,6 +56,11 @@ class ThisMachine(Connection):
         if self._early:
             self._early.close()
 
+    def usable_cores(self) -> int | None:
+        if hasattr(os, "sched_getaffinity"):  # macOS has no CPU affinity
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count()
+
     def has_llm_operators(self) -> bool:
         return True
 

@@ -113,6 +113,10 @@ class Connection:
     def open(self, runnable: Runnable, threads: int) -> AbstractContextManager[Session]:
         raise NotImplementedError
 
+    def usable_cores(self) -> int | None:
+        """How many cores a program may run on, given any CPU affinity. None if it is not known."""
+        return None
+
     def expect_program(self, threads: int) -> None:
         """Start preparing for `open`, without blocking. This is called before lowering."""
 

@@ -38,6 +38,7 @@ class Built:
     folder: Folder  # for the files that later stages write
     graphs: "Graphs | None" = None  # of a program that was built here
     lowering: Lowering | None = None  # of one built elsewhere, if its layers are the reference's
+    recorded: Lowering | None = None  # of one built elsewhere, whether they are or not
     cases: tuple[Case, ...] = ()  # the tests that were bundled with it
     probed: bool = True  # False where only the outputs' errors are wanted
     can_run: bool = True  # False where this machine lacks its delegate, and no device was named

@@ -38,7 +38,7 @@ def measure(
             try:
                 if plan.errors and built.can_run:
                     built = _add_errors(workload, built, plan, known_outputs.pop(name, None))
-                results[name] = _add_notes(built, workload, plan)
+                results[name] = add_notes(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
     return results
@@ -69,7 +69,7 @@ def _refuse_unused_device(builds: Mapping[str, Built], plan: Plan) -> None:
         )
 
 
-def _add_notes(built: Built, workload: Workload, plan: Plan) -> Built:
+def add_notes(built: Built, workload: Workload, plan: Plan) -> Built:
     # A variant with another memory layout is exported separately, and has its own notes.
     subjects = [built.graphs.blueprint.subject] if built.graphs else []
     if workload.subject and (not built.graphs or built.graphs.blueprint.reference):

@@ -15,6 +15,7 @@ Fact = bool | int | float | str | None
 HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
 # The arguments that errors can be measured on.
 EXAMPLE, CALIBRATION, SAMPLES = "example", "calibration", "samples"
+THREADS, INPUTS = "threads", "inputs"  # the arguments of `compare` that one program is varied by
 STARTING_POINT = "starting point"  # the `change` of a search's first trial
 
 
@@ -197,6 +198,14 @@ class SimulatedRecipe:
 
 
 @dataclass(frozen=True)
+class Varied:
+    """Marks measurements of one program whose runs were interleaved, at several settings."""
+
+    argument: str  # `THREADS` or `INPUTS`
+    group: str  # the same for all the measurements of one call
+
+
+@dataclass(frozen=True)
 class Measurement:
     title: str
     recipe: Recipe = field(default_factory=Recipe)
@@ -228,6 +237,7 @@ class Measurement:
     lost_state: tuple[str, ...] = ()  # the buffers whose initial value a given .pte lacks
     simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # includes the program's own recipe
     input_shapes: tuple[Shape, ...] = ()  # the shapes of the example inputs
+    varied: Varied | None = None
 
     @property
     def method(self) -> Method | None:

@@ -13,6 +13,11 @@ class ShellConnection(Connection):
         identity = hardware.read_identity(shell.ask(hardware.IDENTITY))
         self.machine = replace(identity, address=shell.address)
 
+    def usable_cores(self) -> int | None:
+        # The affinity may include cores that are offline, so the smaller count holds.
+        allowed = hardware.read_affinity(self.shell.ask(hardware.AFFINITY))
+        return min(filter(None, (allowed, self.machine.cores)), default=None)
+
     def read_conditions(self) -> hardware.Conditions:
         return hardware.read_conditions(self.shell.ask(hardware.CONDITIONS))
 

@@ -54,7 +54,8 @@ def adopt(model: Any, folder: Folder, method: str | None, **extra: Any) -> Built
     """`model` is anything for which `is_lowered` is true. `extra` may hold `etrecord` and `ptd`."""
     given = model if isinstance(model, ProgramFiles) else _read(model, folder, method, extra)
     measurement = replace(given.measurement, title=title_of(model))
-    return Built(measurement, given.artifacts, folder, lowering=given.lowering, cases=given.cases)
+    built = Built(measurement, given.artifacts, folder, cases=given.cases)
+    return replace(built, lowering=given.lowering, recorded=given.lowering)
 
 
 def _read(model: Any, folder: Folder, method: str | None, extra: dict[str, Any]) -> ProgramFiles:

@@ -43,6 +43,17 @@ def is_tracing_free(method: Method, run_ms: float) -> bool:
     return events * _EVENT_MS <= _NEGLIGIBLE_SHARE * run_ms
 
 
+def then_settle(timer: Timer) -> Timer:
+    """Pause after each turn of a multi-threaded timer, until its threads have stopped spinning."""
+
+    def time_and_pause(count: int) -> list[Run] | None:
+        runs = timer(count)
+        time.sleep(_SETTLE_S)
+        return runs
+
+    return time_and_pause
+
+
 def take_turns(
     timers: Mapping[Key, Timer], runs: int, threads: int, at_once: bool = False
 ) -> tuple[dict[Key, list[Run]], dict[Key, EtprofError]]:

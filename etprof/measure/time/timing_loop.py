@@ -1,8 +1,8 @@
 """The one timing loop. It interleaves the runs of programs, of PyTorch and of any baselines."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -41,6 +41,14 @@ class Baseline:
     facts: dict[str, Fact] = field(default_factory=dict)
 
 
+class Setting(NamedTuple):
+    """What a variant is timed on, and with how many threads."""
+
+    phases: Sequence[Phase]
+    threads: int
+    pytorch: PyTorchSide | None
+
+
 class Timed(NamedTuple):
     """What timing found out about one build."""
 
@@ -72,12 +80,17 @@ def time_phases(
     pytorch: PyTorchSide | None,
     baselines: Sequence[Baseline] = (),
     afterwards: Callable[[str, RuntimeSide], None] | None = None,
+    own_settings: Mapping[str, Setting] | None = None,
 ) -> dict[str, Timed | EtprofError]:
     """For each build, the times of its phases, or the error that prevented them.
 
     `afterwards` is called with each build that was timed, while its program is still loaded.
+    A variant in `own_settings` takes its phases, threads and PyTorch side from there.
     """
     plan.progress("Timing")
+    own_settings = own_settings or {}
+    shared = Setting(phases, plan.threads, pytorch)
+    settings = {name: own_settings.get(name, shared) for name in builds}
     results: dict[str, Timed | EtprofError] = {}
     sides: dict[str, RuntimeSide] = {}
     timers: dict[Series, Timer] = {}
@@ -86,7 +99,8 @@ def time_phases(
             if not _can_be_timed(built):
                 continue
             try:
-                sides[name] = RuntimeSide(built, phases, plan, stack)
+                own_plan = replace(plan, threads=settings[name].threads)
+                sides[name] = RuntimeSide(built, settings[name].phases, own_plan, stack)
                 timers |= {Series(name, key): each for key, each in sides[name].timers.items()}
             except EtprofError as error:
                 if not built.measurement.trace:  # with an ETDump's times, no run is needed
@@ -98,33 +112,44 @@ def time_phases(
         # one timer on the device, there is nothing to interleave it with.
         at_once = bool(plan.connection.address) and len(timers) == 1 and not baselines
 
-        runs = plan.runs or _runs_in_dumps(builds) or _choose_runs(list(sides.values()), pytorch)
-        if pytorch:
-            timers[Series(EVERY_VARIANT, "torch")] = pytorch.timer
+        eager = {EVERY_VARIANT: pytorch} if pytorch else {}
+        for name, setting in own_settings.items():
+            if setting.pytorch and name in remaining:
+                eager[name] = setting.pytorch
+        runs = plan.runs or _runs_in_dumps(builds) or _choose_runs(sides.values(), eager.values())
+        for name, side in eager.items():
+            timers[Series(name, "torch")] = side.timer
             timers |= {baseline.series: baseline.timer for baseline in baselines}
-            timers[Series(EVERY_VARIANT, "profiled")] = pytorch.profile
-        fixed = {name: FixedWorkloadTimer(side.session, runs) for name, side in sides.items()}
-        timers |= {Series(name, "fixed"): timer for name, timer in fixed.items()}
+            timers[Series(name, "profiled")] = side.profile
+        _pause_after_thread_pools(timers, own_settings)
+        # The fixed workload does not depend on the model, so one is enough for each thread count.
+        fixed: dict[int, FixedWorkloadTimer] = {}
+        for name in sides:
+            if settings[name].threads not in fixed:
+                timer = FixedWorkloadTimer(sides[name].session, runs)
+                timers[Series(name, "fixed")] = fixed[settings[name].threads] = timer
         before = plan.connection.read_conditions()
-        times, failures = interleaving.take_turns(timers, runs, plan.threads, at_once)
+        shared_threads = 1 if own_settings else plan.threads
+        times, failures = interleaving.take_turns(timers, runs, shared_threads, at_once)
         conditions = _describe_conditions(before, plan.connection.read_conditions())
 
         for name, built in remaining.items():
             own = {key.side: each for key, each in times.items() if each and _is_about(key, name)}
+            setting = settings[name]
             try:
                 parts = []
-                for number, phase in enumerate(phases):
+                for number, phase in enumerate(setting.phases):
                     part = _add_baselines(built.for_method(phase.method), name, failures, baselines)
                     part = part.with_fields(timings=_phase_times(own, phase, number))
                     if name in sides:
                         part = sides[name].describe(part, number)
-                        part = part.with_fields(fixed_workload=fixed[name].result)
+                        part = part.with_fields(fixed_workload=fixed[setting.threads].result)
                     if _can_be_timed(built):
                         environment = part.measurement.environment | conditions
                         part = part.with_fields(environment=environment)
-                    if pytorch and phase.name in pytorch.profilers:
-                        operators = pytorch.profilers[phase.name].operators(part.measurement.calls)
-                        part = part.with_fields(eager=operators)
+                    if setting.pytorch and phase.name in setting.pytorch.profilers:
+                        profiler = setting.pytorch.profilers[phase.name]
+                        part = part.with_fields(eager=profiler.operators(part.measurement.calls))
                     parts.append(part)
                 if afterwards and name in sides:
                     afterwards(name, sides[name])
@@ -153,10 +178,19 @@ def _runs_in_dumps(builds: Mapping[str, Built]) -> int:
     return max((len(trace.totals) for trace in traces if trace), default=0)
 
 
-def _choose_runs(sides: Sequence[RuntimeSide], pytorch: PyTorchSide | None) -> int:
+def _pause_after_thread_pools(timers: dict[Series, Timer], settings: Mapping[str, Setting]) -> None:
+    """Pause only where the next timer uses another thread pool, since many pauses add up."""
+    for name, setting in settings.items():
+        last_on_runtime = "traced" if Series(name, "traced") in timers else "et"
+        for series in (Series(name, last_on_runtime), Series(name, "profiled")):
+            if setting.threads > 1 and series in timers:
+                timers[series] = interleaving.then_settle(timers[series])
+
+
+def _choose_runs(sides: Iterable[RuntimeSide], eager: Iterable[PyTorchSide]) -> int:
     """The slowest side sets the number of runs. The run that finds its speed is not counted."""
     first_ms = [side.first_run_ms for side in sides]
-    if pytorch:
+    for pytorch in eager:
         first_ms += [sum(map(sum, run)) for run in pytorch.timer(1)]
     return interleaving.default_runs(max(first_ms, default=0.0))
 
