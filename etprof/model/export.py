@@ -161,6 +161,7 @@ class Subject:
             program = self._export_model()
         unkept_state.check(self.model, self.example, self._unkept, self.constant)
         graph.claim_branches(program)
+        graph.rewrite_negated_sizes(program)
         if self.dynamic_shapes:
             dynamic_sizes.check(
                 self.model, program, self.tracing_example, self.dynamic_shapes, self.constant

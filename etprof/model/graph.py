@@ -290,6 +290,15 @@ def copy_weights(program: ExportedProgram, names: Collection[str]) -> dict[str, 
     return copy.deepcopy({name: held[name].detach() for name in names if name in held})
 
 
+def rewrite_negated_sizes(program: ExportedProgram) -> None:
+    """Turn `-size`, as in `x[-size:]`, into `size * -1`. An ETRecord cannot store the former."""
+    nodes = program.graph.find_nodes(op="call_function", target=operator.neg)
+    for node in nodes:
+        node.target, node.args = operator.mul, (*node.args, -1)
+    if nodes:
+        program.graph_module.recompile()
+
+
 def only_method(manager: Any) -> ExportedProgram:
     """The graph of an ExecuTorch program manager that has one method, whatever its name."""
     (name,) = manager.methods

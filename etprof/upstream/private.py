@@ -56,6 +56,11 @@ def register_quantized_embeddings() -> None:
     find("executorch.exir.passes._quant_patterns_and_replacements:")
 
 
+def apply_gate(experts: Any, gate_and_up: Any) -> Any:
+    """The gated activation of a transformers mixture of experts, which some models override."""
+    return experts._apply_gate(gate_and_up)
+
+
 def set_attention(model: Any, name: str) -> None:
     """Choose the attention function of a transformers model."""
     model.config._attn_implementation = name

@@ -70,8 +70,8 @@ class GenerationEvidence:
     @cached_property
     def traits(self) -> traits.Traits:
         """Facts from the .pte about its attention, embedding, logits and KV cache."""
-        assert self.decode.measurement.method
-        return traits.read(self.decode.measurement.method)
+        assert self.prefill.measurement.method
+        return traits.read(self.prefill.measurement.method)
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -159,6 +159,8 @@ class GenerationEvidence:
             "late_step_ms": float(step_ms.tail(some).median()),
             **answer_quality(answers),
             **{name: self.decode.summary[name] for name in _SIZE_FIGURES},
+            # Separate prefill and decode methods share an arena, which must fit the larger.
+            "arena_bytes": max(each.summary["arena_bytes"] for each in (self.prefill, self.decode)),
             "kv_cache_bytes": self.traits.kv_cache_bytes,
             "logits_bytes": self.traits.logits_bytes,
             "embedding_bits": self.traits.embedding_bits,

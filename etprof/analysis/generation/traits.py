@@ -21,7 +21,7 @@ class Traits:
     embedding_bits: float  # of the token embedding; NaN if the lookup is inside a delegate
     embedding_bytes: float  # NaN unless the table is in float
     logits_bytes: int  # the planned size, which is for the longest step
-    kv_cache_bytes: int
+    kv_cache_bytes: int  # including any convolution or recurrent state
 
 
 def read(method: Method) -> Traits:
@@ -34,7 +34,7 @@ def read(method: Method) -> Traits:
         embedding_bits=bits,
         embedding_bytes=size,
         logits_bytes=_bytes(logits),
-        kv_cache_bytes=sum(_bytes(each) for each in caches if len(_shape(each)) == 4),
+        kv_cache_bytes=sum(_bytes(each) for each in caches if len(_shape(each)) >= 3),
     )
 
 

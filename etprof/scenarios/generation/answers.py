@@ -28,7 +28,7 @@ class Writer:
         task: Task,
         is_given: bool,
     ) -> None:
-        self._runner, self._convention = runner, convention
+        self._runner, self._convention, self._is_given = runner, convention, is_given
         self._float_model, self._new_tokens = float_model, task.new_tokens
         self._et_ends = set(convention.end_tokens)
         self._float_ends = set(float_model.end_tokens if float_model else ())
@@ -89,11 +89,14 @@ class Writer:
 
     def _write(self, prompt: Tokens, fed: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the runtime's logits of each new token, as `FloatModel.write` does."""
+        if self._is_given:
+            self._runner.restart()  # it may have a state that position 0 does not clear
         for step in self._convention.steps(prompt, 0):
             outputs = self._runner.advance(step)
+        yield self._convention.last_logits(outputs)
+        decode = self._convention.decode
         for position in itertools.count(len(prompt)):
-            yield self._convention.last_logits(outputs)
-            outputs = self._runner.advance(self._convention.step(fed[-1:], position))
+            yield decode.last_logits(self._runner.advance(decode.step(fed[-1:], position)))
 
     def _write_alone(self, prompt: Tokens) -> Tokens:
         """The runtime's answer when each step is fed the token that the runtime itself chose."""

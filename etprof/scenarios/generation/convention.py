@@ -3,21 +3,25 @@
 A program from ExecuTorch's exporter takes tokens and the position of the first one. A program from
 transformers' exporter takes the position of every token. Both index the cache by position, so
 position 0 starts a new prompt.
+
+As in ExecuTorch's `TextLLMRunner`, the prompt goes to `forward`, or to `prefill` if there is no
+`forward`. The later tokens go to `decode` if there is one, and else to the same method.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from etprof.devices.session import Step
 from etprof.errors import EtprofError
-from etprof.records.program import Method, Program, Value
+from etprof.records.program import DEFAULT_METHOD, Method, Program, Value
 
 # The constant methods from which ExecuTorch's LLM runner reads a program's settings.
 MAX_LENGTH, LONGEST_STEP, END_TOKENS = "get_max_context_len", "get_max_seq_len", "get_eos_ids"
 _END_TOKEN = "get_eos_id"  # optimum-executorch writes this one
+PREFILL, DECODE = "prefill", "decode"
 _ADVICE = (
     "a .pte from ExecuTorch's export_llm with a KV cache, or from transformers' "
     "TorchExportableModuleForDecoderOnlyLM. etprof.profile takes any other"
@@ -32,6 +36,12 @@ class Convention:
     logits: int  # the position of the logits among the outputs
     max_length: int | None  # None where the program does not say
     end_tokens: tuple[int, ...]
+    separate_decode: "Convention | None" = None
+
+    @property
+    def decode(self) -> "Convention":
+        """How the tokens after the prompt are fed."""
+        return self.separate_decode or self
 
     @property
     def longest_step(self) -> int:
@@ -59,9 +69,43 @@ class Convention:
         return np.asarray(outputs[self.logits]).reshape(-1, self.vocabulary)[-1]
 
 
+def choose_prefill(names: Collection[str]) -> str | None:
+    """The method that takes the prompt. None stands for `forward`, or the only method."""
+    return PREFILL if PREFILL in names and DEFAULT_METHOD not in names else None
+
+
 def read(program: Program) -> Convention:
     """Raises if the program is not a language model with a KV cache."""
-    method = program.methods[0]
+    prefill, *others = program.methods
+    found = _read_method(prefill, program)
+    decode = next((each for each in others if each.name == DECODE), None)
+    if decode is None:
+        return found
+    separate = _read_method(decode, program)
+    if not _shares_state(prefill, decode):
+        raise EtprofError(
+            "Reading the program",
+            f"{prefill.name} and {DECODE} each have a KV cache of their own, so {DECODE} would "
+            "not see the prompt",
+            "lower both methods with MemoryPlanningPass(share_mutable_buffers=True), and give "
+            "their buffers the same names",
+        )
+    return replace(found, separate_decode=separate)
+
+
+def _shares_state(prefill: Method, decode: Method) -> bool:
+    """ExecuTorch plans shared buffers at the same offsets, in an arena that holds nothing else."""
+    places = []
+    for method in (prefill, decode):
+        state = [each for each in method.tensors if each.role == "state"]
+        other_arenas = {each.memory for each in method.tensors if each.role != "state"}
+        if any(each.memory in other_arenas for each in state):
+            return False
+        places.append({(each.memory, each.offset, each.bytes) for each in state})
+    return places[0] == places[1]
+
+
+def _read_method(method: Method, program: Program) -> Convention:
     integers = [each for each in method.inputs if each.dtype in ("int32", "int64")]
     tokens = [each for each in integers if len(_shape(each)) == 2 and _shape(each)[0] == 1]
     positions = [each for each in integers if len(_shape(each)) == 1]
@@ -79,7 +123,10 @@ def read(program: Program) -> Convention:
     if not _caches(method):
         raise _refusal("it keeps no KV cache")
     if not tokens[0].dynamic and _shape(tokens[0])[1] > 1:
-        raise _refusal(f"it takes exactly {_shape(tokens[0])[1]} tokens, so it cannot decode one")
+        raise _refusal(
+            f"{method.name} takes exactly {_shape(tokens[0])[1]} tokens, so it can take neither "
+            "one token nor a prompt of another length"
+        )
 
     stated = {each.name: _integers(each) for each in program.methods[1:]}
     lengths = stated.get(MAX_LENGTH) or stated.get(LONGEST_STEP)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from transformers.cache_utils import Cache
@@ -10,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from etprof.analysis.accuracy.metrics import Noise
 from etprof.errors import EtprofError, stage
 from etprof.scenarios.generation import attention, rope
+from etprof.scenarios.generation.families import experts, local_attention
 from etprof.scenarios.generation.float_model import (
     ONE_PASS_ADVICE,
     SAME_DB,
@@ -36,6 +38,8 @@ class Decoder(torch.nn.Module):
         model = copy_in_float32(float_model.module)
         _use_linears(model)
         rope.freeze(model)
+        experts.use_linears(model)
+        local_attention.remove_stored_masks(model)
         if fast:
             private.set_attention(model, attention.FAST)
         for name, child in model.named_children():
@@ -43,12 +47,20 @@ class Decoder(torch.nn.Module):
         self._forward = model.forward
         self._cache_keyword = float_model.cache_keyword
         self._keywords = {"logits_to_keep": 1} if last and float_model.keeps_last_logits else {}
-        self._blocks = len(float_model.cache_shapes)
+        self._has_attention = [bool(shapes) for shapes in float_model.cache_shapes]
+        self._state_shapes = float_model.state_shapes
+        # transformers loops over the tokens to update a recurrent state, and an exported loop has a
+        # fixed length. So such a model takes one token at a time.
+        self.takes_one_token = float_model.is_recurrent
         self.max_length, self.is_fast, self.keeps_last = max_length, fast, last
         for block, shapes in enumerate(float_model.cache_shapes):
             for kind, (_, heads, _, size) in zip(("key", "value"), shapes):
                 shape = (1, max_length, heads, size) if fast else (1, heads, max_length, size)
                 self.register_buffer(f"{kind}_cache_{block}", torch.zeros(shape), persistent=False)
+        for block, states in enumerate(float_model.state_shapes):
+            for (kind, number), state_shape in states.items():
+                name = _state_name(kind, number, block)
+                self.register_buffer(name, torch.zeros(state_shape), persistent=False)
 
     def forward(self, tokens: torch.Tensor, input_pos: torch.Tensor) -> torch.Tensor:
         """`tokens` is (1, length), and `input_pos` holds the position of the first."""
@@ -60,11 +72,19 @@ class Decoder(torch.nn.Module):
             private.assume(start < self.max_length)
             layer_kind, place = attention.FastLayer, start
             attending = attention.fast_attention(start)  # type: ignore[assignment]
-        layers = [
-            layer_kind(getattr(self, f"key_cache_{n}"), getattr(self, f"value_cache_{n}"), place)
-            for n in range(self._blocks)
-        ]
-        with attending:
+        layers: list[Any] = []
+        with_state = []
+        for block, has_attention in enumerate(self._has_attention):
+            layer = None
+            if has_attention:
+                keys = self.get_buffer(f"key_cache_{block}")
+                layer = layer_kind(keys, self.get_buffer(f"value_cache_{block}"), place)
+            if self._state_shapes[block] or not has_attention:
+                first = place if self.is_fast else positions[0]
+                layer = self._state_layer(block, layer, input_pos, first)
+                with_state.append(layer)
+            layers.append(layer)
+        with attending, local_attention.masks_at(self, positions, self.max_length):
             logits = self._forward(
                 input_ids=tokens,
                 position_ids=positions[None],
@@ -73,7 +93,25 @@ class Decoder(torch.nn.Module):
                 **{self._cache_keyword: Cache(layers=layers)},  # type: ignore[arg-type]
                 **self._keywords,
             ).logits
+        for each in with_state:
+            each.store()
         return logits[:, -1:] if self.keeps_last and not self._keywords else logits
+
+    def _state_layer(self, block: int, kv_cache: Any, input_pos: torch.Tensor, start: Any) -> Any:
+        # Imported here, because older versions of transformers lack the class that it extends.
+        from etprof.scenarios.generation.families import recurrent
+
+        buffers = {
+            (kind, number): self.get_buffer(_state_name(kind, number, block))
+            for kind, number in self._state_shapes[block]
+        }
+        if kv_cache is None:
+            return recurrent.StateLayer(buffers, input_pos, start)
+        return recurrent.AttentionAndStateLayer(kv_cache, buffers, input_pos, start)
+
+
+def _state_name(kind: str, number: int, block: int) -> str:
+    return f"{kind}_{block}_{number}"
 
 
 def _use_linears(model: torch.nn.Module) -> None:
@@ -93,16 +131,20 @@ def make_decoder(
 
     `fast` asks for ExecuTorch's attention operators, which not every model allows.
     """
-    notes = []
+    notes = experts.notes(float_model.module)
+    if float_model.is_recurrent:
+        notes.append(
+            "The model has a recurrent state, so the program takes one token a step. Prefill is "
+            "the sum of the prompt's steps, while PyTorch reads the prompt at once."
+        )
     if fast:
         try:
             with stage("Using the fast attention", ""):
                 import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 
                 _refuse_windows(float_model, max_length)
-                return _checked(
-                    Decoder(float_model, max_length, True, last), float_model, prompt
-                ), []
+                decoder = Decoder(float_model, max_length, True, last)
+                return _checked(decoder, float_model, prompt), notes
         except EtprofError as error:
             reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
             notes.append(f"The model does not allow ExecuTorch's fast attention: {reason}.")
@@ -112,6 +154,8 @@ def make_decoder(
 
 def _refuse_windows(float_model: FloatModel, max_length: int) -> None:
     """The fast operator ignores attention windows, and `_checked` may be too short to notice."""
+    if local_attention.find(float_model.module):
+        raise NotImplementedError("it computes its local attention itself")
     for name in _WINDOWS:
         window = getattr(float_model.config, name, None)
         if window and window < max_length:
@@ -124,6 +168,8 @@ def _checked(decoder: Decoder, float_model: FloatModel, prompt: Sequence[int]) -
     The random tokens fill the cache, since a window or a change of scale shows only late.
     """
     early_steps = [prompt, prompt[:1]]
+    if decoder.takes_one_token:
+        early_steps = [[token] for token in (*prompt, prompt[0])]
     later_steps = _filling_steps(len(prompt) + 1, decoder.max_length, float_model.vocabulary)
     cache, length = None, 0
     for steps, least_db in ((early_steps, SAME_DB), (later_steps, _SAME_LATER_DB)):

@@ -21,7 +21,12 @@ ONE_PASS_ADVICE = (
 _READING = "Reading the model"
 # What ExecuTorch's attention operator prints on each call from PyTorch.
 _OPERATOR_LOG = rb"No temp allocator provided"
+# The tables in which a block's cache keeps what is not keys and values.
+_RECURRENT = "recurrent_states"
+_STATE_KINDS = ("conv_states", _RECURRENT)
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
+
+StateShapes = dict[tuple[str, int], torch.Size]  # by the table's name and the number in it
 
 
 class FloatModel:
@@ -40,7 +45,7 @@ class FloatModel:
         parameters = inspect.signature(model.forward).parameters
         self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), "")
         self.keeps_last_logits = "logits_to_keep" in parameters
-        self.cache_shapes = self._find_cache_shapes()
+        self.cache_shapes, self.state_shapes = self._find_cache_shapes()
 
     @property
     def config(self) -> Any:
@@ -54,6 +59,10 @@ class FloatModel:
     def end_tokens(self) -> list[int]:
         ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         return [] if ends is None else np.atleast_1d(ends).tolist()
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(kind == _RECURRENT for shapes in self.state_shapes for kind, _ in shapes)
 
     def step(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
         """Return the logits of the next token, and the cache with `tokens` added."""
@@ -72,21 +81,22 @@ class FloatModel:
             yield logits.numpy()
             tokens = fed[-1:]
 
-    def _find_cache_shapes(self) -> list[tuple[torch.Size, torch.Size]]:
-        """Each block's key and value shapes after one token, as (batch, heads, tokens, size)."""
+    def _find_cache_shapes(self) -> tuple[list[tuple[torch.Size, ...]], list[StateShapes]]:
+        """Each block's key and value shapes after one token, and the shapes of its other state.
+
+        Keys and values are (batch, heads, tokens, size). A block without attention has neither.
+        """
         layers: list[Any] = []
         if self.cache_keyword:
             with stage("Running the model in PyTorch", "check that model.generate works"):
-                layers = getattr(self.step([0])[1], "layers", [])
-        held: list[Any] = [
-            (getattr(each, "keys", None), getattr(each, "values", None)) for each in layers
-        ]
-        while held and held[-1][0] is None and _is_attention(layers[len(held) - 1]):
-            held.pop()  # the user removed blocks that the configuration still counts
-        if not held or not all(torch.is_tensor(keys) and keys.ndim == 4 for keys, _ in held):
-            cause = f"{type(self.module).__name__} does not keep a KV cache for each of its blocks"
+                layers = list(getattr(self.step([0])[1], "layers", []))
+        while layers and not _attention_shapes(layers[-1]) and not _state_shapes(layers[-1]):
+            layers.pop()  # the user removed blocks that the configuration still counts
+        shapes = [_attention_shapes(each) for each in layers]
+        if not any(shapes) or any(len(keys) != 4 for keys, _ in filter(None, shapes)):
+            cause = f"{type(self.module).__name__} does not keep a KV cache in any of its blocks"
             raise EtprofError(_READING, cause, ONE_PASS_ADVICE)
-        return [(keys.shape, values.shape) for keys, values in held]
+        return shapes, [_state_shapes(each) for each in layers]
 
 
 def open_model(model: Any, stack: ExitStack) -> FloatModel:
@@ -97,8 +107,19 @@ def open_model(model: Any, stack: ExitStack) -> FloatModel:
     return FloatModel(model)
 
 
-def _is_attention(cache_layer: Any) -> bool:
-    return hasattr(cache_layer, "keys")
+def _attention_shapes(cache_layer: Any) -> tuple[torch.Size, ...]:
+    if not torch.is_tensor(getattr(cache_layer, "keys", None)):
+        return ()
+    return cache_layer.keys.shape, cache_layer.values.shape
+
+
+def _state_shapes(cache_layer: Any) -> StateShapes:
+    shapes = {}
+    for kind in _STATE_KINDS:
+        for number, value in getattr(cache_layer, kind, {}).items():
+            if value is not None:
+                shapes[kind, number] = value.shape
+    return shapes
 
 
 def copy_in_float32(model: torch.nn.Module) -> Any:

@@ -17,6 +17,7 @@ from etprof.measure.phase import Phase
 from etprof.measure.time.pytorch_timing import Profiler, PyTorchSide, timer_of_calls
 from etprof.model.inputs import Batch
 from etprof.records.generation import Tokens, Transcript
+from etprof.records.graph import Call
 from etprof.records.measurement import Measurement
 from etprof.scenarios.generation import answers, prompts
 from etprof.scenarios.generation.convention import Convention
@@ -66,9 +67,9 @@ def measure(
             "The layers have no PyTorch times, since the reference names its modules otherwise."
         )
 
-    def finish(built: Built, tokens: int, outputs: Outputs) -> Built:
+    def finish(built: Built, calls: tuple[Call, ...], outputs: Outputs) -> Built:
         return built.with_fields(
-            calls=program.calls_for(tokens),
+            calls=calls,
             outputs=outputs.result(),
             notes=(*notes, *built.measurement.notes),
         )
@@ -80,8 +81,8 @@ def measure(
     }
     pieces = prompts.pieces(written, task.tokenizer)
     return (
-        finish(prefill, len(prompt), writer.prefill_errors),
-        finish(decode, 1, writer.decode_errors),
+        finish(prefill, program.calls_for(len(prompt)), writer.prefill_errors),
+        finish(decode, (program.separate_decode or program).calls_for(1), writer.decode_errors),
         Transcript(tuple(written), token_times, convention.max_length, pieces, is_given),
     )
 
@@ -90,17 +91,19 @@ def _phases(convention: Convention, prompt: Tokens, fed: Tokens) -> list[Phase]:
     """`fed` are the tokens that the decode steps are given."""
     prefill = _batches(convention.steps(prompt, 0))
     prefill_in_short_steps = _batches(convention.steps(prompt, 0, _LONGEST_PROBE_STEP))
-    decode = _batches(convention.steps(fed, len(prompt), 1))
+    decode = _batches(convention.decode.steps(fed, len(prompt), 1))
     # The middle step is traced, since its time is close to the mean. The earlier tokens fill the
     # cache at once, except for the last. So the middle step does not follow a change of input size.
     middle = len(fed) // 2
     skipped = max(middle - 1, 0)
-    to_middle = _batches(convention.steps(fed[:skipped], len(prompt)))
+    to_middle = _batches(convention.decode.steps(fed[:skipped], len(prompt)))
     to_middle += decode[skipped : middle + 1]
-    method = convention.method.name
+    method, decode_method = convention.method.name, convention.decode.method.name
     return [
         Phase("prefill", method, prefill, samples=prefill_in_short_steps),
-        Phase("decode", method, decode, decode[:_STEPS_FOR_ERRORS], to_typical_call=to_middle),
+        Phase(
+            "decode", decode_method, decode, decode[:_STEPS_FOR_ERRORS], to_typical_call=to_middle
+        ),
     ]
 
 
@@ -116,6 +119,9 @@ def _probe_planned_for(built: Built, tokens: int) -> Iterator[None]:
         return
     edge = built.graphs.edge
     (node,) = edge.graph.find_nodes(op="placeholder", target=edge.graph_signature.user_inputs[0])
+    if isinstance(node.meta["val"].shape[1], int):  # the program takes one token at a time
+        yield
+        return
     size = node.meta["val"].shape[1].node
     bounds = size.shape_env.var_to_range
     before = bounds[size.expr]

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from etprof.analysis.attribution import calls, sizes
+from etprof.delegates import programs
 from etprof.errors import EtprofError
-from etprof.formats.files import FilePath, expanded
-from etprof.formats.folder import Folder
+from etprof.formats.files import FilePath, expanded, kind_of
+from etprof.formats.folder import Artifacts, Folder
 from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.given import adopt
 from etprof.model.export import Subject
-from etprof.model.inputs import Batch
+from etprof.model.inputs import Batch, Data
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS, Tokens
 from etprof.records.graph import Call, Lowering
 from etprof.records.recipe import Recipe
@@ -37,6 +38,7 @@ class LanguageProgram:
     built: Built
     convention: Convention
     lowering: Lowering | None  # used to work out the layers' sizes for any number of tokens
+    separate_decode: "LanguageProgram | None" = None  # of a given program with a `decode` method
 
     def calls_for(self, tokens: int) -> tuple[Call, ...]:
         """The layers, with the shapes and MACs of a step over that many tokens."""
@@ -101,9 +103,12 @@ def _open_decoder(
         )
     last = recipe.options.get(LAST_LOGITS, True)
     decoder, refusals = make_decoder(float_model, prompts[0], max_length, fast, last)
-    # torch.export would treat a size of 1 as a constant.
-    example = _batch(prompts[0] if len(prompts[0]) > 1 else prompts[0] * 2)
-    shapes = {1: torch.export.Dim("tokens", min=1, max=max_length - 1)}, None
+    if decoder.takes_one_token:
+        example, shapes = _batch(prompts[0][:1]), None
+    else:
+        # torch.export would treat a size of 1 as a constant.
+        example = _batch(prompts[0] if len(prompts[0]) > 1 else prompts[0] * 2)
+        shapes = {1: torch.export.Dim("tokens", min=1, max=max_length - 1)}, None
     subject = Subject(decoder, example, float_model.title, shapes)
     subject.notes[:] = notes + refusals  # notes about a plain profile do not apply here
     subject.constant_methods = {
@@ -114,15 +119,26 @@ def _open_decoder(
         "get_vocab_size": float_model.vocabulary,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": decoder.is_fast,
-        "enable_dynamic_shape": True,
+        "enable_dynamic_shape": not decoder.takes_one_token,
     }
     if float_model.end_tokens:
         subject.constant_methods[convention.END_TOKENS] = float_model.end_tokens
     return subject
 
 
-def _batch(prompt: Tokens) -> Batch:
-    return Batch((torch.tensor([prompt]), torch.tensor([0])))
+def _batch(tokens: Tokens, start: int = 0) -> Batch:
+    return Batch((torch.tensor([tokens]), torch.tensor([start])))
+
+
+def _calibration_data(subject: Subject, prompts: Sequence[Tokens]) -> Data:
+    """The steps that feed each prompt. The state lasts from one step of a prompt to the next."""
+    steps = []
+    for prompt in prompts:
+        size = len(prompt) if subject.dynamic else 1
+        steps += [_batch(prompt[at : at + size], at).args for at in range(0, len(prompt), size)]
+    data = subject.data("prompts", steps, dynamic=True)
+    data.continuing = {number for number, (_, start) in enumerate(steps) if start > 0}
+    return data
 
 
 def make_blueprint(
@@ -137,7 +153,7 @@ def make_blueprint(
     greedy.check_against_generate(float_model, max(prompts, key=len), task.new_tokens)
     plan.progress("Exporting")
     subject = _open_decoder(float_model, recipe, prompts, max_length, plan)
-    calibration = subject.data("prompts", [_batch(prompt).args for prompt in prompts], dynamic=True)
+    calibration = _calibration_data(subject, prompts)
     return recipes.Blueprint(subject, recipe, backend, calibration)
 
 
@@ -172,8 +188,28 @@ def adopt_program(
     model: Any, etrecord: FilePath | None, out: FilePath | None, stack: ExitStack
 ) -> LanguageProgram:
     folder = stack.enter_context(Folder(out, adopt.title_of(model)).discarded_on_failure())
-    built = adopt.adopt(model, folder, None, etrecord=etrecord)
+    method = convention.choose_prefill(_method_names(model))
+    built = adopt.adopt(model, folder, method, etrecord=etrecord)
     found = convention.read(built.runnable.program)
+    program = _with_layers(built, found)
+    if found.separate_decode is None:
+        return program
+    built = adopt.adopt(model, folder, convention.DECODE, etrecord=etrecord)
+    decode = _with_layers(built, found.separate_decode)
+    both = replace(program.built, other_methods={convention.DECODE: decode.built})
+    return replace(program, built=both, separate_decode=decode)
+
+
+def _method_names(model: Any) -> list[str]:
+    """The methods of a .pte, or of an `ExecutorchProgramManager`."""
+    pte = model.pte if isinstance(model, Artifacts) else model
+    if adopt.is_path(pte) and kind_of(pte) == "pte":
+        return [each.name for each in programs.read_all(pte).methods]
+    return list(getattr(model, "methods", ()))
+
+
+def _with_layers(built: Built, found: Convention) -> LanguageProgram:
+    """Name the layers of one method of a given program."""
     lowering = built.lowering
     if lowering and _is_wrapped(lowering):
         lowering = _unwrap(lowering)
