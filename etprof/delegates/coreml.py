@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from etprof.delegates.partition import Kernel, Partition
 from etprof.delegates.reader import DelegateReader
 from etprof.records.graph import Call
-from etprof.records.program import Blob
+from etprof.records.program import Blob, Library
 
 _SYMBOL = re.compile(r"\w+:[a-z][a-z0-9_]*")
 _MS_PER_NS = 1e-6
@@ -30,6 +30,7 @@ _ESTIMATE = (
 
 class CoreMlReader(DelegateReader):
     backend = "coreml"
+    library = Library("coremldelegate", "backend_coreml")
     title = "Core ML"
     is_built = fixed_scales = leaves_layers_out = True
 

@@ -1,7 +1,7 @@
 """The reader for Ethos-U. A board's ETDump times the driver's phases, but not the NPU's layers."""
 
 from etprof.delegates.reader import DelegateReader
-from etprof.records.program import Blob
+from etprof.records.program import Blob, Library
 from etprof.records.recipe import Recipe
 
 _HEADER_BYTES = 32
@@ -11,6 +11,7 @@ _EXTERNAL = 1  # the block holds only the key of its data
 
 class EthosUReader(DelegateReader):
     backend = "ethos-u"
+    library = Library("executorch_delegate_ethos_u")
     title = "Ethos-U"
     is_built = fixed_scales = needs_simulator = True
     time_unit = "cycles"

@@ -18,6 +18,7 @@ from etprof.delegates.partition import Kernel, Partition, retimed
 from etprof.delegates.reader import DelegateReader
 from etprof.records.graph import EdgeNode
 from etprof.records.measurement import Event
+from etprof.records.program import Library
 
 _OPERATOR = re.compile(r"(?P<node>.+?)[: ]OpId_\d+ \((?P<unit>cycles|us)\)")
 _ACCELERATOR = "Accelerator (execute) time ({})"
@@ -50,6 +51,7 @@ class _Operator(NamedTuple):
 
 class QnnReader(DelegateReader):
     backend = "qnn"
+    library = Library("qnn_executorch_backend", "backend_qnn")
     title = "QNN"
     makes_up_starts = True
     needs_edge_nodes = True

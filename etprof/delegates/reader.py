@@ -8,7 +8,7 @@ from etprof.delegates.partition import Kernel, Partition, fit_in, middle
 from etprof.records.graph import Call
 from etprof.records.measurement import Event
 from etprof.records.number_format import Format
-from etprof.records.program import Blob, Instruction
+from etprof.records.program import Blob, Instruction, Library
 from etprof.records.recipe import Recipe
 
 _OUTLASTS = (
@@ -28,6 +28,7 @@ class DelegateReader:
 
     backend = ""  # its name in the tables
     title = ""  # its name in a sentence
+    library: Library | None = None  # what an app links to run it
     tick_ms = 0.0  # the resolution of its kernel timer; 0 if too fine to matter
     makes_up_starts = False  # it reports only durations, so its kernels' start times are synthetic
     traces_cheaply = False  # tracing costs only about one event per node in its blob

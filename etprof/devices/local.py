@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 
@@ -75,9 +75,7 @@ class ThisMachine(Connection):
                 "etprof.inspect(pte=...) describes it without running it",
             )
         early, self._early = self._early, None
-        methods = runnable.methods
-        needs = any(map(_needs_torch, methods)), any(map(uses_llm_operators, methods))
-        with start_runtime(threads, *needs, early) as runtime:
+        with start_runtime(threads, *needs_of(runnable.methods), early) as runtime:
             yield RuntimeSession(runtime, runnable)
 
     def read_conditions(self) -> hardware.Conditions:
@@ -86,6 +84,11 @@ class ThisMachine(Connection):
 
 def describe(threads: int) -> Machine:
     return replace(hardware.this_machine(), threads=threads)
+
+
+def needs_of(methods: Sequence[Method]) -> tuple[bool, bool]:
+    """Whether a worker needs torch, and the operators for language models, to run these."""
+    return any(map(_needs_torch, methods)), any(map(uses_llm_operators, methods))
 
 
 def _needs_torch(method: Method) -> bool:

@@ -199,7 +199,7 @@ def _finish(manager: Any) -> Any:
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     programs = [manager.exported_program(name) for name in manager.methods]
-    stored = [name for program in programs for name in _buffers_to_store(program)]
+    stored = [name for program in programs for name in buffers_to_store(program)]
     passes = [InitializedMutableBufferPass(stored)] if stored else []
     # The runtime has no kernel for torchao's operators. One that no delegate took must be fused
     # into its layer, which ExecuTorch can do for an embedding.
@@ -212,7 +212,7 @@ def _finish(manager: Any) -> Any:
         return manager.to_executorch(config)
 
 
-def _buffers_to_store(program: ExportedProgram) -> list[str]:
+def buffers_to_store(program: ExportedProgram) -> list[str]:
     """The runtime starts a mutable buffer at zero unless its value is stored.
 
     Storing a float cache of zeros would only make the file larger. An integer counter is stored

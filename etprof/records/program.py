@@ -64,6 +64,14 @@ class Interface:
 
 
 @dataclass(frozen=True)
+class Library:
+    """A C++ library of ExecuTorch's, which an app links."""
+
+    source_target: str  # its CMake target in ExecuTorch's source
+    wheel_component: str = ""  # its name after "executorch::" in the wheel's CMake files, if any
+
+
+@dataclass(frozen=True)
 class DelegateNode:
     """One node of the graph in a delegate's blob."""
 

@@ -123,6 +123,23 @@ class Profile(Tables):
         record = self.artifacts.need("etrecord", purpose, "profile the model itself")
         return reproducer.write(self, row, record, folder)
 
+    def package(self, folder: files.FilePath) -> Path:
+        """Write what an app team needs to `folder`, and return its path.
+
+        That is the .pte, README.md, contract.json, operators.yaml, test.bpte and export.py with its
+        graph. test.bpte holds your example input. README.md says what was left out, and why.
+        This loads the ETRecord with ExecuTorch, so use it only on files that you trust.
+
+        Args:
+            folder: Where the files go. Only an earlier package's unedited files are replaced.
+
+        Example:
+            profile.package("release")
+        """
+        from etprof.workflows import package
+
+        return package.write(self, self.artifacts, folder)
+
     @takes_numpy_numbers
     def with_etdump(
         self,

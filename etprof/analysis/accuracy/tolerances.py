@@ -62,20 +62,20 @@ def _judge(metrics: dict[str, float], atol: float, rtol: float) -> _Judgement:
     weight = min(rtol / safe_rtol, 1) if safe_rtol else 1
     least_atol = weight * safe_atol + (1 - weight) * TOLERANCE_MARGIN * metrics["max_abs_error"]
     if least_atol > atol:
-        atol, rtol = _round_up(safe_atol), _round_up(safe_rtol)
+        atol, rtol = round_up(safe_atol), round_up(safe_rtol)
         advice = (
             f"The present pair may fail, or has little margin. atol={atol:g}, rtol={rtol:g} passes."
         )
         return _Judgement(False, atol, rtol, advice)
 
-    new_atol, new_rtol = min(_round_up(least_atol), atol), min(_round_up(safe_rtol), rtol)
+    new_atol, new_rtol = min(round_up(least_atol), atol), min(round_up(safe_rtol), rtol)
     if (new_atol, new_rtol) == (atol, rtol):
         return _Judgement(False, atol, rtol, "The present pair is as tight as is safe.")
     advice = f"Tighten to atol={new_atol:g}, rtol={new_rtol:g}."
     return _Judgement(True, new_atol, new_rtol, advice)
 
 
-def _round_up(value: float) -> float:
+def round_up(value: float) -> float:
     """Round up to two significant digits, so that the number is easy to copy."""
     near = float(f"{value:.1e}")
     if near >= value:

@@ -13,7 +13,7 @@ from etprof.delegates.partition import Kernel, Partition, fit_in, remainder, ret
 from etprof.delegates.reader import DelegateReader
 from etprof.delegates.vulkan import blob, owners, shaders
 from etprof.records.measurement import Event
-from etprof.records.program import Instruction
+from etprof.records.program import Instruction, Library
 
 _MS_PER_NS = 1e-6
 _COMPUTE = "ETVK_COMPUTE_GRAPH_EXECUTE"
@@ -30,6 +30,7 @@ _OVERLAP = (
 
 class VulkanReader(DelegateReader):
     backend = "vulkan"
+    library = Library("vulkan_backend")
     has_int8_matmul = False  # its int8 shaders need a stored weight
     title = "Vulkan"
     is_built = leaves_layers_out = needs_edge_nodes = True

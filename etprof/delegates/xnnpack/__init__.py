@@ -9,7 +9,7 @@ from etprof.delegates.xnnpack import advice, names, order, owners
 from etprof.delegates.xnnpack.blob import read_blob
 from etprof.records.graph import Call
 from etprof.records.number_format import Format
-from etprof.records.program import Instruction
+from etprof.records.program import Instruction, Library
 
 _KERNELS_DO_NOT_FIT = (
     "An XNNPACK delegate's kernels do not fit its graph, so they are left unmatched."
@@ -22,6 +22,7 @@ _FLOAT_WEIGHTS = (
 
 class XnnpackReader(DelegateReader):
     backend = "xnnpack"
+    library = Library("xnnpack_backend", "backend_xnnpack")
     has_int8_matmul = False  # its partitioner takes `bmm` only in float
     title = "XNNPACK"
     tick_ms = 0.001

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from etprof.devices.session import Runnable, Runner
@@ -22,6 +23,20 @@ class Simulator(Protocol):
         """Add the facts and notes of the backend's compiler, and its trace if it has one."""
 
 
+@dataclass(frozen=True)
+class ScriptLines:
+    """Python source that lowers an edge graph as a backend does, for a package's export.py."""
+
+    imports: tuple[str, ...] = ()
+    partitioners: tuple[str, ...] = ()  # an expression for each, in order
+    passes: tuple[str, ...] = ()  # expressions for the passes that run after partitioning
+    # Defines `keep_portable(partitioner)`, which makes it refuse the nodes whose `meta` has a true
+    # "keep_portable". It is empty if the backend has no such function.
+    keep_portable: str = ""
+    # Whether etprof's partitioner refuses a node of a program although the stock one takes it.
+    refuses: Callable[[Any, Any], bool] = lambda node, program: False
+
+
 class Backend:
     default_recipe = "fp32"
     options: tuple[str, ...] = ()  # the keys of `Recipe.options` that it reads
@@ -36,6 +51,10 @@ class Backend:
 
     def partitioners(self) -> list[Any]:
         raise NotImplementedError
+
+    def script_lines(self) -> ScriptLines | None:
+        """How to lower without etprof, or None if that cannot be written down."""
+        return None
 
     def quantizer(self, number_format: Format) -> Any:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from typing import Any
 
 from etprof.delegates import reader_for
 from etprof.errors import EtprofError
-from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
 from etprof.records.number_format import Format
 from etprof.records.recipe import Recipe
 
@@ -52,6 +52,18 @@ class Chain(Backend):
 
     def partitioners(self) -> list[Any]:
         return [partitioner for partitioner, _ in self._partitioners]
+
+    def script_lines(self) -> ScriptLines | None:
+        found = [link.backend.script_lines() for link in self._links]
+        parts = [each for each in found if each]
+        if len(parts) < len(found) or any(link.partitioner for link in self._links):
+            return None
+        return ScriptLines(
+            imports=tuple(line for part in parts for line in part.imports),
+            partitioners=tuple(each for part in parts for each in part.partitioners),
+            keep_portable=next((part.keep_portable for part in parts if part.keep_portable), ""),
+            refuses=lambda node, program: any(part.refuses(node, program) for part in parts),
+        )
 
     def check_recipe(self, recipe: Recipe) -> None:
         self._first.check_recipe(recipe)

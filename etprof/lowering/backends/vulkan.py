@@ -11,7 +11,7 @@ from etprof.analysis import operators
 from etprof.delegates.vulkan.blob import overhead_of
 from etprof.delegates.vulkan.owners import key
 from etprof.lowering.backends import options
-from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
 from etprof.lowering.backends.partitioner_filter import computes, logged_refusals, refusing
 from etprof.lowering.backends.xnnpack import Portable
 from etprof.model import graph
@@ -34,6 +34,12 @@ class Vulkan(Backend):
 
     def partitioners(self) -> list[Any]:
         return [vulkan_partitioner.VulkanPartitioner(dict(self._compile_options))]
+
+    def script_lines(self) -> ScriptLines:
+        return ScriptLines(
+            imports=(f"from {vulkan_partitioner.__name__} import VulkanPartitioner",),
+            partitioners=(f"VulkanPartitioner({self._compile_options!a})",),
+        )
 
     def quantizer(self, number_format: Format) -> Any:
         """Vulkan's quantizer has no static scales. Its static int8 shaders expect XNNPACK's."""

@@ -4,12 +4,9 @@ The layer is cut from the ETRecord's edge graph. Some faults appear only with th
 So each script is run, and more layers are added until it shows the fault.
 """
 
-import io
-import json
 import re
 import subprocess
 import sys
-import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -26,7 +23,7 @@ from etprof.devices.process import RUN_TIMEOUT_S, with_stderr
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Folder
-from etprof.lowering import backends
+from etprof.lowering import backends, recorded_graphs
 from etprof.lowering.reproducer import excerpt
 from etprof.model import graph
 from etprof.records.recipe import DEFAULT_BACKEND, Recipe
@@ -137,22 +134,8 @@ def _nodes_of(program: ExportedProgram, tables: Tables, layer: str) -> Collectio
 
 def _read_edge(path: Path, method: Any) -> tuple[ExportedProgram, list[Any]]:
     """The graph that was partitioned, and its flat example input."""
-    import executorch.kernels.quantized  # noqa: F401  (the operators that the graph may name)
-    from executorch.exir.serde.export_serialize import SerializedArtifact
-    from executorch.exir.serde.serialize import deserialize
-
-    name = method.name if method else "forward"
-    with zipfile.ZipFile(path) as archive:
-        entries = archive.namelist()
-        if "representative_inputs" not in entries:
-            cause = "the ETRecord has no example input"
-            raise EtprofError(STAGE, cause, "profile the model itself, and not its .pte")
-        edge = "edge_dialect_exported_program"
-        known = f"edge_after_transform/{name}", f"{edge}/{name}", f"{edge}/forward", edge
-        entry = next(each for each in known if each in entries)
-        # How the outputs are nested may name classes that this process has never imported.
-        content = json.loads(archive.read(entry))
-        content["graph_module"]["module_call_graph"] = []
-        held = [archive.read(f"{entry}_{part}") for part in ("state_dict", "constants")]
-        example = torch.load(io.BytesIO(archive.read("representative_inputs")), weights_only=True)
-    return deserialize(SerializedArtifact(json.dumps(content).encode(), *held, b"")), example
+    example = recorded_graphs.read_example(path)
+    if example is None:
+        cause = "the ETRecord has no example input"
+        raise EtprofError(STAGE, cause, "profile the model itself, and not its .pte")
+    return recorded_graphs.read_edge(path, method.name if method else "forward"), example

@@ -11,7 +11,7 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import coreml_partitioner
 
 from etprof.errors import EtprofError
-from etprof.lowering.backends.backend import Backend
+from etprof.lowering.backends.backend import Backend, ScriptLines
 from etprof.lowering.backends.partitioner_filter import refusing
 from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.model import graph
@@ -34,17 +34,40 @@ class CoreMl(Backend):
     def __init__(self, recipe: Recipe, options: tuple[str, ...]) -> None:
         self._recipe, self.options = recipe, options
 
-    def partitioners(self) -> list[Any]:
+    def _settings(self) -> tuple[str, str | None, str]:
+        """The names of the compute unit, the deployment target and the precision."""
         number_format, given = self._recipe.format, self._recipe.options
         default_target = _FIRST_WITH_INT8 if number_format.is_quantized else None
-        target = given.get("deployment_target", default_target)
-        precision = coremltools.precision
+        return (
+            given.get("compute_unit", "all").upper(),
+            given.get("deployment_target", default_target),
+            "FLOAT32" if number_format.is_float32 else "FLOAT16",
+        )
+
+    def partitioners(self) -> list[Any]:
+        unit, target, precision = self._settings()
         specs = CoreMLBackend.generate_compile_specs(
-            compute_unit=coremltools.ComputeUnit[given.get("compute_unit", "all").upper()],
+            compute_unit=coremltools.ComputeUnit[unit],
             minimum_deployment_target=target and coremltools.target[target],
-            compute_precision=precision.FLOAT32 if number_format.is_float32 else precision.FLOAT16,
+            compute_precision=coremltools.precision[precision],
         )
         return [coreml_partitioner.CoreMLPartitioner(compile_specs=specs)]
+
+    def script_lines(self) -> ScriptLines:
+        unit, target, precision = self._settings()
+        settings = [f"compute_unit=coremltools.ComputeUnit[{unit!a}]"]
+        settings.append(f"compute_precision=coremltools.precision[{precision!a}]")
+        if target:
+            settings.append(f"minimum_deployment_target=coremltools.target[{target!a}]")
+        specs = f"CoreMLBackend.generate_compile_specs({', '.join(settings)})"
+        return ScriptLines(
+            imports=(
+                "import coremltools",
+                "from executorch.backends.apple.coreml.compiler import CoreMLBackend",
+                f"from {coreml_partitioner.__name__} import CoreMLPartitioner",
+            ),
+            partitioners=(f"CoreMLPartitioner(compile_specs={specs})",),
+        )
 
     def quantizer(self, number_format: Format) -> Any:
         from coremltools.optimize.torch import quantization

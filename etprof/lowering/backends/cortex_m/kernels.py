@@ -20,7 +20,7 @@ from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.formats.etrecord import AFTER_BACKEND
 from etprof.lowering.backends import options
-from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
 from etprof.lowering.backends.graph_runner import GraphRunner, KeptGraph
 from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.model import graph
@@ -54,6 +54,9 @@ class CortexM(Backend):
     def partitioners(self) -> list[Any]:
         return []
 
+    def script_lines(self) -> ScriptLines:
+        return script_lines_for(self._core)
+
     def quantizer(self, number_format: Format) -> Any:
         if number_format.is_dynamic:
             raise EtprofError("Quantization", "CMSIS-NN has no dynamic scales", "keep_float=[...]")
@@ -80,6 +83,16 @@ class CortexM(Backend):
             self._refusals.update(_refusals(graph.only_method(manager)))
         simulator = _Simulator(KeptGraph(graph.only_method(manager)), self._core, self._given)
         return finish(manager), simulator
+
+
+def script_lines_for(core: str) -> ScriptLines:
+    """The source of what `use_kernels` does."""
+    classes = CortexMPassManager, CortexMTargetConfig
+    target = f"CortexMTargetConfig.from_target_string({core!a})"
+    return ScriptLines(
+        imports=tuple(f"from {each.__module__} import {each.__name__}" for each in classes),
+        passes=(f"CortexMPassManager(target_config={target})",),
+    )
 
 
 def use_kernels(manager: Any, core: str) -> Any:

@@ -16,7 +16,7 @@ from torch.nn import Linear
 from etprof.devices import local
 from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
-from etprof.lowering.backends.backend import Backend, Simulator
+from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
 from etprof.lowering.backends.ethos_u import compiler, estimate, reference
 from etprof.lowering.backends.partitioner_filter import logged_refusals
 from etprof.model import graph
@@ -47,6 +47,21 @@ class EthosU(Backend):
 
     def partitioners(self) -> list[Any]:
         return [EthosUPartitioner(self._compile_spec())]
+
+    def script_lines(self) -> ScriptLines | None:
+        given = self._given
+        if given.get("quantized_io") or "vela_config" in given:
+            return None
+        settings = [self._name, given.get("system_config"), given.get("memory_mode")]
+        settings.append(list(given.get("vela_flags", ())))
+        on_cpu = ScriptLines()
+        if "cpu" in given:
+            from etprof.lowering.backends.cortex_m.kernels import script_lines_for
+
+            on_cpu = script_lines_for(given["cpu"])
+        own = "from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner"
+        spec = f"EthosUCompileSpec({', '.join(map(ascii, settings))})"
+        return ScriptLines((own, *on_cpu.imports), (f"EthosUPartitioner({spec})",), on_cpu.passes)
 
     def quantizer(self, number_format: Format) -> Any:
         quantizer = EthosUQuantizer(self._compile_spec()).set_global(_config_of(number_format))

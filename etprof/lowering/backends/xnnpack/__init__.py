@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from etprof.errors import EtprofError
-from etprof.lowering.backends.backend import Backend
+from etprof.lowering.backends.backend import Backend, ScriptLines
 from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.lowering.backends.xnnpack import written_weights
 from etprof.model import graph
@@ -18,6 +18,15 @@ from etprof.upstream import xnnpack as hooks
 from etprof.upstream.patching import wrap
 
 _GROUP_MULTIPLE = 32  # XNNPACK's 4-bit kernels work on blocks of this many weights
+_KEEP_PORTABLE_SOURCE = """\
+def keep_portable(partitioner):
+    for config in getattr(partitioner, "target_partitioner_configs", {}).values():
+
+        def check(node, program, stock_check=config.check_constraints):
+            return not node.meta.get("keep_portable") and stock_check(node, program)
+
+        config.check_constraints = check
+    return partitioner"""
 
 
 class Portable(Backend):
@@ -30,6 +39,9 @@ class Portable(Backend):
 
     def partitioners(self) -> list[Any]:
         return []
+
+    def script_lines(self) -> ScriptLines:
+        return ScriptLines()
 
     def quantizer(self, number_format: Format) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -79,6 +91,15 @@ class Xnnpack(Portable):
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         return [written_weights.refuse(XnnpackPartitioner())]
+
+    def script_lines(self) -> ScriptLines:
+        module = "executorch.backends.xnnpack.partition.xnnpack_partitioner"
+        return ScriptLines(
+            imports=(f"from {module} import XnnpackPartitioner",),
+            partitioners=("XnnpackPartitioner()",),
+            keep_portable=_KEEP_PORTABLE_SOURCE,
+            refuses=written_weights.has_written_weights,
+        )
 
     def quantizer(self, number_format: Format) -> Any:
         with shortcuts.take("quantizer"):

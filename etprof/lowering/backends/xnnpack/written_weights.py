@@ -11,6 +11,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etprof.model import graph
+
 # For each operator, the index of the argument that is its input. The other arguments are weights.
 _INPUT_INDEX = {
     "linear.default": 0,
@@ -25,22 +27,24 @@ _INPUT_INDEX = {
 def refuse(partitioner: Any) -> Any:
     for name, config in partitioner.target_partitioner_configs.items():
         if name in _INPUT_INDEX:
-            config.check_constraints = partial(
-                _check_unless_written, config.check_constraints, _INPUT_INDEX[name]
-            )
+            config.check_constraints = partial(_check_unless_written, config.check_constraints)
     return partitioner
 
 
-def _check_unless_written(
-    stock_check: Any, input_index: int, node: Node, program: ExportedProgram
-) -> bool:
+def has_written_weights(node: Node, program: ExportedProgram) -> bool:
+    input_index = _INPUT_INDEX.get(graph.target(node).removeprefix("aten."))
+    signature = program.graph_signature
+    if input_index is None or not signature.buffers_to_mutate:
+        return False
+    written, buffers = set(signature.buffers_to_mutate.values()), signature.inputs_to_buffers
+    weights = [each for index, each in enumerate(node.args) if index != input_index]
+    return any(isinstance(each, Node) and buffers.get(each.name) in written for each in weights)
+
+
+def _check_unless_written(stock_check: Any, node: Node, program: ExportedProgram) -> bool:
     from executorch.exir.backend.utils import WhyNoPartition
 
-    signature = program.graph_signature
-    if written := set(signature.buffers_to_mutate.values()):
-        buffers = signature.inputs_to_buffers
-        weights = [each for index, each in enumerate(node.args) if index != input_index]
-        if any(isinstance(each, Node) and buffers.get(each.name) in written for each in weights):
-            WhyNoPartition(logging.getLogger(__name__))(node, "the model writes to its weights")
-            return False
+    if has_written_weights(node, program):
+        WhyNoPartition(logging.getLogger(__name__))(node, "the model writes to its weights")
+        return False
     return stock_check(node, program)

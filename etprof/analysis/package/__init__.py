@@ -1,0 +1,1 @@
+"""What a package tells an app team about a program."""

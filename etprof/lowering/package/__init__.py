@@ -1,0 +1,1 @@
+"""Writes the files of a package that need torch and ExecuTorch."""
