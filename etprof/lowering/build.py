@@ -12,6 +12,7 @@ from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
 from etprof.lowering import rewrites, to_executorch
 from etprof.lowering.built_program import Built
+from etprof.lowering.corrections.notes import correction_notes
 from etprof.lowering.interface import with_interface
 from etprof.lowering.recipes import Blueprint
 from etprof.lowering.weight_checksums import with_checksums
@@ -94,6 +95,8 @@ def _describe(
     for name in blueprint.recipe.rewrites:
         if name not in recipe.rewrites:
             notes.append(f"The rewrite {name} found nothing to change in this model.")
+    has_data = blueprint.own_text is not None or isinstance(blueprint.calibration, Data)
+    notes += correction_notes(blueprint.recipe.corrections, recipe.corrections, has_data)
     if FOLD_CONSTANTS in recipe.rewrites:
         growth = file_growth(rewrites.constants.added_bytes(float_graph.graph))
         notes += [growth] if growth else []

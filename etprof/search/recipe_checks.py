@@ -7,9 +7,10 @@ Each recipe is applied and calibrated as a build would do it, and its graph is t
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +70,16 @@ class _NotSimulated(EtprofError):
     """Raised with a cause that completes the sentence "This recipe was not tried, because"."""
 
 
+@dataclass(frozen=True)
+class _Repeatable:
+    """Batches that can be read again, as they are by a correction and then by the quantizer."""
+
+    read: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.read()
+
+
 class _Simulator:
     """Runs recipes in PyTorch, and compares their outputs with the float model, `subject`."""
 
@@ -119,7 +130,11 @@ class _Simulator:
             is_rounded = node.name == name and torch.is_tensor(value)
             return quantization.round(value) if is_rounded else value
 
-        return self._run(self._subject.program, visit, samples)
+        # The tensor's scale is for the values that the recipe's corrections left.
+        program, graphs = self._subject.program, self._built.graphs
+        if graphs and graphs.blueprint.changes_float_weights:
+            program = graphs.blueprint.float_program
+        return self._run(program, visit, samples)
 
     def _float_node(self, tensor: QuantizedTensor) -> str | None:
         """The name of the float graph's node that holds the tensor's values, if that is known."""
@@ -145,8 +160,8 @@ class _Simulator:
                 return graphs.quantized
             subject = graphs.blueprint.subject  # it has this variant's input layout
         recipe, backend = recipes.resolve(self._with_users_objects(recipe), None)
-        blueprint = recipes.Blueprint(subject, recipe, backend, self._until_deadline(calibration))
-        return recipes.apply(blueprint)
+        batches = _Repeatable(partial(self._until_deadline, calibration))
+        return recipes.apply(recipes.Blueprint(subject, recipe, backend, batches))
 
     def _with_users_objects(self, recipe: Recipe) -> Recipe:
         """Restore the user's quantizer and partitioners, which a finding's recipe only names."""

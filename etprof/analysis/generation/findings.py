@@ -73,7 +73,24 @@ def _more_precise_recipe(run: GenerationEvidence) -> Cure:
     what = "8-bit weights" if any(each.has_narrow_weights for each in formats) else "dynamic scales"
     if recipe != run.recipe:
         what += " and an 8-bit embedding"
-    return _suggest(what, recipe.with_base("int8-dynamic"))
+    wider = recipe.with_base("int8-dynamic")
+    if recipe.format.has_narrow_weights and "gptq" not in recipe.corrections:
+        return _corrections_first(run, recipe, f"try {what}: recipe={wider.code}")
+    return _suggest(what, replace(wider, corrections=()))
+
+
+def _corrections_first(run: GenerationEvidence, recipe: Recipe, otherwise: str) -> Cure:
+    """Suggest GPTQ, after a rotation if the model allows one. Rotating alone would lose more."""
+    can_rotate = run.decode.measurement.facts.get("can_rotate")
+    corrected = recipe.adding(corrections=["rotate", "gptq"] if can_rotate else ["gptq"])
+    what = "corrections, which change neither size nor speed"
+    if recipe != run.recipe:
+        what = "an 8-bit embedding, and " + what
+    return Cure(
+        f"Try {what}: recipe={corrected.code}. This recipe was not tried, because that takes "
+        f"about as long as a profile. If it is not enough, {otherwise}.",
+        corrected,
+    )
 
 
 def _keep_worst_in_float(run: GenerationEvidence) -> Cure:

@@ -13,7 +13,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from etprof.errors import EtprofError, stage
-from etprof.lowering import backends, rewrites
+from etprof.lowering import backends, corrections, rewrites
 from etprof.lowering.backends import options as backend_options
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.recipes import mixed
@@ -65,6 +65,7 @@ def resolve(recipe: Any, backend: Any) -> tuple[Recipe, Backend]:
         cause = f"this backend's compiler applies {base} to every layer that it takes"
         raise EtprofError(_STAGE, cause, "keep_portable=[...] in place of keep_float, or fp32")
     _check_passes(recipe)
+    corrections.check_names(recipe.corrections)
     _check_rewrites(recipe)
     _check_formats(recipe, builder)
     backend_options.check(recipe, _OPTIONS)

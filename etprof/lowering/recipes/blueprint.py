@@ -1,6 +1,6 @@
 """The `Blueprint`: the model, recipe, backend and calibration data of one build."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,12 +9,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etprof.analysis.attribution import calls
-from etprof.lowering import rewrites
+from etprof.lowering import corrections, rewrites
 from etprof.lowering.backends.backend import Backend
+from etprof.lowering.corrections.corrected import Corrected
 from etprof.lowering.recipes import embeddings
 from etprof.model import graph
 from etprof.model.export import Subject
-from etprof.model.inputs import Batch
+from etprof.model.inputs import Batch, Data
 from etprof.records.number_format import Format
 from etprof.records.places import covers
 from etprof.records.recipe import EMBEDDING_BITS, Recipe
@@ -28,8 +29,18 @@ class Blueprint:
     calibration: Iterable[Batch]
     reference: Subject | None = None  # the float model to compare with, if not the subject
     is_tied: bool = False  # whether the subject's nodes were matched with the reference's layers
+    own_text: Iterable[Batch] | None = None  # a language model's data for the corrections
+    # `dataclasses.replace` passes this on, so a search does not repeat the corrections' work.
+    corrected_models: dict[Any, Corrected] = field(default_factory=dict, compare=False, repr=False)
     # What `module` did to the graph, which may be less than the recipe asks for.
     _applied: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        """Corrections read the calibration data, and the quantizer then reads it again."""
+        if self.recipe.corrections and isinstance(self.calibration, Data):
+            self.calibration.make_repeatable()
+        elif self.recipe.corrections and isinstance(self.calibration, Iterator):
+            object.__setattr__(self, "calibration", [batch.copy() for batch in self.calibration])
 
     @property
     def title(self) -> str:
@@ -40,12 +51,49 @@ class Blueprint:
         """The model whose calls are the layers."""
         return self.reference if self.reference and self.is_tied else self.subject
 
+    @property
+    def corrected(self) -> Corrected:
+        """The model after the recipe's corrections to its float weights."""
+        names = corrections.that_change_floats(self.recipe.corrections)
+        is_text = self.own_text is not None
+        batches = self.calibration if self.own_text is None else self.own_text
+        key = id(self.subject), id(batches), names
+        if key not in self.corrected_models:
+            self.corrected_models[key] = Corrected(self.subject, names, batches, is_text)
+        return self.corrected_models[key]
+
+    @property
+    def changes_float_weights(self) -> bool:
+        """Whether the tensors inside `float_program` differ from the model's own."""
+        asked = corrections.that_change_floats(self.recipe.corrections)
+        return bool(asked and self.corrected.applied)
+
+    @property
+    def float_program(self) -> ExportedProgram:
+        """The float graph that is quantized. It has the model's function, and its node names."""
+        return self.corrected.program if self.changes_float_weights else self.subject.program
+
+    @property
+    def uses_gptq(self) -> bool:
+        return corrections.GPTQ in self.recipe.corrections
+
+    def record_gptq(self) -> None:
+        """A number format calls this once GPTQ has rounded one of its weights."""
+        self._applied[corrections.GPTQ] = True
+
+    def applied_corrections(self) -> tuple[str, ...]:
+        """The recipe's corrections that changed something. Valid after a build."""
+        changed = list(self.corrected.applied) if self.changes_float_weights else []
+        if self._applied.get(corrections.GPTQ):
+            changed.append(corrections.GPTQ)
+        return tuple(name for name in self.recipe.corrections if name in changed)
+
     def module(self) -> GraphModule:
         """A copy of the float graph for a recipe to change, with rewrites and embeddings applied.
 
         The copy shares its weights with the model.
         """
-        module = self.subject.program.module(check_guards=False)
+        module = self.float_program.module(check_guards=False)
         given_bits = embeddings.quantize(module.graph, self.embedding_bits)
         # `applied_recipe` reports on the option alone, and not on tables that `formats` names.
         by_option = [
@@ -65,11 +113,14 @@ class Blueprint:
             options.pop(EMBEDDING_BITS, None)
         changed = self._applied.get("rewrites", ())
         applied = tuple(name for name in self.recipe.rewrites if name in changed)
-        return replace(self.recipe, options=options, rewrites=applied)
+        corrected = self.applied_corrections()
+        return replace(self.recipe, options=options, rewrites=applied, corrections=corrected)
 
     @property
     def changes_graph(self) -> bool:
         """Whether `module` gives a graph that differs from the model's."""
+        if self.changes_float_weights:
+            return True
         recipe = self.recipe
         return bool(recipe.rewrites or recipe.formats or recipe.options.get(EMBEDDING_BITS))
 

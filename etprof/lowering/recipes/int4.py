@@ -4,6 +4,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etprof.lowering.corrections.quantized_layers import round_grouped_weight
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.rewrites import writes
 
@@ -39,6 +40,8 @@ def convert(module: GraphModule, blueprint: Blueprint) -> None:
         if linear.in_features % group_size:
             continue
         quantize_(torch.nn.Sequential(linear), config)
+        if blueprint.uses_gptq and round_grouped_weight(linear, node, blueprint.corrected):
+            blueprint.record_gptq()
         node.op = "call_module"
         node.target = f"linear_8da4w_{number}"
         node.args = (activation,)

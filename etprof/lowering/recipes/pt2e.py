@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etprof.errors import EtprofError, stage
+from etprof.lowering.corrections.quantized_layers import round_observed_weights
 from etprof.lowering.recipes import mutable_weights
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.model.inputs import Batch
@@ -61,6 +62,8 @@ def quantized(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batch
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
     prepared = _calibrate(module, blueprint, batches)
+    if blueprint.uses_gptq and round_observed_weights(prepared, blueprint.corrected):
+        blueprint.record_gptq()
     with mutable_weights.preserving_writes():
         return convert_pt2e(prepared)
 

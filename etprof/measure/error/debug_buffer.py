@@ -6,6 +6,7 @@ from typing import Any
 from etprof.analysis.attribution import kernel_owners
 from etprof.errors import stage
 from etprof.formats import etdump
+from etprof.lowering import corrections
 from etprof.lowering.built_program import Built, Plan
 from etprof.measure.error.layer_errors import LayerErrors
 from etprof.measure.error.output_errors import Outputs
@@ -22,6 +23,10 @@ _ADVICE = "pass the reference and args that the dump was recorded with"
 _NOTE = (
     "Errors come from the debug buffer, and assume that it was recorded with these args. It sees "
     "only the outputs of a delegate; without it, etprof runs the .pte here and sees inside."
+)
+_CORRECTED_NOTE = (
+    "There are no per-layer errors, because the recipe's corrections changed the tensors inside "
+    "the program."
 )
 
 
@@ -45,7 +50,10 @@ def add_errors(subject: Subject, built: Built, plan: Plan) -> Built:
             if same_kind and len(exits.get(call.node, ())) == 1:
                 taps.append(Tap(call.id, exits[call.node][0].name, output=len(values)))
                 values.append(tensor)
-        if taps:
+        recipe = built.artifacts.recipe or built.measurement.recipe
+        if corrections.that_change_floats(recipe.corrections):
+            built = built.with_notes(_CORRECTED_NOTE)
+        elif taps:
             errors = LayerErrors(subject, taps, None, None)
             errors.add(subject.example, values)
             built = add_layer_errors(built, errors)

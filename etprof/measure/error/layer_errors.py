@@ -37,6 +37,7 @@ class LayerErrors:
     `built` is the quantized graph. Without it only drift is measured, because too few tensors are
     known to feed each layer the runtime's inputs. Phases that share state pass the same `states`.
     `scaled_by_token` names the layers whose dynamic scales differ from those in `built`.
+    `corrected` stands in for the float model's graph where corrections changed its inner tensors.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class LayerErrors:
         ranges: Ranges | None,
         states: States | None = None,
         scaled_by_token: Collection[str] = (),
+        corrected: ExportedProgram | None = None,
     ) -> None:
+        self._float_program = corrected or subject.program
         self._scales = DynamicScales(built, scaled_by_token) if built else None
         self._states = {} if states is None else states
         self._subject = subject
@@ -62,7 +65,7 @@ class LayerErrors:
         """Add one sample, for which the probe gave `outputs`."""
         if not batch.continues:
             self._states.clear()
-        program = self._subject.program
+        program = self._float_program
         self._compare(program, batch, outputs, "drift")
         if self._built:
             self._compare(program, batch, outputs, "local")
@@ -110,7 +113,7 @@ class LayerErrors:
         for tap in self._taps:
             drift = self._noise[tap, "drift"]
             local = self._noise[tap, "local"]
-            backend = local if self._built is self._subject.program else self._noise[tap, "backend"]
+            backend = local if self._built is self._float_program else self._noise[tap, "backend"]
             if math.isnan(drift.sqnr_db):
                 continue
             if tap.call in worst and worst[tap.call].sqnr_db <= drift.sqnr_db:

@@ -19,6 +19,7 @@ from etprof.formats.folder import Folder
 from etprof.lowering import to_executorch
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.given import rebuild
+from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import probe_graph
 from etprof.measure.error.dynamic_scales import find_layers_scaled_by_token
 from etprof.measure.error.layer_errors import LayerErrors, States
@@ -69,8 +70,11 @@ class Probe:
                 edges[method], taps[method] = _tap_layers(subject, part, graphs)
             ranges = Ranges(graphs.quantized, part.measurement.calls)
             by_token = find_layers_scaled_by_token(part.measurement)
+            corrected = _corrected_program(graphs.blueprint)
             self._errors.append(
-                LayerErrors(subject, taps[method], graphs.quantized, ranges, states, by_token)
+                LayerErrors(
+                    subject, taps[method], graphs.quantized, ranges, states, by_token, corrected
+                )
             )
 
         manager, simulator = to_executorch.lower_probe(edges, blueprints)
@@ -111,6 +115,16 @@ class Probe:
             note += " If it was made with a quantizer, partitioners or passes of your own, "
             note += "pass them as recipe=."
         return built.with_notes(note)
+
+
+def _corrected_program(blueprint: Blueprint) -> ExportedProgram | None:
+    """The float graph whose tensors match the program's, if that is not the model's own."""
+    if not blueprint.changes_float_weights:
+        return None
+    if blueprint.reference:
+        cause = "the recipe's corrections changed the model's inner tensors and not the reference's"
+        raise EtprofError("Building the probe", cause)
+    return blueprint.float_program
 
 
 def _tap_layers(

@@ -16,6 +16,7 @@ from etprof.formats.folder import Artifacts, Folder
 from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.corrections import rotate
 from etprof.lowering.given import adopt
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch, Data
@@ -25,6 +26,7 @@ from etprof.records.recipe import Recipe
 from etprof.scenarios.generation import convention, greedy, rope
 from etprof.scenarios.generation.convention import Convention
 from etprof.scenarios.generation.float_model import FloatModel
+from etprof.scenarios.generation.own_text import OwnText
 from etprof.scenarios.generation.prompts import Task
 
 DEFAULT_RECIPE = Recipe("8da4w", options={"embedding_bits": 8})
@@ -154,7 +156,8 @@ def make_blueprint(
     plan.progress("Exporting")
     subject = _open_decoder(float_model, recipe, prompts, max_length, plan)
     calibration = _calibration_data(subject, prompts)
-    return recipes.Blueprint(subject, recipe, backend, calibration)
+    own_text = OwnText(float_model, max_length, takes_one_token=not subject.dynamic)
+    return recipes.Blueprint(subject, recipe, backend, calibration, own_text=own_text)
 
 
 def build_program(
@@ -165,6 +168,8 @@ def build_program(
     built = build.build(blueprint, folder).with_notes(*blueprint.subject.notes)
     if blueprint.calibrates:
         built = built.with_notes("Quantization ranges were calibrated on the prompts.")
+    if recipe.format.has_narrow_weights and not blueprint.uses_gptq:
+        built = built.with_facts(can_rotate=rotate.applies_to(blueprint.subject))
     assert built.graphs
     if built.graphs.simulator:
         cause = f"programs for {recipe.backend} cannot be run here, so they cannot write text"

@@ -45,10 +45,8 @@ def test_hurt_answers_name_a_kind_of_layer_and_a_recipe(llama_run):
     finding = llama_run.findings.set_index("code").loc["hurt-answers"]
     worst = llama_run.decode.layers.nsmallest(1, "local_sqnr_db").iloc[0]
     assert finding["layer"] == worst["layer"] and worst["module"] in finding["message"]
-    assert (finding["recipe"].base, finding["recipe"].options) == (
-        "int8-dynamic",
-        {"embedding_bits": 8},
-    )
+    assert finding["recipe"] == llama_run.recipe.adding(corrections=["rotate", "gptq"])
+    assert "not tried" in finding["fix"] and "int8-dynamic" in finding["fix"]
 
 
 def test_decode_errors_are_measured_on_the_cache_that_prefill_filled(gpt2, gpt2_run):

@@ -68,7 +68,7 @@ def test_a_pte_that_takes_one_token_is_fed_the_prompt_token_by_token(tmp_path):
 def test_the_recipes_for_hurt_answers_lower_the_kl(llama, llama_run, monkeypatch):
     monkeypatch.setattr("etprof.analysis.generation.findings.HURT_KL", 0)  # so advice goes on
     run = llama_run
-    for _ in range(2):
+    for _ in range(3):  # corrections, then 8-bit weights, then float
         cured = profiled(llama, recipe=run.findings.set_index("code")["recipe"]["hurt-answers"])
         assert cured.summary["kl"] < run.summary["kl"]
         run = cured

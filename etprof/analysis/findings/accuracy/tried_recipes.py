@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.accuracy.corrections import corrections_for
 from etprof.analysis.findings.finding import Cure, Finding, kept_macs_pct
 from etprof.records.measurement import SimulatedRecipe
 from etprof.records.recipe import Recipe
 
 _LEAST_GAIN_DB = 1
 _NEAR_BEST_DB = 3  # a cheaper recipe is preferred to one that is at most this much better
+# A correction costs nothing at run time, so this share of the gain that is wanted is enough.
+_ENOUGH_FOR_A_CORRECTION = 0.75
 # A simulation that is this far from the runtime has missed the cause of the error.
 _MOST_DISAGREEMENT_DB = 6
 # This fault is in the delegate, so no simulation shows it. Its recipe always removes it.
@@ -50,18 +53,22 @@ class Trials:
             assert self._baseline
             best_db = max(each.sqnr_db for each in gaining)
             wanted_db = min(quality.GOOD_DB, best_db - _NEAR_BEST_DB)
-            cheapest = next(each for each in gaining if each.sqnr_db >= wanted_db)
+            cheapest = next(each for each in gaining if self._reaches(each, wanted_db))
             return self._offer(finding, cheapest, self._baseline.sqnr_db)
         if not finding.recipe:
             return finding
-        if tried and tried[0].cure.recipe == finding.recipe:
+        if any(each.cure.recipe == finding.recipe for each in tried):
             return self._refute(finding, max(each.sqnr_db for each in tried))
         own = self._results.get(finding.recipe.code)
         reason = own.failure if own else self._why_no_baseline()
         return replace(finding, fix=f"{finding.fix} This recipe was not tried, because {reason}.")
 
+    def _candidates(self, finding: Finding) -> list[Cure]:
+        corrections = corrections_for(self._evidence, finding.code)
+        return [*corrections, Cure(finding.fix, finding.recipe), *finding.alternatives]
+
     def _ask_for_more(self, finding: Finding) -> None:
-        recipes = [cure.recipe for cure in _candidates(finding) if cure.recipe]
+        recipes = [cure.recipe for cure in self._candidates(finding) if cure.recipe]
         waiting = [recipe for recipe in recipes if recipe.code not in self._results]
         if finding.code == _BACKEND_FAULT or not self._why_no_baseline():
             self.wanted += waiting
@@ -73,7 +80,7 @@ class Trials:
         if finding.code != _BACKEND_FAULT and self._why_no_baseline():
             return []
         tried = []
-        for cure in _candidates(finding):
+        for cure in self._candidates(finding):
             result = self._results.get(cure.recipe.code) if cure.recipe else None
             if result and not result.failure:
                 tried.append(_Tried(cure, result.sqnr_db))
@@ -101,7 +108,17 @@ class Trials:
         return quality.fall(tried.sqnr_db, self._baseline.sqnr_db) >= _LEAST_GAIN_DB
 
     def _is_enough(self, tried: _Tried) -> bool:
-        return tried.sqnr_db >= quality.GOOD_DB and self._gains(tried)
+        return self._gains(tried) and self._reaches(tried, quality.GOOD_DB)
+
+    def _reaches(self, tried: _Tried, wanted_db: float) -> bool:
+        assert self._baseline and tried.cure.recipe
+        if tried.sqnr_db >= wanted_db:
+            return True
+        is_correction = set(tried.cure.recipe.corrections) > set(self._evidence.recipe.corrections)
+        if not is_correction or tried.sqnr_db < quality.POOR_DB:
+            return False
+        before_db = max(self._baseline.sqnr_db, 0)
+        return tried.sqnr_db - before_db >= _ENOUGH_FOR_A_CORRECTION * (wanted_db - before_db)
 
     def _offer(self, finding: Finding, tried: _Tried, before_db: float) -> Finding:
         fix, recipe = tried.cure
@@ -122,10 +139,6 @@ class Trials:
             f"{_decibels(best_db)}."
         )
         return replace(finding, fix=fix, recipe=None, is_refuted=True)
-
-
-def _candidates(finding: Finding) -> list[Cure]:
-    return [Cure(finding.fix, finding.recipe), *finding.alternatives]
 
 
 def _decibels(sqnr_db: float) -> str:

@@ -1,0 +1,23 @@
+"""The corrections that an accuracy finding tries before its own recipes.
+
+A correction costs neither time nor size. It is offered only if a simulation shows that it helps.
+"""
+
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings.finding import Cure, cured
+
+# The findings whose cause a correction may remove.
+_CODES = ("outlier-range", "shared-observer", "uneven-channels", "low-accuracy")
+
+
+def corrections_for(evidence: Evidence, code: str) -> list[Cure]:
+    recipe = evidence.recipe
+    if code not in _CODES or not recipe.format.is_quantized:
+        return []
+    if recipe.format.has_narrow_weights and "gptq" not in recipe.corrections:
+        advice = "Round the weights against the calibration data, in the same format: {}."
+        return [cured(evidence, advice, corrections=["gptq"])]
+    if "equalize" not in recipe.corrections:
+        advice = "Even out the channels between the layers, in the same format: {}."
+        return [cured(evidence, advice, corrections=["equalize"])]
+    return []
