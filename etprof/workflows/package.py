@@ -84,7 +84,7 @@ def _optional(name: str, draft: Path, contract: dict[str, Any]) -> Iterator[None
             raise
         for file in set(draft.iterdir()) - before:
             file.unlink()
-        contract["left_out"][name] = pathless(error.cause.splitlines()[0])
+        contract["left_out"][name] = pathless(" ".join(error.cause.split()))
 
 
 def _calls_of(run: GenerationTables, program: Program) -> list[list[Any]]:

@@ -105,21 +105,34 @@ def _choose_atol(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
 
 
 def _serialize(runnable: Runnable, cases: Cases, expected: Outputs) -> bytes:
+    """ExecuTorch's writer makes every tensor contiguous, and its runtime copies the raw memory.
+
+    That would scramble a channels_last tensor. So the writer is given each tensor with its axes in
+    memory order, and the true sizes and dim order are put back afterwards.
+    """
     from executorch.devtools.bundled_program import config, core, serialize
 
     method, bundled = runnable.program.methods[0], []
     for inputs, outputs in zip(cases.inputs, expected):
-        taken = list(map(_lay_out, inputs, method.inputs))
-        bundled.append(config.MethodTestCase(taken, list(map(_lay_out, outputs, method.outputs))))
+        taken = list(map(_in_memory_order, inputs, method.inputs))
+        given = list(map(_in_memory_order, outputs, method.outputs))
+        bundled.append(config.MethodTestCase(taken, given))
     suites = [config.MethodTestSuite(method.name, bundled)]
     program = core.BundledProgram(None, suites, pte_file_path=str(runnable.pte))
+
+    (suite,) = program.serialize_to_schema().method_test_suites  # `program` keeps this object
+    for case in suite.test_cases:
+        values = *case.inputs, *case.expected_outputs
+        for value, stated in zip(values, (*method.inputs, *method.outputs)):
+            if stated.shape is not None:
+                value.val.sizes = [value.val.sizes[axis] for axis in np.argsort(stated.dim_order)]
+                value.val.dim_order = list(stated.dim_order)
     return serialize.serialize_from_bundled_program_to_flatbuffer(program)
 
 
-def _lay_out(given: Any, stated: Value) -> Any:
-    """ExecuTorch stores and compares raw memory, so it must have the program's dtype and layout."""
+def _in_memory_order(given: Any, stated: Value) -> Any:
     if stated.shape is None:
         return given
     tensor = to_tensor(given) if isinstance(given, np.ndarray) else given
-    dtype = getattr(torch, stated.dtype)
-    return torch.empty_permuted(tensor.shape, stated.dim_order, dtype=dtype).copy_(tensor)
+    tensor = tensor.detach().to(getattr(torch, stated.dtype)).permute(stated.dim_order)
+    return tensor.clone(memory_format=torch.contiguous_format)
