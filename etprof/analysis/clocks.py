@@ -78,8 +78,22 @@ def _is_unnamed(measurement: Measurement) -> bool:
     return bool(_ARCHITECTURE.fullmatch(str(measurement.environment.get("cpu")).strip()))
 
 
+def varied_together(one: Measurement, other: Measurement) -> bool:
+    """Whether one call timed both, as one program at different thread counts or input sizes."""
+    return one.varied is not None and one.varied == other.varied
+
+
+def comparable(one: Measurement, other: Measurement) -> bool:
+    """Whether their times can be compared. Thread counts may differ only if that was the aim."""
+    if varied_together(one, other):
+        return (origin(one), untraced(one)) == (origin(other), untraced(other))
+    return clock(one) == clock(other)
+
+
 def interleaved(one: Measurement, other: Measurement) -> bool:
-    """Whether the two were timed with interleaved runs. If so, they share PyTorch's samples."""
+    """Whether the two were timed with interleaved runs. Recipes then share PyTorch's samples."""
+    if varied_together(one, other):
+        return True
     samples = one.timings.get("torch")
     return bool(samples) and samples == other.timings.get("torch")
 

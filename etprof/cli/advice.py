@@ -93,8 +93,9 @@ class Advice:
         typed = shlex.join(words)
         if self._command in owners:
             return typed
-        if len(owners) > 1 and "generate" in owners:  # it shares most flags with `profile`
-            owners.remove("generate")
+        for similar in ("compare", "generate"):  # they share most flags with `profile`
+            if len(owners) > 1 and similar in owners:
+                owners.remove(similar)
         if len(owners) > 1:  # a saved profile does not say which of them made it
             return f"{typed} (of etprof {' or '.join(owners)})"
         return f"`etprof {owners[0]} {typed}`" if owners else ""

@@ -14,6 +14,7 @@ from etprof.formats import files
 _FLAGS = {
     "reference": "the float model of a .pte, as (model, args)",
     "args": "the example input: a tensor, or a tuple",
+    "inputs": "inputs of different sizes, as a dict by name",
     "calibration": "the batches that set the quantization ranges",
     "samples": "the batches that errors are measured on",
 }

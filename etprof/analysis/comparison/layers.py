@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.matching import common_ids
 from etprof.analysis.layers import NAN, Cells, frame, total
 from etprof.analysis.rollups import NO_MODULE
@@ -23,6 +24,7 @@ _BLANK = {
     "backend": "",
     **dict.fromkeys(["et_ms", "delta_ms", "et_cycles", "delta_cycles"], NAN),
     **dict.fromkeys(["sqnr_db", "delta_sqnr_db", "local_sqnr_db", "macs", "weight_bytes"], NAN),
+    "shape": None,
 }
 _ABSENT = {"kind": "absent"}
 
@@ -111,7 +113,7 @@ def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
 def _times_are_comparable(one: Tables, other: Tables) -> bool:
     """Whether times can be subtracted: same clock, and both or neither have per-layer times."""
     one_tied, other_tied = (each.layers["kind"].eq("layer").any() for each in (one, other))
-    return one.clock == other.clock and one_tied == other_tied
+    return clocks.comparable(one.measurement, other.measurement) and one_tied == other_tied
 
 
 def _merge_rows(tables: Tables, merged: Mapping[str, str]) -> dict[str, Cells]:
@@ -140,6 +142,7 @@ def _merge(rows: list[Cells], place: Mapping[str, int]) -> Cells:
         "et_cycles": math.fsum(row["et_cycles"] for row in ran),
         "sqnr_db": last["sqnr_db"],
         "local_sqnr_db": last["local_sqnr_db"] if len(ran) == 1 else NAN,
+        "shape": last["shape"],
         "macs": total(row["macs"] for row in ran),
         "weight_bytes": math.fsum(row["weight_bytes"] for row in ran),
     }

@@ -87,7 +87,8 @@ def _row(name: str, good: Mapping[str, Tables]) -> Cells:
 def _speedup(own: Tables, baseline: Tables) -> float:
     """Return the speed-up, if both times are untraced or both were traced on the same device."""
     are_alike = (own.untraced and baseline.untraced) or own.origin == REMOTE
-    if are_alike and own.clock == baseline.clock and not own.summary["emulated"]:
+    are_comparable = clocks.comparable(own.measurement, baseline.measurement)
+    if are_alike and are_comparable and not own.summary["emulated"]:
         return ratio(baseline.summary["et_ms"], own.summary["et_ms"])
     return NAN
 
@@ -114,6 +115,8 @@ def _fp32_for(name: str, good: Mapping[str, Tables]) -> str:
 
 def _same_model(one: Tables, other: Tables) -> bool:
     """Whether two profiles are of the same float model, with inputs of the same size."""
+    if clocks.varied_together(one.measurement, other.measurement):
+        return one is other
     if clocks.interleaved(one.measurement, other.measurement):
         return True
     return one.title == other.title and _matrix_work(one) == _matrix_work(other)
@@ -131,7 +134,8 @@ def ratio_notes(good: Mapping[str, Tables]) -> Iterator[str]:
     yield from _device_notes(good)
     if hosted := {name: each.measurement for name, each in good.items() if each.origin == HOST}:
         yield from _host_notes(hosted)
-    if good and all(math.isnan(_row(name, good)["size_vs_fp32"]) for name in good):
+    is_of_recipes = not all(each.measurement.varied for each in good.values())
+    if is_of_recipes and all(math.isnan(_row(name, good)["size_vs_fp32"]) for name in good):
         yield "No variant is an fp32 program, so nothing is compared with fp32."
 
 
@@ -139,7 +143,7 @@ def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
     by_clock: dict[Hashable, list[str]] = {}
     for name, each in good.items():
         if each.origin == REMOTE:
-            by_clock.setdefault(each.clock, []).append(name)
+            by_clock.setdefault(each.measurement.varied or each.clock, []).append(name)
     for names in by_clock.values():
         first, *others = (good[name].measurement for name in names)
         if clocks.emulated(first):
@@ -160,6 +164,8 @@ def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
     first, *others = hosted
     apart = []
     for name in others:
+        if clocks.varied_together(hosted[first], hosted[name]):
+            continue
         if changes := clocks.machine_changes(hosted[first], hosted[name]):
             yield (
                 f"{_quoted([first, name])} were timed on different machines or thread counts "

@@ -23,6 +23,11 @@ from etprof.model.inputs import Batch
 from etprof.model.joined_outputs import Joins
 from etprof.model.workload import Workload, arrays_of
 
+MEASURED_HERE = (
+    "The errors were measured on this machine. The model keeps state, which the device's "
+    "runner cannot carry from one sample to the next."
+)
+
 # For each sample: the number of its phase, the sample, and the program's outputs for it.
 ProgramOutputs = Iterable[tuple[int, Batch, list[Any]]]
 
@@ -107,10 +112,7 @@ def add_errors(
     if needs_this_machine(workload, plan):
         with devices.connect(None) as here:
             built = add_errors(workload, built, replace(plan, connection=here))
-        return built.with_notes(
-            "The errors were measured on this machine. The model keeps state, which the device's "
-            "runner cannot carry from one sample to the next."
-        )
+        return built.with_notes(MEASURED_HERE)
     phases = _one_phase(workload)
     with ExitStack() as stack:
         if known is None:

@@ -10,7 +10,7 @@ from etprof.analysis import clocks
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, THREADS
 from etprof.views.charts import shapes
 from etprof.views.charts.accuracy import decibel_axis
 from etprof.views.charts.shapes import Bar, Bars, Chart, Dot, Line, Panels
@@ -29,11 +29,18 @@ def _legend(colours: dict[str, str], names: Sequence[str]) -> dict[str, str]:
     return {colours[name]: shortened(name, 40) for name in names}
 
 
+def _varies_threads(tables: Tables) -> bool:
+    varied = tables.measurement.varied
+    return varied is not None and varied.argument == THREADS
+
+
 def _time_axis_key(tables: Tables) -> Hashable:
     """Return a key that is equal for variants whose times can share an axis.
 
     All estimates in one unit share an axis, because users want to compare different NPUs.
     """
+    if _varies_threads(tables):
+        return tables.measurement.varied
     return (ESTIMATE, tables.unit) if tables.origin == ESTIMATE else tables.clock
 
 
@@ -90,6 +97,8 @@ def _clock_label(tables: Tables) -> str:
         source = "estimated"
     elif tables.origin == DEVICE:
         source = "a device's dump"
+    elif _varies_threads(tables):
+        source = shortened(tables.summary["device"] or "host", 60)
     elif machine := clocks.device(tables.measurement):
         source = shortened(clocks.describe_device(machine), 60)
     elif isinstance(threads := tables.environment.get("threads"), int):
@@ -121,7 +130,8 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
         return Bar({colours[name]: time} if known(time) else {}, text)
 
     if machine := clocks.device(first.measurement):
-        caption = f"From traced runs on {clocks.describe_device(machine)}."
+        place = machine.address if _varies_threads(first) else clocks.describe_device(machine)
+        caption = f"From traced runs on {place}."
     else:
         caption = _PER_LAYER_SOURCES[first.origin or HOST]
     if len(slowest) < len(times):

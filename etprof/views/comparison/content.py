@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from etprof.analysis import clocks
+from etprof.analysis.comparison.scaling import Scaling, SizeScaling
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.generation.phase import HURT_KL
 from etprof.analysis.tables import Tables
-from etprof.records.measurement import DEVICE, ESTIMATE, HOST
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, THREADS
 from etprof.views import verdict
 from etprof.views.findings import Record, with_figures
 from etprof.views.generation.verdict import answers
@@ -89,7 +90,22 @@ def findings(comparison: ComparisonTables) -> list[Record]:
         own = comparison.generations.get(name, tables).findings
         records = with_figures(own[own["severity"] != "info"], tables)
         found += [record | {"variant": name} for record in records]
+    if comparison.scaling_analysis:
+        found = _without_repeats(found, comparison.scaling_analysis)
     return sorted(found, key=lambda record: record["severity"] != "error")
+
+
+def _without_repeats(found: list[Record], scaling: Scaling) -> list[Record]:
+    """The variants of one program share most findings, so keep only the last of each."""
+    if isinstance(scaling, SizeScaling):
+        # A bound that is loose for a small input is needed for the largest.
+        found = [
+            each
+            for each in found
+            if each["code"] != "large-arena" or each["variant"] == scaling.last
+        ]
+    latest = {(each["code"], each["severity"], each["layer"]): each for each in found}
+    return list(latest.values())
 
 
 def main(comparison: ComparisonTables) -> Grid:
@@ -101,7 +117,10 @@ def main(comparison: ComparisonTables) -> Grid:
             name + (_remark(good[name]) if name in good else " (failed)") for name in table.index
         ]
         return _grid(names, _columns(table, _GENERATION))
-    if len(set(table["fp32_variant"]) - {""}) == 1:
+    if comparison.scaling_analysis:
+        headings = _scaling_headings(comparison.scaling_analysis, comparison.baseline)
+        table = table.assign(time_vs_first=1 / table["speedup_vs_first"])
+    elif len(set(table["fp32_variant"]) - {""}) == 1:
         del headings["speedup_vs_first"]
     else:
         # With no single fp32 variant to compare against (as with two builds of a changed model),
@@ -114,6 +133,18 @@ def main(comparison: ComparisonTables) -> Grid:
         for name in table.index
     ]
     return _grid(table.index, {"ExecuTorch": times} | _columns(table, headings))
+
+
+def _scaling_headings(scaling: Scaling, baseline: str) -> dict[str, str]:
+    if isinstance(scaling, SizeScaling):
+        own = {
+            "input_size": "Input size",
+            "time_vs_first": f"Time against {shortened(baseline, 24)}",
+        }
+    else:
+        own = {"speedup_vs_first": f"Speed-up over {shortened(baseline, 24)}"}
+    shared = {key: _MAIN[key] for key in ("speedup", "sqnr_db", "part_sqnr_db", "peak_rss_bytes")}
+    return own | {"torch_ms": "Eager PyTorch"} | shared
 
 
 def pytorch(comparison: ComparisonTables) -> Grid:
@@ -140,7 +171,9 @@ def _columns(table: pd.DataFrame, headings: Mapping[str, str]) -> _Cells:
 def _cell(key: str, value: float) -> str:
     if key == "size_vs_fp32":
         return show("pct", 100 * value)
-    return show("speedup" if "speedup" in key else key, value)
+    if key == "input_size":
+        return f"{value:,.0f}" if known(value) else ""
+    return show("speedup" if "speedup" in key or key == "time_vs_first" else key, value)
 
 
 def sources(comparison: ComparisonTables) -> str:
@@ -167,6 +200,9 @@ def _host_source(comparison: ComparisonTables) -> str:
 
 
 def _machine(tables: Tables) -> str:
+    varied = tables.measurement.varied
+    if varied and varied.argument == THREADS:  # the variants' names give the counts
+        return str(tables.environment.get("cpu"))
     return f"{tables.environment.get('cpu')}, threads: {tables.environment.get('threads')}"
 
 

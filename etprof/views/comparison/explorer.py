@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
-from etprof.views.comparison import charts, content, report
+from etprof.views.comparison import charts, content, report, scaling
 from etprof.views.explorer.frame import Explorer, Tabs, panel
 from etprof.views.wording import printable
 
@@ -19,12 +19,14 @@ def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.W
         return panel(markup.macros().grid(content.differences(comparison, name)))
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
-    tradeoff = draw.panels(charts.tradeoff(comparison))
+    main_chart = draw.panels(report.main_chart(comparison))
     pages: dict[str, Callable[[], widgets.Widget]] = {
-        "Overview": lambda: panel(f"{overview}{tradeoff}"),
+        "Overview": lambda: panel(f"{overview}{main_chart}"),
         "Latency": lambda: panel(draw.bars(charts.latency(comparison, report.BARS))),
         "Error": lambda: panel(draw.chart(charts.error(comparison))),
     }
+    if analysis := comparison.scaling_analysis:
+        pages["Scaling"] = lambda: panel(markup.macros().grid(scaling.layer_grid(analysis)))
     if others := content.others(comparison):
         pages["Differences"] = partial(_chooser, others, differences)
     if comparison.succeeded:

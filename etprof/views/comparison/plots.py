@@ -5,14 +5,14 @@ from matplotlib.figure import Figure
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.records.measurement import HOST
-from etprof.views.comparison import charts, content
+from etprof.views.comparison import charts, content, scaling
 from etprof.views.drawing import checked, draw
 
 
 class Plots:
     """A comparison's plots. Each method returns a new matplotlib `Figure`, or the figure of `ax`.
 
-    Calling this object draws `tradeoff`.
+    Calling this object draws `scaling` for thread counts and sizes, and otherwise `tradeoff`.
     """
 
     def __init__(self, comparison: ComparisonTables) -> None:
@@ -32,7 +32,21 @@ class Plots:
         chart = charts.tradeoff(self._comparison, most_panels=1 if ax else None)
         return draw(chart, self._comparison.title, ax=ax)
 
-    __call__ = tradeoff
+    def scaling(self, ax: Axes | None = None) -> Figure:
+        """Time against thread count or input size: of the whole run, and of the costliest layers.
+
+        Args:
+            ax: The axes to draw the whole run on, in place of a new figure.
+
+        Example:
+            etprof.compare(model, x, threads=[1, 2]).plot.scaling()
+        """
+        comparison = self._comparison
+        chart = scaling.chart(comparison, with_layers=ax is None)
+        return draw(chart, comparison.title, content.sources(comparison), ax)
+
+    def __call__(self, ax: Axes | None = None) -> Figure:
+        return self.scaling(ax) if self._comparison.scaling_analysis else self.tradeoff(ax)
 
     def latency(self, top: int | None = 8, ax: Axes | None = None) -> Figure:
         """Each variant's time by layer, the costliest first.
@@ -63,4 +77,4 @@ class Plots:
         return draw(charts.error(self._comparison), self._comparison.title, ax=ax)
 
     def __repr__(self) -> str:
-        return "Plots: .tradeoff(), .latency(), .error()"
+        return "Plots: .tradeoff(), .latency(), .error(), .scaling()"

@@ -5,7 +5,8 @@ from typing import Any
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
 from etprof.views import findings, grids, markup
-from etprof.views.comparison import charts, content
+from etprof.views.charts.shapes import Panels
+from etprof.views.comparison import charts, content, scaling
 from etprof.views.report import SIGNATURE as SIGNATURE
 
 BARS = 8
@@ -16,6 +17,7 @@ def overview(comparison: ComparisonTables) -> dict[str, Any]:
         "title": comparison.title,
         "build": count(len(comparison.variants), "variant"),
         "ruined": content.ruined(comparison),
+        "conclusions": comparison.findings.to_dict("records"),
         "findings": content.findings(comparison),
         "main": content.main(comparison),
         "pytorch": content.pytorch(comparison),
@@ -23,6 +25,10 @@ def overview(comparison: ComparisonTables) -> dict[str, Any]:
         "source": content.sources(comparison),
         "notes": comparison.notes,
     }
+
+
+def main_chart(comparison: ComparisonTables) -> Panels:
+    return scaling.chart(comparison) if comparison.scaling_analysis else charts.tradeoff(comparison)
 
 
 def cell(comparison: ComparisonTables) -> str:
@@ -34,7 +40,8 @@ def page(comparison: ComparisonTables) -> str:
     return markup.render(
         "comparison/report.html",
         **overview(comparison),
-        tradeoff=charts.tradeoff(comparison),
+        main_chart=main_chart(comparison),
+        scaling=scaling.layer_grid(comparison.scaling_analysis),
         error=charts.error(comparison),
         latency=charts.latency(comparison, BARS),
         baseline=comparison.baseline,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
-from etprof.views.comparison import content
+from etprof.views.comparison import content, scaling
 from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, table, wrapped
 from etprof.views.text import finding_heading
@@ -24,13 +24,21 @@ def summary(comparison: ComparisonTables) -> str:
     blocks = [
         [comparison.title],
         [line for text in ruined for line in wrapped(printable(text))],
+        _conclusions(comparison),
         _findings(comparison),
         aligned(content.main(comparison)),
+        aligned(scaling.layer_grid(comparison.scaling_analysis, _LAYERS)),
         aligned(content.pytorch(comparison)),
     ]
     for texts in (failures, remarks):
         blocks.append([line for text in texts for line in wrapped(text)])
     return joined(blocks)
+
+
+def _conclusions(comparison: ComparisonTables) -> Iterator[str]:
+    for finding in comparison.findings.to_dict("records"):
+        yield finding_heading(finding)
+        yield from wrapped(printable(f"{finding['message']} {finding['fix']}"), "  ", "  ")
 
 
 def _findings(comparison: ComparisonTables) -> Iterator[str]:
@@ -59,8 +67,10 @@ def markdown(comparison: ComparisonTables) -> str:
     blocks = [SIGNATURE, f"### {_code(comparison.title)}"]
     for name, sentence in content.ruined(comparison).items():
         blocks.append(f"{_code(name)}: **{_escaped(sentence)}**")
+    blocks += map(_escaped, comparison.findings["message"])
     blocks += _markdown_findings(comparison)
     blocks.append(_table(content.main(comparison)))
+    blocks.append(_table(scaling.layer_grid(comparison.scaling_analysis, _LAYERS)))
     blocks += [f"{_code(name)}: {_code(cause)}" for name, cause in comparison.failures.items()]
     blocks += [_table(content.pytorch(comparison)), _escaped(content.sources(comparison))]
     for name in content.others(comparison):

@@ -1,0 +1,44 @@
+"""Compare recipes of a model, or one program at several thread counts or input sizes."""
+
+import argparse
+
+import etprof
+from etprof.cli import device, functions, output, profile
+from etprof.cli.advice import flag_of
+from etprof.formats import folder
+
+_FLAGS = {name: flag for name, flag in profile.FLAGS.items() if name not in ("recipe", "threads")}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="as for `etprof profile`")
+    text = "the recipes to compare (default: fp32 int8), or the one to vary threads or inputs on"
+    parser.add_argument("--recipes", nargs="+", metavar="RECIPE", help=text)
+    text = "several thread counts to compare, or one for every variant"
+    parser.add_argument("--threads", nargs="+", type=int, metavar="COUNT", help=text)
+    functions.add_flags(parser, "inputs", "reference", "args", "calibration", "samples")
+    for name, (kind, text) in _FLAGS.items():
+        parser.add_argument(flag_of(name), type=kind, help=text)
+    text = "skip every error column, which is quicker"
+    parser.add_argument("--no-errors", action="store_true", help=text)
+    device.add_flags(parser)
+    output.add_flag(parser, ".html, .md or .json (a saved comparison)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    outputs = output.writers(arguments.output)
+    output.check(outputs, etprof.Comparison)
+    folder.check_out(arguments.out)
+    call = functions.load_model(arguments.model) | functions.keywords(arguments)
+    if "recipe" in call:  # the model's function was written for `etprof profile`
+        call["recipes"] = [call.pop("recipe")]
+    for name in (*_FLAGS, "recipes"):
+        if (value := getattr(arguments, name)) is not None:
+            call[name] = value
+    if counts := arguments.threads:
+        call["threads"] = counts if len(counts) > 1 else counts[0]
+    if chosen := device.read(arguments):
+        call["device"] = chosen
+    if arguments.no_errors:
+        call["errors"] = False
+    return output.show(etprof.compare(**call), outputs)

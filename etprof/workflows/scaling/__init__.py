@@ -1,0 +1,1 @@
+"""`etprof.compare` for one program at several thread counts or input sizes."""
