@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from etprof.results.comparison import Comparison as Comparison
     from etprof.results.generation import Generation as Generation
     from etprof.results.history import history as history
+    from etprof.results.pipeline import Pipeline as Pipeline
     from etprof.results.profile import Profile as Profile
     from etprof.workflows.check import check as check
     from etprof.workflows.compare import compare as compare
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.optimize import optimize as optimize
+    from etprof.workflows.pipeline import profile_pipeline as profile_pipeline
     from etprof.workflows.profile import profile as profile
     from etprof.workflows.steps import generate_etdump as generate_etdump
     from etprof.workflows.steps import generate_etrecord as generate_etrecord
@@ -39,6 +41,7 @@ _MODULES = {
     "Comparison": "results.comparison",
     "Device": "records.device",
     "Generation": "results.generation",
+    "Pipeline": "results.pipeline",
     "Profile": "results.profile",
     "Recipe": "records.recipe",
     "check": "workflows.check",
@@ -53,6 +56,7 @@ _MODULES = {
     "optimize": "workflows.optimize",
     "profile": "workflows.profile",
     "profile_generation": "workflows.generation",
+    "profile_pipeline": "workflows.pipeline",
     "sensitivity": "workflows.tune",
     "sweep": "workflows.sweep",
     "tolerances": "analysis.accuracy.tolerances",

@@ -95,7 +95,8 @@ class Evidence:
             rows.append(row | output.metrics)
         table = layers.frame(rows, {"output": "", "shape": None, "dtype": "", "sqnr_db": math.nan})
         counts = table.columns.intersection(["samples", "worst_sample", "non_finite"])
-        return table.astype(dict.fromkeys(counts, int))
+        # A pipeline's output that changed its shape has no such counts.
+        return table.astype({column: int for column in counts if table[column].notna().all()})
 
     @cached_property
     def by_sample(self) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from etprof.analysis.blocks import Blocks
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import finding_table
 from etprof.analysis.generation import phase
+from etprof.analysis.pipeline import part
 
 
 class Tables(Evidence):
@@ -16,6 +17,8 @@ class Tables(Evidence):
     def findings(self) -> pd.DataFrame:
         """What is wrong with the model and what to change, the most severe first."""
         table = finding_table(self)
+        if part.is_part(self):
+            return part.adapt_findings(table, self)
         return phase.adapt_findings(table, self) if phase.is_phase(self) else table
 
     @cached_property

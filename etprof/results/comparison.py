@@ -8,16 +8,14 @@ from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.comparison.variants import check_names
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
-from etprof.results.generation import Generation, restore
-from etprof.results.profile import Profile
+from etprof.results.generation import Generation
+from etprof.results.pipeline import Pipeline
+from etprof.results.restore import Result, restore
 
 if TYPE_CHECKING:
     from ipywidgets import Widget
 
     from etprof.views.comparison.plots import Plots
-
-
-Result = Profile | Generation
 
 
 def result_of(given: Result | files.FilePath) -> Result:
@@ -37,7 +35,8 @@ class Comparison(ComparisonTables):
         variants: By name, a profile or the path of a saved one. An `EtprofError` stands for a
             variant that failed. The first that did not fail is the baseline. They may all be
             results of `profile_generation`: then `table` has their speeds and their answers'
-            quality, and `layers` and the plots describe a decode step.
+            quality, and `layers` and the plots describe a decode step. Or they may all be
+            results of `profile_pipeline`, whose `layers` are their parts.
 
     Example:
         etprof.Comparison({"before": "main.json", "after": etprof.profile(model, x)}).table
@@ -58,7 +57,16 @@ class Comparison(ComparisonTables):
         if runs and len(runs) < len(self._profiles):
             cause = "only some of the variants are results of profile_generation"
             raise EtprofError("Reading the arguments", cause, "pass run.decode or run.prefill")
+        wholes = {
+            name: each.as_variant
+            for name, each in self._profiles.items()
+            if isinstance(each, Pipeline)
+        }
+        if wholes and len(wholes) < len(self._profiles):
+            cause = "only some of the variants are results of profile_pipeline"
+            raise EtprofError("Reading the arguments", cause, "pass one part, as in run['head']")
         tables: dict[str, Any] = self._profiles | {name: run.decode for name, run in runs.items()}
+        tables |= wholes
         super().__init__(
             {name: tables.get(name) or str(each) for name, each in variants.items()}, runs
         )

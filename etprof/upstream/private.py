@@ -37,6 +37,7 @@ write_count = attrgetter("_version")  # of a tensor; each in-place operator adds
 own_parameters = attrgetter("_parameters")  # of a module; unlike the public list, it can be changed
 own_buffers = attrgetter("_buffers")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
+forward_hooks = attrgetter("_forward_hooks")
 etrecord_or_none = attrgetter("_etrecord")  # of an EdgeProgramManager
 is_annotated = attrgetter("_annotated")  # of a QuantizationAnnotation
 

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.pipeline.tables import PipelineTables
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 
@@ -29,7 +30,9 @@ _MISREAD = re.compile(r"\s*[=+\-@]|[\t\r\n]|(\.?\d[\d.,:/\-+e% ]*|true|false)\Z"
 
 
 def render(
-    tables: Tables | GenerationTables, table_name: str, names: tuple[str, ...] = TABLES + ROLLUPS
+    tables: Tables | GenerationTables | PipelineTables,
+    table_name: str,
+    names: tuple[str, ...] = TABLES + ROLLUPS,
 ) -> str:
     if table_name not in names:
         advice = f"one of {', '.join(names)}"
@@ -37,6 +40,8 @@ def render(
     table = getattr(tables, table_name)
     if table_name in ROLLUPS:
         table = table()
+    if table.index.name:
+        table = table.reset_index()
     if table.empty:
         warnings.warn(
             f"The table {table_name!r} is empty: the CSV has only headings.", stacklevel=3

@@ -62,7 +62,8 @@ def _gains(tables: Tables) -> list[list[str]]:
 
 def finding_heading(finding: Mapping[Any, Any]) -> str:
     heading = f"{finding['severity']}: {finding['code']}"
-    return f"{heading} in {finding['phase']}" if finding.get("phase") else heading
+    member = finding.get("phase") or finding.get("part")
+    return f"{heading} in {member}" if member else heading
 
 
 def findings(found: pd.DataFrame) -> Iterator[str]:

@@ -4,17 +4,19 @@ from numbers import Real
 
 from etprof.analysis.check.changes import FIGURES, Changes
 from etprof.analysis.check.generation import KL, GenerationChanges
+from etprof.analysis.check.pipeline import PipelineChanges
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.results.check import CheckResult
 from etprof.results.comparison import result_of
 from etprof.results.generation import Generation
+from etprof.results.pipeline import Pipeline
 from etprof.results.profile import Profile
 
 
 def check(
-    new: Profile | Generation | FilePath,
-    baseline: Profile | Generation | FilePath,
+    new: Profile | Generation | Pipeline | FilePath,
+    baseline: Profile | Generation | Pipeline | FilePath,
     *,
     max_slowdown: float | None = None,
     max_sqnr_drop: float | None = None,
@@ -31,11 +33,12 @@ def check(
     an output fails, whatever the limits.
 
     Args:
-        new: The profile or the language model's `Generation` to judge, or the path of a saved one.
+        new: The `Profile`, `Generation` or `Pipeline` to judge, or the path of a saved one.
         baseline: The profile to compare it with, or the path of a saved one.
         max_slowdown: The allowed slowdown in percent, beyond timing noise. For a language model, it
             applies to both the time per token and the time to the first token.
-        max_sqnr_drop: The allowed drop in any output's SQNR, in decibels.
+        max_sqnr_drop: The allowed drop in any output's SQNR, in decibels. For a pipeline, it
+            applies to the final result and to each part.
         max_size_growth: The allowed growth of the .pte, in percent.
         max_memory_growth: The allowed growth of the planned arena, in percent.
         max_cycles_growth: The allowed growth in cycles (from an estimate or a dump), in percent.
@@ -64,7 +67,13 @@ def check(
     if isinstance(now, Generation) or isinstance(was, Generation) or KL in wanted:
         cause = "a language model's limits need a Generation on both sides"
         raise EtprofError("Checking", cause, "results of etprof.profile_generation for both")
-    changes = Changes(now, was)
+    if isinstance(now, Pipeline) and isinstance(was, Pipeline):
+        changes: Changes | PipelineChanges = PipelineChanges(now, was)
+    elif isinstance(now, Pipeline) or isinstance(was, Pipeline):
+        cause = "only one of the two is a result of profile_pipeline"
+        raise EtprofError("Checking", cause, "two pipelines, or one part, as in run['head']")
+    else:
+        changes = Changes(now, was)
     judged = [(changes.of(name, limit), limit) for name, limit in wanted.items()]
     judged += [(each, 0) for each in changes.non_finite()]
     return CheckResult(judged, changes.notes())

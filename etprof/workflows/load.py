@@ -2,12 +2,14 @@
 
 from etprof.formats import files, saved
 from etprof.results.comparison import Comparison
-from etprof.results.generation import Generation, restore
+from etprof.results.generation import Generation
+from etprof.results.pipeline import Pipeline
 from etprof.results.profile import Profile
+from etprof.results.restore import restore
 
 
-def load(path: files.FilePath) -> Profile | Generation | Comparison:
-    """Open a saved `Profile`, `Generation` or `Comparison`, without torch or executorch.
+def load(path: files.FilePath) -> Profile | Generation | Pipeline | Comparison:
+    """Open a saved `Profile`, `Generation`, `Pipeline` or `Comparison`. It needs no torch.
 
     Args:
         path: A file that `save` wrote.

@@ -13,6 +13,7 @@ import pandas as pd
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import SEVERITIES
+from etprof.analysis.profile_group import fix_for_member
 
 HURT_KL, RUINED_KL = 0.05, 1.0  # in nats per token
 # These findings are errors where the output's SQNR is poor.
@@ -24,13 +25,6 @@ _GRADED_BY_SQNR = (
     "clipping",
 )
 _OTHER_BACKEND = re.compile(r"etprof\.profile\(model, args, backend='([^']+)'\)")
-_METHOD_OF_PROFILE = re.compile(r"(?<![\w.])profile\.(?=\w+\()")
-# The calls and arguments that have no counterpart for a language model.
-_UNAVAILABLE = re.compile(
-    r"etprof\.(profile|tune|optimize|compare|sensitivity)\b"
-    r"|\b(args|samples|calibration|dynamic_shapes)=|(^| )backend='[^']+' "
-)
-_SENTENCE_END = re.compile(r"(?<=\.) ")
 # These replace the whole fix of a profile's finding.
 _OWN_FIXES = {
     "clipping": "The ranges come from the prompts. Pass more, or use recipe='int8-dynamic'.",
@@ -82,5 +76,4 @@ def _reword(fix: str, code: str, evidence: Evidence) -> str:
         return f"etprof.profile_generation(model, prompts, recipe={recipe.code})"
 
     fix = _OTHER_BACKEND.sub(with_backend, fix)
-    fix = _METHOD_OF_PROFILE.sub(f"run.{evidence.summary['phase']}.", fix)
-    return " ".join(each for each in _SENTENCE_END.split(fix) if not _UNAVAILABLE.search(each))
+    return fix_for_member(fix, f"run.{evidence.summary['phase']}")

@@ -1,0 +1,1 @@
+"""The tables and findings of a model that was profiled by its parts."""

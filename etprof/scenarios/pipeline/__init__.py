@@ -1,0 +1,1 @@
+"""A model that does not export whole: its parts run on ExecuTorch, and the rest in PyTorch."""
