@@ -168,23 +168,23 @@ class Blueprint:
 
     def names(self, places: Collection[str], node: Node) -> bool:
         """Whether one of a recipe's lists of modules and layers names this node."""
-        return bool(places) and covers(places, *self._place_of(node))
+        return bool(places) and covers(places, *self.place_of(node))
 
-    def _place_of(self, node: Node) -> tuple[str, str]:
+    def place_of(self, node: Node) -> tuple[str, str]:
         """The node's module, and the id of its layer."""
         return graph.module_of(node), self.layer_ids.get(graph.provenance(node).name, "")
 
     def format_of(self, node: Node) -> Format:
         if not self.recipe.layer_formats:
             return self.recipe.base_format
-        return self.recipe.format_of(*self._place_of(node))
+        return self.recipe.format_of(*self.place_of(node))
 
     def takes(self, number_format: Format, node: Node) -> bool:
         """Whether the recipe gives this format to this node."""
         return self.format_of(node) == number_format
 
     def embedding_bits(self, node: Node) -> int | None:
-        return self.recipe.embedding_bits_of(*self._place_of(node))
+        return self.recipe.embedding_bits_of(*self.place_of(node))
 
     def partitioners(self) -> list[Any]:
         partitioners = self.backend.partitioners()

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from etprof.lowering.rewrites import editing, writes
 from etprof.upstream import private
 
-_GROUP_SIZE = 32  # how many int4 weights share a scale. In int8, a whole row shares one
+GROUP_SIZE = 32  # how many int4 weights share a scale. In int8, a whole row shares one
 
 
 def quantize(fx_graph: Graph, bits_of: Callable[[Node], int | None]) -> dict[Node, int]:
@@ -32,10 +32,12 @@ def quantize(fx_graph: Graph, bits_of: Callable[[Node], int | None]) -> dict[Nod
             continue
         table, bits = editing.weight_of(weight), bits_of(node)
         # A width that is no multiple of the group size gets int8.
-        given_bits[node] = 4 if bits == 4 and table.shape[1] % _GROUP_SIZE == 0 else 8
+        given_bits[node] = 4 if bits == 4 and table.shape[1] % GROUP_SIZE == 0 else 8
         key = weight.target, given_bits[node]
         if key not in tables:
             integers, scales = round_table(table.detach().float(), given_bits[node])
+            if given_bits[node] == 4:
+                integers = _pack_in_pairs(integers)
             tables[key] = editing.add_constant(node, integers), editing.add_constant(node, scales)
         editing.redirect(node, look_up, *tables[key], indices, editing.value_of(node).dtype)
     return given_bits
@@ -48,17 +50,17 @@ def _is_lookup(node: Node) -> bool:
 
 
 def round_table(table: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Return integers and scales. 4-bit integers are packed in pairs."""
+    """Return the integers as int8, and their scales as (rows, groups)."""
     rows, width = table.shape
-    is_packed = bits == 4
-    groups = table.reshape(rows, -1, _GROUP_SIZE if is_packed else width)
-    highest = 7 if is_packed else 127
+    groups = table.reshape(rows, -1, GROUP_SIZE if bits == 4 else width)
+    highest = 2 ** (bits - 1) - 1
     scales = (groups.abs().amax(-1) / highest).clamp(min=torch.finfo(torch.float32).tiny)
-    integers = (groups / scales[..., None]).round_().reshape(rows, width).to(torch.int8)
-    if not is_packed:
-        return integers, scales
+    return (groups / scales[..., None]).round_().reshape(rows, width).to(torch.int8), scales
+
+
+def _pack_in_pairs(integers: Tensor) -> Tensor:
     nibbles = (integers + 8).to(torch.uint8)
-    return nibbles[:, 0::2] * 16 + nibbles[:, 1::2], scales
+    return nibbles[:, 0::2] * 16 + nibbles[:, 1::2]
 
 
 def look_up(integers: Tensor, scales: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from etprof.lowering.corrections.quantized_layers import round_grouped_weight
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.rewrites import writes
 
-_GROUP_SIZE = 32
+GROUP_SIZE = 32
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
@@ -21,7 +21,7 @@ def convert(module: GraphModule, blueprint: Blueprint) -> None:
     """Turn each linear node into a call of an `nn.Linear`, because torchao quantizes modules."""
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    group_size = blueprint.recipe.options.get("group_size", _GROUP_SIZE)
+    group_size = blueprint.recipe.options.get("group_size", GROUP_SIZE)
     config = Int8DynamicActivationIntxWeightConfig(
         weight_dtype=torch.int4, weight_granularity=PerGroup(group_size)
     )

@@ -34,25 +34,28 @@ class OwnText:
 
     @cached_property
     def tokens(self) -> torch.Tensor:
-        """Token ids as (texts, length), sampled from the model's own distribution."""
-        model = self._model
-        generator = torch.Generator().manual_seed(_SEED)
-        # Half of the texts start as a document or a chat does, and the rest with any token.
-        written = [torch.randint(model.vocabulary, (_TEXTS, 1), generator=generator)]
-        start = getattr(model.config, "bos_token_id", None)
-        if isinstance(start, int) and 0 <= start < model.vocabulary:
-            written[0][::2] = start
-        cache = None
-        with torch.no_grad(), stage("Writing calibration text", "check that model.generate works"):
-            while len(written) < self._length:
-                keywords = {model.cache_keyword: cache, "use_cache": True, "return_dict": True}
-                result = model.module(input_ids=written[-1], **keywords)
-                cache = getattr(result, model.cache_keyword)
-                written.append(_sample(result.logits[:, -1], generator))
-        return torch.cat(written, dim=1)
+        return write_texts(self._model, _TEXTS, self._length, _SEED)
 
 
-def _sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def write_texts(model: FloatModel, count: int, length: int, seed: int) -> torch.Tensor:
+    """Token ids as (count, length), sampled from the model's own distribution."""
+    generator = torch.Generator().manual_seed(seed)
+    # Half of the texts start as a document or a chat does, and the rest with any token.
+    written = [torch.randint(model.vocabulary, (count, 1), generator=generator)]
+    start = getattr(model.config, "bos_token_id", None)
+    if isinstance(start, int) and 0 <= start < model.vocabulary:
+        written[0][::2] = start
+    cache = None
+    with torch.no_grad(), stage("Writing calibration text", "check that model.generate works"):
+        while len(written) < length:
+            keywords = {model.cache_keyword: cache, "use_cache": True, "return_dict": True}
+            result = model.module(input_ids=written[-1], **keywords)
+            cache = getattr(result, model.cache_keyword)
+            written.append(sample(result.logits[:, -1], generator))
+    return torch.cat(written, dim=1)
+
+
+def sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """One token for each row. This is many times faster than `torch.multinomial`."""
     cumulative = logits.softmax(1).cumsum(1)
     drawn = torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:]

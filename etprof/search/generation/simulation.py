@@ -18,8 +18,9 @@ from etprof.errors import stage
 from etprof.lowering.recipes import Blueprint, embeddings, int4
 from etprof.model import graph
 from etprof.records.recipe import FLOAT32
-from etprof.scenarios.generation.decoder import copy_with_linears
-from etprof.scenarios.generation.float_model import FloatModel
+from etprof.scenarios.generation.decoder import _use_linears
+from etprof.scenarios.generation.families import experts
+from etprof.scenarios.generation.float_model import FloatModel, copy_in_float32
 from etprof.scenarios.generation.own_text import sample
 from etprof.search.chooser import Assignment
 from etprof.search.generation.rounding import Layer
@@ -57,7 +58,9 @@ class Simulation:
 
     def __init__(self, float_model: FloatModel, blueprint: Blueprint, reference: Reference) -> None:
         self._reference = reference
-        self._model = copy_with_linears(float_model)
+        self._model = copy_in_float32(float_model.module)
+        _use_linears(self._model)
+        experts.use_linears(self._model)
         if blueprint.changes_float_weights:
             for name, weight in blueprint.corrected.weights.items():
                 _set_weight(self._model, name, weight)
