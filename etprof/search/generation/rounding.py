@@ -64,7 +64,9 @@ class Layer:
         if self.is_embedding:
             return Rounded(*embeddings.round_table(self.weight, bits))
         if number_format.scale_per == "channel":
-            scales = (self.weight.abs().amax(1, keepdim=True) / 127.5).clamp(min=_SMALLEST_INT8_SCALE)
+            scales = (self.weight.abs().amax(1, keepdim=True) / 127.5).clamp(
+                min=_SMALLEST_INT8_SCALE
+            )
             return Rounded((self.weight / scales).round_().clamp_(-127, 127).to(torch.int8), scales)
         if self.round_with_gptq:
             return self.round_with_gptq(bits, self.group_size)

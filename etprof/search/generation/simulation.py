@@ -140,7 +140,9 @@ class _ReplacingLayers(TorchFunctionMode):
         self._names = {id(layer.weight): name for name, layer in layers.items()}
         self._replacement = replacement
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         in_float = partial(function, *args, **(kwargs or {}))
         if function not in (functional.linear, functional.embedding):
             return in_float()
