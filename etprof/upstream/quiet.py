@@ -12,6 +12,8 @@ from typing import Any, TextIO
 
 from etprof.upstream.patching import wrap
 
+# What ExecuTorch's attention operator prints on each call from PyTorch.
+ATTENTION_LOG = rb"No temp allocator provided"
 _LOGGING_FUNCTIONS = (
     "Logger.isEnabledFor",
     "Logger.handle",  # torch's trace logs call this without asking `isEnabledFor`

@@ -15,6 +15,7 @@ from etprof.errors import EtprofError, stage
 from etprof.lowering import recorded_graphs
 from etprof.model.inputs import to_numpy
 from etprof.records.program import Interface
+from etprof.upstream import quiet
 
 STAGE = "Making the test cases"
 _CALLS_WITH_STATE = 3
@@ -69,7 +70,7 @@ def run_program(runnable: Runnable, calls: Sequence[Inputs]) -> list[list[Any]]:
 
 def run_model(etrecord: Path, calls: Sequence[Inputs], found: Interface) -> list[list[Any]]:
     """The PyTorch model's outputs, after the inputs that it wrote to, as in the program."""
-    with stage(STAGE, ""):
+    with stage(STAGE, ""), quiet.native_lines(quiet.ATTENTION_LOG):
         model, results = recorded_graphs.read_model(etrecord), []
         for inputs in calls:
             copies = list(map(_copy, inputs))

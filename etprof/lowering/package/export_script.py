@@ -84,6 +84,7 @@ def _render(measurement: Measurement, edges: dict[str, ExportedProgram], lines: 
         constants=contract.constants(program),
         kept=kept if any(kept.values()) and lines.keep_portable else None,
         stored=[name for edge in edges.values() for name in to_executorch.buffers_to_store(edge)],
+        is_dynamic=any(edge.range_constraints for edge in edges.values()),
         has_torchao=any(target.startswith("torchao.") for target in targets),
     )
 

@@ -12,7 +12,13 @@ from etprof.views.wording import label, show
 Json = dict[str, Any]
 
 _MOST_LISTED = 6
-_LABELS = {"et_ms": "Time of one call", "et_cycles": "Cycles of one call", "kl": "KL from float"}
+_LABELS = {
+    "top1_agreement": "Top-1 agreement",
+    "sqnr_db": "Output SQNR",
+    "et_ms": "Time of one call",
+    "et_cycles": "Cycles of one call",
+    "kl": "KL from float",
+}
 _STATE = (
     "It lasts from call to call. To reset it, load the program again, into zeroed planned memory: "
     "state that starts at zero may have no stored value."
