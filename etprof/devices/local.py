@@ -45,16 +45,20 @@ def connect(device: Device) -> AbstractContextManager[Connection]:
 
 class ThisMachine(Connection):
     can_step = True
-    _early: WorkerProcess | None = None  # a worker launched in advance for the next `open`
 
-    def expect_program(self, threads: int) -> None:
-        """Launch the worker now, so that it starts up while the model is being lowered."""
-        if not self._early and not _spares[os.getpid()]:
-            self._early = launch_worker(threads)
+    def __init__(self) -> None:
+        # By thread count, the workers that were launched in advance for `open`.
+        self._early: dict[int, list[WorkerProcess]] = defaultdict(list)
+
+    def expect_program(self, threads: int, count: int = 1) -> None:
+        """Launch the workers now, so that they start up while the model is being lowered."""
+        while len(self._early[threads]) < count and not _spares[os.getpid()]:
+            self._early[threads].append(launch_worker(threads))
 
     def close(self) -> None:
-        if self._early:
-            self._early.close()
+        for workers in self._early.values():
+            for process in workers:
+                process.close()
 
     def usable_cores(self) -> int | None:
         if hasattr(os, "sched_getaffinity"):  # macOS has no CPU affinity
@@ -74,7 +78,7 @@ class ThisMachine(Connection):
                 f"it plans {method.arena_bytes:,} bytes of memory, and this machine has {memory:,}",
                 "etprof.inspect(pte=...) describes it without running it",
             )
-        early, self._early = self._early, None
+        early = self._early[threads].pop() if self._early[threads] else None
         with start_runtime(threads, *needs_of(runnable.methods), early) as runtime:
             yield RuntimeSession(runtime, runnable)
 

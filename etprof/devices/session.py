@@ -117,8 +117,8 @@ class Connection:
         """How many cores a program may run on, given any CPU affinity. None if it is not known."""
         return None
 
-    def expect_program(self, threads: int) -> None:
-        """Start preparing for `open`, without blocking. This is called before lowering."""
+    def expect_program(self, threads: int, count: int = 1) -> None:
+        """Prepare for `count` calls of `open`, without blocking. This is called before lowering."""
 
     def find_runtime(self) -> str:
         """Name the device's runtime, or raise. This is called before any slow build."""

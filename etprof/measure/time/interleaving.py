@@ -13,6 +13,7 @@ _MAX_THREADS = 1024
 _BUDGET_MS = 2000  # how long one timer may take in all, if the user did not pass runs=
 _MOST_TURNS = 200
 _SETTLE_S = 0.02  # a pause between timers, since thread pools spin after their last task
+_RUNTIME_SETTLE_S = 0.002  # the runtime's pool was measured to spin 0.1 ms, and PyTorch's 10 ms
 _EVENT_MS = 0.005  # ten times what the tracer was measured to take for one event
 _NEGLIGIBLE_SHARE = 0.01
 
@@ -43,12 +44,12 @@ def is_tracing_free(method: Method, run_ms: float) -> bool:
     return events * _EVENT_MS <= _NEGLIGIBLE_SHARE * run_ms
 
 
-def then_settle(timer: Timer) -> Timer:
+def then_settle(timer: Timer, is_pytorch: bool) -> Timer:
     """Pause after each turn of a multi-threaded timer, until its threads have stopped spinning."""
 
     def time_and_pause(count: int) -> list[Run] | None:
         runs = timer(count)
-        time.sleep(_SETTLE_S)
+        time.sleep(_SETTLE_S if is_pytorch else _RUNTIME_SETTLE_S)
         return runs
 
     return time_and_pause

@@ -180,11 +180,15 @@ def _runs_in_dumps(builds: Mapping[str, Built]) -> int:
 
 def _pause_after_thread_pools(timers: dict[Series, Timer], settings: Mapping[str, Setting]) -> None:
     """Pause only where the next timer uses another thread pool, since many pauses add up."""
-    for name, setting in settings.items():
-        last_on_runtime = "traced" if Series(name, "traced") in timers else "et"
-        for series in (Series(name, last_on_runtime), Series(name, "profiled")):
-            if setting.threads > 1 and series in timers:
-                timers[series] = interleaving.then_settle(timers[series])
+    threaded = [name for name, setting in settings.items() if setting.threads > 1]
+    for name in threaded:
+        series = Series(name, "traced" if Series(name, "traced") in timers else "et")
+        if series in timers:
+            timers[series] = interleaving.then_settle(timers[series], is_pytorch=False)
+    # Each variant's runtime has a pool of its own, but PyTorch has one for all variants.
+    profiled = [series for series in timers if series.side == "profiled"]
+    if threaded and profiled:
+        timers[profiled[-1]] = interleaving.then_settle(timers[profiled[-1]], is_pytorch=True)
 
 
 def _choose_runs(sides: Iterable[RuntimeSide], eager: Iterable[PyTorchSide]) -> int:

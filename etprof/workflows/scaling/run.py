@@ -26,6 +26,8 @@ Results = dict[str, Built | EtprofError]
 def by_threads(
     model: Any, request: Request, counts: list[int], plan: Plan, stack: ExitStack
 ) -> Results:
+    for each in counts:
+        plan.connection.expect_program(each)
     workload, built = _prepare(model, request, plan, stack)
     variants = {
         count(each, "thread"): Variant(built, workload, each, f"threads-{each}") for each in counts
@@ -48,6 +50,7 @@ def by_size(
 ) -> Results:
     request = sized_inputs.with_example(request, inputs)
     sized_inputs.refuse_static_model(model, request)
+    plan.connection.expect_program(plan.threads, count=len(inputs))
     workload, built = _prepare(model, request, plan, stack)
     variants = sized_inputs.variants(inputs, workload, built, plan.threads)
     results, known = _time(variants, INPUTS, plan)
