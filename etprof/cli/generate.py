@@ -11,7 +11,11 @@ from etprof.formats import files, folder
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "tokenizer": (str, "the tokenizer's name or folder (default: the model's)"),
-    "recipe": (str, "fp32, int8-dynamic or 8da4w (default: 8da4w with an 8-bit embedding)"),
+    "recipe": (
+        str,
+        "fp32, int8-dynamic or 8da4w (default: 8da4w, or int8-dynamic for an encoder-decoder; "
+        "each with an 8-bit embedding)",
+    ),
     "new_tokens": (int, "the most tokens to generate for each prompt (default: 32)"),
     "max_length": (int, "how many token positions the KV cache holds"),
     "reference": (str, "the name or folder of the float model of a .pte"),
@@ -22,7 +26,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
 def configure(parser: argparse.ArgumentParser) -> None:
     text = "a transformers model's name or folder, or a .pte"
     parser.add_argument("model", metavar="MODEL", help=text)
-    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="only the first is timed")
+    text = "text, or a WAV file for a speech model; only the first is timed"
+    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help=text)
     text = "put each prompt into the tokenizer's chat template, as a user's message"
     parser.add_argument("--chat", action="store_true", help=text)
     for name, (kind, text) in _FLAGS.items():
@@ -53,11 +58,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _load(name: str) -> Any:
-    advice = "the name or the folder of a causal model, after `pip install transformers`"
+    advice = "the name or the folder of a language model, after `pip install transformers`"
     with stage(f"Loading {name}", advice):
-        from transformers import AutoModelForCausalLM
+        import transformers
 
-        return AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        config = transformers.AutoConfig.from_pretrained(name)
+        loader: Any = transformers.AutoModelForCausalLM
+        if (
+            type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+            and config.is_encoder_decoder
+        ):
+            loader = transformers.AutoModelForSpeechSeq2Seq
+        elif config.is_encoder_decoder:
+            loader = transformers.AutoModelForSeq2SeqLM
+        return loader.from_pretrained(name, dtype="float32")
 
 
 def _as_chats(prompts: list[str], name: str | None) -> list[list[int]]:

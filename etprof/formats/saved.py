@@ -23,9 +23,10 @@ class SavedProfile:
     checksums: dict[str, str] = field(default_factory=dict)  # keyed like `files`
     # the sweep settings that produced this profile
     settings: dict[str, str] = field(default_factory=dict)
-    # A language model is saved as its decode profile, with these two extra fields.
+    # A language model is saved as its decode profile, with these extra fields.
     prefill: "SavedProfile | None" = None
     transcript: Transcript | None = None
+    encoder: "SavedProfile | None" = None
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
         document = msgspec.convert(content, Document, strict=False, str_keys=True)
     for entry in document.profiles.values():
         _restore_numbers(entry.measurement)
-        if entry.prefill:
-            _restore_numbers(entry.prefill.measurement)
+        for phase in filter(None, (entry.encoder, entry.prefill)):
+            _restore_numbers(phase.measurement)
     return document
 
 

@@ -24,20 +24,30 @@ class Generation(GenerationTables):
     """A language model's speed on ExecuTorch, and how close its text is to the float model's.
 
     `etprof.profile_generation` and `load` return one. Start with `summary`, `findings` and `text`.
-    `prefill` and `decode` are a `Profile` each; docs/language-models.md defines the rest.
+    `encoder`, `prefill` and `decode` are a `Profile` each, and `encoder` is None if the model has
+    none. docs/language-models.md defines the rest.
 
     Example:
         run = etprof.profile_generation(model, "The capital of France is")
         run.decode.by_module(fold=True)
     """
 
+    encoder: Profile | None
     prefill: Profile
     decode: Profile
 
-    def __init__(self, prefill: Profile, decode: Profile, transcript: Transcript) -> None:
+    def __init__(
+        self,
+        prefill: Profile,
+        decode: Profile,
+        transcript: Transcript,
+        encoder: Profile | None = None,
+    ) -> None:
         kl = answer_quality(transcript.answers)["kl"]
         prefill, decode = _as_phase(prefill, "prefill", kl), _as_phase(decode, "decode", kl)
-        super().__init__(prefill, decode, transcript)
+        if encoder is not None:
+            encoder = _as_phase(encoder, "encoder", kl)
+        super().__init__(prefill, decode, transcript, encoder)
 
     @property
     def artifacts(self) -> Artifacts:
@@ -47,7 +57,9 @@ class Generation(GenerationTables):
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """Return the record that represents this result in the saved file at `path`."""
         prefill = self.prefill.entry_for(path)
-        return replace(self.decode.entry_for(path), prefill=prefill, transcript=self.transcript)
+        encoder = None if self.encoder is None else self.encoder.entry_for(path)
+        entry = self.decode.entry_for(path)
+        return replace(entry, prefill=prefill, transcript=self.transcript, encoder=encoder)
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Generation":
@@ -56,7 +68,8 @@ class Generation(GenerationTables):
             if not (entry.prefill and entry.transcript):
                 raise ValueError("it holds only a part of a language model's result")
             phases = Profile.restored(entry.prefill, path), Profile.restored(entry, path)
-            run = cls(*phases, entry.transcript)
+            encoder = Profile.restored(entry.encoder, path) if entry.encoder else None
+            run = cls(*phases, entry.transcript, encoder)
             for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
                 getattr(run, table)
         return run
@@ -80,9 +93,10 @@ class Generation(GenerationTables):
         """A widget for Jupyter: the overview, the answers, and each phase's layers."""
         from etprof.views.generation import explorer
 
-        return explorer.explore(
-            self, {"Decode": self.decode.explore, "Prefill": self.prefill.explore}
-        )
+        tabs = {"Decode": self.decode.explore, "Prefill": self.prefill.explore}
+        if self.encoder is not None:
+            tabs["Encoder"] = self.encoder.explore
+        return explorer.explore(self, tabs)
 
     def to_html(self, path: files.FilePath) -> Path:
         """Write the report to `path`, as in `to_html("report.html")`, and return that path.

@@ -1,12 +1,13 @@
 """`etprof.profile_generation`: a language model's speed and answers, in one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
+from etprof.lowering.built_program import Plan
 from etprof.records.device import Device
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import Recipe
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from transformers import PreTrainedTokenizerBase
 
-Prompts: TypeAlias = "str | Tensor | Sequence[int] | Sequence[str | Tensor | Sequence[int]]"
+Prompt: TypeAlias = "str | FilePath | Tensor | Sequence[int] | Mapping[str, Any]"
+Prompts: TypeAlias = "Prompt | Sequence[Prompt]"
 _READING = "Reading the arguments"
 
 
@@ -41,16 +43,19 @@ def profile_generation(
     *,
     errors: bool = True,
 ) -> Generation:
-    """Profile a language model's text generation: prefill, then decode with the KV cache.
+    """Profile a language model's text generation: its encoder if any, prefill, and then decode.
 
     Args:
-        model: A causal language model from transformers; or the path of a .pte with a KV cache,
-            from transformers' exporter or from ExecuTorch's.
-        prompts: A string, a tensor of token ids, or a list of either. Only the first is timed,
+        model: A causal language model from transformers, or an encoder-decoder such as Whisper or
+            T5; or the path of a .pte with a KV cache, from transformers' exporter, ExecuTorch's or
+            optimum-executorch.
+        prompts: A string, a tensor of token ids, or a list of either. For a speech model, its
+            processor's outputs, or the paths of WAV files. Only the first is timed,
             and all count towards the answers' quality. No chat template is applied.
-        tokenizer: A transformers tokenizer, or its name. If a prompt is a string, the default is
-            the one that was saved with the model.
-        recipe: As for `etprof.profile`. The default is "8da4w" with an 8-bit embedding. Every
+        tokenizer: A transformers tokenizer or processor, or its name. For strings and speech, the
+            default is the one that was saved with the model.
+        recipe: As for `etprof.profile`. The default is "8da4w", or "int8-dynamic" for an
+            encoder-decoder, each with an 8-bit embedding. Every
             recipe gets the last position's logits and ExecuTorch's fast attention, unless its
             options set `last_logits` or `fast_attention` to False.
         new_tokens: How many tokens to generate for each prompt, at most.
@@ -65,6 +70,7 @@ def profile_generation(
             for a slow model.
         out: A folder that keeps the .pte, ETRecord and ETDumps. The default is a temporary one.
         errors: False skips the per-layer errors, and the extra lowering that measuring them needs.
+            An encoder-decoder's finding then offers its recipe untried.
 
     Example:
         >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
@@ -78,6 +84,7 @@ def profile_generation(
     with start(request, steps=5) as plan, ExitStack() as stack:
         from etprof.measure import sequence
         from etprof.scenarios.generation import phases, program
+        from etprof.scenarios.generation.encoder_decoder.program import is_encoder_decoder
         from etprof.scenarios.generation.float_model import open_model
         from etprof.scenarios.generation.prompts import read_task
         from etprof.search import repair, rewrite_checks
@@ -86,10 +93,15 @@ def profile_generation(
         is_given = program.is_program(model)
         if is_given:
             _refuse("this program is already lowered", recipe=recipe, max_length=max_length)
-            lowered = program.adopt_program(model, etrecord, out, stack)
         else:
             _refuse("this is no .pte", etrecord=etrecord, reference=reference)
             reference = model
+        if is_encoder_decoder(model):
+            given = _Arguments(prompts, tokenizer, recipe, new_tokens, max_length, etrecord, out)
+            pte = model if is_given else None
+            return _with_encoder(pte, reference, given, plan, stack)
+        if is_given:
+            lowered = program.adopt_program(model, etrecord, out, stack)
         float_model = None if reference is None else open_model(reference, stack)
         task = read_task(prompts, tokenizer, reference, new_tokens)
         if float_model and not is_given:
@@ -109,6 +121,57 @@ def profile_generation(
         Profile(decode.measurement, decode.artifacts),
         transcript,
     )
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    prompts: Any
+    tokenizer: Any
+    recipe: Any
+    new_tokens: int
+    max_length: int | None
+    etrecord: FilePath | None
+    out: FilePath | None
+
+
+def _with_encoder(
+    pte: Any, module: Any, given: _Arguments, plan: Plan, stack: ExitStack
+) -> Generation:
+    """Profile an encoder-decoder: `pte` if there is one, or else a program built from `module`."""
+    from etprof.scenarios.generation.encoder_decoder import (
+        float_model,
+        phases,
+        program,
+        sources,
+        trials,
+    )
+    from etprof.search import rewrite_checks
+
+    model = None if module is None else float_model.open_model(module, stack)
+    lowered, design = None, None
+    if pte is not None:
+        lowered = program.adopt_program(pte, given.etrecord, model, given.out, stack)
+    takes_text = program.takes_text(model, lowered)
+    task = sources.read_task(given.prompts, given.tokenizer, module, takes_text, given.new_tokens)
+    program.check_sources(task.sources, model, lowered)
+    openings = program.find_openings(model, lowered, task)
+    if lowered:
+        program.check_given(lowered, model, task, openings)
+    else:
+        assert model
+        design = program.make_design(model, given.recipe, task, openings, given.max_length, plan)
+        plan.progress("Lowering")
+        with _advising_a_recipe(design.recipe):
+            lowered = program.build_program(design, given.out, stack)
+
+    parts, transcript = phases.measure(lowered, model, task, openings, plan)
+    if design and model:
+        tried = trials.try_halves_in_float(design, model, task, openings, transcript.answers, plan)
+        transcript = replace(transcript, trials=tried)
+    encoder, prefill, decode = (
+        Profile(part.measurement, part.artifacts) for part in map(rewrite_checks.add_checks, parts)
+    )
+    return Generation(prefill, decode, transcript, encoder)
 
 
 @contextmanager

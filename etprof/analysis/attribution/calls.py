@@ -278,10 +278,10 @@ def _precisions(
 
 
 def _reached_by_inputs(graph: Sequence[GraphNode]) -> set[str]:
-    """Return the names of the values that depend on an input of the model."""
+    """Return the names of the values that depend on an input of the model, or on its state."""
     reached: set[str] = set()
     for node in graph:
-        if node.target == "input" or reached.intersection(node.inputs):
+        if node.target == "input" or node.is_state or reached.intersection(node.inputs):
             reached.add(node.name)
     return reached
 

@@ -8,20 +8,30 @@ from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.errors import EtprofError
 
 KL = "kl"
+_OF_EACH_METHOD = ("sqnr_db", "arena_bytes")  # for these, the worse change is judged
 _SAME = "the same prompts and new_tokens for both"
 
 
 class GenerationChanges:
-    """Checks time in both prefill and decode. A profile's other figures are those of decode."""
+    """Checks time in every phase. Other figures are decode's, or the encoder's."""
 
     def __init__(self, new: GenerationEvidence, old: GenerationEvidence) -> None:
         self._new, self._old = new, old
         self._prefill = Changes(new.prefill, old.prefill)
         self._decode = Changes(new.decode, old.decode)
+        self._encoder = None
+        if new.encoder is not None and old.encoder is not None:
+            self._encoder = Changes(new.encoder, old.encoder)
+        elif new.encoder is not old.encoder:
+            cause = "one of the two models has an encoder, and the other has none"
+            raise EtprofError("Checking", cause, "results of the same model for both")
 
     def of(self, figure: str, limit: float) -> list[Change]:
         if figure == KL:
             return [self._kl()]
+        if figure != "et_ms" and self._encoder and figure in _OF_EACH_METHOD:
+            both = [each.of(figure, limit) for each in (self._decode, self._encoder)]
+            return [max(both, key=lambda change: change.change)]
         if figure != "et_ms":
             return [self._decode.of(figure, limit)]
         for name in ("prompt_tokens", "new_tokens"):
@@ -31,13 +41,20 @@ class GenerationChanges:
                 raise EtprofError("Checking", cause, _SAME)
         was, now = self._values("decode_tokens_per_s")
         decode = self._decode.of(figure, limit)
-        return [
-            replace(decode, figure="decode_tokens_per_s", baseline=was, new=now),
-            replace(self._prefill.of(figure, limit), figure="first_token_ms", remark=""),
-        ]
+        changes = [replace(decode, figure="decode_tokens_per_s", baseline=was, new=now)]
+        prefill = replace(self._prefill.of(figure, limit), remark="")
+        if not self._encoder:
+            return [*changes, replace(prefill, figure="first_token_ms")]
+        old, new = (each.transcript.answers[0].source_shape for each in (self._old, self._new))
+        if old != new:
+            cause = f"the timed prompt is {list(old)} in the baseline and {list(new)} now"
+            raise EtprofError("Checking", cause, _SAME)
+        encoder = replace(self._encoder.of(figure, limit), figure="encoder_ms", remark="")
+        return [*changes, replace(prefill, figure="prefill_ms"), encoder]
 
     def non_finite(self) -> list[Change]:
-        return self._prefill.non_finite() or self._decode.non_finite()
+        in_encoder = self._encoder.non_finite() if self._encoder else []
+        return in_encoder or self._prefill.non_finite() or self._decode.non_finite()
 
     def _values(self, name: str) -> tuple[float, float]:
         return self._old.summary[name], self._new.summary[name]
@@ -49,7 +66,7 @@ class GenerationChanges:
                 advice = "pass reference= with a .pte; or leave that limit out"
                 raise EtprofError("Checking", f"{name} has no kl", advice)
         olds, news = (
-            sorted(answer.prompt for answer in each.transcript.answers)
+            sorted(answer.identity for answer in each.transcript.answers)
             for each in (self._old, self._new)
         )
         if olds != news or len(set(self._values("new_tokens"))) > 1:
@@ -57,7 +74,11 @@ class GenerationChanges:
                 "Checking", "the two runs have different prompts or new_tokens", _SAME
             )
         rise = 0.0 if was == now else now - was
-        return Change(KL, was, now, rise, layers=self._decode.local_drops())
+        drops = self._decode.local_drops()
+        if self._encoder:
+            both = self._encoder.local_drops() | drops
+            drops = dict(sorted(both.items(), key=lambda layer: -layer[1]))
+        return Change(KL, was, now, rise, layers=drops)
 
     def notes(self) -> list[str]:
         return self._decode.notes()

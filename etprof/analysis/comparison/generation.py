@@ -21,7 +21,7 @@ def notes(runs: Runs) -> list[str]:
         "describe one decode step."
     ]
     tasks = {
-        (tuple(answer.prompt for answer in run.transcript.answers), run.summary["new_tokens"])
+        (tuple(answer.identity for answer in run.transcript.answers), run.summary["new_tokens"])
         for run in runs.values()
     }
     if len(tasks) > 1:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.generation import traits
+from etprof.analysis.generation.word_errors import word_error_rate
 from etprof.analysis.layers import NAN, Cells, frame, median
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
@@ -29,18 +30,22 @@ _TOKEN = {
 }
 _TEXT = {
     **dict.fromkeys(["prompt", "float_text", "et_text"], ""),
-    **dict.fromkeys(["first_difference", "kl", "top1_agreement"], NAN),
+    **dict.fromkeys(["first_difference", "word_error_rate", "kl", "top1_agreement"], NAN),
     **dict.fromkeys(["prompt_ids", "float_ids", "et_ids"], ()),
 }
 _KIND = {"module": "", "layers": 0, "local_sqnr_db": NAN, "worst_sqnr_db": NAN, "worst_layer": ""}
 _SIZE_FIGURES = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
 _RUN_FIGURES = ("emulated", "device", "threads", "runs")
+_PHASES = ("encoder", "prefill", "decode")
 _ENDS = 4  # compare the first and the last quarter of the steps, to show how a step's time grows
 
 
 class GenerationEvidence:
-    def __init__(self, prefill: Tables, decode: Tables, transcript: Transcript) -> None:
-        self.prefill, self.decode, self.transcript = prefill, decode, transcript
+    def __init__(
+        self, prefill: Tables, decode: Tables, transcript: Transcript, encoder: Tables | None = None
+    ) -> None:
+        self.encoder, self.prefill, self.decode = encoder, prefill, decode
+        self.transcript = transcript
 
     @property
     def title(self) -> str:
@@ -64,8 +69,9 @@ class GenerationEvidence:
 
     @property
     def phases(self) -> dict[str, Tables]:
-        """`prefill` and `decode`, by name."""
-        return {"prefill": self.prefill, "decode": self.decode}
+        """The phases in the order that they run: `encoder` if there is one, then the others."""
+        first = {} if self.encoder is None else {"encoder": self.encoder}
+        return first | {"prefill": self.prefill, "decode": self.decode}
 
     @cached_property
     def traits(self) -> traits.Traits:
@@ -123,6 +129,7 @@ class GenerationEvidence:
                 "float_text": answer.float_text,
                 "et_text": answer.et_text,
                 "first_difference": answer.shared_tokens if differs else NAN,
+                "word_error_rate": quality["word_error_rate"],
                 "kl": quality["kl"],
                 "top1_agreement": quality["top1_agreement"],
                 "prompt_ids": answer.prompt,
@@ -155,12 +162,13 @@ class GenerationEvidence:
         return {
             **self._speed("et_ms", ""),
             **self._speed("torch_ms", "torch_"),
+            **self._shares(),
             "early_step_ms": float(step_ms.head(some).median()),
             "late_step_ms": float(step_ms.tail(some).median()),
             **answer_quality(answers),
             **{name: self.decode.summary[name] for name in _SIZE_FIGURES},
-            # Separate prefill and decode methods share an arena, which must fit the larger.
-            "arena_bytes": max(each.summary["arena_bytes"] for each in (self.prefill, self.decode)),
+            # A program's methods share an arena, which must fit the largest.
+            "arena_bytes": max(each.summary["arena_bytes"] for each in self.phases.values()),
             "kv_cache_bytes": self.traits.kv_cache_bytes,
             "logits_bytes": self.traits.logits_bytes,
             "embedding_bits": self.traits.embedding_bits,
@@ -170,29 +178,54 @@ class GenerationEvidence:
             "prompts": len(answers),
             "prompt_tokens": len(answers[0].prompt),
             "new_tokens": len(step_ms) + 1,
+            "answer_tokens": self._answer_tokens,
             "compared_tokens": sum(len(answer.kl) for answer in answers),
             **{name: self.decode.summary[name] for name in _RUN_FIGURES},
         }
 
+    @property
+    def _answer_tokens(self) -> int:
+        """The length of the timed answer. It is the float model's, so that recipes compare."""
+        first = self.transcript.answers[0]
+        return len(first.float_tokens or first.et_tokens)
+
+    def _phase_times(self, time: str) -> dict[str, float]:
+        """Each phase's milliseconds in the whole answer to the first prompt."""
+        times = {name: tables.summary[time] for name, tables in self.phases.items()}
+        steps = self.steps[time].head(self._answer_tokens - 1)
+        return times | {"decode": float(steps.sum(skipna=False))}
+
+    def _shares(self) -> dict[str, float]:
+        times = self._phase_times("et_ms")
+        whole = sum(times.values())
+        return {f"{name}_pct": 100 * ratio(times.get(name, NAN), whole) for name in _PHASES}
+
     def _speed(self, time: str, prefix: str) -> dict[str, float]:
-        first_ms, prompt = self.prefill.summary[time], self.transcript.answers[0].prompt
+        times, prompt = self._phase_times(time), self.transcript.answers[0].prompt
         return {
-            f"{prefix}first_token_ms": first_ms,
-            f"{prefix}prefill_tokens_per_s": ratio(1000 * len(prompt), first_ms),
+            f"{prefix}answer_ms": sum(times.values()),
+            f"{prefix}encoder_ms": times.get("encoder", NAN),
+            f"{prefix}first_token_ms": times.get("encoder", 0.0) + times["prefill"],
+            f"{prefix}prefill_tokens_per_s": ratio(1000 * len(prompt), times["prefill"]),
             f"{prefix}decode_tokens_per_s": ratio(1000, self.decode.summary[time]),
         }
 
     @cached_property
     def notes(self) -> list[str]:
         """What was skipped or assumed. A note that applies to only one phase names it."""
-        prefill, decode = self.prefill.notes, self.decode.notes
-        notes = [note for note in decode if note in prefill]
-        notes += [f"Prefill: {note}" for note in prefill if note not in decode]
-        notes += [f"Decode: {note}" for note in decode if note not in prefill]
-        first, wanted = self.transcript.answers[0], self.summary["new_tokens"]
+        phases = self.phases
+        shared = [
+            note
+            for note in self.decode.notes
+            if all(note in tables.notes for tables in phases.values())
+        ]
+        notes = list(shared)
+        for name, tables in phases.items():
+            notes += [f"{name.capitalize()}: {note}" for note in tables.notes if note not in shared]
+        wanted = self.summary["new_tokens"]
         if len(self.transcript.answers) > 1:
             notes.append("Only the first prompt was timed. Quality is measured on all of them.")
-        if (written := len(first.float_tokens or first.et_tokens)) < wanted:
+        if (written := self._answer_tokens) < wanted:
             notes.append(
                 f"The timed answer ends after {count(written, 'token')}. It was repeated, so that "
                 f"all {wanted} could be timed."
@@ -209,9 +242,11 @@ def answer_quality(answers: Sequence[Answer]) -> dict[str, float]:
 
     if not joined("kl").size:
         names = ["kl", "max_kl", "top1_agreement", "perplexity", "float_perplexity"]
-        return dict.fromkeys(names, NAN)
+        return dict.fromkeys(["word_error_rate", *names], NAN)
+    expected, actual = ([each.float_text for each in answers], [each.et_text for each in answers])
     with np.errstate(over="ignore"):
         return {
+            "word_error_rate": word_error_rate(expected, actual),
             "kl": float(joined("kl").mean()),
             "max_kl": float(joined("kl").max()),
             "top1_agreement": float(np.mean(joined("float_tokens") == joined("et_top_tokens"))),

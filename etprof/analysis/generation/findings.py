@@ -13,6 +13,7 @@ from etprof.analysis.findings.finding import (
     share_of_run,
     time_severity,
 )
+from etprof.analysis.generation import changed_text
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
@@ -34,7 +35,7 @@ _FROM_THE_MODEL = "Pass the model itself to etprof.profile_generation, whose def
 
 def hurt_answers(run: GenerationEvidence) -> Iterator[Finding]:
     summary = run.summary
-    if not summary["kl"] >= HURT_KL:
+    if not summary["kl"] >= HURT_KL or any(changed_text.changed_text(run)):
         return
     changed = int((~run.tokens["agrees"].astype(bool)).sum())
     message = (
@@ -154,7 +155,9 @@ def all_logits(run: GenerationEvidence) -> Iterator[Finding]:
 def slow_attention(run: GenerationEvidence) -> Iterator[Finding]:
     """Report slow attention, unless the build asked for fast attention and a note says why not."""
     was_refused = not run.transcript.is_given and run.recipe.options.get(FAST_ATTENTION, True)
-    if run.traits.fast_attention or was_refused:
+    # The advice for a given program would not hold for T5, which the fast attention cannot run.
+    is_given_with_encoder = run.transcript.is_given and run.encoder is not None
+    if run.traits.fast_attention or was_refused or is_given_with_encoder:
         return
     layers = run.decode.layers
     slow = layers[layers["op"].map(_is_attention).astype(bool) & layers["et_ms"].notna()]
@@ -187,17 +190,23 @@ RULES: dict[Callable[[GenerationEvidence], Iterable[Finding]], str] = {
 
 def finding_table(run: GenerationEvidence) -> pd.DataFrame:
     """Build the findings table from the rules above and the findings of each phase."""
-    modules = {call.id: call.module for call in run.decode.measurement.calls}
+    modules = {
+        call.id: call.module for each in run.phases.values() for call in each.measurement.calls
+    }
+    found = [(each, changed_text.phase_at_fault(run)) for each in changed_text.changed_text(run)]
+    found += [(each, phase) for rule, phase in RULES.items() for each in rule(run)]
     rows = [
         finding.as_row() | {"phase": phase, "module": modules.get(finding.layer, "")}
-        for rule, phase in RULES.items()
-        for finding in rule(run)
+        for finding, phase in found
     ]
     for phase in ("decode", "prefill"):
         reported = {row["code"] for row in rows}
         for row in run.phases[phase].findings.to_dict("records"):
             if row["code"] not in reported and not _is_replaced(run, row, reported):
                 rows.append(row | {"phase": phase})
+    if run.encoder is not None:
+        # The encoder has layers of its own, so the decoder's findings do not stand for them.
+        rows += [row | {"phase": "encoder"} for row in run.encoder.findings.to_dict("records")]
     rows.sort(key=lambda row: SEVERITIES.index(row["severity"]))
     return frame(rows, _BLANK)
 

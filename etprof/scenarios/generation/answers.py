@@ -100,13 +100,7 @@ class Writer:
 
     def _write_alone(self, prompt: Tokens) -> Tokens:
         """The runtime's answer when each step is fed the token that the runtime itself chose."""
-        chooser = self._chooser(prompt)
-        tokens: list[int] = []
-        for logits in itertools.islice(self._write(prompt, tokens), self._new_tokens):
-            tokens.append(chooser.choose(logits, tokens))
-            if tokens[-1] in self._et_ends:
-                break
-        return tuple(tokens)
+        return self._chooser(prompt).answer(self._write, self._et_ends)
 
 
 def tokens_to_time(answer: Answer, new_tokens: int) -> Tokens:

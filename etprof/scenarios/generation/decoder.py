@@ -146,10 +146,14 @@ def make_decoder(
                 decoder = Decoder(float_model, max_length, True, last)
                 return _checked(decoder, float_model, prompt), notes
         except EtprofError as error:
-            reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
-            notes.append(f"The model does not allow ExecuTorch's fast attention: {reason}.")
+            notes.append(explain_plain_attention(error))
     with stage("Giving the model a cache of fixed size", ONE_PASS_ADVICE):
         return _checked(Decoder(float_model, max_length, False, last), float_model, prompt), notes
+
+
+def explain_plain_attention(error: EtprofError) -> str:
+    reason = error.cause.splitlines()[0].removeprefix("NotImplementedError: ").rstrip(".")
+    return f"The model does not allow ExecuTorch's fast attention: {reason}."
 
 
 def _refuse_windows(float_model: FloatModel, max_length: int) -> None:
@@ -163,6 +167,13 @@ def _refuse_windows(float_model: FloatModel, max_length: int) -> None:
 
 
 def _checked(decoder: Decoder, float_model: FloatModel, prompt: Sequence[int]) -> Decoder:
+    compare_with_model(decoder, float_model, prompt)
+    for name, buffer in decoder.named_buffers(recurse=False):
+        decoder.register_buffer(name, torch.zeros_like(buffer), persistent=False)
+    return decoder
+
+
+def compare_with_model(decoder: Any, float_model: FloatModel, prompt: Sequence[int]) -> None:
     """Compare the decoder with the model on the prompt, one more token, and then random tokens.
 
     The random tokens fill the cache, since a window or a change of scale shows only late.
@@ -183,9 +194,6 @@ def _checked(decoder: Decoder, float_model: FloatModel, prompt: Sequence[int]) -
                 raise NotImplementedError(
                     f"it then gives other logits after {length} tokens ({noise.sqnr_db:.0f} dB)"
                 )
-    for name, buffer in decoder.named_buffers(recurse=False):
-        decoder.register_buffer(name, torch.zeros_like(buffer), persistent=False)
-    return decoder
 
 
 def _filling_steps(start: int, max_length: int, vocabulary: int) -> list[Sequence[int]]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -33,6 +34,10 @@ class FloatModel:
     """A float32 copy of the user's model, in eval mode. Weights are shared where possible."""
 
     def __init__(self, model: Any) -> None:
+        self._copy_model(model)
+        self.cache_shapes, self.state_shapes = self._find_cache_shapes()
+
+    def _copy_model(self, model: Any) -> None:
         self.title = str(model.name_or_path).rstrip("/").rpartition("/")[2] or type(model).__name__
         self.notes = []
         if model.dtype != torch.float32:
@@ -45,7 +50,6 @@ class FloatModel:
         parameters = inspect.signature(model.forward).parameters
         self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), "")
         self.keeps_last_logits = "logits_to_keep" in parameters
-        self.cache_shapes, self.state_shapes = self._find_cache_shapes()
 
     @property
     def config(self) -> Any:
@@ -54,6 +58,12 @@ class FloatModel:
     @property
     def vocabulary(self) -> int:
         return int(self.module.get_input_embeddings().weight.shape[0])
+
+    @property
+    def positions(self) -> float:
+        """The most positions that the decoder has. Whisper has its own name for that."""
+        names = ("max_position_embeddings", "max_target_positions")
+        return next(filter(None, (getattr(self.config, name, None) for name in names)), math.inf)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -100,11 +110,15 @@ class FloatModel:
 
 
 def open_model(model: Any, stack: ExitStack) -> FloatModel:
-    """Running the copy could write to a weight that it shares. Closing `stack` undoes that."""
     supported.check_model(model)
+    protect(model, stack)
+    return FloatModel(model)
+
+
+def protect(model: Any, stack: ExitStack) -> None:
+    """Running a copy could write to a weight that it shares. Closing `stack` undoes that."""
     stack.enter_context(state.preserved(model))
     stack.enter_context(quiet.native_lines(_OPERATOR_LOG))
-    return FloatModel(model)
 
 
 def _attention_shapes(cache_layer: Any) -> tuple[torch.Size, ...]:

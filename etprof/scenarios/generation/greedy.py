@@ -1,6 +1,7 @@
 """Chooses tokens as transformers' greedy `generate` does, and checks the reference against it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from etprof.analysis.accuracy.metrics import Noise
 from etprof.errors import EtprofError, stage
 from etprof.scenarios.generation.float_model import ONE_PASS_ADVICE, SAME_DB, FloatModel
 
-_MOST_CHECKED_TOKENS = 128  # `generate` keeps the logits of each
+MOST_CHECKED_TOKENS = 128  # `generate` keeps the logits of each
 # These override the model's generation_config, which may ask for another kind of search.
-_GREEDY = {
+GREEDY = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -30,7 +31,7 @@ class Chooser:
     """Chooses the tokens of one answer, with the penalties of the model's `generation_config`."""
 
     def __init__(self, model: FloatModel | None, prompt: Sequence[int], new_tokens: int) -> None:
-        self._prompt = prompt
+        self._prompt, self._new_tokens = prompt, new_tokens
         self.processors: Sequence[Any] = ()
         if model and model.module.can_generate():
             # `generate` prepares its logits processors, and passes them to `custom_generate`.
@@ -46,6 +47,17 @@ class Chooser:
             scores = processor(tokens, scores)
         return int(scores.argmax())
 
+    def answer(
+        self, write: Callable[..., Iterator[np.ndarray]], end_tokens: Collection[int]
+    ) -> tuple[int, ...]:
+        """A whole answer. `write` yields each new token's logits, as `FloatModel.write` does."""
+        tokens: list[int] = []
+        for logits in itertools.islice(write(self._prompt, tokens), self._new_tokens):
+            tokens.append(self.choose(logits, tokens))
+            if tokens[-1] in end_tokens:
+                break
+        return tuple(tokens)
+
 
 def _processors(model: Any, input_ids: Any, logits_processor: Any, **_: Any) -> Any:
     return logits_processor
@@ -58,7 +70,7 @@ def _generate(model: FloatModel, prompt: Sequence[int], new_tokens: int, **more:
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=new_tokens,
-            **_GREEDY,
+            **GREEDY,
             **more,
         )
 
@@ -67,8 +79,13 @@ def check_against_generate(model: FloatModel, prompt: Sequence[int], new_tokens:
     """Refuse a model for which `generate` does more than feed each token to the cache."""
     if not model.module.can_generate():
         return
-    count = min(new_tokens, _MOST_CHECKED_TOKENS)
+    count = min(new_tokens, MOST_CHECKED_TOKENS)
     result = _generate(model, prompt, count, return_dict_in_generate=True, output_logits=True)
+    compare_logits(model, prompt, result)
+
+
+def compare_logits(model: FloatModel, prompt: Sequence[int], result: Any) -> None:
+    """Raise unless the model, fed one token at a time, gives the logits in `generate`'s result."""
     written = result.sequences[0, len(prompt) :].tolist()
     fed: list[int] = []
     for token, expected, actual in zip(written, result.logits, model.write(prompt, fed)):

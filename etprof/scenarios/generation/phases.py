@@ -42,30 +42,14 @@ def measure(
     prompt, fed = task.prompts[0], answers.tokens_to_time(written[0], task.new_tokens)
     measurement = program.built.measurement
     pytorch = _pytorch_side(float_model, measurement, prompt, fed) if float_model else None
-    phases = _phases(convention, prompt, fed)
+    phases = decoder_phases(convention, prompt, fed)
     with _probe_planned_for(program.built, min(len(prompt), _LONGEST_PROBE_STEP)):
         (prefill, decode), runs = sequence.measure(
             program.built, phases, plan, pytorch, with_outputs=False
         )
-    decode = decode.with_notes(
-        f"A step's time is the mean over {words.count(len(fed), 'step')}. The layers are those of "
-        f"the middle step, at position {len(prompt) + len(fed) // 2}."
-    )
-
+    decode = decode.with_notes(describe_step(prompt, fed))
     notes = [*(float_model.notes if float_model else []), *writer.notes()]
-    if not plan.errors:
-        notes.append("No per-layer error was measured, as asked.")
-    elif prefill.measurement.errors:
-        notes.append(
-            "Per-layer errors are of the first prompt: of its prefill, and of the "
-            f"{len(fed[:_STEPS_FOR_ERRORS])} decode steps after it."
-        )
-    elif is_given and float_model:
-        notes.append("There are no per-layer errors for a given .pte. Pass the model in its place.")
-    if pytorch and not pytorch.profilers and measurement.calls:
-        notes.append(
-            "The layers have no PyTorch times, since the reference names its modules otherwise."
-        )
+    notes += describe_errors(prefill, plan, pytorch, fed)
 
     def finish(built: Built, calls: tuple[Call, ...], outputs: Outputs) -> Built:
         return built.with_fields(
@@ -87,7 +71,41 @@ def measure(
     )
 
 
-def _phases(convention: Convention, prompt: Tokens, fed: Tokens) -> list[Phase]:
+def describe_step(prompt: Tokens, fed: Tokens) -> str:
+    return (
+        f"A step's time is the mean over {words.count(len(fed), 'step')}. The layers are those of "
+        f"the middle step, at position {len(prompt) + len(fed) // 2}."
+    )
+
+
+def describe_errors(
+    measured: Built, plan: Plan, pytorch: PyTorchSide | None, fed: Tokens
+) -> list[str]:
+    """Notes on what the layers' errors and PyTorch times cover, or on why there are none."""
+    notes = []
+    if not plan.errors:
+        notes.append("No per-layer error was measured, as asked.")
+    elif measured.measurement.errors:
+        notes.append(
+            "Per-layer errors are of the first prompt: of its prefill, and of the "
+            f"{len(fed[:_STEPS_FOR_ERRORS])} decode steps after it."
+        )
+    elif pytorch and measured.graphs is None:
+        notes.append("There are no per-layer errors for a given .pte. Pass the model in its place.")
+    if pytorch and not pytorch.profilers and measured.measurement.calls:
+        notes.append(
+            "The layers have no PyTorch times, since the reference names its modules otherwise."
+        )
+    return notes
+
+
+def has_models_names(measurement: Measurement, model: FloatModel) -> bool:
+    """PyTorch's operators are paired with the program's layers by the names of their modules."""
+    names = {name for name, _ in model.module.named_modules(remove_duplicate=False)}
+    return bool(measurement.calls) and all(call.module in names for call in measurement.calls)
+
+
+def decoder_phases(convention: Convention, prompt: Tokens, fed: Tokens) -> list[Phase]:
     """`fed` are the tokens that the decode steps are given."""
     prefill = _batches(convention.steps(prompt, 0))
     prefill_in_short_steps = _batches(convention.steps(prompt, 0, _LONGEST_PROBE_STEP))
@@ -152,9 +170,7 @@ def _pytorch_side(
         return [[partial(step, prompt)], [partial(step, [token]) for token in fed]]
 
     profilers = {}
-    # PyTorch's operators are paired with the program's layers by the names of their modules.
-    names = {name for name, _ in model.module.named_modules(remove_duplicate=False)}
-    if measurement.calls and all(call.module in names for call in measurement.calls):
+    if has_models_names(measurement, model):
         middle = len(fed) // 2
         _, filled = model.step(prompt + fed[:middle])
         profilers["prefill"] = Profiler(model.module, lambda: partial(model.step, prompt))

@@ -44,27 +44,34 @@ class LanguageProgram:
 
     def calls_for(self, tokens: int) -> tuple[Call, ...]:
         """The layers, with the shapes and MACs of a step over that many tokens."""
-        if self.lowering is None:
-            return self.built.measurement.calls
         size = tokens if self.convention.tokens.dynamic else 1
         _, inputs = self.convention.step([0] * size, 0)
-        resized = sizes.resize_lowering(self.lowering, [each.shape for each in inputs])
-        at_size = {call.id: call for call in calls.link(resized)[0]}
-
-        def resize(call: Call) -> Call:
-            found = at_size.get(call.id, replace(call, shape=None, macs=math.nan))
-            return replace(call, shape=found.shape, macs=found.macs * tokens / size)
-
-        return tuple(map(resize, self.built.measurement.calls))
+        shapes = [each.shape for each in inputs]
+        return resize_calls(self.built.measurement.calls, self.lowering, shapes, tokens / size)
 
 
-def _resolve_recipe(given: Any) -> tuple[Recipe, Backend]:
-    recipe = DEFAULT_RECIPE if given is None else given
+def resize_calls(
+    layers: tuple[Call, ...], lowering: Lowering | None, shapes: Sequence[Any], steps: float
+) -> tuple[Call, ...]:
+    """The layers, with their shapes for inputs of `shapes`, and the MACs of that many steps."""
+    if lowering is None:
+        return layers
+    at_size = {call.id: call for call in calls.link(sizes.resize_lowering(lowering, shapes))[0]}
+
+    def resize(call: Call) -> Call:
+        found = at_size.get(call.id, replace(call, shape=None, macs=math.nan))
+        return replace(call, shape=found.shape, macs=found.macs * steps)
+
+    return tuple(map(resize, layers))
+
+
+def resolve_recipe(given: Any, default: Recipe = DEFAULT_RECIPE) -> tuple[Recipe, Backend]:
+    recipe = default if given is None else given
     if not isinstance(recipe, Recipe):
         recipe = Recipe(recipe)
     if recipe.base is None:
-        options = {**DEFAULT_RECIPE.options, **recipe.options}
-        recipe = replace(recipe, base=DEFAULT_RECIPE.base, options=options)
+        options = {**default.options, **recipe.options}
+        recipe = replace(recipe, base=default.base, options=options)
     own = {name: on for name, on in recipe.options.items() if name in (FAST_ATTENTION, LAST_LOGITS)}
     for name, value in own.items():
         if not isinstance(value, bool):
@@ -78,9 +85,9 @@ def _check_rope(float_model: FloatModel, task: Task) -> None:
     rope.check_length(float_model.config, task.longest_text, "the longest prompt with its answer")
 
 
-def _choose_max_length(given: int | None, needed: int, float_model: FloatModel) -> int:
+def choose_max_length(given: int | None, needed: int, float_model: FloatModel) -> int:
     """The default is the next multiple of 128, but no more than the model's positions."""
-    most = getattr(float_model.config, "max_position_embeddings", None) or math.inf
+    most = float_model.positions
     if given is None:
         rounded = _USUAL_LENGTH * math.ceil(needed / _USUAL_LENGTH)
         return int(min(rounded, most, rope.find_switch(float_model.config) or math.inf))
@@ -91,18 +98,23 @@ def _choose_max_length(given: int | None, needed: int, float_model: FloatModel) 
     return given
 
 
+def choose_attention(recipe: Recipe, plan: Plan) -> tuple[bool, list[str]]:
+    """Whether to try ExecuTorch's fast attention, and a note if the device rules it out."""
+    fast = recipe.options.get(FAST_ATTENTION, True)
+    if fast and not plan.connection.has_llm_operators():
+        return False, [
+            f"The runtime on {plan.connection.address} cannot load ExecuTorch's fast attention, so "
+            "the program was built without it. Installing torch there adds it."
+        ]
+    return fast, []
+
+
 def _open_decoder(
     float_model: FloatModel, recipe: Recipe, prompts: Sequence[Tokens], max_length: int, plan: Plan
 ) -> Subject:
     from etprof.scenarios.generation.decoder import make_decoder  # it imports transformers
 
-    notes, fast = [], recipe.options.get(FAST_ATTENTION, True)
-    if fast and not plan.connection.has_llm_operators():
-        fast = False
-        notes.append(
-            f"The runtime on {plan.connection.address} cannot load ExecuTorch's fast attention, so "
-            "the program was built without it. Installing torch there adds it."
-        )
+    fast, notes = choose_attention(recipe, plan)
     last = recipe.options.get(LAST_LOGITS, True)
     decoder, refusals = make_decoder(float_model, prompts[0], max_length, fast, last)
     if decoder.takes_one_token:
@@ -147,10 +159,10 @@ def make_blueprint(
     float_model: FloatModel, given_recipe: Any, task: Task, max_length: int | None, plan: Plan
 ) -> recipes.Blueprint:
     """A recipe with static scales is calibrated on the prompts."""
-    recipe, backend = _resolve_recipe(given_recipe)
+    recipe, backend = resolve_recipe(given_recipe)
     prompts = task.prompts
     _check_rope(float_model, task)
-    max_length = _choose_max_length(max_length, task.longest_text, float_model)
+    max_length = choose_max_length(max_length, task.longest_text, float_model)
     task.check_fit(max_length, float_model.vocabulary)
     greedy.check_against_generate(float_model, max(prompts, key=len), task.new_tokens)
     plan.progress("Exporting")
@@ -163,27 +175,31 @@ def make_blueprint(
 def build_program(
     blueprint: recipes.Blueprint, out: FilePath | None, stack: ExitStack
 ) -> LanguageProgram:
-    recipe = blueprint.recipe
     folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
     built = build.build(blueprint, folder).with_notes(*blueprint.subject.notes)
     if blueprint.calibrates:
         built = built.with_notes("Quantization ranges were calibrated on the prompts.")
-    if recipe.format.has_narrow_weights and not blueprint.uses_gptq:
+    if blueprint.recipe.format.has_narrow_weights and not blueprint.uses_gptq:
         built = built.with_facts(can_rotate=rotate.applies_to(blueprint.subject))
     assert built.graphs
-    if built.graphs.simulator:
-        cause = f"programs for {recipe.backend} cannot be run here, so they cannot write text"
-        raise EtprofError(
-            "Choosing the backend", cause, "a recipe with no backend, which is XNNPACK's"
-        )
+    refuse_simulated(built)
     return LanguageProgram(built, convention.read(built.runnable.program), built.graphs.lowering)
+
+
+def refuse_simulated(built: Built) -> None:
+    if built.is_simulated:
+        backend = built.measurement.recipe.backend
+        cause = f"programs for {backend} cannot be run here, so they cannot write text"
+        advice = "a recipe with no backend, which is XNNPACK's"
+        raise EtprofError("Choosing the backend", cause, advice)
 
 
 def is_program(model: Any) -> bool:
     if adopt.is_path(model) and not str(model).endswith(".pte") and not expanded(model).is_file():
         advice = (
             "the model itself. If it is a decoder-only language model, that is "
-            f"transformers.AutoModelForCausalLM.from_pretrained({str(model)!r})"
+            f"transformers.AutoModelForCausalLM.from_pretrained({str(model)!r}). An "
+            "encoder-decoder needs AutoModelForSeq2SeqLM or AutoModelForSpeechSeq2Seq"
         )
         raise EtprofError("Reading the model", f"{model} is no .pte file", advice)
     return adopt.is_lowered(model)
@@ -193,7 +209,7 @@ def adopt_program(
     model: Any, etrecord: FilePath | None, out: FilePath | None, stack: ExitStack
 ) -> LanguageProgram:
     folder = stack.enter_context(Folder(out, adopt.title_of(model)).discarded_on_failure())
-    method = convention.choose_prefill(_method_names(model))
+    method = convention.choose_prefill(method_names(model))
     built = adopt.adopt(model, folder, method, etrecord=etrecord)
     found = convention.read(built.runnable.program)
     program = _with_layers(built, found)
@@ -205,7 +221,7 @@ def adopt_program(
     return replace(program, built=both, separate_decode=decode)
 
 
-def _method_names(model: Any) -> list[str]:
+def method_names(model: Any) -> list[str]:
     """The methods of a .pte, or of an `ExecutorchProgramManager`."""
     pte = model.pte if isinstance(model, Artifacts) else model
     if adopt.is_path(pte) and kind_of(pte) == "pte":
@@ -218,9 +234,14 @@ def _with_layers(built: Built, found: Convention) -> LanguageProgram:
     lowering = built.lowering
     if lowering and _is_wrapped(lowering):
         lowering = _unwrap(lowering)
+    return LanguageProgram(link_given(built, lowering), found, lowering)
+
+
+def link_given(built: Built, lowering: Lowering | None) -> Built:
+    """The layers' sizes are left open here, and `resize_calls` fills them in."""
     built = adopt.link(replace(built, lowering=lowering), None, None)
     notes = tuple(note for note in built.measurement.notes if note != sizes.UNKNOWN)
-    return LanguageProgram(built.with_fields(notes=notes), found, lowering)
+    return built.with_fields(notes=notes)
 
 
 def _is_wrapped(lowering: Lowering) -> bool:
@@ -238,16 +259,21 @@ def _unwrap(lowering: Lowering) -> Lowering:
     return replace(lowering, source=source, edge=edge)
 
 
-def check_given(program: LanguageProgram, float_model: FloatModel | None, task: Task) -> None:
-    """For a given .pte, the checks that `make_blueprint` does before a build."""
-    vocabulary = program.convention.vocabulary
-    if float_model and float_model.vocabulary != vocabulary:
+def check_vocabulary(float_model: FloatModel, vocabulary: int) -> None:
+    if float_model.vocabulary != vocabulary:
         raise EtprofError(
             "Comparing the outputs",
             f"the reference has {float_model.vocabulary:,} tokens, and the program has "
             f"{vocabulary:,}",
             "pass as reference= the model that the program was exported from",
         )
+
+
+def check_given(program: LanguageProgram, float_model: FloatModel | None, task: Task) -> None:
+    """For a given .pte, the checks that `make_blueprint` does before a build."""
+    vocabulary = program.convention.vocabulary
+    if float_model:
+        check_vocabulary(float_model, vocabulary)
     task.check_fit(program.convention.max_length, vocabulary)
     if float_model:
         _check_rope(float_model, task)

@@ -51,13 +51,13 @@ class Task:
 
 
 def read_task(prompts: Any, tokenizer: Any, model: Any, new_tokens: int) -> Task:
-    tokenizer = _find_tokenizer(tokenizer, model, prompts)
+    tokenizer = find_tokenizer(tokenizer, model, prompts)
     return Task(_read(prompts, tokenizer), tokenizer, new_tokens)
 
 
-def _find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
+def find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
     """The tokenizer that was given. If a prompt is text, the default is the model's own."""
-    if given is None and any(isinstance(each, str) for each in _listed(prompts)):
+    if given is None and any(isinstance(each, str) for each in list_prompts(prompts)):
         given = getattr(model, "name_or_path", "")
         if not given:
             cause = "a prompt is text, and there is no tokenizer"
@@ -75,7 +75,7 @@ def _find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
 
 def _read(prompts: Any, tokenizer: Any) -> list[Tokens]:
     found: list[Tokens] = []
-    for number, prompt in enumerate(_listed(prompts)):
+    for number, prompt in enumerate(list_prompts(prompts)):
         with stage(_READING, _ADVICE):
             if isinstance(prompt, str):
                 prompt = tokenizer.encode(prompt)
@@ -93,7 +93,7 @@ def _read(prompts: Any, tokenizer: Any) -> list[Tokens]:
     return found
 
 
-def _listed(prompts: Any) -> list[Any]:
+def list_prompts(prompts: Any) -> list[Any]:
     """A list of whole numbers is one prompt."""
     is_list = isinstance(prompts, list | tuple)
     if is_list and not (prompts and isinstance(prompts[0], int | np.integer)):
@@ -108,13 +108,16 @@ def _unpadded(encoded: Mapping[str, Any]) -> Any:
 
 
 def with_texts(answer: Answer, tokenizer: Any) -> Answer:
-    float_text, et_text = _text(answer.float_tokens, tokenizer), _text(answer.et_tokens, tokenizer)
-    shared = _text(answer.et_tokens[: answer.shared_tokens], tokenizer)
+    float_text, et_text = (
+        text_of(answer.float_tokens, tokenizer),
+        text_of(answer.et_tokens, tokenizer),
+    )
+    shared = text_of(answer.et_tokens[: answer.shared_tokens], tokenizer)
     while not (float_text.startswith(shared) and et_text.startswith(shared)):
         shared = shared[:-1]  # a token may be only a part of a character
     return replace(
         answer,
-        prompt_text=_text(answer.prompt, tokenizer),
+        prompt_text=text_of(answer.prompt, tokenizer),
         float_text=float_text,
         et_text=et_text,
         shared_text=shared,
@@ -128,10 +131,10 @@ def pieces(answers: Iterable[Answer], tokenizer: Any) -> dict[int, str]:
         for each in answers
         for token in (*each.float_tokens, *each.et_tokens, *each.et_top_tokens)
     }
-    return {token: _text([token], tokenizer) for token in sorted(tokens)}
+    return {token: text_of([token], tokenizer) for token in sorted(tokens)}
 
 
-def _text(tokens: Sequence[int], tokenizer: Any) -> str:
+def text_of(tokens: Sequence[int], tokenizer: Any) -> str:
     """Without a tokenizer, the text is the token ids."""
     if tokenizer is None:
         return " ".join(map(str, tokens))

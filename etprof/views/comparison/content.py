@@ -34,9 +34,12 @@ _MAIN = {
     "sram_peak_bytes": "SRAM (estimate)",
 }
 _GENERATION = {
+    "answer_ms": "Whole answer",
+    "encoder_ms": "Encoder",
     "first_token_ms": "First token",
     "prefill_tokens_per_s": "Prefill",
     "decode_tokens_per_s": "Decode",
+    "word_error_rate": "Word error rate",
     "kl": "KL from float",
     "top1_agreement": "Top-1 agreement",
     "perplexity": "Perplexity",
@@ -116,7 +119,11 @@ def main(comparison: ComparisonTables) -> Grid:
         names = [
             name + (_remark(good[name]) if name in good else " (failed)") for name in table.index
         ]
-        return _grid(names, _columns(table, _GENERATION))
+        shown = dict(_GENERATION)
+        if table["encoder_ms"].isna().all():
+            # One changed token sends a decoder's text elsewhere, so its word errors say little.
+            del shown["answer_ms"], shown["word_error_rate"]
+        return _grid(names, _columns(table, shown))
     if comparison.scaling_analysis:
         headings = _scaling_headings(comparison.scaling_analysis, comparison.baseline)
         table = table.assign(time_vs_first=1 / table["speedup_vs_first"])

@@ -45,7 +45,7 @@ class Plots:
         """ExecuTorch's time next to PyTorch's by kind of layer, with all blocks summed.
 
         Args:
-            phase: "decode" or "prefill".
+            phase: "decode", "prefill" or, if the model has one, "encoder".
             top: How many rows to show. None shows all.
             ax: The axes to draw on, in place of a new figure.
 
@@ -58,7 +58,7 @@ class Plots:
         """The accumulated SQNR after each block, and the local SQNR of each kind of layer.
 
         Args:
-            phase: "decode" or "prefill".
+            phase: "decode", "prefill" or, if the model has one, "encoder".
             ax: The axes to draw on, in place of a new figure.
 
         Example:
@@ -78,8 +78,9 @@ class Plots:
         return self._draw(charts.memory(self._run), ax)
 
     def _of(self, phase: str) -> plots.Plots:
-        if phase not in ("decode", "prefill"):
-            raise EtprofError("Plotting", f"phase is {phase!r}", '"decode" or "prefill"')
+        if phase not in self._run.phases:
+            advice = " or ".join(f'"{name}"' for name in reversed(self._run.phases))
+            raise EtprofError("Plotting", f"phase is {phase!r}", advice)
         return plots.Plots(self._run.phases[phase])
 
     def _draw(self, chart: Titled, ax: Axes | None) -> Figure:

@@ -82,7 +82,7 @@ def page(run: GenerationTables) -> str:
         all_tokens=len(run.tokens),
         kinds=grids.grid(run.kinds, kind_names),
         steps=charts.steps(run),
-        phases={name: _phase(run.phases[name]) for name in ("decode", "prefill")},
+        phases={name: _phase(run.phases[name]) for name in reversed(run.phases)},
         memory=charts.memory(run),
         weights=footprint.weights(run.decode, decode, None, 8),
         summary=grids.pairs(run.summary),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from etprof.analysis import interface
 from etprof.analysis.generation import phase
 from etprof.analysis.generation.tables import GenerationTables
+from etprof.analysis.tables import Tables
 from etprof.analysis.words import count, listed
 from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
@@ -13,19 +14,21 @@ from etprof.views.verdict import Figure, unaccounted_remark
 from etprof.views.wording import known, label, number, show
 
 _SPEEDS = ("first_token_ms", "prefill_tokens_per_s", "decode_tokens_per_s")
+_SPEEDS_WITH_ENCODER = ("answer_ms", "encoder_ms", "decode_tokens_per_s")
 _COSTLIEST = 3
 _MIN_STEPS_FOR_GROWTH = 8  # with fewer decode steps, a trend in their time is just noise
 
 
 def sentences(run: GenerationTables) -> dict[str, str]:
     found = {
-        "Speed": _speed(run),
-        "Cost": _cost(run),
+        "Speed": _speed(run) if run.encoder is None else _speed_with_encoder(run),
+        "Cost": f"{_cost(run.encoder, 'encoder run')} {_cost(run.decode, 'decode step')}".strip(),
         "Answers": answers(run),
         "Memory": _memory(run),
         "Program": applied(run),
     }
-    if method := run.decode.measurement.method:
+    # One method's inputs and outputs would not describe a program that also has an encoder.
+    if run.encoder is None and (method := run.decode.measurement.method):
         found |= interface.describe(run.decode.measurement, method, brief=True)
     return {topic: text for topic, text in found.items() if text}
 
@@ -47,6 +50,21 @@ def _speed(run: GenerationTables) -> str:
     return text
 
 
+def _speed_with_encoder(run: GenerationTables) -> str:
+    summary = run.summary
+    who = "The emulator" if summary["emulated"] else "ExecuTorch"
+    encoder, prefill, decode = (show("pct", summary[f"{name}_pct"]) for name in run.phases)
+    text = (
+        f"{who} takes {show('ms', summary['answer_ms'])} for a whole answer of "
+        f"{count(summary['answer_tokens'], 'token')}: {encoder} in the encoder, {prefill} in "
+        f"prefill and {decode} in decode."
+    )
+    if known(summary["torch_answer_ms"]):
+        where = "" if run.decode.origin == HOST else " on the host"
+        text += f" PyTorch eager{where}, in float, takes {show('ms', summary['torch_answer_ms'])}."
+    return text
+
+
 def growth(run: GenerationTables) -> str:
     if len(run.steps) < _MIN_STEPS_FOR_GROWTH:
         return ""
@@ -54,19 +72,18 @@ def growth(run: GenerationTables) -> str:
     return f"A step takes {early} in the first quarter of these positions, and {late} in the last."
 
 
-def _cost(run: GenerationTables) -> str:
-    decode = run.decode
-    if not rows.has_layers(decode):
+def _cost(tables: Tables | None, what: str) -> str:
+    if tables is None or not rows.has_layers(tables):
         return ""
-    table = rows.folded(rows.of(decode), decode.blocks)
+    table = rows.folded(rows.of(tables), tables.blocks)
     whole = sum(row.time for row in table if known(row.time))
     kinds = [row for row in rows.grouped(table, "layer") if row.kind == "layer" and row.time > 0]
     costliest = rows.ranked(kinds, "time")[:_COSTLIEST]
     parts = [f"{row.name} ({show('pct', 100 * row.time / whole)})" for row in costliest]
     if not parts:
         return ""
-    text = f"The slowest layers in a traced decode step: {listed(parts)}."
-    return text + unaccounted_remark(table, whole, "step")
+    text = f"The slowest layers in a traced {what}: {listed(parts)}."
+    return text + unaccounted_remark(table, whole, what.split()[-1])
 
 
 def answers(run: GenerationTables) -> str:
@@ -84,6 +101,8 @@ def answers(run: GenerationTables) -> str:
             if same
             else "The text differs from the float model's"
         )
+    if run.encoder is not None:
+        texts += f", and the word error rate is {show('error_rate', summary['word_error_rate'])}"
     return (
         f"{phase.grade(summary['kl'])} "
         f"Over {count(summary['compared_tokens'], 'token')}, the KL divergence from float is "
@@ -125,19 +144,25 @@ def headline(run: GenerationTables) -> list[Figure]:
     def against(key: str, other: str, name: str) -> str:
         return f"{name}: {show(key, summary[other])}" if known(summary[other]) else ""
 
-    speeds = {key: label(key) for key in _SPEEDS}
+    speeds = {key: label(key) for key in (_SPEEDS if run.encoder is None else _SPEEDS_WITH_ENCODER)}
     pytorch = "PyTorch" if run.decode.origin == HOST else "host's PyTorch"
     remarks = {key: against(key, f"torch_{key}", pytorch) for key in speeds} | {
         "kl": "nats per token; 0 is exact",
         "perplexity": against("perplexity", "float_perplexity", "float"),
     }
-    labels = speeds | {
-        "kl": "KL divergence",
-        "top1_agreement": "Top-1 agreement",
-        "perplexity": "Perplexity",
-        "pte_bytes": "Program size",
-        "peak_rss_bytes": "Peak memory",
-    }
+    remarks["word_error_rate"] = "against the float model's text"
+    words = {} if run.encoder is None else {"word_error_rate": "Word error rate"}
+    labels = (
+        speeds
+        | words
+        | {
+            "kl": "KL divergence",
+            "top1_agreement": "Top-1 agreement",
+            "perplexity": "Perplexity",
+            "pte_bytes": "Program size",
+            "peak_rss_bytes": "Peak memory",
+        }
+    )
     return [
         Figure(name, show(key, summary[key]), remarks.get(key, ""))
         for key, name in labels.items()

@@ -30,16 +30,15 @@ def whisper(kind):
     "make",
     [
         lambda: whisper(transformers.WhisperForCausalLM),
-        lambda: whisper(transformers.WhisperForConditionalGeneration),
         lambda: tiny("bart", decoder_layers=1),
         lambda: tiny("trocr"),
         lambda: tiny("gpt2", add_cross_attention=True),
     ],
 )
-def test_a_model_that_needs_an_encoder_is_refused_and_is_not_advised(make):
+def test_a_decoder_without_its_encoder_is_refused_and_the_whole_model_is_advised(make):
     with pytest.raises(etprof.EtprofError, match="encoder") as refusal:
         profiled(make(), [5, 9])
-    assert "CausalLM" not in refusal.value.advice and "each half" in refusal.value.advice
+    assert "CausalLM" not in refusal.value.advice and "the whole model" in refusal.value.advice
 
 
 def phi3():
