@@ -1,6 +1,8 @@
 """Builds and measures each recipe that a search proposes, and keeps track of the best so far."""
 
 import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from etprof.analysis import words
@@ -8,32 +10,43 @@ from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.accuracy.wrong_values import backend_mismatch
 from etprof.errors import EtprofError, Kind
+from etprof.formats.trial_log import TrialLog
+from etprof.lowering import interface, recipes
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.model.inputs import Batch
 from etprof.model.workload import Workload
-from etprof.records.measurement import Trial
-from etprof.records.recipe import PLACES, Recipe
+from etprof.records.goal import FLOAT_MACS, MEMORY, SIZE, SQNR, TIME, Goal, memory_figure
+from etprof.records.measurement import SAMPLES, Trial
+from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, PLACES, Recipe
+from etprof.search import goal as goals
 from etprof.search import repair
 from etprof.search.benchmark import LEAST_GAIN, benchmark
-from etprof.search.goal import TIME, Goal, worst_sqnr_db
 
-_TRACED_RUNS = 2
-# While the target is missed, a candidate this much more accurate wins even if it is slower.
-_BETTER_DB = 3
+_TRACED_RUNS, _TIMED_RUNS = 2, 9
+# While the goal is missed, a candidate wins with this share of the shortfall, even if it is slower.
+_NEARER = 0.9
+_SMALLER = {SIZE: 0.99, MEMORY: 0.97}  # a candidate must take less than this share of the best's
 # If the runtime's SQNR is this far below the simulation's, it may be computing a layer wrongly.
 _UNEXPLAINED_DB = 6
+_LEAST_PATIENCE_S = 2
+
+
+class OutOfTime(BaseException):
+    """`time_limit_s` has passed. Like KeyboardInterrupt, it gets past every handler of errors."""
 
 
 @dataclass
 class Candidate:
-    """A recipe, its row in the `trials` table, and its built program if still needed."""
+    """A recipe, its row in the `trials` table, and its program if one was built."""
 
     recipe: Recipe
     trial: Trial
     built: Built | None = None
+    has_failed: bool = False  # it did not build, or did not run
+    is_for_comparison: bool = False  # it is for another backend, so it cannot be the result
 
 
 @dataclass
@@ -45,10 +58,14 @@ class Search:
     searched: list[Batch]  # the batches that simulations run on
     goal: Goal
     plan: Plan
+    deadline: float = math.inf  # by `time.monotonic`
+    log: TrialLog | None = None
 
     def __post_init__(self) -> None:
         self.candidates: list[Candidate] = []
         self.first_error: EtprofError | None = None
+        self.stopped = ""  # why the search ended early, if it did
+        self._trial_s = 0.0  # how long the starting point took to build and measure
 
     @property
     def best(self) -> Candidate | None:
@@ -62,16 +79,80 @@ class Search:
 
     @property
     def is_goal_met(self) -> bool:
-        return self.best is not None and self.best.trial.sqnr_db >= self.goal.min_sqnr_db
+        return self.best is not None and not self.goal.missed(self.best.trial.figures)
+
+    @property
+    def float_candidate(self) -> Candidate | None:
+        """The first float32 program that was built."""
+        built = (each for each in self.candidates if each.built)
+        return next((each for each in built if is_all_float32(each.recipe)), None)
+
+    @property
+    def has_own_samples(self) -> bool:
+        """Whether the user gave both kinds of data, so that no build ever reads the samples."""
+        return self.workload.source == SAMPLES and not isinstance(self.workload.calibration, list)
+
+    @property
+    def patience_s(self) -> float:
+        """About how long the simulations of single layers may take."""
+        return max(self._trial_s, _LEAST_PATIENCE_S)
+
+    def check_time(self, needed_s: float = 0) -> None:
+        if self.best and time.monotonic() + needed_s > self.deadline:
+            raise OutOfTime
+
+    def without_formats(self) -> Recipe:
+        """The best recipe in float32, with only the starting recipe's own choices for layers."""
+        start = self.blueprint.recipe
+        return replace(
+            start.with_base(FLOAT32),
+            rewrites=self.recipe.rewrites,
+            keep_portable=self.recipe.keep_portable,
+            corrections=start.corrections,
+            options=self.recipe.options,
+        )
+
+    def can_build(self, recipe: Recipe) -> bool:
+        """Whether the backend accepts the recipe's formats."""
+        try:
+            recipes.resolve(recipe, None)
+        except EtprofError:
+            return False
+        return True
+
+    def find(self, recipe: Recipe) -> Candidate | None:
+        """The candidate that was built from this recipe, or that failed to build."""
+        tried = (each for each in self.candidates if each.built or each.has_failed)
+        return next((each for each in tried if each.recipe == recipe), None)
 
     def record(self, recipe: Recipe, trial: Trial, built: Built | None = None) -> Trial:
         """Add a candidate. Without `built`, it was only simulated, or it failed."""
         self.candidates.append(Candidate(recipe, replace(trial, recipe=recipe.named()), built))
+        self.write_log()
         return trial
+
+    def write_log(self) -> None:
+        if self.log:
+            self.log.write(each.trial for each in self.candidates)
+
+    @staticmethod
+    def describe_failure(error: EtprofError) -> str:
+        return f"{error.stage} failed: {error.cause.splitlines()[0]}"
+
+    def try_once(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Candidate:
+        """Like `try_recipe`, but a recipe that was tried before is not built again."""
+        if known := self.find(recipe):
+            return known
+        self.try_recipe(change, recipe, simulated_db)
+        return self.candidates[-1]
 
     def try_recipe(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Trial:
         """Build, measure and judge a recipe. If the backend fails on a layer, work around it."""
+        # fp32 is always among the candidates, so it is built whatever the time.
+        if self.float_candidate or not is_all_float32(recipe):
+            self.check_time(self._trial_s)
         self.plan.progress(f"Trying: {change}")
+        began = time.monotonic()
         trial = Trial(recipe.keep_float, math.nan, simulated_db, change=change)
         blueprint = replace(self.blueprint, recipe=recipe)
         built = repair.attempt(blueprint, self.plan)
@@ -84,30 +165,57 @@ class Search:
             reason = f"{error.stage} failed{f' at {error.layer}' if error.layer else ''}."
             failed = replace(trial, reason=reason, unmeasured=_was_interrupted(built))
             self.record(recipe, failed)
+            self.candidates[-1].has_failed = True
             if not repaired.built:
                 return failed
             built, change = repaired.built, self._describe_workaround(change, recipe, error.recipe)
             recipe = error.recipe
             trial = replace(trial, keep_float=recipe.keep_float, change=change)
 
-        trial = self._judge(trial, built)
-        # A search for speed has already timed this program. Other searches time all programs at the
-        # end.
-        is_needed = trial.kept or self.goal.minimize != TIME
-        self.record(recipe, trial, built if is_needed else None)
+        trial, measured = self._judge(trial, built)
+        self._trial_s = self._trial_s or time.monotonic() - began
+        self.record(recipe, trial, measured if trial.kept else _without_graphs(measured))
         if workaround := self._avoid_wrong_layers(recipe, trial, built):
             change = self._describe_workaround(change, recipe, workaround)
             return self.try_recipe(change, workaround, simulated_db)
         return trial
 
+    def try_float(self) -> None:
+        """Build fp32. Where the backend cannot run it, build it for the default one, to compare."""
+        if self.float_candidate:
+            return
+        start = self.without_formats()
+        options = {name: value for name, value in start.options.items() if name != EMBEDDING_BITS}
+        recipe = replace(start, keep_float=(), formats={}, corrections=(), options=options)
+        is_simulated = any(each.built and each.built.is_simulated for each in self.candidates)
+        if self.can_build(recipe) and not is_simulated:
+            self.try_once(FLOAT32, recipe)
+            return
+        self.plan.progress("Building fp32, for comparison")
+        layout = {name: value for name, value in options.items() if name == "channels_last"}
+        recipe, backend = recipes.resolve(Recipe(FLOAT32, options=layout), None)
+        trial = Trial((), math.nan, math.nan, change=f"{FLOAT32} on {recipe.backend}")
+        built = repair.attempt(replace(self.blueprint, recipe=recipe, backend=backend), self.plan)
+        if isinstance(built, repair.Failure):
+            self.record(recipe, replace(trial, reason=self.describe_failure(built.error)))
+            return
+        trial, built = self._measure(trial, built)
+        self.record(recipe, replace(trial, reason="It is only for comparison."), built)
+        self.candidates[-1].is_for_comparison = True
+
     def trace(self, built: Built) -> Built:
         """Return `built` with a few traced runs added, which give each layer's time."""
-        example_only, short_plan = (
-            Workload(self.workload.example),
-            replace(self.plan, runs=_TRACED_RUNS),
-        )
-        traced = timing_loop.add_times(example_only, {"only": built}, short_plan)["only"]
-        return built if isinstance(traced, EtprofError) else traced
+        return self.trace_together({"only": built}, _TRACED_RUNS).get("only", built)
+
+    def trace_together(
+        self, builds: Mapping[str, Built], runs: int = _TIMED_RUNS
+    ) -> dict[str, Built]:
+        """Time the programs in interleaved runs. One that fails is left out."""
+        workload = self.workload
+        if not {"speedup", "torch_ms"}.intersection(self.goal.names):
+            workload = Workload(workload.example)  # so that PyTorch is not timed
+        traced = timing_loop.add_times(workload, builds, replace(self.plan, runs=runs))
+        return {name: each for name, each in traced.items() if isinstance(each, Built)}
 
     def _describe_workaround(self, change: str, old: Recipe, new: Recipe) -> str:
         parts = [change] if len(self.candidates) > 1 else []
@@ -117,73 +225,116 @@ class Search:
                 parts.append(f"keep {words.places(added)} {outcome}")
         return "; ".join(parts)
 
-    def _judge(self, trial: Trial, built: Built) -> Trial:
+    def _judge(self, trial: Trial, built: Built) -> tuple[Trial, Built | None]:
         """Fill in the trial's measurements, and decide whether it is the new best."""
-        summary = Evidence(built.measurement).summary
-        in_float = 100 - summary["quantized_macs_pct"]
-        trial = replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float)
+
+        def measure_and_compare() -> tuple[Trial, Built]:
+            measured, with_errors = self._measure(trial, built)
+            return self._compare_with_best(measured, with_errors), with_errors
+
         try:
             try:
-                return self._compare_with_best(trial, built)
+                return measure_and_compare()
             # the program has run before, so retry in case the machine was at fault
             except EtprofError:
-                return self._compare_with_best(trial, built)
+                return measure_and_compare()
         except EtprofError as error:
             if not self.best:
                 raise
             reason = f"{error.stage} failed twice: {error.cause.splitlines()[0]}"
-            return replace(trial, reason=reason, unmeasured=True)
+            return replace(trial, reason=reason, unmeasured=True), None
 
-    def _measure_sqnr_db(self, built: Built) -> float:
-        """Return the lower of the SQNRs on the samples and on the search's own batches."""
-        workloads = [self.workload]
-        if self.searched is not self.workload.samples:
-            workloads.append(replace(self.workload, samples=self.searched))
-        outputs_only = replace(built, probed=False)
-        return min(
-            worst_sqnr_db(error_loop.add_errors(each, outputs_only, self.plan))
-            for each in workloads
-        )
+    def _measure(self, trial: Trial, built: Built) -> tuple[Trial, Built]:
+        """Measure what the goal needs. The program is returned with the errors of its outputs."""
+        built = error_loop.add_errors(self.workload, replace(built, probed=False), self.plan)
+        needs_run = self.goal.minimize == MEMORY or self.goal != goals.on_accuracy(self.goal)
+        timed = self.trace_together({"only": built}).get("only", built) if needs_run else built
+        figures = goals.figures_of(timed.measurement, self.goal)
+        # A limit on the SQNR must hold on the search's own batches too.
+        if SQNR in self.goal.names and self.searched is not self.workload.samples:
+            own = replace(self.workload, samples=self.searched)
+            plan = replace(self.plan, metrics={})
+            outputs = error_loop.add_errors(own, built, plan).measurement.outputs
+            figures[SQNR] = min(figures[SQNR], goals.worst_sqnr_db(outputs))
+        summary = Evidence(built.measurement).summary
+        trial = replace(trial, figures=figures, sqnr_db=figures[SQNR])
+        in_float = 100 - summary["quantized_macs_pct"]
+        return replace(trial, pte_bytes=summary["pte_bytes"], float_macs_pct=in_float), built
 
     def _compare_with_best(self, trial: Trial, built: Built) -> Trial:
-        """Compare by accuracy until the target is met, and by time after that."""
-        trial = replace(trial, sqnr_db=self._measure_sqnr_db(built))
+        """Compare by nearness to the goal until it is met, and by its cost after that."""
         if not self.best:
             return replace(trial, kept=True, reason="It builds." if self.candidates else "")
-        target_db, best_db = self.goal.min_sqnr_db, self.best.trial.sqnr_db
-        if trial.sqnr_db < min(target_db, best_db) or trial.sqnr_db == -math.inf:
+        best, minimize = self.best.trial, self.goal.minimize
+        own_gaps = goals.shortfalls(self.goal, trial.figures)
+        best_gaps = goals.shortfalls(self.goal, best.figures)
+        if own_gaps > best_gaps or trial.sqnr_db == -math.inf:
             return replace(trial, reason="It misses the target.")
 
-        is_faster, needed_db = False, best_db
-        if self.goal.minimize == TIME:
+        is_faster = False
+        if minimize == TIME or self._is_rewrite(built):
             assert self.best.built
             outcome = benchmark(self.best.built, built, self.workload.example, self.plan)
             trial = replace(trial, et_ms=outcome.et_ms, speedup=outcome.speedup)
-            is_faster, needed_db = outcome.is_faster, best_db + _BETTER_DB
-        if best_db < target_db <= trial.sqnr_db:
+            is_faster = outcome.is_faster
+        if any(best_gaps) and not any(own_gaps):
             return replace(trial, kept=True, reason="It meets the target.")
-        if best_db < target_db and trial.sqnr_db > needed_db:
+        share = 1 if minimize == FLOAT_MACS else _NEARER
+        if any(own < share * gap for own, gap in zip(own_gaps, best_gaps)):
             return replace(trial, kept=True, reason="It is nearer the target.")
+        if minimize in _SMALLER:
+            own_cost, best_cost = cost_of(trial, self.goal), cost_of(best, self.goal)
+            noun = "is smaller" if minimize == SIZE else "takes less memory"
+            if own_cost < _SMALLER[minimize] * best_cost:
+                return replace(trial, kept=True, reason=f"It {noun}.")
+            if not is_faster or own_cost * _SMALLER[minimize] > best_cost:
+                return replace(trial, reason=f"It saves no {minimize} worth having.")
         if is_faster:
             return replace(trial, kept=True, reason="It is faster.")
         if trial.speedup < 1 / LEAST_GAIN:
             return replace(trial, reason="It is not faster.")
         return replace(trial, reason="It gains nothing beyond noise.")
 
+    def _is_rewrite(self, built: Built) -> bool:
+        """Whether the program has more rewrites than the best, and so was tried for its speed."""
+        added = set(built.measurement.recipe.rewrites) - set(self.recipe.rewrites)
+        return bool(added) and self.goal.minimize != FLOAT_MACS and not built.is_simulated
+
     def _avoid_wrong_layers(self, recipe: Recipe, trial: Trial, built: Built) -> Recipe | None:
         """If the error is far larger than expected, look for layers that the backend gets wrong."""
         is_float = recipe.format.is_float32
-        expected_db = trial.simulated_sqnr_db - _UNEXPLAINED_DB
-        if math.isnan(expected_db):
+        expected_db = min(trial.simulated_sqnr_db, quality.ROUNDING_DB) - _UNEXPLAINED_DB
+        if math.isnan(trial.simulated_sqnr_db):
             expected_db = quality.ROUNDING_DB if is_float else self.goal.min_sqnr_db
         is_rejected_rewrite = is_float and not trial.kept
         if not trial.sqnr_db < expected_db or is_rejected_rewrite:
             return None
+        self.check_time(self._trial_s)
         probed = error_loop.add_errors(self.workload, self.trace(built), self.plan)
         for finding in backend_mismatch(Evidence(probed.measurement)):
             if finding.recipe and finding.recipe.keep_portable != recipe.keep_portable:
                 return recipe.adding(keep_portable=finding.recipe.keep_portable)
         return None
+
+
+def is_all_float32(recipe: Recipe) -> bool:
+    return recipe.format.is_float32 and not recipe.options.get(EMBEDDING_BITS)
+
+
+def cost_of(trial: Trial, goal: Goal) -> float:
+    """The value of what the goal minimizes."""
+    if goal.minimize == MEMORY:
+        return trial.figures.get(memory_figure(trial.figures), math.nan)
+    costs = {TIME: trial.et_ms, SIZE: trial.pte_bytes, FLOAT_MACS: trial.float_macs_pct}
+    return costs[goal.minimize]
+
+
+def _without_graphs(built: Built | None) -> Built | None:
+    """Free the copy of the weights that a rejected program's graphs hold. It can still be timed."""
+    if built is None or built.graphs is None or built.is_simulated or not built.measurement.method:
+        return built
+    changes = interface.describe_changes(built.graphs.blueprint.subject, built.measurement.method)
+    return replace(built.with_fields(interface_changes=changes), graphs=None)
 
 
 def _was_interrupted(result: Built | repair.Failure) -> bool:

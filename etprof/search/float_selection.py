@@ -4,8 +4,6 @@ The search needs only a function from a set of quantized places to the output's 
 anything that a recipe can name: a module or a single layer.
 """
 
-import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -14,19 +12,7 @@ from etprof.analysis.attribution.calls import lineage
 from etprof.records.graph import Call
 from etprof.records.measurement import Sensitivity, Trial
 
-_FEWEST_SIMULATIONS = 6  # `quickly` runs this many even if a slow model exceeds its time limit
 _BOUND_DB = 300  # replaces an infinite SQNR when converting decibels to noise power
-
-
-def _split(group: list[str]) -> list[list[str]]:
-    """Split a group by each place's role in the repeated blocks, or failing that, in half."""
-    roles = defaultdict(list)
-    for place in group:
-        roles[re.sub(r"(^|\.)\d+(?=[.:]|$)", "*", place)].append(place)
-    if 1 < len(roles) <= len(group) / 2:
-        return list(roles.values())
-    middle = len(group) // 2
-    return [group[:middle], group[middle:]] if middle else []
 
 
 class FloatSelection:
@@ -89,25 +75,6 @@ class FloatSelection:
                 quantized = wider
                 steps.append(self.trial(quantized))
         return steps
-
-    def quickly(self, target_db: float, seconds: float) -> Trial:
-        """Quantize as much as the target allows, with far fewer simulations than `cheapest`.
-
-        This adds whole groups, those with the most MACs first, and splits any group that adds too
-        much noise. After `seconds`, it returns the best answer so far.
-        """
-        quantized: frozenset[str] = frozenset()
-        groups = [self._order]
-        simulations, end = 0, time.monotonic() + seconds
-        while groups and (simulations < _FEWEST_SIMULATIONS or time.monotonic() < end):
-            group = max(groups, key=lambda each: sum(self._macs[place] for place in each))
-            groups.remove(group)
-            if self._sqnr(quantized.union(group)) >= target_db:
-                quantized = quantized.union(group)
-            else:
-                groups += _split(group)
-            simulations += 1
-        return self.trial(quantized)
 
     def trial(self, quantized: frozenset[str]) -> Trial:
         kept = self._modules - quantized

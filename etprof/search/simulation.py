@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,16 @@ _ANNOTATION = "quantization_annotation"
 class Simulation(Interpreter):
     """Runs the calibrated graph, rounding each tensor whose producer or consumer is quantized."""
 
-    def __init__(self, blueprint: recipes.Blueprint, samples: Sequence[Batch]) -> None:
-        super().__init__(recipes.calibrated(blueprint))
+    def __init__(
+        self,
+        blueprint: recipes.Blueprint,
+        samples: Sequence[Batch],
+        observed: Iterable[Batch] | None = None,
+    ) -> None:
+        """The observers see `observed`, which by default is all of the calibration data."""
+        super().__init__(recipes.calibrated(blueprint, observed))
         self.extra_traceback = False
-        self._samples = samples
+        self.samples = samples
         self._state = blueprint.subject.snapshot(self.module)
         self._scales: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
         self._weights: dict[Node, torch.Tensor] = {}  # a cache of rounded weights
@@ -41,10 +47,10 @@ class Simulation(Interpreter):
                 module = self.module.get_submodule(node.target)
                 if hasattr(module, "calculate_qparams"):
                     self._observers[node] = module
-            elif node.op == "call_function" and _is_annotated(node):
+            elif node.op == "call_function" and is_annotated(node):
                 self._owners[node] = self._owner(node)
         self._active: Collection[str] = ()
-        self._reference = self._run_samples()
+        self._reference = self.run_samples()
         joins = Joins(blueprint.subject)
         self._joined = [joins.places(batch, blueprint.subject.outputs(batch)) for batch in samples]
 
@@ -66,16 +72,24 @@ class Simulation(Interpreter):
         follows = not specs or (len(specs) == 1 and hasattr(specs[0], "edge_or_node"))
         if follows and source in self._owners:
             return self._owners[source]
+        return self._place_of(node)
+
+    def _place_of(self, node: Node) -> str:
         layer = self._layer_ids.get(graph.provenance(node).name, "")
         return self._places.get(layer, graph.module_of(node))
 
     def sqnr_db(self, quantized: Collection[str]) -> float:
         """The SQNR of the worst output or part of one, with only these modules quantized."""
         self._active = quantized
+        return self.worst_db()
+
+    def worst_db(self, count: int | None = None) -> float:
+        """The same for the modules that are quantized now, on the first `count` samples."""
         wholes: dict[int, Noise] = defaultdict(Noise)
         parts: dict[int, PartNoise] = defaultdict(PartNoise)
         samples: dict[int, SampleNoise] = defaultdict(SampleNoise)
-        for outputs, expected, joined in zip(self._run_samples(), self._reference, self._joined):
+        simulated = self.run_samples(count)
+        for outputs, expected, joined in zip(simulated, self._reference, self._joined):
             for position, actual in outputs.items():
                 wholes[position].add(expected[position], actual)
                 parts[position].add(expected[position], actual, joined.get(position, {}))
@@ -88,10 +102,10 @@ class Simulation(Interpreter):
             measured += parts[position].result().values()
         return min(measured, default=math.inf)
 
-    def _run_samples(self) -> list[dict[int, Any]]:
-        """For each sample, the tensors among the outputs, by position."""
+    def run_samples(self, count: int | None = None) -> list[dict[int, Any]]:
+        """For each of the first `count` samples, the tensors among the outputs, by position."""
         found = []
-        for batch in self._samples:
+        for batch in self.samples[:count]:
             if self._state and not batch.continues:
                 self._state.restore_values()
             flat = batch.copy(torch.contiguous_format).flat()
@@ -107,14 +121,14 @@ class Simulation(Interpreter):
             source = node.args[0]
             value = self.env[source]
             if self._is_quantized(source) and source.meta[_ANNOTATION].output_qspec:
-                return self._round(node, value)
+                return self._round(node, value, source)
             return value
         if not self._is_quantized(node) or not node.meta[_ANNOTATION].input_qspec_map:
             return super().run_node(node)
 
         def argument(source: Node) -> Any:
             value = self.env[source]
-            return self._round(source, value) if source in self._observers else value
+            return self._round(source, value, node) if source in self._observers else value
 
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
         return node.target(*args, **kwargs)
@@ -122,8 +136,8 @@ class Simulation(Interpreter):
     def _is_quantized(self, node: Node) -> bool:
         return self._owners.get(node) in self._active
 
-    def _round(self, node: Node, value: Any) -> Any:
-        """Quantize and dequantize `value` as the observer `node` would have it."""
+    def _round(self, node: Node, value: Any, owner: Node) -> Any:
+        """Round `value` as the observer `node` would, for the layer `owner` beside it."""
         if node in self._weights:
             return self._weights[node]
         observer = self._observers[node]
@@ -145,5 +159,5 @@ class Simulation(Interpreter):
         return result
 
 
-def _is_annotated(node: Node) -> bool:
+def is_annotated(node: Node) -> bool:
     return _ANNOTATION in node.meta and private.is_annotated(node.meta[_ANNOTATION])

@@ -2,9 +2,9 @@
 
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
+from etprof.records.goal import FLOAT_MACS, Goal
 from etprof.records.values import takes_numpy_numbers
 from etprof.results.profile import Profile
-from etprof.search.goal import FLOAT_MACS, Goal
 from etprof.workflows.optimize import search_for
 from etprof.workflows.setup import arguments
 from etprof.workflows.setup.request import Request, check_target
