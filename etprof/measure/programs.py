@@ -28,6 +28,8 @@ def measure(
 
     def run_samples(name: str, side: RuntimeSide) -> None:
         can_run_samples = plan.errors and not error_loop.needs_this_machine(workload, plan)
+        if _has_errors(builds[name]):
+            return
         if can_run_samples and error_loop.has_few_samples(workload, builds[name]):
             known_outputs[name] = error_loop.run_after_timing(workload, builds[name], side.session)
 
@@ -36,12 +38,17 @@ def measure(
     for name, built in results.items():
         if isinstance(built, Built):
             try:
-                if plan.errors and built.can_run:
+                if plan.errors and built.can_run and not _has_errors(built):
                     built = _add_errors(workload, built, plan, known_outputs.pop(name, None))
                 results[name] = add_notes(built, workload, plan)
             except EtprofError as error:
                 results[name] = error
     return results
+
+
+def _has_errors(built: Built) -> bool:
+    """A search has measured its candidates' outputs already, and wants no more of most of them."""
+    return bool(built.measurement.outputs) and not built.probed
 
 
 def _add_errors(

@@ -7,6 +7,14 @@ from dataclasses import dataclass, field
 TIME, SIZE, MEMORY = "time", "size", "memory"
 FLOAT_MACS = "float_macs"  # what `tune` minimizes: the share of the MACs that stay in float
 SQNR = "sqnr_db"
+_MEMORY_FIGURES = ("peak_rss_bytes", "ram_bytes", "arena_bytes")
+_LARGEST_BOUND = 1e12
+
+
+def memory_figure(figures: Mapping[str, float]) -> str:
+    """The name of what `minimize="memory"` lowers: the first of those that the program has."""
+    known = (name for name in _MEMORY_FIGURES if not math.isnan(figures.get(name, math.nan)))
+    return next(known, _MEMORY_FIGURES[-1])
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,10 @@ class Limit:
         """How far the value is outside the limit, as a fraction of the bound. 0 if it holds."""
         if self.holds(value):
             return 0.0
-        distance = abs(value - self.bound) / (abs(self.bound) or 1)
+        bound = self.bound
+        if math.isinf(bound):  # so that values can still be ranked by their distance from it
+            bound = math.copysign(_LARGEST_BOUND, bound)
+        distance = abs(value - bound) / (abs(bound) or 1)
         return math.inf if math.isnan(distance) else distance
 
 

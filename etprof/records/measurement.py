@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from etprof.records.goal import Goal
 from etprof.records.graph import Call, Links, Shape
 from etprof.records.program import Instruction, Method, Program
 from etprof.records.recipe import Recipe
@@ -108,6 +109,8 @@ class Output:
     by_sample: Samples = ()  # the SQNR of each sample alone
     in_order: bool = False  # the samples were successive calls of a model with state
     class_scores: bool = False  # whether it is known, not just presumed, to be class scores
+    # For each top-k figure, how many items (such as images or sentences) it was measured on.
+    items: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -181,11 +184,12 @@ class Trial:
     chosen: bool = False  # whether the search returned this trial
     change: str = ""  # how it differs from the last trial that was kept, in words
     pte_bytes: float = math.nan
-    kept: bool = False  # whether the search continued from it
+    kept: bool = False  # whether its change is part of the result
     speedup: float = math.nan  # over the last trial that was kept, from interleaved runs
     reason: str = ""  # why it was kept or not
     recipe: Recipe | None = None  # the recipe that rebuilds this trial
     unmeasured: bool = False  # whether its runs failed for a reason unrelated to the recipe
+    figures: dict[str, float] = field(default_factory=dict)  # each figure that the goal limits
 
 
 @dataclass(frozen=True)
@@ -238,6 +242,8 @@ class Measurement:
     simulated_recipes: tuple[SimulatedRecipe, ...] = ()  # includes the program's own recipe
     input_shapes: tuple[Shape, ...] = ()  # the shapes of the example inputs
     varied: Varied | None = None
+    goal: Goal | None = None  # what a search was asked for
+    candidates: dict[str, "Measurement"] = field(default_factory=dict)  # each program that it built
 
     @property
     def method(self) -> Method | None:

@@ -1,5 +1,6 @@
 """`Profile`: one program's tables, files and views. Views are imported on first use."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from executorch.devtools import Inspector
     from ipywidgets import Widget
 
+    from etprof.results.comparison import Comparison
     from etprof.views.plots import Plots
 
 _TABLES_TO_CHECK = ("summary", "findings", "memory", "quantization", "outputs", "notes")
@@ -37,8 +39,14 @@ class Profile(Tables):
         profile.layers.nlargest(5, "et_ms")
     """
 
-    def __init__(self, measurement: Measurement, artifacts: Artifacts | None = None) -> None:
+    def __init__(
+        self,
+        measurement: Measurement,
+        artifacts: Artifacts | None = None,
+        candidate_files: Mapping[str, Artifacts] | None = None,
+    ) -> None:
         super().__init__(measurement)
+        self._candidate_files = dict(candidate_files or {})
         artifacts = artifacts or Artifacts()
         self._artifacts = artifacts.sealed(artifacts.checksums())
         self._saved_without_checksums = False
@@ -59,6 +67,22 @@ class Profile(Tables):
         With the same calibration data, `etprof.profile` rebuilds the program.
         """
         return self._artifacts.recipe or self.measurement.recipe
+
+    @cached_property
+    def candidates(self) -> "Comparison | None":
+        """Every program that `optimize` or `tune` built, or None for any other profile.
+
+        Its `table` also has `pareto`, `meets_goal` and `chosen`. Once the result has been saved and
+        loaded, only the chosen program still has its files, but each `recipe` builds its own again.
+        """
+        from etprof.results.comparison import Comparison
+
+        profiles = {}
+        for name, each in self.measurement.candidates.items():
+            is_chosen = each.facts.get("chosen")
+            own_files = self.artifacts if is_chosen else self._candidate_files.get(name)
+            profiles[name] = Profile(each, own_files)
+        return Comparison(profiles) if profiles else None
 
     @cached_property
     def inspector(self) -> "Inspector":

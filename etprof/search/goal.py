@@ -94,7 +94,9 @@ def figures_of(measurement: Measurement, goal: Goal) -> dict[str, float]:
             figures[name] = float(summary[name])
     # An NPU's estimate leaves out the layers that run on the CPU, so it cannot meet a time limit.
     if summary["estimated"] and summary["quantized_macs_pct"] < 100:
-        figures |= {name: math.nan for name in ("et_ms", "traced_ms", "et_cycles") if name in figures}
+        figures |= {
+            name: math.nan for name in ("et_ms", "traced_ms", "et_cycles") if name in figures
+        }
     if goal.minimize == MEMORY:
         name = memory_figure(summary)
         figures[name] = float(summary[name])

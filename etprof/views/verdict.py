@@ -320,10 +320,8 @@ def closeness(tables: Tables) -> str:
 
 def _target(tables: Tables) -> str:
     met, target = tables.summary.get("target_met"), show("db", tables.summary.get("min_sqnr_db"))
-    if met is None:
+    if met is None or tables.summary.get("optimized"):  # the headline of `optimize` says it all
         return ""
-    if tables.summary.get("optimized"):
-        return f"The target of {target} is {'met' if met else 'not met'}."
     if not quality.is_quantized(tables.measurement):
         outcome = "is met, but nothing" if met else "is not met, although nothing"
         return f"The target of {target} {outcome} is quantized: the whole model is in float."

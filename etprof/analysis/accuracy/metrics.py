@@ -1,5 +1,6 @@
 """Error between reference and actual tensors, summed sample by sample in constant memory."""
 
+import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ import numpy as np
 
 from etprof.analysis.accuracy import masks
 
-Metric = Callable[[np.ndarray, np.ndarray], float]
+Metric = Callable[..., float]  # takes (reference, actual), or (reference, actual, label)
 Places = Mapping[str, np.ndarray]  # for each part of a tensor, the flat indices of its values
 
 NEAR_ZERO = 1e-5  # the SQNR of values this small is not meaningful
@@ -26,6 +27,19 @@ def decibels(signal: float, noise: float) -> float:
     if signal > 0 and math.isfinite(noise):
         return 10 * (math.log10(signal) - math.log10(noise))
     return -math.inf
+
+
+def takes_label(metric: Metric) -> bool:
+    """Whether a metric has a third positional parameter, either required or named `label`."""
+    try:
+        parameters = list(inspect.signature(metric).parameters.values())
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    if len(parameters) < 3:
+        return False
+    third = parameters[2]
+    is_positional = third.kind in (third.POSITIONAL_ONLY, third.POSITIONAL_OR_KEYWORD)
+    return is_positional and (third.default is third.empty or third.name == "label")
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
@@ -128,14 +142,21 @@ class OutputMetrics:
         self._largest: dict[str, float] = defaultdict(lambda: -math.inf)
         self._scale = 0.0  # the typical size of the first sample that is not all zero
         self._custom_sums = dict.fromkeys(custom, 0.0)
+        self._custom_counts: Counter[str] = Counter()
+        self.items: Counter[str] = Counter()  # as in `Output.items`
         self._correct: Counter[str] = Counter()
         self._classified: Counter[str] = Counter()
         self._worst_db, self._worst_sample = math.inf, 0
         self._shared_nan = 0
 
     def add(
-        self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None = None
+        self,
+        reference: np.ndarray,
+        actual: np.ndarray,
+        label: np.ndarray | None = None,
+        given_label: np.ndarray | None = None,
     ) -> None:
+        """`label` holds class indices. `given_label` is the batch's own, for the user's metrics."""
         alone = Noise()
         alone.add(reference, actual)
         shared_nan = count_shared_nan(reference, actual)
@@ -148,12 +169,26 @@ class OutputMetrics:
         expected, got, _ = _finite(*masks.drop(_flat(reference), _flat(actual)))
         self._add_errors(expected, got)
         self._add_tolerance(_flat(reference), _flat(actual))
-        for name, metric in self._custom.items():
-            self._custom_sums[name] += float(metric(reference, actual))
+        self._add_custom(reference, actual, given_label)
         if self._is_scores and reference.size:
             rows = -1, reference.shape[-1]
             own_label = label if reference.ndim <= 2 else None  # a sequence's labels may be shifted
-            self._classify(reference.reshape(rows), actual.reshape(rows), own_label)
+            names = self._classify(reference.reshape(rows), actual.reshape(rows), own_label)
+            # The tokens of one sequence are not independent, so a sequence counts as one item.
+            self.items.update(dict.fromkeys(names, len(reference) if reference.ndim > 1 else 1))
+
+    def _add_custom(
+        self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None
+    ) -> None:
+        for name, metric in self._custom.items():
+            if not takes_label(metric):
+                value = metric(reference, actual)
+            elif label is not None:
+                value = metric(reference, actual, label)
+            else:
+                continue
+            self._custom_sums[name] += float(value)
+            self._custom_counts[name] += 1
 
     def _add_errors(self, expected: np.ndarray, got: np.ndarray) -> None:
         error = expected - got
@@ -189,7 +224,8 @@ class OutputMetrics:
 
     def _classify(
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None
-    ) -> None:
+    ) -> list[str]:
+        """Count the hits of each top-k figure, and return the names of those figures."""
         has_top_class = ~np.isnan(actual).any(1)  # argmax would pick the first NaN
         hits = {"top1_agreement": has_top_class & (reference.argmax(1) == actual.argmax(1))}
         if label is not None and label.dtype.kind in "iu" and label.size == len(reference):
@@ -201,6 +237,7 @@ class OutputMetrics:
         for name, hit in hits.items():
             self._correct[name] += int(hit.sum())
             self._classified[name] += hit.size
+        return list(hits)
 
     def result(self) -> dict[str, float]:
         noise, sums, largest = self._noise, self._sums, self._largest
@@ -238,5 +275,7 @@ class OutputMetrics:
                 for name, asked in self._classified.items()
                 if asked
             },
-            **{name: total / self._samples for name, total in self._custom_sums.items()},
+            **{
+                name: self._custom_sums[name] / count for name, count in self._custom_counts.items()
+            },
         }

@@ -32,11 +32,12 @@ def quantizer_of(blueprint: Blueprint) -> Any | None:
     return backend.add_formats(quantizer, {each: partial(blueprint.takes, each) for each in others})
 
 
-def calibrated(blueprint: Blueprint) -> GraphModule:
-    """The graph with observers that have seen the calibration data."""
+def calibrated(blueprint: Blueprint, batches: Iterable[Batch] | None = None) -> GraphModule:
+    """The graph with observers that have seen `batches`, or else all the calibration data."""
     if blueprint.is_already_quantized:
         raise EtprofError("Quantization", "the model is already quantized", "pass its float model")
-    return _calibrate(blueprint.module(), blueprint, blueprint.calibration)
+    batches = blueprint.calibration if batches is None else batches
+    return _calibrate(blueprint.module(), blueprint, batches)
 
 
 def _calibrate(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batch]) -> GraphModule:
@@ -52,9 +53,20 @@ def _calibrate(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batc
         batch = batch.copy(torch.contiguous_format)
         with stage("Calibration", "pass batches of finite values, shaped like the example input"):
             prepared(*batch.args, **batch.kwargs)
+        if not blueprint.calibrates and _observes_only_weights(prepared):
+            break  # further batches would show the observers the same values
     if initial:
         initial.restore_values()
     return prepared
+
+
+def _observes_only_weights(prepared: GraphModule) -> bool:
+    """Whether every observer either has a dynamic scale, or reads a stored weight."""
+    for node in prepared.graph.nodes:
+        if node.op == "call_module" and node.args and node.args[0].op != "get_attr":
+            if not getattr(prepared.get_submodule(node.target), "is_dynamic", False):
+                return False
+    return True
 
 
 def quantized(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batch]) -> GraphModule:

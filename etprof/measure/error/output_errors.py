@@ -16,6 +16,7 @@ from etprof.records.measurement import Output
 
 _ADVICE = "pass as reference= the model that the program was exported from"
 _METRICS_ADVICE = "give metrics= functions of (reference, actual) arrays that return a number"
+LABELS_ADVICE = "pass samples= as (input, label) pairs, or as dicts with the key 'label'"
 
 Named = Sequence[tuple[str, Any]]
 
@@ -63,7 +64,7 @@ class Outputs:
                 self._first[name] = got
             with stage("Computing the metrics", _METRICS_ADVICE):
                 classes = _class_indices(label, reference)
-                self._sums[name].add(reference, got.reshape(reference.shape), classes)
+                self._sums[name].add(reference, got.reshape(reference.shape), classes, label)
             self._parts[name].add(reference, got, places.get(name, {}))
             self._samples[name].add(reference, got)
 
@@ -71,6 +72,9 @@ class Outputs:
         outputs = []
         for name, first in self._first.items():
             metrics = {key: float(value) for key, value in self._sums[name].result().items()}
+            if unused := [each for each in self._metrics if each not in metrics]:
+                cause = f"the metric {unused[0]!r} takes a label, and no batch has one"
+                raise EtprofError("Computing the metrics", cause, LABELS_ADVICE)
             parts = self._parts[name].result()
             by_sample = self._samples[name].result()
             if self._in_order:
@@ -79,7 +83,9 @@ class Outputs:
             form = first.shape, str(first.dtype)
             output = Output(name, *form, metrics, parts, by_sample, self._in_order)
             is_known = self._scores.get(name, False) and "top1_agreement" in metrics
-            outputs.append(replace(output, class_scores=is_known))
+            outputs.append(
+                replace(output, class_scores=is_known, items=dict(self._sums[name].items))
+            )
         return tuple(outputs)
 
 

@@ -1,6 +1,5 @@
 """Judges simulated assignments of formats by the goal's own limits on accuracy."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -56,7 +55,7 @@ class Judge:
             self._batches = self._batches[: max(affordable // 10, _FEWEST_BATCHES)]
         self._expected = [subject.outputs(batch) for batch in self._batches]
         joins = Joins(subject)
-        self._joined = list(itertools.starmap(joins.places, zip(self._batches, self._expected)))
+        self._joined = list(map(joins.places, self._batches, self._expected))
         self._goal = self._within_reach(goals.on_accuracy(search.goal))
 
     def simulate(self, assignment: Assignment) -> Outcome:

@@ -28,7 +28,11 @@ class FormatSimulation(Simulation):
     """
 
     def __init__(
-        self, blueprint: recipes.Blueprint, samples: Sequence[Batch], formats: Sequence[Format], observed: Sequence[Batch],
+        self,
+        blueprint: recipes.Blueprint,
+        samples: Sequence[Batch],
+        formats: Sequence[Format],
+        observed: Sequence[Batch],
     ) -> None:
         self._formats: Mapping[str, Format] = {}
         self._weighted: dict[Node, str] = {}  # the place of each node that has a constant weight

@@ -12,11 +12,11 @@ from etprof.lowering.given import adopt, rebuild
 from etprof.model import inputs, plain_model
 from etprof.model.export import Subject
 from etprof.model.workload import Workload, choose_workload, open_subject
+from etprof.records.goal import Goal
 from etprof.records.program import DEFAULT_METHOD
 from etprof.records.recipe import Recipe
 from etprof.search import data, repair
 from etprof.search.candidates import Search
-from etprof.search.goal import Goal
 from etprof.workflows import compare_variants
 from etprof.workflows.setup.request import Request
 
@@ -55,7 +55,9 @@ def prepare_search(
     compare_variants.refuse_lowered(model)
     recipe, backend = resolve_recipe(request)
     subject = open_model(model, request, recipe, plan, stack)
-    workload, searched = data.split_data(subject, request.calibration, request.samples)
+    workload, searched = data.split_data(
+        subject, request.calibration, request.samples, goal, plan.metrics
+    )
     start = recipes.Blueprint(subject, recipe, backend, workload.calibration)
     return Search(start, workload, searched, goal, plan)
 

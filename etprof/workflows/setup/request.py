@@ -66,7 +66,7 @@ def start(request: Request, steps: int) -> Iterator[Plan]:
     """
     toolchain.check_system()
     interleaving.check_counts(request.runs, request.threads)
-    threads, metrics = request.threads or 1, _name_metrics(request.metrics)
+    threads, metrics = request.threads or 1, name_metrics(request.metrics)
     scores = _read_class_scores(request.class_scores)
     check_out(request.out)
     with interrupts.deferred(), devices.connect(request.device) as connection:
@@ -91,7 +91,7 @@ def _read_class_scores(given: arguments.ClassScores) -> bool | tuple[str, ...] |
     return tuple(names) or False
 
 
-def _name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:
+def name_metrics(metrics: arguments.Metrics) -> dict[str, Metric]:
     advice = "give metrics= a mapping from names to functions of (reference, actual)"
     with stage("Reading the arguments", advice):
         listed = [metrics] if callable(metrics) else metrics or ()
