@@ -1,5 +1,6 @@
 """Ends a search: times every candidate together, profiles the best, and attaches the others."""
 
+import itertools
 import math
 import shutil
 from contextlib import ExitStack
@@ -129,9 +130,10 @@ def _better_than_best(search: Search, finalists: list[Candidate]) -> Candidate |
             return min(better, key=lambda each: cost_of(each.trial, goal))
     for each in others:
         is_baseline = each is search.candidates[0] or each is search.float_candidate
-        if goal.minimize == TIME and is_baseline and each.trial.et_ms <= best.trial.et_ms:
-            if goals.shortfalls(goal, each.trial.figures) <= own_gaps:
-                return each
+        is_as_near = goals.shortfalls(goal, each.trial.figures) <= own_gaps
+        is_as_fast = each.trial.et_ms <= best.trial.et_ms
+        if goal.minimize == TIME and is_baseline and is_as_near and is_as_fast:
+            return each
     return None
 
 
@@ -149,7 +151,7 @@ def _switch_to(search: Search, better: Candidate) -> None:
 def _mark_replaced(search: Search, best: Candidate) -> None:
     """Take `kept` from each change that is not part of the result."""
     kept = [each for each in search.candidates if each.trial.kept]
-    for before, each in zip(kept, kept[1:]):
+    for before, each in itertools.pairwise(kept):
         changed_formats = _formats(each.recipe) != _formats(before.recipe)
         if changed_formats and _formats(each.recipe) != _formats(best.recipe):
             reason = f"{each.trial.reason} A later change replaced it."

@@ -58,9 +58,9 @@ def split_data(
         each.make_repeatable()
     for_calibration: Iterable[Batch] = data.get(CALIBRATION) or example_batches(subject)
     source = next(iter(data), EXAMPLE)
-    if len(data) == 2 and goals.needs_labels(goal, metrics):
-        if data[CALIBRATION].first(1)[0].label is None:
-            source = SAMPLES  # the search needs labels too
+    needs_labels = len(data) == 2 and goals.needs_labels(goal, metrics)
+    if needs_labels and data[CALIBRATION].first(1)[0].label is None:
+        source = SAMPLES  # the search takes some of the samples, since it needs labels too
     count = _SEARCH_SAMPLES_FOR_HITS if goals.counts_hits(goal, metrics) else _SEARCH_SAMPLES
     first = itertools.islice(data.get(source, for_calibration), 2 * count)
     pool = [batch.copy() for batch in first]

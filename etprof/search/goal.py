@@ -81,7 +81,7 @@ def output_figures(outputs: Sequence[Output], goal: Goal) -> dict[str, float]:
 
 
 def _is_undefined(output: Output, name: str) -> bool:
-    """An empty or exactly matching output can lack a figure, as a tensor of zeros lacks a cosine."""
+    """An empty or exact output can lack a figure, as a tensor of zeros lacks a cosine."""
     return math.isnan(output.metrics[name]) and not output.metrics[SQNR] < math.inf
 
 

@@ -8,9 +8,8 @@ from torch import nn
 
 import etprof
 from etprof.lowering import rewrites
-from etprof.records.graph import Call
 from etprof.search import benchmark, candidates
-from etprof.search.float_selection import FloatSelection
+from etprof.search.layer_formats import proposals
 
 
 def attending():
@@ -77,25 +76,24 @@ def always_faster(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_lower_target_tries_each_format_and_keeps_only_the_faulty_block_in_float():
+def test_a_lower_target_tries_each_format_and_a_correction_before_float():
     model, x = spiked(1)
     best = etprof.optimize(model, x, calibration=batches(x), min_sqnr_db=22, runs=3)
-    tried = best.trials.set_index(best.trials["change"].str.split(",").str[0])
-    assert {"dynamic int8", "static int8", "fp16"} <= set(tried.index)
-    assert tried.loc["static int8", "keep_float"] == ("1",) and tried["sqnr_db"].min() >= 22
+    tried = best.trials.set_index("change")["sqnr_db"]
+    assert {"dynamic int8, with equalize", "static int8, with equalize", "fp16"} <= set(tried.index)
+    assert tried.min() >= 22 and not any(best.trials["keep_float"])
     assert any("did not see" in note for note in best.notes)
 
 
 @pytest.mark.slow
 def test_a_gain_that_does_not_hold_leaves_the_starting_program(monkeypatch):
     """The race is rigged for a program that is far slower: it has no delegate."""
-    from etprof.search import format_candidates
 
-    def try_portable(search, patience_s):
+    def try_portable(search, cost):
         search.try_recipe("portable", search.recipe.adding(keep_portable=""))
 
     always_faster(monkeypatch)
-    monkeypatch.setattr(format_candidates, "try_formats", try_portable)
+    monkeypatch.setattr(proposals, "try_formats", try_portable)
     best = etprof.optimize(nn.Linear(512, 512), randn(64, 512), min_sqnr_db=20, runs=5)
     assert not best.recipe.keep_portable and best.trials["kept"].tolist() == [True, False]
 
@@ -112,20 +110,7 @@ def test_the_race_tells_a_gain_from_noise(gain, fewest, most):
     assert fewest <= wins <= most
 
 
-def test_the_quick_search_finds_a_few_culprits_among_many_in_few_tries():
-    modules = [f"blocks.{block}.{name}" for block in range(24) for name in ("up", "down", "query")]
-    calls = [Call(f"{module}:linear#0", module, "linear", "", macs=1) for module in modules]
-    culprits, tries = {"blocks.3.down", "blocks.17.down"}, []
-
-    def simulate(quantized):
-        tries.append(quantized)
-        return 5 if culprits & quantized else 40
-
-    found = FloatSelection(modules, calls, simulate).quickly(20, seconds=float("inf"))
-    assert set(found.keep_float) == culprits and len(tries) < 30
-
-
-@pytest.mark.parametrize("target", [None, "high", float("nan")])
+@pytest.mark.parametrize("target", ["high", float("nan")])
 def test_a_target_that_is_no_number_is_refused(target):
     with pytest.raises(etprof.EtprofError, match="min_sqnr_db"):
         etprof.optimize(nn.Linear(2, 2), randn(2), min_sqnr_db=target)

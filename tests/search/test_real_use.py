@@ -135,8 +135,8 @@ def test_an_int8_profile_of_a_placesearch_says_that_its_figure_means_nothing():
     assert "weak-reference" in set(profile.findings["code"])
 
 
-def test_a_result_in_float16_leads_with_that(every_change_wins, tmp_path):
-    best = etprof.optimize(linears(), randn(8, 32), recipe="fp16", min_sqnr_db=60, runs=1)
+def test_a_result_in_float16_leads_with_that(tmp_path):
+    best = etprof.optimize(linears(), randn(8, 32), minimize="size", min_sqnr_db=55, runs=1)
     lead = repr(etprof.load(best.save(tmp_path / "best.json"))).split("\n\n")[1]
     assert " ".join(lead.split()).startswith(
         "The program takes float16 where the model takes float32"

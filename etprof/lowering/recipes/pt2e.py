@@ -63,9 +63,10 @@ def _calibrate(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batc
 def _observes_only_weights(prepared: GraphModule) -> bool:
     """Whether every observer either has a dynamic scale, or reads a stored weight."""
     for node in prepared.graph.nodes:
-        if node.op == "call_module" and node.args and node.args[0].op != "get_attr":
-            if not getattr(prepared.get_submodule(node.target), "is_dynamic", False):
-                return False
+        if node.op != "call_module" or not node.args or node.args[0].op == "get_attr":
+            continue
+        if not getattr(prepared.get_submodule(node.target), "is_dynamic", False):
+            return False
     return True
 
 

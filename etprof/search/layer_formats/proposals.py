@@ -83,9 +83,10 @@ def _try_half(search: Search, recipe: Recipe, cost: str) -> None:
     if search.blueprint.recipe.format.is_float16 or not search.can_build(recipe):
         return
     assert search.best
-    if cost != TIME and search.is_goal_met and search.float_candidate:
-        if search.best.trial.pte_bytes < search.float_candidate.trial.pte_bytes / 2:
-            return
+    in_float = search.float_candidate
+    is_under_half = in_float and search.best.trial.pte_bytes < in_float.trial.pte_bytes / 2
+    if cost != TIME and search.is_goal_met and is_under_half:
+        return
     if _has_data_for(search, _HALF, recipe):
         search.try_once(_HALF, recipe)
 
