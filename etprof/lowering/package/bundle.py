@@ -15,7 +15,7 @@ from etprof.devices.session import Runnable
 from etprof.errors import EtprofError, stage
 from etprof.lowering.package import cases as test_cases
 from etprof.lowering.package.cases import Cases
-from etprof.model.inputs.batch import to_tensor
+from etprof.model.inputs.batch import to_numpy, to_tensor
 from etprof.records.program import Method, Value
 
 _STAGE = "Bundling the test cases"
@@ -31,21 +31,25 @@ def write(runnable: Runnable, cases: Cases, etrecord: Path | None, path: Path) -
     _check_can_bundle(runnable, method)
     from_model = _outputs_of_model(cases, etrecord, method)
     expected = from_model or cases.outputs
-    pairs = [pair for case in zip(expected, cases.outputs) for pair in zip(*case)]
-    atol = _choose_atol(pairs)
+    if expected is None:
+        cause = "this machine cannot run the program, and the model's outputs do not fit it"
+        raise EtprofError(_STAGE, cause)
     with stage(_STAGE, ""):
         path.write_bytes(_serialize(runnable, cases, expected))
-    with local.start_runtime(1, *local.needs_of([method])) as runtime:
-        request = "verify_bundle", str(path), method.name, len(expected), _RTOL, atol
-        runtime.worker.call("ExecuTorch's check of the test cases", "", *request)
-    magnitudes = [_magnitudes(wanted).max(initial=0) for wanted, _ in pairs]
+    atol = None
+    if cases.outputs:
+        atol = _choose_atol([pair for case in zip(expected, cases.outputs) for pair in zip(*case)])
+        with local.start_runtime(1, *local.needs_of([method])) as runtime:
+            request = "verify_bundle", str(path), method.name, len(expected), _RTOL, atol
+            runtime.worker.call("ExecuTorch's check of the test cases", "", *request)
+    magnitudes = [_magnitudes(wanted).max(initial=0) for case in expected for wanted in case]
     return {
         "file": path.name,
         "method": method.name,
         "cases": len(expected),
         "in_order": bool(interface.of(method).state),
         "expected_from": "pytorch" if from_model else "program",
-        "rtol": _RTOL,
+        "rtol": None if atol is None else _RTOL,
         "atol": atol,
         "largest_expected": float(max(magnitudes, default=0)),
     }
@@ -66,13 +70,24 @@ def _outputs_of_model(cases: Cases, etrecord: Path | None, method: Method) -> Ou
     if etrecord:
         with suppress(EtprofError):
             results = test_cases.run_model(etrecord, cases.inputs, interface.of(method))
-    if results is None or _shapes(results) != _shapes(cases.outputs):
+    if results is None:
+        return None
+    if cases.outputs is None:
+        return results if _has_same_types(cases.inputs[0], results[0], method) else None
+    if _shapes(results) != _shapes(cases.outputs):
         return None
     # ExecuTorch compares integers exactly, and a quantized program's may differ from the model's.
     return [
         [wanted if got.dtype.kind == "f" else got for wanted, got in zip(*case)]
         for case in zip(results, cases.outputs)
     ]
+
+
+def _has_same_types(inputs: Sequence[Any], outputs: Sequence[Any], method: Method) -> bool:
+    """Whether the program has floats where the model has. Some take quantized inputs instead."""
+    values, stated = [*map(to_numpy, inputs), *outputs], [*method.inputs, *method.outputs]
+    in_model = [isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in values]
+    return in_model == ["float" in each.dtype for each in stated]
 
 
 def _shapes(outputs: Outputs) -> list[list[tuple[int, ...]]]:

@@ -11,7 +11,7 @@ from etprof.analysis import interface
 from etprof.analysis.package.contract import callable_methods
 from etprof.devices import local
 from etprof.devices.session import Runnable
-from etprof.errors import EtprofError, stage
+from etprof.errors import EtprofError, Kind, stage
 from etprof.lowering import recorded_graphs
 from etprof.model.inputs import to_numpy
 from etprof.records.program import Interface
@@ -28,7 +28,7 @@ class Cases:
     """Successive calls of the profiled method, and what the program gave on this machine."""
 
     inputs: Sequence[Inputs]
-    outputs: list[list[Any]]
+    outputs: list[list[Any]] | None  # None if this machine lacks its delegates or kernels
 
 
 def make(runnable: Runnable, etrecord: Path | None, calls: Sequence[Inputs] = ()) -> Cases:
@@ -44,9 +44,12 @@ def make(runnable: Runnable, etrecord: Path | None, calls: Sequence[Inputs] = ()
     calls = _vary(example, interface.of(runnable.program.methods[0]))
     try:
         return Cases(calls, run_program(runnable, calls))
-    except EtprofError:  # for example, a second call may overflow a cache
+    except EtprofError as error:
+        if error.kind == Kind.MISSING_KERNEL:
+            return Cases([example], None)
         if len(calls) == 1:
             raise
+        # The added calls may be at fault: for example, a second call may overflow a cache.
         return Cases([example], run_program(runnable, [example]))
 
 

@@ -33,7 +33,6 @@ from etprof.records.program import PORTABLE, Program
 from etprof.records.recipe import CUSTOM, THEN, covers
 
 _STAGE = "Building the program with export.py"
-IDENTICAL, SAME_OUTPUTS = "identical file", "same instructions and outputs"
 
 
 def write(
@@ -127,19 +126,17 @@ def _check(script: Path, runnable: Runnable, cases: Cases | None) -> str:
             reason = errors[-1] if errors else f"exit code {done.returncode}"
             raise EtprofError(_STAGE, f"the script failed with {reason}")
         if sha256(pte) == sha256(runnable.pte):
-            return IDENTICAL
+            return "identical file"
         rebuilt = Runnable(pte, programs.read(pte, runnable.program.methods[0].name))
         if _outline(rebuilt.program) != _outline(runnable.program):
             raise EtprofError(_STAGE, "the script built a program with other instructions")
-        if cases is None:
-            raise EtprofError(
-                _STAGE, "the script built another file, and no test case can compare them"
-            )
+        if cases is None or cases.outputs is None:
+            return "same instructions; the outputs were not compared"
         outputs = test_cases.run_program(rebuilt, cases.inputs)
     for case in zip(outputs, cases.outputs):
         if not all(map(_is_same_output, *case)):
             raise EtprofError(_STAGE, "the script built a program with other outputs")
-    return SAME_OUTPUTS
+    return "same instructions and outputs"
 
 
 def _outline(program: Program) -> dict[str, Any]:

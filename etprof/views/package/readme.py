@@ -155,24 +155,28 @@ def _describe_machine(machine: Json) -> str:
 def _test(test: Json | None) -> list[str]:
     if not test:
         return []
-    source = "the program's own, from the machine that made this package"
+    cases = count(test["cases"], "test case")
+    sentences = [f"`{BUNDLE}` is the program with {cases}, for ExecuTorch's BundledIO."]
     if test["expected_from"] == "pytorch":
-        source = "the PyTorch model's (integer outputs are the program's own)"
-    text = (
-        f"`{BUNDLE}` is the program with {count(test['cases'], 'test case')}, for ExecuTorch's "
-        f"BundledIO. The expected outputs are {source}. Where this package was made, "
-        "ExecuTorch's own check "
-        f"passed at `rtol={test['rtol']:g}` and `atol={test['atol']:g}`."
-    )
+        sentences.append("The expected floats are the PyTorch model's outputs.")
+    else:
+        sentences.append("The expected outputs are the program's own, on one machine.")
+    if test["atol"] is None:
+        sentences.append(
+            "The machine that made this package cannot run the program, so no tolerance is known "
+            "to pass."
+        )
+    else:
+        sentences.append(
+            f"ExecuTorch's own check passed at `rtol={test['rtol']:g}` and "
+            f"`atol={test['atol']:g}`, on the machine that made this package."
+        )
+        if test["atol"] > test["largest_expected"] / 2:
+            sentences.append("That is over half the largest output, so a pass shows little.")
     if test["in_order"]:
-        text += " The cases share state, so run them in order, once, after loading the program."
-    if test["atol"] > test["largest_expected"] / 2:
-        text += " That `atol` is over half of the largest expected value, so a pass shows little."
-    return [
-        "## Test",
-        text,
-        f"**`{BUNDLE}` holds real example inputs.** Share it as you would them.",
-    ]
+        sentences.append("The cases share state, so run them once, in order, after loading.")
+    warning = f"**`{BUNDLE}` holds real example inputs.** Share it only if you may share those."
+    return ["## Test", " ".join(sentences), warning]
 
 
 def _export(export: Json | None) -> list[str]:
