@@ -12,7 +12,7 @@ from etprof.views.grids import Column, Grid, sort_key
 from etprof.views.wording import known, shortened, show
 
 _LAYER_COLOURS = ("local", "drift", "portable", "peak", "memory")
-_NOT_VARIED = "This needs a comparison that was made with threads=[...] or inputs={...}."
+_NOT_VARIED = "This needs a comparison that was made with several threads= or with inputs=."
 _VERDICTS = {True: "yes", False: "no"}
 
 Series = dict[str, dict[str, float]]  # by colour, a value for each variant

@@ -20,7 +20,7 @@ def thread_counts(threads: Any) -> list[int]:
     if not isinstance(threads, Iterable) or isinstance(threads, str | bytes):
         return []
     counts = [plain(each) for each in threads]
-    advice = "different thread counts, as in threads=[1, 2, 4]"
+    advice = "a list of different thread counts, such as [1, 2, 4]"
     if not counts or None in counts:
         raise EtprofError(_STAGE, f"threads is {counts}", advice)
     for each in counts:
@@ -31,7 +31,7 @@ def thread_counts(threads: Any) -> list[int]:
 
 
 def check_inputs(inputs: Any, counts: list[int], request: Request) -> None:
-    advice = 'a mapping from names to inputs, as in inputs={"8 tokens": x8, "128 tokens": x128}'
+    advice = 'a dict that maps each name, such as "128 tokens", to an input of that size'
     if not isinstance(inputs, Mapping):
         raise EtprofError(_STAGE, f"inputs is a {type(inputs).__name__}", advice)
     check_names(inputs, "inputs", advice)

@@ -40,7 +40,7 @@ def with_example(request: Request, inputs: Mapping[str, Any]) -> Request:
 def refuse_static_model(model: Any, request: Request) -> None:
     if isinstance(model, torch.nn.Module) and not request.dynamic_shapes:
         cause = "inputs= times one build at several sizes, and the model has no dynamic axes"
-        advice = 'say which axes vary, as in dynamic_shapes=({1: Dim("tokens", max=512)},)'
+        advice = "pass dynamic_shapes=, with Dim(name, max=...) on each axis that varies"
         raise EtprofError("Reading the arguments", cause, advice)
 
 
