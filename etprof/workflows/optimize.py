@@ -17,7 +17,12 @@ from etprof.search import goal_arguments
 from etprof.workflows.setup import arguments
 from etprof.workflows.setup.request import Request, check_target, name_metrics, start
 
-_LOSSLESS_DB = 80.0
+
+class _Default(int):
+    """A default value, which can be told apart from the same number given by the user."""
+
+
+_LOSSLESS_DB = _Default(80)
 
 
 @takes_numpy_numbers
@@ -29,7 +34,7 @@ def optimize(
     minimize: str = "time",
     at_least: Mapping[str, float] | None = None,
     at_most: Mapping[str, float] | None = None,
-    min_sqnr_db: float | None = None,
+    min_sqnr_db: float = _LOSSLESS_DB,
     time_limit_s: float | None = None,
     recipe: arguments.RecipeChoice = None,
     backend: arguments.BackendChoice = None,
@@ -60,8 +65,8 @@ def optimize(
         at_least: Lower limits, by name: a column of `outputs`, one of `metrics`, or a figure of
             `summary`, as in {"top1_agreement": 0.99}. Every output must meet them.
         at_most: Upper limits, in the same way, as in {"et_ms": 20}.
-        min_sqnr_db: Short for `at_least={"sqnr_db": ...}`. With no other limit on accuracy, the
-            default is 80, which allows only rounding error and so no other number format.
+        min_sqnr_db: Short for `at_least={"sqnr_db": ...}`. The default allows only rounding
+            error, and so no other number format. Any other limit on accuracy replaces it.
         time_limit_s: Seconds after which the search ends with the best so far. The starting point
             and fp32 are always built, and a short timing of the candidates follows.
         recipe: The starting point. The default is "fp32".
@@ -97,9 +102,7 @@ def optimize(
             raise EtprofError(goal_arguments.STAGE, cause, "another name")
     known = [*own_metrics, *goals.OUTPUT_FIGURES, *goals.SUMMARY_FIGURES]
     goal = goal_arguments.read_goal(minimize, at_least, at_most, known)
-    if min_sqnr_db is None and not goals.limits_accuracy(goal):
-        min_sqnr_db = _LOSSLESS_DB
-    if min_sqnr_db is not None:
+    if min_sqnr_db is not _LOSSLESS_DB or not goals.limits_accuracy(goal):
         check_target(min_sqnr_db)
         least_db = max(float(min_sqnr_db), goal.min_sqnr_db)
         goal = replace(goal, at_least=goal.at_least | {SQNR: least_db})

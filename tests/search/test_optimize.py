@@ -110,7 +110,7 @@ def test_the_race_tells_a_gain_from_noise(gain, fewest, most):
     assert fewest <= wins <= most
 
 
-@pytest.mark.parametrize("target", ["high", float("nan")])
+@pytest.mark.parametrize("target", [None, "high", float("nan")])
 def test_a_target_that_is_no_number_is_refused(target):
     with pytest.raises(etprof.EtprofError, match="min_sqnr_db"):
         etprof.optimize(nn.Linear(2, 2), randn(2), min_sqnr_db=target)
