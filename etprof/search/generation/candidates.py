@@ -1,0 +1,128 @@
+"""Builds a language model's recipes, and measures each on the user's prompts."""
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from etprof.analysis.generation.evidence import GenerationEvidence
+from etprof.analysis.tables import Tables
+from etprof.errors import EtprofError
+from etprof.lowering.built_program import Built, Plan
+from etprof.records.generation import Transcript
+from etprof.records.goal import MEMORY, SIZE, TIME, memory_figure
+from etprof.records.measurement import Trial
+from etprof.records.recipe import Recipe
+from etprof.scenarios.generation import phases
+from etprof.scenarios.generation.float_model import FloatModel
+from etprof.scenarios.generation.program import LanguageProgram, build_program
+from etprof.scenarios.generation.prompts import Task
+from etprof.search import repair
+from etprof.search.candidates import Candidate, Search, cost_of
+from etprof.search.generation.figures import ACCURACY, on_accuracy
+
+# A candidate must cost less than this share of the best's. The times are of separate runs.
+WORTH_HAVING = {TIME: 0.95, SIZE: 0.98, MEMORY: 0.97}
+_GAINS = {TIME: "is faster", SIZE: "is smaller", MEMORY: "takes less memory"}
+
+
+class Run(NamedTuple):
+    """One program's measurements on the prompts."""
+
+    prefill: Built
+    decode: Built
+    transcript: Transcript
+
+    @property
+    def evidence(self) -> GenerationEvidence:
+        prefill, decode = Tables(self.prefill.measurement), Tables(self.decode.measurement)
+        return GenerationEvidence(prefill, decode, self.transcript)
+
+
+@dataclass(kw_only=True)
+class GenerationSearch(Search):
+    """A search whose candidates are judged by their answers. A trial's time is a decode step's."""
+
+    float_model: FloatModel
+    task: Task
+    runs: dict[str, Run] = field(default_factory=dict)  # by the code of their recipes
+    best_program: LanguageProgram | None = None  # only the best keeps its graphs, which are large
+    build_s: float = 0.0  # how long the last candidate took to build and measure
+
+    def run_of(self, candidate: Candidate) -> Run:
+        return self.runs[candidate.recipe.code]
+
+    def confirm(
+        self, change: str, recipe: Recipe, simulated: dict[str, float] | None = None
+    ) -> Candidate:
+        """Build, measure and judge a recipe, unless that was done before."""
+        if known := self.find(recipe):
+            return known
+        self.check_time(self.build_s)
+        self.plan.progress(f"Trying: {change}")
+        began = time.monotonic()
+        figures = {f"simulated_{name}": value for name, value in (simulated or {}).items()}
+        trial = Trial(recipe.keep_float, math.nan, math.nan, change=change, figures=figures)
+        try:
+            program, run = self._build_and_measure(recipe)
+        except EtprofError as error:
+            if not self.best:
+                raise
+            self.record(recipe, replace(trial, reason=self.describe_failure(error), unmeasured=True))
+            self.candidates[-1].has_failed = True
+            return self.candidates[-1]
+        self.build_s = time.monotonic() - began
+        self.runs[recipe.code] = run
+        trial = self._judge_against_best(self.with_figures(trial, run))
+        self.record(recipe, trial, run.decode)
+        if trial.kept:
+            self.best_program = program
+        return self.candidates[-1]
+
+    def _build_and_measure(self, recipe: Recipe) -> tuple[LanguageProgram, Run]:
+        blueprint = replace(self.blueprint, recipe=recipe)
+        with ExitStack() as stack:
+            program = build_program(blueprint, None, stack)
+            return program, self.measure(program, replace(self.plan, errors=False))
+
+    def measure(self, program: LanguageProgram, plan: Plan) -> Run:
+        try:
+            prefill, decode, transcript = phases.measure(program, self.float_model, self.task, plan)
+        except EtprofError as error:
+            raise repair.explain_run(error, program.built, plan) from error.__cause__
+        return Run(replace(prefill, graphs=None), replace(decode, graphs=None), transcript)
+
+    def with_figures(self, trial: Trial, run: Run) -> Trial:
+        evidence = run.evidence
+        summary, of_step = evidence.summary, evidence.decode.summary
+        names = [*ACCURACY, *self.goal.names]
+        if self.goal.minimize == MEMORY:
+            names.append(memory_figure(summary))
+        return replace(
+            trial,
+            figures={**trial.figures, **{name: float(summary[name]) for name in names}},
+            sqnr_db=of_step["sqnr_db"],
+            et_ms=of_step["et_ms"],
+            pte_bytes=summary["pte_bytes"],
+            float_macs_pct=100 - of_step["quantized_macs_pct"],
+            speedup=self.candidates[0].trial.et_ms / of_step["et_ms"] if self.candidates else math.nan,
+        )
+
+    def _judge_against_best(self, trial: Trial) -> Trial:
+        """Compare by nearness to the goal until it is met, and by its cost after that."""
+        if not self.best:
+            return replace(trial, kept=True)
+        goal, best = self.goal, self.best.trial
+        own_gaps, best_gaps = (
+            (on_accuracy(goal).shortfall(each.figures), goal.shortfall(each.figures))
+            for each in (trial, best)
+        )
+        if own_gaps > best_gaps:
+            return replace(trial, reason="It misses the target.")
+        if own_gaps < best_gaps:
+            reason = "It is nearer the target." if any(own_gaps) else "It meets the target."
+            return replace(trial, kept=True, reason=reason)
+        if cost_of(trial, goal) < WORTH_HAVING[goal.minimize] * cost_of(best, goal):
+            return replace(trial, kept=True, reason=f"It {_GAINS[goal.minimize]}.")
+        return replace(trial, reason=f"It saves no {goal.minimize} worth having.")
