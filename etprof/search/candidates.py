@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from etprof.analysis import words
@@ -100,6 +101,18 @@ class Search:
     def check_time(self, needed_s: float = 0) -> None:
         if self.best and time.monotonic() + needed_s > self.deadline:
             raise OutOfTime
+
+    @contextmanager
+    def ending_early(self) -> Iterator[None]:
+        """The time limit or Stop ends this block, and the search goes on with the best so far."""
+        try:
+            yield
+        except OutOfTime:
+            self.stopped = "time limit"
+        except KeyboardInterrupt:
+            if not self.best:
+                raise
+            self.stopped = "interrupted"
 
     def without_formats(self) -> Recipe:
         """The best recipe in float32, with only the starting recipe's own choices for layers."""

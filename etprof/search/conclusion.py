@@ -38,7 +38,7 @@ def conclude(search: Search, out: FilePath | None, may_switch: bool = True) -> B
             built = build.build(blueprint, build.make_folder(blueprint, None))
         if out is not None:
             folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
-            built = _copy_to(folder, built)
+            built = copy_to(folder, built)
         results = _measure_finalists(search, finalists, built)
         if may_switch and (better := _better_than_best(search, finalists)):
             if out is not None:
@@ -70,7 +70,7 @@ def named_candidates(search: Search) -> dict[str, Candidate]:
     )
 
 
-def _copy_to(folder: Folder, built: Built) -> Built:
+def copy_to(folder: Folder, built: Built) -> Built:
     copies = {}
     for name, path in built.artifacts.paths().items():
         suffix = "".join(path.suffixes)

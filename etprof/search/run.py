@@ -14,7 +14,7 @@ from etprof.model.workload import arrays_of
 from etprof.records.goal import FLOAT_MACS, SIZE, TIME
 from etprof.records.measurement import STARTING_POINT
 from etprof.search import advice, data, format_candidates, repair, rewrite_candidates
-from etprof.search.candidates import OutOfTime, Search
+from etprof.search.candidates import Search
 from etprof.search.conclusion import conclude
 from etprof.search.goal import SUMMARY_FIGURES, judge
 from etprof.search.goal_arguments import STAGE
@@ -31,14 +31,8 @@ def run_search(search: Search, out: FilePath | None) -> Built:
     held_out = data.count_held_out(search.workload, search.searched)
     if out is not None:
         search.log = TrialLog(out, search.blueprint.title)
-    try:
+    with search.ending_early():
         _propose(search)
-    except OutOfTime:
-        search.stopped = "time limit"
-    except KeyboardInterrupt:
-        if not search.best:
-            raise
-        search.stopped = "interrupted"
     best = conclude(search, out)
     if search.stopped:
         best = best.with_facts(stopped=search.stopped).with_notes(

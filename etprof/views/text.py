@@ -20,7 +20,7 @@ def summary(tables: Tables) -> str:
     table = rows.of(tables)
     blocks = [
         [verdict.subject(tables)],
-        *_gains(tables),
+        *gain_blocks(gains.of(tables)),
         pairs(verdict.sentences(tables, table)),
         findings(tables.findings),
         figures(verdict.headline(tables)),
@@ -49,8 +49,7 @@ def figures(headline: Iterable[verdict.Figure]) -> Iterator[str]:
     return pairs(texts)
 
 
-def _gains(tables: Tables) -> list[list[str]]:
-    gained = gains.of(tables)
+def gain_blocks(gained: gains.Gains | None) -> list[list[str]]:
     if gained is None:
         return []
     return [

@@ -77,9 +77,7 @@ def profile_generation(
         >>> run = etprof.profile_generation(model, ["The capital of France is", "Once upon a time"])
         >>> run.summary["decode_tokens_per_s"], run.summary["kl"], run.text
     """
-    _check_count("new_tokens", new_tokens, least=2)
-    if max_length is not None:
-        _check_count("max_length", max_length, least=3)
+    check_lengths(new_tokens, max_length)
     request = Request(threads=threads, runs=runs, out=out, device=device, errors=errors)
     with start(request, steps=5) as plan, ExitStack() as stack:
         from etprof.measure import sequence
@@ -184,6 +182,12 @@ def _advising_a_recipe(recipe: Recipe) -> Iterator[None]:
             portable = replace(recipe.with_base("fp32"), backend=PORTABLE)
             error.advice = f"recipe={portable.code}, to tell the backend's faults from the model's"
         raise
+
+
+def check_lengths(new_tokens: Any, max_length: Any) -> None:
+    _check_count("new_tokens", new_tokens, least=2)
+    if max_length is not None:
+        _check_count("max_length", max_length, least=3)
 
 
 def _check_count(name: str, value: Any, least: int) -> None:

@@ -37,6 +37,7 @@ _KIND = {"module": "", "layers": 0, "local_sqnr_db": NAN, "worst_sqnr_db": NAN, 
 _SIZE_FIGURES = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
 _RUN_FIGURES = ("emulated", "device", "threads", "runs")
 _PHASES = ("encoder", "prefill", "decode")
+_SEARCH_FACTS = ("target_met", "stopped")  # only a result of `optimize_generation` has them
 _ENDS = 4  # compare the first and the last quarter of the steps, to show how a step's time grows
 
 
@@ -56,6 +57,11 @@ class GenerationEvidence:
     def recipe(self) -> Recipe:
         """How the program was built, as far as that is known."""
         return self.decode.recipe
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """The recipes that `etprof.optimize_generation` tried. `et_ms` is a decode step's time."""
+        return self.decode.trials
 
     @property
     def environment(self) -> dict[str, Fact]:
@@ -158,6 +164,7 @@ class GenerationEvidence:
     def summary(self) -> dict[str, Any]:
         """The headline figures, such as "decode_tokens_per_s" and "kl". NaN where not measured."""
         answers, step_ms = self.transcript.answers, self.steps["et_ms"]
+        facts = self.decode.measurement.facts
         some = math.ceil(len(step_ms) / _ENDS)
         return {
             **self._speed("et_ms", ""),
@@ -181,6 +188,7 @@ class GenerationEvidence:
             "answer_tokens": self._answer_tokens,
             "compared_tokens": sum(len(answer.kl) for answer in answers),
             **{name: self.decode.summary[name] for name in _RUN_FIGURES},
+            **{name: facts[name] for name in _SEARCH_FACTS if name in facts},
         }
 
     @property

@@ -35,10 +35,8 @@ class Decoder(torch.nn.Module):
 
     def __init__(self, float_model: FloatModel, max_length: int, fast: bool, last: bool) -> None:
         super().__init__()
-        model = copy_in_float32(float_model.module)
-        _use_linears(model)
+        model = copy_with_linears(float_model)
         rope.freeze(model)
-        experts.use_linears(model)
         local_attention.remove_stored_masks(model)
         if fast:
             private.set_attention(model, attention.FAST)
@@ -112,6 +110,14 @@ class Decoder(torch.nn.Module):
 
 def _state_name(kind: str, number: int, block: int) -> str:
     return f"{kind}_{block}_{number}"
+
+
+def copy_with_linears(float_model: FloatModel) -> Any:
+    """A copy of the model in which every product with a weight is a Linear."""
+    model = copy_in_float32(float_model.module)
+    _use_linears(model)
+    experts.use_linears(model)
+    return model
 
 
 def _use_linears(model: torch.nn.Module) -> None:

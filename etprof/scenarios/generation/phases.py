@@ -24,6 +24,7 @@ from etprof.scenarios.generation.convention import Convention
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram
 
+NO_ERRORS = "No per-layer error was measured, as asked."
 _STEPS_FOR_ERRORS = 2  # how many decode steps the per-layer errors are measured on
 # The probe's arena holds every layer's tensor, so the probe gets a long prompt in several steps.
 _LONGEST_PROBE_STEP = 64
@@ -84,7 +85,7 @@ def describe_errors(
     """Notes on what the layers' errors and PyTorch times cover, or on why there are none."""
     notes = []
     if not plan.errors:
-        notes.append("No per-layer error was measured, as asked.")
+        notes.append(NO_ERRORS)
     elif measured.measurement.errors:
         notes.append(
             "Per-layer errors are of the first prompt: of its prefill, and of the "

@@ -69,7 +69,9 @@ class GenerationSearch(Search):
         except EtprofError as error:
             if not self.best:
                 raise
-            self.record(recipe, replace(trial, reason=self.describe_failure(error), unmeasured=True))
+            self.record(
+                recipe, replace(trial, reason=self.describe_failure(error), unmeasured=True)
+            )
             self.candidates[-1].has_failed = True
             return self.candidates[-1]
         self.build_s = time.monotonic() - began
@@ -106,7 +108,9 @@ class GenerationSearch(Search):
             et_ms=of_step["et_ms"],
             pte_bytes=summary["pte_bytes"],
             float_macs_pct=100 - of_step["quantized_macs_pct"],
-            speedup=self.candidates[0].trial.et_ms / of_step["et_ms"] if self.candidates else math.nan,
+            speedup=self.candidates[0].trial.et_ms / of_step["et_ms"]
+            if self.candidates
+            else math.nan,
         )
 
     def _judge_against_best(self, trial: Trial) -> Trial:

@@ -126,7 +126,9 @@ class Proposals:
             else:
                 if kl < _WORTH_CORRECTING * plain_kl:
                     return simulation
-                reason = f"With 4-bit weights, the simulated KL went from {plain_kl:.3g} to {kl:.3g}."
+                reason = (
+                    f"With 4-bit weights, the simulated KL went from {plain_kl:.3g} to {kl:.3g}."
+                )
             trial = Trial(self._start.keep_float, math.nan, math.nan, change=change, reason=reason)
             search.record(replace(self._start, corrections=corrections), trial)
         return self._plain

@@ -25,6 +25,7 @@ class Layer:
     is_embedding: bool
     group_size: int
     round_with_gptq: Callable[[int, int], Rounded] | None = None  # takes bits and a group size
+    is_kept_in_float: bool = False  # by the user's recipe
     places: list[str] = field(default_factory=list)  # the keys of `Recipe.formats` that name it
     calls: list[str] = field(default_factory=list)  # the ids of the layers that read it
     _rounded: dict[str, Rounded] = field(default_factory=dict)
@@ -48,10 +49,14 @@ class Layer:
             return size + count / self.group_size * scale_type.itemsize
         return size
 
+    def prepare(self, name: str) -> None:
+        """Round the weight for a format now. With GPTQ that takes a while."""
+        if name not in self._rounded and FORMATS[name].is_quantized:
+            self._rounded[name] = self._round(FORMATS[name])
+
     def run(self, name: str, values: Tensor, bias: Tensor | None) -> Tensor:
         """The layer's result in a format. For an embedding, `values` are the indices."""
-        if name not in self._rounded:
-            self._rounded[name] = self._round(FORMATS[name])
+        self.prepare(name)
         rounded = self._rounded[name]
         if not self.is_embedding:
             return functional.linear(_round_each_token(values), rounded.dequantize(), bias)

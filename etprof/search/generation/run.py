@@ -4,9 +4,6 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 
-import numpy as np
-
-from etprof.analysis import words
 from etprof.analysis.comparison import pareto
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
@@ -19,7 +16,7 @@ from etprof.search import rewrite_checks
 from etprof.search.candidates import Candidate
 from etprof.search.conclusion import copy_to, named_candidates
 from etprof.search.generation.candidates import GenerationSearch, Run
-from etprof.search.generation.figures import ACCURACY, COSTS, KL, loss, on_accuracy
+from etprof.search.generation.figures import COSTS, loss, on_accuracy
 from etprof.search.generation.proposals import Proposals
 from etprof.search.generation.rounding import INT4
 
@@ -113,7 +110,9 @@ def _with_standing(search: GenerationSearch, candidate: Candidate, is_on_front: 
 def _with_outcome(search: GenerationSearch, best: Candidate, run: Run) -> Run:
     trials = tuple(each.trial for each in search.candidates)
     decode = run.decode.with_fields(trials=trials, goal=search.goal)
-    decode = decode.with_facts(target_met=not search.goal.missed(best.trial.figures), optimized=True)
+    decode = decode.with_facts(
+        target_met=not search.goal.missed(best.trial.figures), optimized=True
+    )
     if search.stopped:
         decode = decode.with_facts(stopped=search.stopped)
     return Run(run.prefill, decode, run.transcript)

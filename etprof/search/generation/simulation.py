@@ -4,7 +4,6 @@ The float model and the simulated one are fed the same text (teacher forcing). S
 gives the KL divergence at every position, and nothing is lowered.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,14 +17,13 @@ from etprof.errors import stage
 from etprof.lowering.recipes import Blueprint, embeddings, int4
 from etprof.model import graph
 from etprof.records.recipe import FLOAT32
-from etprof.scenarios.generation.decoder import _use_linears
-from etprof.scenarios.generation.families import experts
-from etprof.scenarios.generation.float_model import FloatModel, copy_in_float32
+from etprof.scenarios.generation.decoder import copy_with_linears
+from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.own_text import sample
 from etprof.search.chooser import Assignment
+from etprof.search.generation.figures import AGREEMENT, KL
 from etprof.search.generation.rounding import Layer
 
-KL, AGREEMENT = "kl", "top1_agreement"
 _LOGITS_AT_ONCE = 1 << 25  # how many logits one pass may hold, which decides its batch size
 _SEED = 0
 _STAGE = "Simulating the model"
@@ -58,9 +56,8 @@ class Simulation:
 
     def __init__(self, float_model: FloatModel, blueprint: Blueprint, reference: Reference) -> None:
         self._reference = reference
-        self._model = copy_in_float32(float_model.module)
-        _use_linears(self._model)
-        experts.use_linears(self._model)
+        self.corrections = blueprint.recipe.corrections
+        self._model = copy_with_linears(float_model)
         if blueprint.changes_float_weights:
             for name, weight in blueprint.corrected.weights.items():
                 _set_weight(self._model, name, weight)
@@ -156,40 +153,34 @@ class _ReplacingLayers(TorchFunctionMode):
 
 def _find_layers(model: torch.nn.Module, blueprint: Blueprint) -> dict[str, Layer]:
     """The weights that the exported graph reads in a Linear or an embedding, by their names."""
-    program, layers = blueprint.float_program, {}
+    program = blueprint.float_program
+    layers: dict[str, Layer] = {}
     parameters = program.graph_signature.inputs_to_parameters
     group_size = blueprint.recipe.options.get("group_size", int4.GROUP_SIZE)
-    modules: dict[str, str] = {}
     for node in program.graph.nodes:
         if node.op != "call_function" or graph.op(node) not in ("linear", "embedding"):
             continue
         is_embedding = graph.op(node) == "embedding"
         name = parameters.get(node.args[0 if is_embedding else 1].name)
-        if name is None or blueprint.recipe.keeps(*blueprint.place_of(node)):
+        if name is None:
             continue
         module, layer_id = blueprint.place_of(node)
-        name = _own_name(model, name, module)
+        place = layer_id
+        if isinstance(model.get_submodule(module), torch.nn.Linear | torch.nn.Embedding):
+            # Export reads a tied weight under only one of its names, so use the module's own.
+            name, place = f"{module}.weight", module
         if name not in layers:
             # A tied head gets a tensor object of its own, which tells it from the embedding.
             weight = _set_weight(model, name, model.get_parameter(name))
             size = embeddings.GROUP_SIZE if is_embedding else group_size
-            layers[name], modules[name] = Layer(weight, is_embedding, size), module
-            provenance = graph.provenance(node).name
-            if blueprint.uses_gptq and provenance in blueprint.corrected.linears:
-                gptq = partial(blueprint.corrected.round_in_groups, provenance)
-                layers[name].round_with_gptq = gptq
-        layers[name].calls.append(layer_id)
-
-    weights_in = Counter(modules.values())
-    for name, layer in layers.items():
-        layer.places = [modules[name]] if weights_in[modules[name]] == 1 else layer.calls
+            layers[name] = Layer(weight, is_embedding, size)
+        layer, provenance = layers[name], graph.provenance(node).name
+        layer.calls.append(layer_id)
+        layer.places.append(place)
+        layer.is_kept_in_float |= blueprint.recipe.keeps(module, layer_id)
+        if blueprint.uses_gptq and provenance in blueprint.corrected.linears:
+            layer.round_with_gptq = partial(blueprint.corrected.round_in_groups, provenance)
     return layers
-
-
-def _own_name(model: torch.nn.Module, name: str, module: str) -> str:
-    """Export reads a tied weight under one of its names. Return the name that `module` uses."""
-    is_standard = isinstance(model.get_submodule(module), torch.nn.Linear | torch.nn.Embedding)
-    return f"{module}.weight" if is_standard else name
 
 
 def _set_weight(model: torch.nn.Module, name: str, weight: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ def overview(run: GenerationTables) -> dict[str, Any]:
     return {
         "title": run.title,
         "build": of_profile.build(run.decode),
+        "gains": verdict.search_outcome(run),
         "sentences": verdict.sentences(run),
         "figures": verdict.headline(run),
         "findings": _findings(run),

@@ -22,6 +22,7 @@ def summary(run: GenerationTables) -> str:
         more.append(f"{count(len(answers) - _ANSWERS, 'more prompt')} in `text`.")
     blocks = [
         [of_profile.subject(run.decode)],
+        *text.gain_blocks(verdict.search_outcome(run)),
         text.pairs(verdict.sentences(run)),
         text.findings(run.findings),
         text.figures(verdict.headline(run)),

@@ -1,5 +1,6 @@
 """The sentences and headline figures that open a language model's report."""
 
+import math
 from dataclasses import replace
 
 from etprof.analysis import interface
@@ -9,13 +10,15 @@ from etprof.analysis.tables import Tables
 from etprof.analysis.words import count, listed
 from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
-from etprof.views import rows
+from etprof.records.recipe import EMBEDDING_BITS
+from etprof.views import gains, rows
 from etprof.views.verdict import Figure, unaccounted_remark
 from etprof.views.wording import known, label, number, show
 
 _SPEEDS = ("first_token_ms", "prefill_tokens_per_s", "decode_tokens_per_s")
 _SPEEDS_WITH_ENCODER = ("answer_ms", "encoder_ms", "decode_tokens_per_s")
 _COSTLIEST = 3
+_MIN_PROMPTS_FOR_SPREAD = 3
 _MIN_STEPS_FOR_GROWTH = 8  # with fewer decode steps, a trend in their time is just noise
 
 
@@ -31,6 +34,33 @@ def sentences(run: GenerationTables) -> dict[str, str]:
     if run.encoder is None and (method := run.decode.measurement.method):
         found |= interface.describe(run.decode.measurement, method, brief=True)
     return {topic: text for topic, text in found.items() if text}
+
+
+def search_outcome(run: GenerationTables) -> gains.Gains | None:
+    """The headline of `optimize_generation`, and how sure it is. None for any other result."""
+    gained = gains.of(run.decode)
+    if gained is None:
+        return None
+    parts = [gained.sentence, "The starting point is fp32, and the times are of a decode step."]
+    if run.recipe.format.is_quantized or run.recipe.options.get(EMBEDDING_BITS):
+        parts.append(_certainty(run))
+    return replace(gained, sentence=" ".join(parts))
+
+
+def _certainty(run: GenerationTables) -> str:
+    """The tokens of one answer are not independent, so the spread is taken over the prompts."""
+    summary = run.summary
+    text = (
+        f"The accuracy is of {count(summary['compared_tokens'], 'token')} in the answers to "
+        f"{count(summary['prompts'], 'prompt')}, which the simulation did not see."
+    )
+    if summary["prompts"] < _MIN_PROMPTS_FOR_SPREAD:
+        return f"{text} So few cannot show how other prompts will do."
+    errors = run.text[["kl", "top1_agreement"]].std() / math.sqrt(summary["prompts"])
+    return (
+        f"{text} Over those prompts, the standard error is {number(errors['kl'])} for the KL, and "
+        f"{100 * errors['top1_agreement']:.1f} points for the agreement."
+    )
 
 
 def _speed(run: GenerationTables) -> str:
