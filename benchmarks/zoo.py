@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import timm
 import torch
 import torchvision
@@ -131,6 +132,9 @@ MODELS = {
     "torch LSTM language model": (LanguageModel, lambda: {"args": (torch.randint(1000, (6, 1)),)}),
 }
 
+# These do not export whole, so they are profiled by their parts.
+PIPELINES = {"torchvision Faster R-CNN (detector)"}
+
 
 def settled(model, inputs):
     """With their first batch norm statistics, untrained models give almost zero: no SQNR."""
@@ -169,27 +173,39 @@ def row(name, recipe):
     calibration = [next(iter(inputs().values())) for _ in range(4)]
     start = time.perf_counter()
     try:
-        profile = etprof.profile(model, **example, recipe=recipe, calibration=calibration, runs=5)
+        if name in PIPELINES:
+            result = etprof.profile_pipeline(model, calibration, recipe=recipe, runs=5)
+        else:
+            options = {"recipe": recipe, "calibration": calibration, "runs": 5}
+            result = etprof.profile(model, **example, **options)
     except etprof.EtprofError as error:
         stock = "runs it" if stock_runs(model, example, recipe) else "fails too"
         cause = error.cause.splitlines()[0][:90].replace("|", "/")
         remark = f"{error.stage} failed (the stock flow {stock}): `{cause}`"
         return f"| {name} | {recipe} | | | | | | | {remark} |", []
-    summary, layers = profile.summary, profile.layers[profile.layers["kind"] == "layer"]
-    mismatches = profile.findings.loc[profile.findings["code"] == "backend-mismatch", "layer"]
+    profiles = list(result.profiles.values()) if name in PIPELINES else [result]
+    layers = pd.concat([each.layers for each in profiles], ignore_index=True)
+    layers = layers[layers["kind"] == "layer"]
+    kernels = pd.concat([each.kernels for each in profiles])
+    mismatches = result.findings.loc[result.findings["code"] == "backend-mismatch", "layer"]
     remarks = [f"`backend-mismatch` at `{layer}`" for layer in mismatches[:2]]
-    remarks += [note for note in profile.notes if note.startswith("There ")]
+    remarks += [note for note in result.notes if note.startswith("There ")]
+    sqnr_db = result.summary["sqnr_db"]
+    if name in PIPELINES:
+        # Untrained, a detector keeps no box, so its result has no SQNR.
+        sqnr_db = result.summary["worst_part_sqnr_db"]
+        remarks.append(f"By `profile_pipeline`: the worst of {result.summary['parts']} parts")
     # A busy machine only adds time, so the quick runs are the ones to hold against MACs.
-    quick_ms = profile.kernels.groupby("layer")["p10_ms"].sum()
+    quick_ms = kernels.groupby("layer")["p10_ms"].sum()
     swapped = swaps(layers.assign(et_ms=layers["layer"].map(quick_ms)))
     remarks += [f"`{heavy}` is far quicker than `{light}`" for heavy, light in swapped[:2]]
     cells = [
         len(layers),
-        f"{summary['attributed_pct']:.1f}",
+        f"{min(each.summary['attributed_pct'] for each in profiles):.1f}",
         "no" if swapped else "yes",
         f"{100 * layers['sqnr_db'].notna().mean():.0f}",
     ]
-    cells += [f"{summary['sqnr_db']:.0f}", f"{time.perf_counter() - start:.0f}", "; ".join(remarks)]
+    cells += [f"{sqnr_db:.0f}", f"{time.perf_counter() - start:.0f}", "; ".join(remarks)]
     return f"| {name} | {recipe} | {' | '.join(map(str, cells))} |", swapped
 
 

@@ -37,7 +37,10 @@ def _open(source: str, variant: str | None) -> "etprof.Profile | etprof.Generati
         if variant is None:
             advice = f"--variant with one of {', '.join(result.succeeded)}"
             raise EtprofError(STAGE, "the file holds a comparison of several programs", advice)
-        return result[variant]
-    if variant is not None:
+        result = result[variant]
+    elif variant is not None:
         raise EtprofError(STAGE, "the file holds only one program", "leave --variant out")
+    if isinstance(result, etprof.Pipeline):
+        advice = "save the profile of one part, run[part], and package that"
+        raise EtprofError(STAGE, "the file holds a pipeline of several programs", advice)
     return result

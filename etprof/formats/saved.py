@@ -9,6 +9,7 @@ from typing import Any
 from etprof.formats import files
 from etprof.records.generation import Transcript
 from etprof.records.measurement import Measurement
+from etprof.records.pipeline import Breakdown
 from etprof.records.values import plain
 
 VERSION = 1
@@ -27,13 +28,16 @@ class SavedProfile:
     prefill: "SavedProfile | None" = None
     transcript: Transcript | None = None
     encoder: "SavedProfile | None" = None
+    # A pipeline is saved as a profile whose layers are its parts, with these.
+    parts: "dict[str, SavedProfile]" = field(default_factory=dict)
+    breakdown: Breakdown | None = None
 
 
 @dataclass(frozen=True)
 class Document:
     format: str
     version: int
-    kind: str  # "profile", "generation" or "comparison"
+    kind: str  # "profile", "generation", "pipeline" or "comparison"
     profiles: dict[str, SavedProfile]
     # the cause of each failed variant, by name
     failures: dict[str, str] = field(default_factory=dict)
@@ -67,8 +71,8 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
         document = msgspec.convert(content, Document, strict=False, str_keys=True)
     for entry in document.profiles.values():
         _restore_numbers(entry.measurement)
-        for phase in filter(None, (entry.encoder, entry.prefill)):
-            _restore_numbers(phase.measurement)
+        for member in filter(None, (entry.encoder, entry.prefill, *entry.parts.values())):
+            _restore_numbers(member.measurement)
     return document
 
 

@@ -11,6 +11,7 @@ from etprof.formats import files, saved
 from etprof.formats.folder import Artifacts
 from etprof.records.generation import Transcript
 from etprof.results.profile import Profile
+from etprof.results.profile_group import ProfileGroup
 
 if TYPE_CHECKING:
     from ipywidgets import Widget
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _TABLES_TO_CHECK = ("summary", "tokens", "text", "findings", "notes")
 
 
-class Generation(GenerationTables):
+class Generation(GenerationTables, ProfileGroup):
     """A language model's speed on ExecuTorch, and how close its text is to the float model's.
 
     `etprof.profile_generation` and `load` return one. Start with `summary`, `findings` and `text`.
@@ -32,6 +33,7 @@ class Generation(GenerationTables):
         run.decode.by_module(fold=True)
     """
 
+    _KIND = "generation"
     encoder: Profile | None
     prefill: Profile
     decode: Profile
@@ -74,14 +76,6 @@ class Generation(GenerationTables):
                 getattr(run, table)
         return run
 
-    def save(self, path: files.FilePath) -> Path:
-        """Write the raw samples as JSON to `path`, as in `save("main.json")`, and return that path.
-
-        The file holds the prompts and the answers too. `etprof.load` reads it without torch.
-        """
-        entries = {"": self.entry_for(path)}
-        return saved.write(path, saved.Document("etprof", saved.VERSION, "generation", entries))
-
     @property
     def plot(self) -> "Plots":
         """The matplotlib plots. Each method returns a `Figure`."""
@@ -98,15 +92,6 @@ class Generation(GenerationTables):
             tabs["Encoder"] = self.encoder.explore
         return explorer.explore(self, tabs)
 
-    def to_html(self, path: files.FilePath) -> Path:
-        """Write the report to `path`, as in `to_html("report.html")`, and return that path.
-
-        It is one file that needs neither a network nor Python.
-        """
-        from etprof.views.generation import report
-
-        return files.write_text(path, report.page(self), report.SIGNATURE)
-
     def to_csv(self, path: files.FilePath, table: str = "tokens") -> Path:
         """Write one table as CSV, with texts that stay text in a spreadsheet.
 
@@ -122,16 +107,6 @@ class Generation(GenerationTables):
         content = spreadsheet.render(self, table, spreadsheet.GENERATION_TABLES)
         return files.write_text(path, content, spreadsheet.SIGNATURE)
 
-    def __repr__(self) -> str:
-        from etprof.views.generation import text
-
-        return text.summary(self)
-
-    def _repr_html_(self) -> str:
-        from etprof.views.generation import report
-
-        return report.cell(self)
-
 
 def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
     """Add the phase's name and the KL divergence, which views and findings use to grade it."""
@@ -139,10 +114,3 @@ def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
     if not math.isnan(kl):
         facts["kl"] = kl
     return Profile(replace(profile.measurement, facts=facts), profile.artifacts)
-
-
-def restore(entry: saved.SavedProfile, path: files.FilePath) -> Profile | Generation:
-    """Rebuild a `Generation` or a `Profile`, whichever `entry` contains."""
-    if entry.prefill or entry.transcript:
-        return Generation.restored(entry, path)
-    return Profile.restored(entry, path)

@@ -11,6 +11,6 @@ Result = Profile | Generation | Pipeline
 def restore(entry: saved.SavedProfile, path: files.FilePath) -> Result:
     if entry.prefill or entry.transcript:
         return Generation.restored(entry, path)
-    if getattr(entry, "parts", None) or getattr(entry, "breakdown", None):
+    if entry.parts or entry.breakdown:
         return Pipeline.restored(entry, path)
     return Profile.restored(entry, path)

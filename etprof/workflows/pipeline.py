@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etprof.formats.files import FilePath
 from etprof.records.device import Device
@@ -21,7 +21,7 @@ def profile_pipeline(
     inputs: arguments.Batches,
     parts: Sequence[str] | None = None,
     recipe: "arguments.RecipeChoice | Mapping[str, arguments.RecipeChoice]" = None,
-    call: Callable[..., Any] | None = None,
+    call: Callable[..., object] | None = None,
     *,
     backend: arguments.BackendChoice = None,
     metrics: arguments.Metrics = None,

@@ -8,12 +8,12 @@ import pandas as pd
 
 from etprof.analysis import profile_group
 from etprof.analysis.layers import NAN, Cells, frame, median, total
-from etprof.analysis.pipeline.whole import times_of
+from etprof.analysis.pipeline.whole import changed_outputs, times_of
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
 from etprof.records.measurement import HOST, Fact
-from etprof.records.pipeline import REST, SHAPE_CHANGES, TEXT_CHANGES, Breakdown
+from etprof.records.pipeline import REST, Breakdown
 from etprof.records.recipe import Recipe
 
 _PART = {
@@ -99,12 +99,7 @@ class PipelineEvidence:
     @cached_property
     def changed_outputs(self) -> dict[str, int]:
         """The outputs whose shape or text differs from PyTorch's, each with for how many inputs."""
-        found = {}
-        for output in self.whole.measurement.outputs:
-            changes = output.metrics.get(SHAPE_CHANGES) or output.metrics.get(TEXT_CHANGES)
-            if changes:
-                found[output.name] = int(changes)
-        return found
+        return changed_outputs(self.whole.measurement.outputs)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -117,8 +112,7 @@ class PipelineEvidence:
             "speedup": ratio(whole["torch_ms"], whole["et_ms"]) if is_comparable else NAN,
             "parts_ms": float(parts["et_ms"].sum(skipna=False)),
             "rest_ms": median(self.breakdown.rest),
-            # The outputs that kept their shape would say nothing about those that did not.
-            "sqnr_db": NAN if self.changed_outputs else whole["sqnr_db"],
+            "sqnr_db": whole["sqnr_db"],
             "worst_part_sqnr_db": total(parts["sqnr_db"], min),
             "changed_outputs": len(self.changed_outputs) if len(self.outputs) else NAN,
             **{name: whole[name] for name in _SIZE_FIGURES},

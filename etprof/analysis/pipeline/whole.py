@@ -20,7 +20,7 @@ from etprof.records.measurement import (
     Samples,
     Trace,
 )
-from etprof.records.pipeline import REST, Breakdown, Usage
+from etprof.records.pipeline import REST, SHAPE_CHANGES, TEXT_CHANGES, Breakdown, Usage
 from etprof.records.recipe import Recipe
 
 _SUMMED_SIZES = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
@@ -35,6 +35,14 @@ def times_of(profile: Tables, usage: Usage, side: str) -> Samples:
     if side == "et" and not one_call and measurement.trace:
         one_call = tuple(each * scales(measurement.trace).ms for each in measurement.trace.totals)
     return tuple(usage.calls * each for each in one_call) or (NAN,)
+
+
+def changed_outputs(outputs: Sequence[Output]) -> dict[str, int]:
+    found = {}
+    for output in outputs:
+        if changes := output.metrics.get(SHAPE_CHANGES) or output.metrics.get(TEXT_CHANGES):
+            found[output.name] = int(changes)
+    return found
 
 
 def whole_measurement(
@@ -55,6 +63,8 @@ def whole_measurement(
         et[REST] = breakdown.rest
     facts: dict[str, Fact] = {"torch_ms": sum(map(median, torch.values()))}
     facts |= dict.fromkeys(("delegated_pct", "attributed_pct"), NAN)  # each part has its own
+    if changed_outputs(outputs):  # those that kept their shape say nothing about the others
+        facts["sqnr_db"] = NAN
     for key in _SUMMED_SIZES:
         facts[key] = sum(each.summary[key] for each in profiles.values())
 

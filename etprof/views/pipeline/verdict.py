@@ -60,7 +60,9 @@ def result(run: PipelineTables) -> str:
         text = describe_changes(run)
     elif not len(run.outputs):
         text = "The result's error was not measured."
-    elif not known(sqnr) or sqnr == math.inf:  # a text, or an empty tensor, has no SQNR
+    elif not known(sqnr) and not run.outputs["dtype"].eq("str").any():
+        text = f"On {inputs}, the result is empty, as PyTorch's is. So it shows no error."
+    elif not known(sqnr) or sqnr == math.inf:  # a text has no SQNR
         text = f"On {inputs}, the result equals PyTorch's."
     elif sqnr >= quality.ROUNDING_DB:
         text = f"On {inputs}, the result matches PyTorch's to rounding ({show('db', sqnr)} SQNR)."

@@ -15,6 +15,7 @@ from etprof.model.workload import Workload, choose_workload, open_subject
 from etprof.records.goal import Goal
 from etprof.records.program import DEFAULT_METHOD
 from etprof.records.recipe import Recipe
+from etprof.scenarios.pipeline.suggestion import suggesting_parts
 from etprof.search import data, repair
 from etprof.search.candidates import Search
 from etprof.workflows import compare_variants
@@ -72,6 +73,8 @@ def open_model(
     plan.progress("Exporting")
     example = inputs.example(request.args, request.kwargs)
     method = request.method or DEFAULT_METHOD
+    is_dynamic = request.dynamic_shapes is not None
+    stack.enter_context(suggesting_parts(model, example, method, is_dynamic, plan.progress))
     return stack.enter_context(open_subject(model, example, request.dynamic_shapes, recipe, method))
 
 
