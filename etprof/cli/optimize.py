@@ -1,0 +1,73 @@
+"""Find the fastest, smallest or leanest program within limits. Exits with 1 if none meets them."""
+
+import argparse
+
+import etprof
+from etprof.cli import device, functions, output, profile
+from etprof.cli.advice import flag_of
+from etprof.formats import folder
+
+_FROM_PROFILE = ("recipe", "backend", "threads", "runs", "class_scores")
+_FLAGS: dict[str, tuple[type, str]] = {
+    "minimize": (str, "time (the default), size or memory"),
+    "min_sqnr_db": (float, "the lowest SQNR allowed (default: 80, unless accuracy has a limit)"),
+    "time_limit_s": (float, "the seconds after which to end with the best so far, as Ctrl-C does"),
+    **{name: profile.FLAGS[name] for name in _FROM_PROFILE},
+    "method": (str, "which method of the module to use in place of forward"),
+    "out": (str, "a folder to save the best .pte in, and the list of trials"),
+}
+_LIMITS = {
+    "at_least": "a lower limit, such as top1_agreement=0.99",
+    "at_most": "an upper limit, such as et_ms=20",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    text = (
+        "a .pt2; or package.module:function or file.py:function, which returns (model, args), "
+        "(model, args, kwargs), or a dict of etprof.optimize's arguments, such as metrics"
+    )
+    parser.add_argument("model", metavar="MODEL", help=text)
+    functions.add_flags(parser, "args", "calibration", "samples")
+    for name, text in _LIMITS.items():
+        parser.add_argument(
+            flag_of(name),
+            action="append",
+            default=[],
+            type=_limit,
+            metavar="NAME=NUMBER",
+            help=f"{text}; may be repeated",
+        )
+    for name, (kind, text) in _FLAGS.items():
+        parser.add_argument(flag_of(name), type=kind, help=text)
+    profile.add_recipe_flags(parser)
+    device.add_flags(parser)
+    output.add_flag(parser)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, bound = text.rpartition("=")
+    try:
+        return name, float(bound if name else "")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=NUMBER") from None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    outputs = output.writers(arguments.output)
+    output.check(outputs, etprof.Profile)
+    folder.check_out(arguments.out)
+    call = functions.load_model(arguments.model) | functions.keywords(arguments)
+    for name in _FLAGS:
+        if (value := getattr(arguments, name)) is not None:
+            call[name] = value
+    for name in _LIMITS:
+        if limits := getattr(arguments, name):
+            call[name] = {**(call.get(name) or {}), **dict(limits)}
+    if chosen := device.read(arguments):
+        call["device"] = chosen
+    if recipe := profile.read_recipe(arguments, call.get("recipe")):
+        call["recipe"] = recipe
+    best = etprof.optimize(**call)
+    output.show(best, outputs)
+    return 0 if best.summary["target_met"] else 1
