@@ -130,8 +130,10 @@ class Evidence:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """The recipes that `etprof.optimize` or `tune` tried."""
-        return _records(self.measurement.trials, Trial)
+        """The recipes that `optimize` or `tune` tried, with each figure that the goal limits."""
+        table = _records(self.measurement.trials, Trial)
+        figures = pd.DataFrame(table.pop("figures").tolist())
+        return table.join(figures.drop(columns=table.columns, errors="ignore"))
 
     @cached_property
     def summary(self) -> dict[str, Any]:

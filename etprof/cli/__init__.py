@@ -10,7 +10,17 @@ from etprof.cli import output
 from etprof.cli.advice import Advice
 from etprof.errors import EtprofError
 
-COMMANDS = ["profile", "compare", "generate", "inspect", "report", "check", "package", "doctor"]
+COMMANDS = [
+    "profile",
+    "compare",
+    "optimize",
+    "generate",
+    "inspect",
+    "report",
+    "check",
+    "package",
+    "doctor",
+]
 _DESCRIPTION = "Per-layer latency and error on ExecuTorch."
 
 

@@ -32,6 +32,8 @@ _MAIN = {
     "peak_rss_bytes": "Peak memory",
     "arena_bytes": "Arena",
     "sram_peak_bytes": "SRAM (estimate)",
+    "meets_goal": "Meets the goal",
+    "pareto": "On the Pareto front",
 }
 _GENERATION = {
     "answer_ms": "Whole answer",
