@@ -11,7 +11,7 @@ SUBJECTS = [
     "this small documentary", "the story", "the final act", "the animation", "the remake",
 ]  # fmt: skip
 PRAISE = [
-    "is a quiet delight", "stays with you for days", "made me laugh out loud", "is better than ever",
+    "is a quiet delight", "stays with you for days", "made me laugh out loud", "is a real joy",
     "earns every one of its tears", "moves with real confidence", "is sharp, warm and honest",
     "never wastes a minute", "is worth the price of a ticket", "surprised me in the best way",
     "looks wonderful on a big screen", "is good enough", "has a rough charm", "mostly works",
