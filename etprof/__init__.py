@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from etprof.workflows.inspect import inspect as inspect
     from etprof.workflows.load import load as load
     from etprof.workflows.optimize import optimize as optimize
+    from etprof.workflows.optimize_generation import optimize_generation as optimize_generation
     from etprof.workflows.pipeline import profile_pipeline as profile_pipeline
     from etprof.workflows.profile import profile as profile
     from etprof.workflows.steps import generate_etdump as generate_etdump
@@ -54,6 +55,7 @@ _MODULES = {
     "load": "workflows.load",
     "load_ipython_extension": "magic",
     "optimize": "workflows.optimize",
+    "optimize_generation": "workflows.optimize_generation",
     "profile": "workflows.profile",
     "profile_generation": "workflows.generation",
     "profile_pipeline": "workflows.pipeline",

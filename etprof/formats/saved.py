@@ -28,6 +28,7 @@ class SavedProfile:
     prefill: "SavedProfile | None" = None
     transcript: Transcript | None = None
     encoder: "SavedProfile | None" = None
+    candidates: "dict[str, SavedProfile]" = field(default_factory=dict)  # of its search
     # A pipeline is saved as a profile whose layers are its parts, with these.
     parts: "dict[str, SavedProfile]" = field(default_factory=dict)
     breakdown: Breakdown | None = None
@@ -70,10 +71,15 @@ def loads(text: str | bytes, name: files.FilePath = "the saved result") -> Docum
             raise files.refusal(name, cause, "upgrade etprof")
         document = msgspec.convert(content, Document, strict=False, str_keys=True)
     for entry in document.profiles.values():
-        _restore_numbers(entry.measurement)
-        for member in filter(None, (entry.encoder, entry.prefill, *entry.parts.values())):
-            _restore_numbers(member.measurement)
+        _restore_entry(entry)
     return document
+
+
+def _restore_entry(entry: SavedProfile) -> None:
+    _restore_numbers(entry.measurement)
+    members = entry.encoder, entry.prefill, *entry.parts.values(), *entry.candidates.values()
+    for member in filter(None, members):
+        _restore_entry(member)
 
 
 def _restore_numbers(measurement: Measurement) -> None:

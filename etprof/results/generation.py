@@ -1,7 +1,9 @@
 """`Generation`: the result of profiling a language model. Views are imported on first use."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ from etprof.results.profile_group import ProfileGroup
 if TYPE_CHECKING:
     from ipywidgets import Widget
 
+    from etprof.results.comparison import Comparison
     from etprof.views.generation.plots import Plots
 
 _TABLES_TO_CHECK = ("summary", "tokens", "text", "findings", "notes")
@@ -24,9 +27,9 @@ _TABLES_TO_CHECK = ("summary", "tokens", "text", "findings", "notes")
 class Generation(GenerationTables, ProfileGroup):
     """A language model's speed on ExecuTorch, and how close its text is to the float model's.
 
-    `etprof.profile_generation` and `load` return one. Start with `summary`, `findings` and `text`.
-    `encoder`, `prefill` and `decode` are a `Profile` each, and `encoder` is None if the model has
-    none. docs/language-models.md defines the rest.
+    `etprof.profile_generation`, `optimize_generation` and `load` return one. Start with `summary`,
+    `findings` and `text`. `encoder`, `prefill` and `decode` are a `Profile` each, and `encoder` is
+    None if the model has none. docs/language-models.md defines the rest.
 
     Example:
         run = etprof.profile_generation(model, "The capital of France is")
@@ -44,7 +47,9 @@ class Generation(GenerationTables, ProfileGroup):
         decode: Profile,
         transcript: Transcript,
         encoder: Profile | None = None,
+        candidates: "Mapping[str, Generation] | None" = None,
     ) -> None:
+        self._candidates = dict(candidates or {})
         kl = answer_quality(transcript.answers)["kl"]
         prefill, decode = _as_phase(prefill, "prefill", kl), _as_phase(decode, "decode", kl)
         if encoder is not None:
@@ -56,12 +61,24 @@ class Generation(GenerationTables, ProfileGroup):
         """The paths of the .pte and the ETRecord, and of decode's dump and tensors."""
         return self.decode.artifacts
 
+    @cached_property
+    def candidates(self) -> "Comparison | None":
+        """Every program that `optimize_generation` built, or None for any other result.
+
+        Its `table` also has `pareto`, `meets_goal` and `chosen`.
+        """
+        from etprof.results.comparison import Comparison
+
+        return Comparison(self._candidates) if self._candidates else None
+
     def entry_for(self, path: files.FilePath) -> saved.SavedProfile:
         """Return the record that represents this result in the saved file at `path`."""
         prefill = self.prefill.entry_for(path)
         encoder = None if self.encoder is None else self.encoder.entry_for(path)
         entry = self.decode.entry_for(path)
-        return replace(entry, prefill=prefill, transcript=self.transcript, encoder=encoder)
+        entry = replace(entry, prefill=prefill, transcript=self.transcript, encoder=encoder)
+        candidates = {name: each.entry_for(path) for name, each in self._candidates.items()}
+        return replace(entry, candidates=candidates)
 
     @classmethod
     def restored(cls, entry: saved.SavedProfile, path: files.FilePath) -> "Generation":
@@ -71,7 +88,8 @@ class Generation(GenerationTables, ProfileGroup):
                 raise ValueError("it holds only a part of a language model's result")
             phases = Profile.restored(entry.prefill, path), Profile.restored(entry, path)
             encoder = Profile.restored(entry.encoder, path) if entry.encoder else None
-            run = cls(*phases, entry.transcript, encoder)
+            candidates = {name: cls.restored(each, path) for name, each in entry.candidates.items()}
+            run = cls(*phases, entry.transcript, encoder, candidates)
             for table in _TABLES_TO_CHECK:  # so that a damaged file fails here, and not later
                 getattr(run, table)
         return run

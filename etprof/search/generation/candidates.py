@@ -6,10 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
+
 from etprof.analysis.generation.evidence import GenerationEvidence
+from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.lowering.built_program import Built, Plan
+from etprof.model.inputs import Batch
 from etprof.records.generation import Transcript
 from etprof.records.goal import MEMORY, SIZE, TIME, memory_figure
 from etprof.records.measurement import Trial
@@ -19,10 +23,11 @@ from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram, build_program
 from etprof.scenarios.generation.prompts import Task
 from etprof.search import repair
+from etprof.search.benchmark import benchmark
 from etprof.search.candidates import Candidate, Search, cost_of
 from etprof.search.generation.figures import ACCURACY, on_accuracy
 
-# A candidate must cost less than this share of the best's. The times are of separate runs.
+# A candidate must cost less than this share of the best's.
 WORTH_HAVING = {TIME: 0.95, SIZE: 0.98, MEMORY: 0.97}
 _GAINS = {TIME: "is faster", SIZE: "is smaller", MEMORY: "takes less memory"}
 
@@ -76,7 +81,7 @@ class GenerationSearch(Search):
             return self.candidates[-1]
         self.build_s = time.monotonic() - began
         self.runs[recipe.code] = run
-        trial = self._judge_against_best(self.with_figures(trial, run))
+        trial = self._judge_against_best(self.with_figures(trial, run), program)
         self.record(recipe, trial, run.decode)
         if trial.kept:
             self.best_program = program
@@ -98,6 +103,7 @@ class GenerationSearch(Search):
     def with_figures(self, trial: Trial, run: Run) -> Trial:
         evidence = run.evidence
         summary, of_step = evidence.summary, evidence.decode.summary
+        float_ms = self.candidates[0].trial.et_ms if self.candidates else math.nan
         names = [*ACCURACY, *self.goal.names]
         if self.goal.minimize == MEMORY:
             names.append(memory_figure(summary))
@@ -108,12 +114,10 @@ class GenerationSearch(Search):
             et_ms=of_step["et_ms"],
             pte_bytes=summary["pte_bytes"],
             float_macs_pct=100 - of_step["quantized_macs_pct"],
-            speedup=self.candidates[0].trial.et_ms / of_step["et_ms"]
-            if self.candidates
-            else math.nan,
+            speedup=ratio(float_ms, of_step["et_ms"]),
         )
 
-    def _judge_against_best(self, trial: Trial) -> Trial:
+    def _judge_against_best(self, trial: Trial, program: LanguageProgram) -> Trial:
         """Compare by nearness to the goal until it is met, and by its cost after that."""
         if not self.best:
             return replace(trial, kept=True)
@@ -127,6 +131,17 @@ class GenerationSearch(Search):
         if own_gaps < best_gaps:
             reason = "It is nearer the target." if any(own_gaps) else "It meets the target."
             return replace(trial, kept=True, reason=reason)
-        if cost_of(trial, goal) < WORTH_HAVING[goal.minimize] * cost_of(best, goal):
+        if self._costs_less(trial, program):
             return replace(trial, kept=True, reason=f"It {_GAINS[goal.minimize]}.")
         return replace(trial, reason=f"It saves no {goal.minimize} worth having.")
+
+    def _costs_less(self, trial: Trial, program: LanguageProgram) -> bool:
+        assert self.best and self.best_program
+        if self.goal.minimize != TIME:
+            least_gain = WORTH_HAVING[self.goal.minimize]
+            return cost_of(trial, self.goal) < least_gain * cost_of(self.best.trial, self.goal)
+        # The trials' own times are from separate runs. Time a decode step of both, interleaved.
+        prompt = self.task.prompts[0]
+        _, inputs = program.convention.step(prompt[-1:], len(prompt))
+        step = Batch(tuple(map(torch.from_numpy, inputs)))
+        return benchmark(self.best_program.built, program.built, step, self.plan).is_faster

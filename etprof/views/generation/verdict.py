@@ -41,7 +41,10 @@ def search_outcome(run: GenerationTables) -> gains.Gains | None:
     gained = gains.of(run.decode)
     if gained is None:
         return None
-    parts = [gained.sentence, "The starting point is fp32, and the times are of a decode step."]
+    parts = [
+        gained.sentence,
+        "The starting point is fp32. The times are of a decode step, and from separate runs.",
+    ]
     if run.recipe.format.is_quantized or run.recipe.options.get(EMBEDDING_BITS):
         parts.append(_certainty(run))
     return replace(gained, sentence=" ".join(parts))
