@@ -37,6 +37,8 @@ _DATA_DEPENDENT_ADVICE = (
     "do not take a size or an index from a tensor's values, as int(), .item() and .tolist() do. "
     "Keep the size fixed, and select with a mask and torch.where"
 )
+# From the memory planner. The names of the sizes that depend on a tensor's values start with "u".
+_UNBOUNDED_SIZE = "finite upper bound for symbolic expression u"
 _TORCHAO_ADVICE = (
     "a config that lowers: Int8DynamicActivationIntxWeightConfig(torch.int4) for a Linear, and "
     "IntxWeightOnlyConfig() for an Embedding. Or pass the float model, with recipe="
@@ -107,6 +109,8 @@ def _lowering_stage(blueprint: Blueprint) -> Iterator[None]:
         # Such a model exports, and fails only when its operators are decomposed.
         if isinstance(error.__cause__, GuardOnDataDependentSymNode):
             error.advice = _DATA_DEPENDENT_ADVICE
+        elif _UNBOUNDED_SIZE in error.cause:
+            error.cause = f"a tensor's size depends on the data, and has no bound. {error.cause}"
         raise
 
 

@@ -42,6 +42,20 @@ def _made_from_state(fx_graph: Graph) -> set[Node]:
     return state
 
 
+def _quantized_parameters(module: GraphModule) -> set[Node]:
+    """The nodes that quantize a parameter by channel, with their inputs.
+
+    torchao does not fold anything that a written tensor was computed from, even by `zeros_like`.
+    The runtime would then have to quantize the weight itself, and it aborts on that.
+    """
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    found: set[Node] = set()
+    for node in module.graph.nodes:
+        if graph.op(node) == "quantize_per_channel" and node.args[0].target in parameters:
+            found |= {node, *node.all_input_nodes}
+    return found
+
+
 def call_unquantized(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return operator(*args, **kwargs)
 
@@ -51,7 +65,8 @@ def preserving_writes() -> Iterator[None]:
     """Keep `prepare_pt2e` and `convert_pt2e` from folding a written tensor or dropping a write."""
 
     def find_all_written(find_mutable_buffers: Any, folder: Any) -> set[Node]:
-        return find_mutable_buffers(folder) | writes.written(folder.module.graph)
+        found = find_mutable_buffers(folder) - _quantized_parameters(folder.module)
+        return found | writes.written(folder.module.graph)
 
     def run_unless_written(run_node: Any, folder: Any, node: Node) -> Any:
         return folder.unknown_value if node in folder.mutable_buffers else run_node(folder, node)

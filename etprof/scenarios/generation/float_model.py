@@ -104,7 +104,8 @@ class FloatModel:
             layers.pop()  # the user removed blocks that the configuration still counts
         shapes = [_attention_shapes(each) for each in layers]
         if not any(shapes) or any(len(keys) != 4 for keys, _ in filter(None, shapes)):
-            cause = f"{type(self.module).__name__} does not keep a KV cache in any of its blocks"
+            name = type(self.module).__name__
+            cause = f"{name} does not keep a KV cache in any block, or does not return that cache"
             raise EtprofError(_READING, cause, ONE_PASS_ADVICE)
         return shapes, [_state_shapes(each) for each in layers]
 

@@ -1,6 +1,7 @@
 """The program of a language model: built from the float model, or taken as it is given."""
 
 import math
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from etprof.records.graph import Call, Lowering
 from etprof.records.recipe import Recipe
 from etprof.scenarios.generation import convention, greedy, rope
 from etprof.scenarios.generation.convention import Convention
+from etprof.scenarios.generation.families import convolutions
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.own_text import OwnText
 from etprof.scenarios.generation.prompts import Task
@@ -125,6 +127,8 @@ def _open_decoder(
         shapes = {1: torch.export.Dim("tokens", min=1, max=max_length - 1)}, None
     subject = Subject(decoder, example, float_model.title, shapes)
     subject.notes[:] = notes + refusals  # notes about a plain profile do not apply here
+    if any(float_model.state_shapes):
+        convolutions.read_weights_directly(subject.program)
     subject.constant_methods = {
         convention.MAX_LENGTH: max_length,
         # If this were less, ExecuTorch's runner would take the cache for a ring, and write past
@@ -224,7 +228,7 @@ def adopt_program(
 def method_names(model: Any) -> list[str]:
     """The methods of a .pte, or of an `ExecutorchProgramManager`."""
     pte = model.pte if isinstance(model, Artifacts) else model
-    if adopt.is_path(pte) and kind_of(pte) == "pte":
+    if isinstance(pte, str | os.PathLike) and kind_of(pte) == "pte":
         return [each.name for each in programs.read_all(pte).methods]
     return list(getattr(model, "methods", ()))
 

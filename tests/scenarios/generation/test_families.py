@@ -66,6 +66,17 @@ def test_a_family_writes_what_generate_writes(family):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
+def test_a_recurrent_hybrid_runs_in_static_int8_with_its_convolution_delegated():
+    model = model_of("qwen3_5_text")
+    arguments = {"recipe": "int8", "new_tokens": 2, "runs": 1, "errors": False}
+    run = etprof.profile_generation(model, PROMPTS, **arguments)
+    assert run.summary["kl"] < 1
+    instructions = run.decode.program.methods[0].instructions
+    assert not any("convolution" in each.name for each in instructions)
+
+
+@pytest.mark.slow
 def test_the_experts_are_quantized():
     experts = model_of("mixtral").model.layers[0].mlp.experts
     float_bytes = 4 * sum(weight.numel() for weight in experts.parameters())

@@ -168,4 +168,8 @@ def _use_integer_io(manager: Any) -> Any:
         is_returned = getattr(node, "name", None) in program.graph_signature.user_outputs
         if is_returned and graph.target(node) == _DEQUANTIZE:
             outputs.append(index)
-    return manager.transform([QuantizeInputs(manager, inputs), QuantizeOutputs(manager, outputs)])
+    passes = [
+        QuantizeInputs(manager, inputs, exported_program=program),
+        QuantizeOutputs(manager, outputs, exported_program=program),
+    ]
+    return manager.transform(passes)

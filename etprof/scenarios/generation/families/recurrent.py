@@ -47,7 +47,7 @@ class StateLayer(LinearAttentionLayer):
             buffer.copy_(getattr(self, kind)[number])
 
 
-class AttentionAndStateLayer(StateLayer, CacheLayerMixin):  # type: ignore[misc]
+class AttentionAndStateLayer(StateLayer, CacheLayerMixin):  # type: ignore[misc, override]
     """For a block that has attention and state side by side, as in Falcon-H1."""
 
     is_sliding = False
