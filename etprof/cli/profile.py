@@ -16,7 +16,7 @@ FLAGS: dict[str, tuple[type, str]] = {
     "runs": (int, "how many runs to time (default: 50, or fewer for a slow model)"),
     "etrecord": (str, "the ETRecord of a .pte, which gives its layer names"),
     "ptd": (str, "the weights file of a .pte that stores its weights separately"),
-    "method": (str, "which method to run, if the program has several"),
+    "method": (str, "which method of the module or the program to run (default: forward)"),
     "class_scores": (str, "the output that contains class scores, for top-1 metrics"),
     "clock_hz": (float, "the NPU's clock frequency"),
     "sram_budget": (int, "how many bytes of SRAM the NPU may use"),
