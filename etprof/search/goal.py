@@ -77,7 +77,10 @@ def output_figures(outputs: Sequence[Output], goal: Goal) -> dict[str, float]:
                 values.append(output.metrics[name])
         if values:
             figures[name] = goal.worst(name, values)
-    return figures | {SQNR: worst_sqnr_db(outputs)}
+    sqnr_db = quality.weakest(outputs).sqnr_db
+    if SQNR in goal.names or math.isnan(sqnr_db):
+        sqnr_db = worst_sqnr_db(outputs)
+    return figures | {SQNR: sqnr_db}
 
 
 def _is_undefined(output: Output, name: str) -> bool:

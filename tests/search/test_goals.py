@@ -208,3 +208,10 @@ def test_the_confidence_bound_is_clopper_and_pearsons(hits, items, bound):
 def test_the_pareto_front_leaves_out_only_what_is_beaten_in_every_cost():
     costs = {"fast": (1, 9), "small": (9, 1), "beaten": (9, 2), "untimed": (np.nan, 5)}
     assert pareto.front(costs) == {"fast", "small", "untimed"}
+
+
+def test_a_convolution_takes_a_format_that_is_not_the_base():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Tanh(), nn.Conv2d(8, 8, 1)).eval()
+    recipe = etprof.Recipe("int8", formats={"0": "int8-dynamic"})
+    profile = etprof.profile(model, torch.randn(1, 8, 4, 4), recipe=recipe, runs=1, errors=False)
+    assert profile.summary["quantized_macs_pct"] == 100

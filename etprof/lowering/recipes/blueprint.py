@@ -181,6 +181,9 @@ class Blueprint:
 
     def takes(self, number_format: Format, node: Node) -> bool:
         """Whether the recipe gives this format to this node."""
+        # XNNPACK's quantizer also asks about a convolution's weight and bias, which have no module.
+        if node.op == "get_attr":
+            return any(self.format_of(user) == number_format for user in node.users)
         return self.format_of(node) == number_format
 
     def embedding_bits(self, node: Node) -> int | None:

@@ -9,7 +9,7 @@ from etprof.errors import EtprofError, stage
 from etprof.lowering.corrections import EQUALIZE, GPTQ
 from etprof.model.inputs import Batch
 from etprof.records.measurement import Trial
-from etprof.records.number_format import Format
+from etprof.records.number_format import FORMATS, Format
 from etprof.records.recipe import FLOAT32, Recipe
 from etprof.search.candidates import Search
 from etprof.search.chooser import Assignment
@@ -28,6 +28,7 @@ class Simulated:
 
     recipe: Recipe
     judge: Judge
+    added: tuple[str, ...] = ()  # those of the recipe's corrections that the search added
 
     def whole(self, *names: str) -> Assignment:
         """Give each group but the embeddings the first of these formats that it can take."""
@@ -39,7 +40,14 @@ class Simulated:
 
     def recipe_for(self, assignment: Assignment) -> Recipe:
         recipe = grouping.recipe_for(self.recipe, self.judge.groups, assignment)
-        return replace(recipe, corrections=()) if recipe.format.is_float else recipe
+        if recipe.format.is_float:
+            return replace(recipe, corrections=())
+        if GPTQ in self.added and not any(
+            FORMATS[name].has_narrow_weights for name in assignment.values()
+        ):
+            needed = tuple(name for name in recipe.corrections if name != GPTQ)
+            return replace(recipe, corrections=needed)
+        return recipe
 
 
 def simulate(search: Search, recipe: Recipe, formats: Sequence[Format]) -> Simulated:
@@ -105,7 +113,7 @@ def _try_correction(
         return plain
     gain_db = after_db - plain.judge.sqnr_db(assignment)
     if gain_db >= _LEAST_GAIN_DB:
-        return corrected
+        return replace(corrected, added=(*plain.added, name))
     reason = f"Not built: in simulation, it gains less than {_LEAST_GAIN_DB} dB."
     search.record(recorded, replace(trial, simulated_sqnr_db=after_db, reason=reason))
     return plain

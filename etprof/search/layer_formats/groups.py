@@ -20,6 +20,8 @@ class Layer:
     weight: str  # the name of its weight, or "" if it has none
     float_bytes: float
     sizes: Mapping[str, float]  # the bytes of its weight in each format that it can take
+    # An operator that is fused into a layer, such as a ReLU, has that layer's place, and this one.
+    own_place: str = ""
 
     @property
     def is_embedding(self) -> bool:
@@ -93,25 +95,32 @@ def recipe_for(start: Recipe, groups: Groups, assignment: Assignment) -> Recipe:
     layers = [layer for group in groups.values() for layer in group]
     formats = by_place(groups, assignment)
     used = list(dict.fromkeys(formats[each.place] for each in layers if not each.is_embedding))
-    # A static base also covers the operators that are fused into a static layer, such as a ReLU.
-    bases = [name for name in used if FORMATS[name].calibrates]
-    if not bases:
-        formats = {layer.place: formats[layer.place] for layer in layers if layer.weight}
-        bases = [name for name in used if name != FLOAT32] or [FLOAT32]
-    embeddings = {layer.place: formats[layer.place] for layer in layers if layer.is_embedding}
-    by_block = _name_whole_blocks(formats, embeddings)
+    bases = [name for name in used if name != FLOAT32] or [FLOAT32]
+    recipes = [_with_base(start, base, layers, formats) for base in bases]
+    return min(recipes, key=lambda each: len(each.layer_formats))
 
-    def with_base(base: str) -> Recipe:
-        short = shorten(by_block, base)
-        in_float = [place for place, name in short.items() if name == FLOAT32]
-        quantized = {place: name for place, name in short.items() if name != FLOAT32}
-        return replace(start, base=base).adding(keep_float=in_float, formats=quantized)
 
-    recipe = min(map(with_base, bases), key=lambda each: len(each.layer_formats))
+def _with_base(
+    start: Recipe, base: str, layers: Sequence[Layer], chosen: Mapping[str, str]
+) -> Recipe:
+    formats = dict(chosen)
+    if not FORMATS[base].calibrates:
+        weighted = {layer.place for layer in layers if layer.weight}
+        for layer in layers:
+            if FORMATS[chosen[layer.place]].calibrates:
+                # A static layer is quantized only together with the operators fused into it.
+                formats.setdefault(layer.own_place or layer.place, chosen[layer.place])
+            elif layer.place not in weighted:
+                formats[layer.place] = base  # which leaves it in float
+
+    embeddings = {layer.place: chosen[layer.place] for layer in layers if layer.is_embedding}
+    short = shorten(_name_whole_blocks(formats, embeddings), base)
+    in_float = [place for place, name in short.items() if name == FLOAT32]
+    quantized = {place: name for place, name in short.items() if name != FLOAT32}
+    recipe = replace(start, base=base).adding(keep_float=in_float, formats=quantized)
     for place, name in embeddings.items():  # the base does not apply to an embedding
         module = place.rpartition(":")[0] if is_layer_id(place) else place
-        bits = None if name == FLOAT32 else FORMATS[name].weight_bits
-        if name != FLOAT32 and recipe.embedding_bits_of(module, place) != bits:
+        if name != FLOAT32 and recipe.embedding_bits_of(module, place) != FORMATS[name].weight_bits:
             recipe = recipe.adding(formats={place: name})
     return recipe
 

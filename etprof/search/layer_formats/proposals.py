@@ -198,9 +198,9 @@ def _build(search: Search, simulated: Simulated, assignment: Assignment) -> Cand
 def _describe(recipe: Recipe) -> str:
     """Words for the `change` column, as in "static int8, with equalize and head in float"."""
     parts = list(recipe.corrections)
-    for name, places in recipe.places_by_format.items():
-        parts.append(f"{words.places(places)} in {name}")
-    if recipe.keep_float:
-        parts.append(f"{words.places(recipe.keep_float)} in float")
+    by_format = recipe.places_by_format | {"float": list(recipe.keep_float)}
+    for name, places in by_format.items():
+        if places:
+            parts.append(f"{words.places(places) if len(places) <= 2 else 'some layers'} in {name}")
     title = _TITLES.get(recipe.base, recipe.base)
     return f"{title}, with {'; '.join(parts)}" if parts else title

@@ -1,6 +1,7 @@
 """Simulates any assignment of number formats to a model's layers, in one calibrated graph."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from etprof.lowering.rewrites import editing, writes
 from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph
 from etprof.model.inputs import Batch
-from etprof.records.number_format import FORMATS, Format
+from etprof.records.number_format import Format
 from etprof.records.recipe import DYNAMIC_INT8, EMBEDDING_BITS
 from etprof.search.layer_formats.groups import Layer
 from etprof.search.simulation import Simulation, is_annotated
@@ -49,6 +50,7 @@ class FormatSimulation(Simulation):
                 self._weighted[node] = self._place_of(node)
         is_dynamic = any(each.is_dynamic for each in formats)
         self._can_be_dynamic = _dynamic_layers(blueprint) if is_dynamic else set()
+        self._can_take = {node: self._formats_for(node) for node in self._weighted}
 
     def layers(self) -> list[Layer]:
         """Each operator that some format changes, in graph order."""
@@ -57,12 +59,14 @@ class FormatSimulation(Simulation):
             if node in self._weighted:
                 weight = self._weight_of(node)
                 table = editing.weight_of(weight)
-                sizes = {each.name: self._bytes(node, table, each) for each in self._takes(node)}
+                sizes = {each.name: self._bytes(node, table, each) for each in self._can_take[node]}
                 place, float_bytes = self._weighted[node], table.numel() * table.element_size()
                 found.append(Layer(place, graph.op(node), weight.target, float_bytes, sizes))
             elif node in self._owners:
                 sizes = {each.name: 0.0 for each in self.formats if each.calibrates}
-                found.append(Layer(self._owners[node], graph.op(node), "", 0, sizes))
+                found.append(
+                    Layer(self._owners[node], graph.op(node), "", 0, sizes, self._place_of(node))
+                )
         return found
 
     def assign(self, formats: Mapping[str, Format]) -> None:
@@ -85,7 +89,7 @@ class FormatSimulation(Simulation):
         is_stored = weight.op == "get_attr" and editing.weight_of(weight).dtype == torch.float32
         return weight if is_stored else None
 
-    def _takes(self, node: Node) -> list[Format]:
+    def _formats_for(self, node: Node) -> list[Format]:
         """The formats that would change this node in a real build."""
         if self._blueprint.recipe.keeps(graph.module_of(node), self._weighted[node]):
             return []
@@ -121,7 +125,7 @@ class FormatSimulation(Simulation):
         number_format = self._formats.get(self._weighted[node]) if node in self._weighted else None
         if number_format is None or not number_format.is_dynamic:
             return super().run_node(node)
-        if number_format not in self._takes(node):
+        if number_format not in self._can_take[node]:
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if graph.op(node) == "embedding":
@@ -168,6 +172,6 @@ def _round_symmetric(weight: Tensor, group_size: int, steps: float, highest: int
 
 def _dynamic_layers(blueprint: recipes.Blueprint) -> set[str]:
     """The provenance of each node that the backend's dynamic quantizer takes."""
-    quantizer = blueprint.backend.quantizer(FORMATS[DYNAMIC_INT8])
-    annotated = quantizer.annotate(blueprint.module())
+    dynamic = replace(blueprint, recipe=replace(blueprint.recipe, base=DYNAMIC_INT8))
+    annotated = recipes.calibrated(dynamic, batches=())
     return {graph.provenance(node).name for node in annotated.graph.nodes if is_annotated(node)}
