@@ -88,6 +88,8 @@ def _restore_numbers(measurement: Measurement) -> None:
     mixed: list[dict[str, Any]] = [measurement.facts, *(event.details for event in events)]
     for values in mixed:
         values |= {key: float(value) for key, value in values.items() if value in _NOT_FINITE}
+    for candidate in measurement.candidates.values():
+        _restore_numbers(candidate)
 
 
 def write(path: files.FilePath, document: Document) -> Path:

@@ -284,7 +284,7 @@ def _top1(tables: Tables) -> str:
     worst = min(known_scores, key=lambda metrics: metrics["top1_agreement"])
     text = f" Top-1 agreement is {show('agreement', worst['top1_agreement'])}"
     if "samples" in worst:
-        text += f" on {count(worst['samples'], 'sample')}"
+        text += f" on {count(int(worst['samples']), 'sample')}"
     return f"{text}."
 
 
