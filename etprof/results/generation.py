@@ -94,6 +94,23 @@ class Generation(GenerationTables, ProfileGroup):
                 getattr(run, table)
         return run
 
+    def package(self, folder: files.FilePath) -> Path:
+        """Write what an app team needs to `folder`, and return its path.
+
+        That is the .pte, README.md, contract.json, operators.yaml, test.bpte and export.py with its
+        graph. test.bpte holds your first prompt. README.md says what was left out, and why.
+        This loads the ETRecord with ExecuTorch, so use it only on files that you trust.
+
+        Args:
+            folder: Where the files go. Only an earlier package's unedited files are replaced.
+
+        Example:
+            run.package("release")
+        """
+        from etprof.workflows import package
+
+        return package.write(self.decode, self.artifacts, folder, self)
+
     @property
     def plot(self) -> "Plots":
         """The matplotlib plots. Each method returns a `Figure`."""

@@ -20,8 +20,6 @@ ONE_PASS_ADVICE = (
     "etprof.profile(model, token_ids, {'use_cache': False}), which profiles one pass with no cache"
 )
 _READING = "Reading the model"
-# What ExecuTorch's attention operator prints on each call from PyTorch.
-_OPERATOR_LOG = rb"No temp allocator provided"
 # The tables in which a block's cache keeps what is not keys and values.
 _RECURRENT = "recurrent_states"
 _STATE_KINDS = ("conv_states", _RECURRENT)
@@ -119,7 +117,7 @@ def open_model(model: Any, stack: ExitStack) -> FloatModel:
 def protect(model: Any, stack: ExitStack) -> None:
     """Running a copy could write to a weight that it shares. Closing `stack` undoes that."""
     stack.enter_context(state.preserved(model))
-    stack.enter_context(quiet.native_lines(_OPERATOR_LOG))
+    stack.enter_context(quiet.native_lines(quiet.ATTENTION_LOG))
 
 
 def _attention_shapes(cache_layer: Any) -> tuple[torch.Size, ...]:

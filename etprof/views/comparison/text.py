@@ -7,9 +7,10 @@ from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
 from etprof.views.comparison import content, scaling
 from etprof.views.grids import Grid
+from etprof.views.markdown import code, escaped
 from etprof.views.terminal import aligned, joined, table, wrapped
 from etprof.views.text import finding_heading
-from etprof.views.wording import pathless, printable
+from etprof.views.wording import printable
 
 SIGNATURE = "<!-- etprof comparison -->"
 
@@ -53,8 +54,8 @@ def _findings(comparison: ComparisonTables) -> Iterator[str]:
 
 def _markdown_findings(comparison: ComparisonTables) -> list[str]:
     items = [
-        f"- {_code(each['variant'])}, **{finding_heading(each)}**. {_escaped(each['message'])} "
-        f"Fix: {_escaped(each['fix'])}"
+        f"- {code(each['variant'])}, **{finding_heading(each)}**. {escaped(each['message'])} "
+        f"Fix: {escaped(each['fix'])}"
         for each in content.findings(comparison)
     ]
     blocks = ["\n".join(items[:_FINDINGS])]
@@ -64,22 +65,22 @@ def _markdown_findings(comparison: ComparisonTables) -> list[str]:
 
 
 def markdown(comparison: ComparisonTables) -> str:
-    blocks = [SIGNATURE, f"### {_code(comparison.title)}"]
+    blocks = [SIGNATURE, f"### {code(comparison.title)}"]
     for name, sentence in content.ruined(comparison).items():
-        blocks.append(f"{_code(name)}: **{_escaped(sentence)}**")
+        blocks.append(f"{code(name)}: **{escaped(sentence)}**")
     blocks += map(_escaped, comparison.findings["message"])
     blocks += _markdown_findings(comparison)
     blocks.append(_table(content.main(comparison)))
     blocks.append(_table(scaling.layer_grid(comparison.scaling_analysis, _LAYERS)))
-    blocks += [f"{_code(name)}: {_code(cause)}" for name, cause in comparison.failures.items()]
-    blocks += [_table(content.pytorch(comparison)), _escaped(content.sources(comparison))]
+    blocks += [f"{code(name)}: {code(cause)}" for name, cause in comparison.failures.items()]
+    blocks += [_table(content.pytorch(comparison)), escaped(content.sources(comparison))]
     for name in content.others(comparison):
         if layers := _table(content.differences(comparison, name, _LAYERS)):
-            lead = f"{_code(name)} against {_code(comparison.baseline)}:"
+            lead = f"{code(name)} against {code(comparison.baseline)}:"
             blocks += _collapsible("Layers that differ most", f"{lead}\n\n{layers}", name)
     if comparison.notes:
         blocks += _collapsible(
-            "Notes", "\n".join(f"- {_escaped(note)}" for note in comparison.notes)
+            "Notes", "\n".join(f"- {escaped(note)}" for note in comparison.notes)
         )
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -96,21 +97,5 @@ def _table(grid: Grid) -> str:
         return ""
     rows = []
     for (name, _), *figures in grid.rows:
-        rows.append([_code(name).replace("|", r"\|"), *(_escaped(text) for text, _ in figures)])
-    return table(grid, [_escaped(column.heading) for column in grid.columns], rows, "pipe")
-
-
-def _plain(text: str) -> str:
-    return printable(pathless(text).replace("\n", " "))
-
-
-def _code(text: str) -> str:
-    """Format text as inline code, which also stops GitHub from linking @mentions and #issues."""
-    text = _plain(text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    pad = " " if "`" in text else ""
-    return f"{fence}{pad}{text}{pad}{fence}"
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~#@!]|:(?=//)", r"\\\g<0>", _plain(text))
+        rows.append([code(name).replace("|", r"\|"), *(escaped(text) for text, _ in figures)])
+    return table(grid, [escaped(column.heading) for column in grid.columns], rows, "pipe")
