@@ -33,6 +33,8 @@ class ScriptLines:
     # Defines `keep_portable(partitioner)`, which makes it refuse the nodes whose `meta` has a true
     # "keep_portable". It is empty if the backend has no such function.
     keep_portable: str = ""
+    # Defines `restore_marks(node)`, if the backend needs metadata that saving a graph drops.
+    restore_marks: str = ""
     # Whether etprof's partitioner refuses a node of a program although the stock one takes it.
     refuses: Callable[[Any, Any], bool] = lambda node, program: False
 

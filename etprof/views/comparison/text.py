@@ -68,7 +68,7 @@ def markdown(comparison: ComparisonTables) -> str:
     blocks = [SIGNATURE, f"### {code(comparison.title)}"]
     for name, sentence in content.ruined(comparison).items():
         blocks.append(f"{code(name)}: **{escaped(sentence)}**")
-    blocks += map(_escaped, comparison.findings["message"])
+    blocks += map(escaped, comparison.findings["message"])
     blocks += _markdown_findings(comparison)
     blocks.append(_table(content.main(comparison)))
     blocks.append(_table(scaling.layer_grid(comparison.scaling_analysis, _LAYERS)))

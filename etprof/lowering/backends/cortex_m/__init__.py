@@ -10,6 +10,16 @@ INSTALL = 'pip install "executorch[ethos-u]"'
 DEFAULT_CORE = "cortex-m55"
 _NUMBERS = ("0", "0plus", "3", "4", "7", "23", "33", "35p", "55", "85")
 CORES = tuple(f"cortex-m{number}" for number in _NUMBERS)
+RESTORE_MARKS_SOURCE = '''\
+def restore_marks(node):
+    """Arm's quantizers mark the nodes that they quantize, and saving a graph drops the marks."""
+
+    def is_a(other, kind):
+        return f"quantized_decomposed.{kind}" in str(other.target)
+
+    follows = any(is_a(source, "dequantize") for source in node.all_input_nodes)
+    if follows or any(is_a(user, "quantize") for user in node.users):
+        node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}'''
 
 
 def check_version() -> None:

@@ -21,6 +21,7 @@ from etprof.errors import EtprofError
 from etprof.formats.etrecord import AFTER_BACKEND
 from etprof.lowering.backends import options
 from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
+from etprof.lowering.backends.cortex_m import RESTORE_MARKS_SOURCE
 from etprof.lowering.backends.graph_runner import GraphRunner, KeptGraph
 from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.model import graph
@@ -92,6 +93,7 @@ def script_lines_for(core: str) -> ScriptLines:
     return ScriptLines(
         imports=tuple(f"from {each.__module__} import {each.__name__}" for each in classes),
         passes=(f"CortexMPassManager(target_config={target})",),
+        restore_marks=RESTORE_MARKS_SOURCE,
     )
 
 

@@ -17,6 +17,7 @@ from etprof.devices import local
 from etprof.devices.session import Runnable, Runner
 from etprof.errors import EtprofError
 from etprof.lowering.backends.backend import Backend, ScriptLines, Simulator
+from etprof.lowering.backends.cortex_m import RESTORE_MARKS_SOURCE
 from etprof.lowering.backends.ethos_u import compiler, estimate, reference
 from etprof.lowering.backends.partitioner_filter import logged_refusals
 from etprof.model import graph
@@ -61,7 +62,12 @@ class EthosU(Backend):
             on_cpu = script_lines_for(given["cpu"])
         own = "from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner"
         spec = f"EthosUCompileSpec({', '.join(map(ascii, settings))})"
-        return ScriptLines((own, *on_cpu.imports), (f"EthosUPartitioner({spec})",), on_cpu.passes)
+        return ScriptLines(
+            imports=(own, *on_cpu.imports),
+            partitioners=(f"EthosUPartitioner({spec})",),
+            passes=on_cpu.passes,
+            restore_marks=RESTORE_MARKS_SOURCE,
+        )
 
     def quantizer(self, number_format: Format) -> Any:
         quantizer = EthosUQuantizer(self._compile_spec()).set_global(_config_of(number_format))
