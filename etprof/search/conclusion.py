@@ -173,7 +173,7 @@ def _measurements(search: Search) -> dict[str, Measurement]:
         limited = goals.output_figures(each.built.measurement.outputs, search.goal)
         del limited[SQNR]  # the summary has it already
         standing = {"pareto": name in front, "meets_goal": is_met, "chosen": each.trial.chosen}
-        found[name] = each.built.with_facts(**limited, **standing).measurement
+        found[name] = each.built.with_facts(**(limited | standing)).measurement
     return found
 
 

@@ -33,15 +33,13 @@ BLANK_DATA = (
 
 @dataclass(frozen=True)
 class _Unseen:
-    """The batches of `data`, but for every second one of the first `2 * taken`."""
+    """The batches of `data` that the search does not use. A `DataLoader` may shuffle them."""
 
     data: Data
-    taken: int
+    seen: frozenset[bytes]  # the checksums of the others
 
     def __iter__(self) -> Iterator[Batch]:
-        for number, batch in enumerate(self.data):
-            if number % 2 or number >= 2 * self.taken:
-                yield batch
+        return (batch for batch in self.data if _checksum(batch) not in self.seen)
 
 
 def split_data(
@@ -64,6 +62,7 @@ def split_data(
     count = _SEARCH_SAMPLES_FOR_HITS if goals.counts_hits(goal, metrics) else _SEARCH_SAMPLES
     first = itertools.islice(data.get(source, for_calibration), 2 * count)
     pool = [batch.copy() for batch in first]
+    has_unseen = bool(set(map(_checksum, pool[1::2])) - set(map(_checksum, pool[::2])))
     limits_only_sqnr = set(goals.on_accuracy(goal).names) <= {SQNR}
 
     confirmed: Iterable[Batch]
@@ -76,7 +75,7 @@ def split_data(
             "With one batch, errors were measured on the batch that the search used. "
             "Pass more as calibration=."
         )
-    elif (samples is not None and limits_only_sqnr) or subject.stateful:
+    elif (samples is not None and limits_only_sqnr) or subject.stateful or not has_unseen:
         # One bad sample can decide an SQNR, so measure on every sample that the user gave. A
         # stateful model cannot skip calls either.
         searched, confirmed = pool[:count], data[source]
@@ -92,7 +91,7 @@ def split_data(
         )
     else:
         searched = pool[::2]
-        confirmed = _Unseen(data[source], len(searched))
+        confirmed = _Unseen(data[source], frozenset(map(_checksum, searched)))
         note = (
             f"The search used {len(searched)} batches of {source}, and did not see the others, "
             "which were used to measure errors."

@@ -113,7 +113,8 @@ def shortfalls(goal: Goal, figures: Mapping[str, float]) -> tuple[float, float]:
 
 def judge(best: Built, goal: Goal, held_out: int) -> Built:
     """Record whether the goal was met, with notes on how that was judged."""
-    figures, notes = figures_of(best.measurement, goal), []
+    figures = next(trial.figures for trial in best.measurement.trials if trial.chosen)
+    notes = []
     sqnr_db = figures[SQNR]
     for limit in goal.missed(figures):
         value = figures.get(limit.name, math.nan)

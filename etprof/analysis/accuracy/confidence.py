@@ -3,7 +3,8 @@
 import math
 
 from etprof.analysis.words import count
-from etprof.records.measurement import Measurement
+from etprof.records.measurement import CALIBRATION, Measurement
+from etprof.records.number_format import format_named
 
 _DOUBT = 0.05  # the statements hold with 95% confidence
 
@@ -48,6 +49,11 @@ def sentences(measurement: Measurement) -> list[str]:
         found = [f"{checked}, of which {held_out} were new to the search and not repeated."]
     else:
         found = [f"{checked} that the search did not see."]
+    recipe = measurement.recipe
+    formats = [recipe.base_format, *map(format_named, recipe.layer_formats.values())]
+    reads_data = recipe.corrections or any(each.calibrates for each in formats)
+    if measurement.error_source == CALIBRATION and reads_data:
+        found.append("They did help to calibrate the program; pass samples= for a stricter test.")
 
     for name, wanted in goal.at_least.items():
         counted = [each for each in outputs if name in each.items]

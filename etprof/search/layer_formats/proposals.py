@@ -1,7 +1,7 @@
 """Proposes recipes that give each layer the cheapest number format that the goal allows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from etprof.analysis import words
@@ -98,7 +98,21 @@ def _try_for_bytes(search: Search, simulated: Simulated, formats: list[Format], 
             whole = simulated.whole(each.name)
             if simulated.judge.simulate(whole).is_within:
                 _build(search, simulated, whole)
-    _choose_and_confirm(search, simulated, costs.in_bytes(simulated.judge.groups))
+    options = costs.in_bytes(simulated.judge.groups)
+    if search.goal.minimize == TIME:
+        # Bytes only have to fit a limit, and 4-bit layers are often slower. So try without them.
+        eight_bit = [name for name, each in FORMATS.items() if not each.has_narrow_weights]
+        _choose_and_confirm(search, simulated, _only(options, eight_bit))
+        if search.is_goal_met:
+            return
+    _choose_and_confirm(search, simulated, options)
+
+
+def _only(options: Options, names: Collection[str]) -> Options:
+    return {
+        group: {name: cost for name, cost in each.items() if name in names}
+        for group, each in options.items()
+    }
 
 
 def _try_for_time(search: Search, simulated: Simulated, formats: list[Format]) -> None:
@@ -123,14 +137,10 @@ def _try_for_time(search: Search, simulated: Simulated, formats: list[Format]) -
         return
 
     traced = {name: each.measurement for name, each in search.trace_together(builds).items()}
-    if FLOAT32 in traced and all(each.trace for each in traced.values()):
+    if len(traced) == len(builds) and all(each.trace for each in traced.values()):
         options = costs.in_time(groups, traced)
-    else:  # this device has no tracer, so assume that every layer gains alike
-        options = costs.in_bytes(groups)
-        options = {
-            group: {name: cost for name, cost in each.items() if name in builds}
-            for group, each in options.items()
-        }
+    else:  # without a tracer, take a layer's bytes as a guide to its time
+        options = _only(costs.in_bytes(groups), builds)
     to_beat = math.inf
     for name in builds:
         whole = simulated.whole(name)

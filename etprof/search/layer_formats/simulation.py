@@ -19,6 +19,7 @@ from etprof.search.layer_formats.groups import Layer
 from etprof.search.simulation import Simulation, is_annotated
 
 GROUP_SIZE = 32  # how many 4-bit weights share a scale, unless the recipe says otherwise
+_WEIGHT_IS_SECOND = ("linear", "conv1d", "conv2d", "conv_transpose", "convolution")
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
@@ -80,7 +81,7 @@ class FormatSimulation(Simulation):
             return None
         if graph.op(node) == "embedding":
             weight = node.args[0]
-        elif graph.op(node) == "linear" or graph.op(node).startswith(("conv1d", "conv2d", "conv_")):
+        elif graph.op(node).startswith(_WEIGHT_IS_SECOND):
             weight = node.args[1]
         else:
             return None
