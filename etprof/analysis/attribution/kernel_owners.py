@@ -139,14 +139,19 @@ def _calls_of_instruction(
         return (producer,) if producer else ()
     if not covered and instruction.name.startswith("llama::update_cache") and instruction.reads:
         # A KV cache update has no debug handle either. Find the call that reads the new values.
-        return _cache_write_of(writer(measurement, *instruction.reads[0]), measurement.calls)
+        source = instruction.reads[0]
+        before = measurement.instructions[source[0]]
+        if before.name.startswith("executorch_prim::et_view") and before.reads:
+            source = before.reads[0]  # a view with a dynamic shape has no debug handle of its own
+        return _cache_write_of(writer(measurement, *source), measurement.calls)
     return covered
 
 
 def _cache_write_of(producer: str, calls: Sequence[Call]) -> tuple[str, ...]:
     same_values, writes = {producer}, []
     for call in calls:
-        if call.op in operators.IDENTITIES and same_values.intersection(call.inputs):
+        keeps_values = call.op in operators.IDENTITIES or call.op == "view"
+        if keeps_values and same_values.intersection(call.inputs):
             same_values.add(call.id)
         elif call.op == "update_cache" and same_values.intersection(call.inputs):
             writes.append(call.id)
