@@ -27,13 +27,15 @@ _BART = {
     "decoder_ffn_dim": 64,
     "init_std": 0.3,
 }
+# With dynamic sizes, a narrower encoder would spend a notable share of its time on computing them.
+_WIDE = _BART | {"d_model": 128, "encoder_ffn_dim": 2048, "max_position_embeddings": 48}
 _SETTINGS = {
     "whisper": _BART | {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 64},
-    "bart": _BART | {"max_position_embeddings": 48, "forced_eos_token_id": END},
-    "marian": _BART | {"max_position_embeddings": 48, "forced_eos_token_id": END},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2},
+    "bart": _WIDE | {"forced_eos_token_id": END},
+    "marian": _WIDE | {"forced_eos_token_id": END},
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 4096, "num_layers": 1, "num_heads": 2},
     "moonshine": {
-        "hidden_size": 40,
+        "hidden_size": 200,
         "intermediate_size": 64,
         "encoder_num_hidden_layers": 1,
         "decoder_num_hidden_layers": 1,

@@ -28,6 +28,8 @@ def changed_text(run: GenerationEvidence) -> Iterator[Finding]:
         f"error rate of {rate:.1%}. {_blame(run)}"
     )
     layer = _worst_layer(run, phase_at_fault(run))
+    if layer:
+        message += f" The layer with the lowest local SQNR in that phase is {layer}."
     fix, recipe = _cure(run)
     severity = "error" if rate >= _RUINED_RATE else "warning"
     yield Finding(CODE, severity, message, fix, 100 * rate, layer, recipe)

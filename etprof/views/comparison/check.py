@@ -9,6 +9,8 @@ from etprof.views.wording import LABELS, printable, show
 
 NAMES = LABELS | {
     "et_ms": "Time",
+    "encoder_ms": "Encoder",
+    "prefill_ms": "Prefill",
     "sram_peak_bytes": "SRAM",
     "kl": "KL divergence",
     NON_FINITE: "NaN or infinite values",
