@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from models import Lambda, batches, codes, computed, convnet_profile, finding, randn, spiked
 from torch import nn
 
@@ -30,7 +31,7 @@ def test_the_expected_sqnr_is_the_runtimes_and_is_labelled_as_simulated():
     measured_db = int8(*spiked(2), recipe=found["recipe"]).summary["sqnr_db"]
     assert found["expected_sqnr_db"] == pytest.approx(measured_db, abs=0.5)
     assert "Simulated" in found["fix"] and f"to {found['expected_sqnr_db']:.1f} dB" in found["fix"]
-    assert "25% of the MACs in float" in found["fix"]  # one of four equal blocks
+    assert found["recipe"].corrections == ("equalize",) and "MACs in float" not in found["fix"]
 
 
 def test_a_saved_profile_keeps_what_was_tried(tmp_path):
@@ -92,8 +93,11 @@ def test_two_faults_that_hide_each_other_get_one_recipe_for_both():
     with torch.no_grad():
         model[0].widen.weight[9] *= 300
         model[0].narrow.weight[:, 9] /= 300
+    for block in model:  # a channel cannot be scaled across a clamp, so float is the only cure
+        block.narrow.register_forward_pre_hook(lambda _, args: F.hardtanh(args[0], 0, 1e6))
     found = finding(int8(model, x), "outlier-range")
-    assert set(found["recipe"].keep_float) == {"0.widen", "0.narrow", "2.widen", "2.narrow"}
+    assert "50% of the MACs in float" in found["fix"]  # two of four equal blocks
+    assert {place[0] for place in found["recipe"].keep_float} == {"0", "2"}
     assert found["expected_sqnr_db"] > 25
 
 
@@ -120,7 +124,7 @@ def test_of_several_candidates_the_first_that_cures_is_offered():
     profile = int8(model, data[0], calibration=data, recipe="int8-per-tensor")
     found = finding(profile, "low-accuracy")
     assert (found["recipe"].base, found["recipe"].keep_float) == ("int8", ())
-    assert found["expected_sqnr_db"] > 30 and len(profile.measurement.simulated_recipes) == 2
+    assert found["expected_sqnr_db"] > 30 and len(profile.measurement.simulated_recipes) == 3
 
 
 def test_a_recipe_is_tried_on_the_reference_of_a_lowered_program():

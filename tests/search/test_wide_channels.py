@@ -1,5 +1,7 @@
 """A wide channel is followed to the layer that scales it back, whatever lies between."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from models import Lambda, batches, codes, finding, randn
@@ -7,6 +9,7 @@ from planted import planted
 from torch import nn
 
 import etprof
+from etprof.analysis.tables import Tables
 
 THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
 SEEDS = [*range(3), *(pytest.param(seed, marks=THOROUGH) for seed in range(3, 40))]
@@ -14,6 +17,14 @@ SEEDS = [*range(3), *(pytest.param(seed, marks=THOROUGH) for seed in range(3, 40
 
 def int8(model, data, recipe="int8"):
     return etprof.profile(model, data[0], recipe=recipe, calibration=data, runs=1)
+
+
+def recipes_for(profile, code):
+    """The finding's correction, and the recipe that it would offer had nothing been simulated."""
+    untried = Tables(replace(profile.measurement, simulated_recipes=()))
+    corrected = finding(profile, code)["recipe"]
+    assert (corrected.corrections, corrected.keep_float) == (("equalize",), ())
+    return corrected, finding(untried, code)["recipe"]
 
 
 def healthy_profile(seed):
@@ -53,9 +64,11 @@ def test_a_wide_input_of_a_cat_is_followed_past_a_depthwise_convolution():
         model.loud.weight *= 200
         model.mix.weight[:, 8:] /= 200
     data = batches(randn(1, 4, 12, 12))
-    recipe = finding(int8(model, data), "shared-observer")["recipe"]
-    assert set(recipe.keep_float) == {":cat#0", "spread", "mix"}
-    assert int8(model, data, recipe).summary["sqnr_db"] > 30
+    ruined = int8(model, data)
+    corrected, in_float = recipes_for(ruined, "shared-observer")
+    assert set(in_float.keep_float) == {":cat#0", "spread", "mix"}
+    for recipe in (corrected, in_float):
+        assert int8(model, data, recipe).summary["sqnr_db"] > 30
 
 
 def uneven():
@@ -83,5 +96,7 @@ def test_many_uneven_channels_are_named_with_their_tensors_and_cured():
     assert found["code"] == "uneven-channels" and "low-accuracy" not in codes(ruined)
     assert set(found["layers"]) == {"1.0:conv2d#0", "3.0:conv2d#0"}
     assert all(layer in found["message"] for layer in found["layers"])
-    assert set(found["recipe"].keep_float) == {"1.0", "1.1", "3.0", "3.1"}
-    assert int8(model, data, found["recipe"]).summary["sqnr_db"] > 25 > 15 > ruined.weakest.sqnr_db
+    corrected, in_float = recipes_for(ruined, "uneven-channels")
+    assert set(in_float.keep_float) == {"1.0", "1.1", "3.0", "3.1"}
+    for recipe in (corrected, in_float):
+        assert int8(model, data, recipe).summary["sqnr_db"] > 25 > 15 > ruined.weakest.sqnr_db

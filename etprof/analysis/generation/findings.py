@@ -75,7 +75,8 @@ def _more_precise_recipe(run: GenerationEvidence) -> Cure:
     if recipe != run.recipe:
         what += " and an 8-bit embedding"
     wider = recipe.with_base("int8-dynamic")
-    if recipe.format.has_narrow_weights and "gptq" not in recipe.corrections:
+    # Only a model that can write its own calibration text has this fact.
+    if "can_rotate" in run.decode.measurement.facts and recipe.format.has_narrow_weights:
         return _corrections_first(run, recipe, f"try {what}: recipe={wider.code}")
     return _suggest(what, replace(wider, corrections=()))
 

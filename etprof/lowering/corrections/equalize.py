@@ -21,6 +21,7 @@ from etprof.model.inputs import Batch
 # reaching at least this share of the magnitude that it had before the ReLU.
 _SHARE_BEFORE_ACTIVATION = 0.25
 _USUAL_PEAK = 5  # as a multiple of the fourth root of the mean fourth power
+_CHANCE = 0.001  # how often a channel may look narrower than it is
 _LARGEST_SCALE = 1e6
 
 
@@ -80,7 +81,10 @@ class _Width:
 
     def result(self) -> Tensor:
         typical = (self._powers / max(self._count, 1)).pow(0.25).float()
-        return torch.maximum(typical, self._peaks / _USUAL_PEAK)
+        widths = torch.maximum(typical, self._peaks / _USUAL_PEAK)
+        # A few values can all be small by chance. Give a narrow channel the benefit of that doubt.
+        doubt = _CHANCE ** (-1 / max(self._count, 1))
+        return torch.maximum(widths, (widths * doubt).clamp(max=widths.median()))
 
 
 def _choose_scales(

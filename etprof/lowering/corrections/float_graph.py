@@ -96,9 +96,9 @@ class FloatGraph:
 
     def run(self, batches: Iterable[Batch], visit: graph.Visit) -> None:
         """Run the calibration data, and show each node's value to `visit`."""
-        kept: dict[str, Tensor] = {}
+        kept: dict[str, Tensor] = {}  # copies of the tensors that the model writes to
         for batch in batches:
-            if not batch.continues:
+            if not (kept and batch.continues):
                 kept = graph.copy_weights(self.program, self.subject.state_names)
             with stage("Calibration", _CALIBRATION_ADVICE):
                 graph.run(self.program, batch.flat(), visit, kept)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_DAMPING = 0.01  # added to the Hessian's diagonal, as a share of its mean
+# Added to the Hessian's diagonal, as a share of its mean. The paper's 0.01 is for far more data.
+_DAMPING = 0.05
 _BLOCK = 64  # how many columns are rounded before their errors are passed on in one product
 _SCALE_SHARES = (1.05, 1.0, 0.95, 0.9, 0.85, 0.8, 0.75)  # of the scale that clips nothing
 _LONGEST_INPUT = 2.0  # as a multiple of the median norm of a batch's inputs

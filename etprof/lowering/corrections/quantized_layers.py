@@ -1,5 +1,7 @@
 """Puts GPTQ's rounding into the layers that torchao quantizes, in place of its own."""
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -8,16 +10,21 @@ from etprof.lowering.corrections.corrected import Corrected
 from etprof.lowering.rewrites import editing
 from etprof.model import graph
 
+_BITS = 4
 
-def round_grouped_weight(linear: torch.nn.Linear, node: Node, corrected: Corrected) -> bool:
-    """`linear` has been through `quantize_`, and stands for `node`. Returns whether it changed."""
-    name = graph.provenance(node).name
-    if name not in corrected.linears or corrected.weight(name).shape != linear.weight.shape:
+
+def round_grouped_weight(quantized: Any, node: Node, corrected: Corrected) -> bool:
+    """`quantized` is the int4 weight that `quantize_` made for `node`. Returns if it changed."""
+    name, group_size = graph.provenance(node).name, quantized.block_size[1]
+    if name not in corrected.linears:
         return False
-    weight = linear.weight
-    rounded = corrected.round_in_groups(name, bits=4, group_size=weight.block_size[1])
-    weight.qdata.copy_(rounded.integers)
-    weight.scale.copy_(rounded.scales)
+    weight = editing.weight_of(node.args[1]).detach().float()
+    if torch.equal(weight, corrected.weight(name)):
+        rounded = corrected.round_in_groups(name, _BITS, group_size)
+    else:  # an earlier step has changed it, such as folding a batch norm into it
+        rounded = gptq.round_in_groups(weight, corrected.hessian(name), _BITS, group_size)
+    quantized.qdata.copy_(rounded.integers)
+    quantized.scale.copy_(rounded.scales)
     return True
 
 
@@ -35,13 +42,13 @@ def round_observed_weights(prepared: GraphModule, corrected: Corrected) -> bool:
         if stored.op != "get_attr" or not _has_symmetric_rows(observer):
             continue
         rounded = gptq.round_with_scales(
-            editing.weight_of(stored),
+            editing.weight_of(stored).float(),
             corrected.hessian(name),
             observer.calculate_qparams()[0],
             observer.quant_min,
             observer.quant_max,
         )
-        constant = editing.add_constant(node, rounded.dequantize())
+        constant = editing.add_constant(node, rounded.dequantize().to(editing.weight_of(stored)))
         observed.prepend(constant)
         observed.args = (constant,)
         if not stored.users:

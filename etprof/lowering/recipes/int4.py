@@ -40,7 +40,7 @@ def convert(module: GraphModule, blueprint: Blueprint) -> None:
         if linear.in_features % group_size:
             continue
         quantize_(torch.nn.Sequential(linear), config)
-        if blueprint.uses_gptq and round_grouped_weight(linear, node, blueprint.corrected):
+        if blueprint.uses_gptq and round_grouped_weight(linear.weight, node, blueprint.corrected):
             blueprint.record_gptq()
         node.op = "call_module"
         node.target = f"linear_8da4w_{number}"

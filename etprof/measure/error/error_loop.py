@@ -13,6 +13,7 @@ from etprof import devices
 from etprof.devices.session import Runner, Session
 from etprof.errors import EtprofError
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.corrections import GPTQ
 from etprof.measure.error import debug_buffer
 from etprof.measure.error.output_errors import Named, Outputs
 from etprof.measure.error.probe_runner import Probe
@@ -22,6 +23,7 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 from etprof.model.joined_outputs import Joins
 from etprof.model.workload import Workload, arrays_of
+from etprof.records.measurement import SAMPLES
 
 MEASURED_HERE = (
     "The errors were measured on this machine. The model keeps state, which the device's "
@@ -133,6 +135,11 @@ def add_errors(
         (built,) = compare_phases(phases, [built], [subject], known, plan)
     if workload.is_blank:
         built = built.with_facts(inputs_blank=True)
+    if GPTQ in built.measurement.recipe.corrections and workload.source != SAMPLES:
+        built = built.with_notes(
+            "gptq fitted the weights to the data that the errors were measured on, so other inputs "
+            "will have larger errors. Pass samples= with other data."
+        )
     return built.with_fields(error_source=workload.source)
 
 

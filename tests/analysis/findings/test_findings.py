@@ -81,7 +81,7 @@ def test_shared_observer_names_the_starved_module_the_wide_one_and_the_join():
     assert not {"shared-observer", "outlier-range", "clipping"} & codes(rescaled)
     assert rescaled.summary["sqnr_db"] > starved.summary["sqnr_db"] + 15
     cured = int8(*concatenated(80), recipe=pasted(found))
-    assert cured.summary["sqnr_db"] > 30 and computed(cured)["precision"].eq("quantized").sum() == 2
+    assert cured.summary["sqnr_db"] > 30 and computed(cured)["precision"].eq("quantized").sum() == 3
 
 
 @pytest.mark.parametrize("join", [torch.add, torch.sub])

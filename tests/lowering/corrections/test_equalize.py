@@ -110,6 +110,14 @@ def test_a_norms_own_weight_narrows_its_wide_channel(norm):
     assert corrected.weights["0.weight"].max() < 3
 
 
+@torch.no_grad()
+def test_a_channel_that_is_small_in_a_single_row_is_not_taken_to_be_narrow():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.Linear(256, 64))
+    grown = equalize(model, torch.randn(1, 64)).weights["0.bias"] / model[0].bias
+    assert grown.max() < 2
+
+
 def profile_blocks(gain, recipe, read=list, **options):
     model, batches = outlier_blocks(gain)
     before = copy.deepcopy(model.state_dict())

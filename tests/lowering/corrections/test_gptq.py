@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from models import finding
 from torch import nn
 
 import etprof
@@ -30,7 +31,7 @@ def test_the_integers_are_those_of_the_textbook_update():
     weight, hessian = torch.randn(8, 96), gptq.hessian_of(inputs)
     rounded = gptq.round_in_groups(weight, hessian, bits=4, group_size=32)
 
-    damped = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(96)).double()
+    damped = (hessian + 0.05 * hessian.diagonal().mean() * torch.eye(96)).double()
     left, weight = damped.diagonal().argsort(descending=True).tolist(), weight.double()
     while left:
         column, inverse = left[0], damped[left][:, left].inverse()
@@ -65,6 +66,20 @@ def test_it_gains_on_unseen_data_with_the_same_kernels_and_size(base, gain_db):
     assert better.summary["pte_bytes"] == plain.summary["pte_bytes"]
     assert better.kernels["name"].tolist() == plain.kernels["name"].tolist()
     assert better.layers["backend_sqnr_db"].min() > 40
+
+
+def test_it_is_offered_only_where_other_samples_than_its_own_show_the_gain():
+    batches = correlated_batches()
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
+
+    def run(recipe, samples):
+        data = {"calibration": batches[:6], "samples": samples}
+        return etprof.profile(model, batches[0], recipe=recipe, runs=1, **data)
+
+    offered = finding(run("8da4w", batches[6:]), "low-accuracy")["recipe"]
+    assert (offered.base, offered.corrections) == ("8da4w", ("gptq",))
+    assert "gptq" not in finding(run("8da4w", None), "low-accuracy")["fix"]
+    assert any("gptq fitted the weights" in note for note in run(offered, None).notes)
 
 
 def test_a_layer_that_formats_keeps_in_float_is_not_rounded():

@@ -5,6 +5,7 @@ A correction costs neither time nor size. It is offered only if a simulation sho
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Cure, cured
+from etprof.records.measurement import SAMPLES
 
 # The findings whose cause a correction may remove.
 _CODES = ("outlier-range", "shared-observer", "uneven-channels", "low-accuracy")
@@ -14,7 +15,9 @@ def corrections_for(evidence: Evidence, code: str) -> list[Cure]:
     recipe = evidence.recipe
     if code not in _CODES or not recipe.format.is_quantized:
         return []
-    if recipe.format.has_narrow_weights and "gptq" not in recipe.corrections:
+    # GPTQ fits the data that it has seen, so only other samples can show what it gains.
+    is_held_out = evidence.measurement.error_source == SAMPLES
+    if recipe.format.has_narrow_weights and is_held_out and "gptq" not in recipe.corrections:
         advice = "Round the weights against the calibration data, in the same format: {}."
         return [cured(evidence, advice, corrections=["gptq"])]
     if "equalize" not in recipe.corrections:

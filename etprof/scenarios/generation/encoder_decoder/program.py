@@ -14,6 +14,7 @@ from etprof.formats.folder import Folder
 from etprof.lowering import build
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.corrections import GPTQ
 from etprof.lowering.given import adopt
 from etprof.lowering.recipes import Blueprint
 from etprof.model.export import Subject
@@ -209,6 +210,8 @@ def build_program(design: Design, out: FilePath | None, stack: ExitStack) -> Pro
     notes = list(first.subject.notes)
     if first.calibrates:
         notes.append("Quantization ranges were calibrated on the prompts and their answers.")
+    if GPTQ in recipe.corrections:
+        notes.append("gptq fitted the weights to these prompts, so others will have a larger KL.")
 
     def describe(part: Built) -> Built:
         return part.with_fields(recipe=recipe.named()).with_files(recipe=recipe).with_notes(*notes)
