@@ -1,12 +1,15 @@
-"""Profile a language model's text generation: time to first token, tokens/s and accuracy."""
+"""Profile a language model's text generation: time to first token, tokens/s and accuracy.
+
+With a goal, such as --at-most kl=0.1, find the best recipe. Exits with 1 if none meets the goal.
+"""
 
 import argparse
 from typing import Any
 
 import etprof
-from etprof.cli import device, output, profile
+from etprof.cli import device, optimize, output, profile
 from etprof.cli.advice import flag_of
-from etprof.errors import stage
+from etprof.errors import EtprofError, stage
 from etprof.formats import files, folder
 
 _FLAGS: dict[str, tuple[type, str]] = {
@@ -21,6 +24,10 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "reference": (str, "the name or folder of the float model of a .pte"),
     **{name: profile.FLAGS[name] for name in ("etrecord", "threads", "runs", "out")},
 }
+_GOAL_FLAGS: dict[str, tuple[type, str]] = {
+    "minimize": (str, "search for the recipe with the least size (the default), time or memory"),
+    "time_limit_s": (float, "the seconds after which a search ends with the best so far"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help=text)
     text = "put each prompt into the tokenizer's chat template, as a user's message"
     parser.add_argument("--chat", action="store_true", help=text)
-    for name, (kind, text) in _FLAGS.items():
+    for name, (kind, text) in (_FLAGS | _GOAL_FLAGS).items():
         parser.add_argument(flag_of(name), type=kind, help=text)
+    optimize.add_limit_flags(parser, at_least="top1_agreement=0.9", at_most="kl=0.1")
     profile.add_recipe_flags(parser)
     text = "skip the per-layer errors, which is quicker"
     parser.add_argument("--no-errors", action="store_true", help=text)
@@ -48,13 +56,28 @@ def run(arguments: argparse.Namespace) -> int:
     call["recipe"] = profile.read_recipe(arguments, arguments.recipe)
     model, prompts = arguments.model, arguments.prompts
     is_program = model.endswith(".pte") or files.expanded(model).is_file()
+    goal = _read_goal(arguments)
+    if goal and (is_program or arguments.reference or arguments.etrecord):
+        cause = "a search builds its own programs, so it takes no .pte, reference or ETRecord"
+        raise EtprofError("Reading the arguments", cause, "the model's name or folder alone")
     if arguments.chat:
         call["tokenizer"] = arguments.tokenizer or (arguments.reference if is_program else model)
         prompts = _as_chats(prompts, call["tokenizer"])
     if arguments.reference:
         call["reference"] = _load(arguments.reference)
+    if goal:
+        best = etprof.optimize_generation(_load(model), prompts, **call, **goal)
+        output.show(best, outputs)
+        return 0 if best.summary["target_met"] else 1
     result = etprof.profile_generation(model if is_program else _load(model), prompts, **call)
     return output.show(result, outputs)
+
+
+def _read_goal(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `optimize_generation` that were given. Without any, nothing is searched."""
+    goal = {name: getattr(arguments, name) for name in _GOAL_FLAGS}
+    goal |= {name: dict(getattr(arguments, name)) or None for name in ("at_least", "at_most")}
+    return {name: value for name, value in goal.items() if value is not None}
 
 
 def _load(name: str) -> Any:

@@ -16,10 +16,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "method": (str, "which method of the module to use in place of forward"),
     "out": (str, "a folder to save the best .pte in, and the list of trials"),
 }
-_LIMITS = {
-    "at_least": "a lower limit, such as top1_agreement=0.99",
-    "at_most": "an upper limit, such as et_ms=20",
-}
+_LIMITS = {"at_least": "a lower limit", "at_most": "an upper limit"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,20 +26,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=text)
     functions.add_flags(parser, "args", "calibration", "samples")
-    for name, text in _LIMITS.items():
+    add_limit_flags(parser, at_least="top1_agreement=0.99", at_most="et_ms=20")
+    for name, (kind, text) in _FLAGS.items():
+        parser.add_argument(flag_of(name), type=kind, help=text)
+    profile.add_recipe_flags(parser)
+    device.add_flags(parser)
+    output.add_flag(parser)
+
+
+def add_limit_flags(parser: argparse.ArgumentParser, **examples: str) -> None:
+    for name, example in examples.items():
         parser.add_argument(
             flag_of(name),
             action="append",
             default=[],
             type=_limit,
             metavar="NAME=NUMBER",
-            help=f"{text}; may be repeated",
+            help=f"{_LIMITS[name]}, such as {example}; may be repeated",
         )
-    for name, (kind, text) in _FLAGS.items():
-        parser.add_argument(flag_of(name), type=kind, help=text)
-    profile.add_recipe_flags(parser)
-    device.add_flags(parser)
-    output.add_flag(parser)
 
 
 def _limit(text: str) -> tuple[str, float]:
