@@ -57,7 +57,7 @@ def test_the_fragile_layer_keeps_8_bits_while_others_take_4(searched):
 
 
 def test_the_simulation_predicts_the_runtimes_kl(searched):
-    (figures,) = searched[1].trials.query("chosen")["figures"]
+    figures = searched[1].trials.query("chosen").iloc[0]
     assert figures["simulated_kl"] == pytest.approx(figures["kl"], rel=0.4)
 
 
