@@ -146,6 +146,15 @@ def transformer(blocks=30):
     return chain(("stem", *names, "head"))
 
 
+def fan(width=12):
+    """`width` layers side by side in the module `wide`. The last takes longest, as in `chain`."""
+    measurement = chain(("stem", *(f"wide.branch{n}" for n in range(width)), "head"))
+    stem, *branches, head, dropout = measurement.calls
+    branches = [replace(call, inputs=(stem.id,)) for call in branches]
+    head = replace(head, inputs=tuple(call.id for call in branches))
+    return replace(measurement, calls=(stem, *branches, head, dropout))
+
+
 def tuned(modules=MODULES):
     measurement = chain(modules)
     return replace(

@@ -2,7 +2,9 @@
 
 from functools import cache
 
+import ipywidgets as widgets
 import pytest
+from explorers import App
 from models import randn
 from torch import nn
 
@@ -77,13 +79,13 @@ def test_the_error_plot_has_a_point_for_each_block_and_a_line_for_each_kind():
 def test_the_report_and_the_explorer_fold_many_blocks_by_themselves(tmp_path):
     profile = stack()
     assert "with all blocks summed" in profile.to_html(tmp_path / "report.html").read_text()
-    _, _, latency, *_ = profile.explore().children[2].children[0].children
-    controls, _, *lines, _ = latency.children
-    *_, search, fold = controls.children
-    search.value = "up linear"
-    button = lines[0].children[0]
-    assert button.description == f"layers.*.up:linear#0  ({DEPTH}) ▸"
-    button.click()
-    assert button.description in [f"layers.{n}.up:linear#0" for n in range(DEPTH)]
-    fold.value = False
-    assert "*" not in button.description
+    app = App(profile.explore(), "Latency")
+    app.search("up linear")
+    assert app.names() == [f"layers.*.up:linear#0 ({DEPTH}) ▸"]
+    app.click("layers.*.up")
+    first = app.names()[0]
+    assert first in [f"layers.{n}.up:linear#0" for n in range(DEPTH)]
+    app.click(first)
+    assert f"<h3>{first}</h3>" in app.detail()
+    app.controls(widgets.Checkbox)[0].value = False
+    assert "*" not in app.names()[0]

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import handmade
 import pytest
+from explorers import App
 from matplotlib.figure import Figure
 
 import etprof
@@ -98,11 +99,9 @@ def test_plots_draw_into_given_axes():
 
 
 def test_the_explorer_shows_the_variant_that_is_chosen():
-    _, tabs, pages = compared(a="chain", b="tuned", c="hostile").explore().children
-    next(tab for tab in tabs.children if tab.description == "Differences").click()
-    page = pages.children[-1]
-    page.children[0].value = "c"
-    assert "Time, c" in page.children[1].value and "<img src=x" not in page.children[1].value
+    app = App(compared(a="chain", b="tuned", c="hostile").explore(), "Differences")
+    app.choose("Variant", "c")
+    assert "Time, c" in app.html() and "<img src=x" not in app.html()
 
 
 def test_a_file_of_the_users_is_not_overwritten(tmp_path):

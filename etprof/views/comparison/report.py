@@ -6,7 +6,7 @@ from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
 from etprof.views import findings, grids, markup
 from etprof.views.charts.shapes import Panels
-from etprof.views.comparison import charts, content, scaling
+from etprof.views.comparison import charts, content, graph, scaling
 from etprof.views.report import SIGNATURE as SIGNATURE
 
 BARS = 8
@@ -37,6 +37,11 @@ def cell(comparison: ComparisonTables) -> str:
 
 def page(comparison: ComparisonTables) -> str:
     others = content.others(comparison)
+    differences = {name: content.differences(comparison, name) for name in others}
+    graphs = {
+        name: graph.for_page(comparison, name, differences[name], f"layers-{number}")
+        for number, name in enumerate(others, 1)
+    }
     return markup.render(
         "comparison/report.html",
         **overview(comparison),
@@ -45,7 +50,8 @@ def page(comparison: ComparisonTables) -> str:
         error=charts.error(comparison),
         latency=charts.latency(comparison, BARS),
         baseline=comparison.baseline,
-        differences={name: content.differences(comparison, name) for name in others},
+        graphs=graphs,
+        differences=differences,
         details={name: _details(comparison, name) for name in comparison.succeeded},
     )
 

@@ -1,9 +1,8 @@
-"""The ipywidgets explorer.
+"""The explorer of a profile.
 
 Its panels are the report's HTML, which is quick to draw and follows the theme.
 """
 
-import uuid
 from functools import partial
 
 import ipywidgets as widgets
@@ -13,35 +12,39 @@ from etprof.views import markup, report, rows, sources
 from etprof.views.charts import blocks, timing
 from etprof.views.explorer import detail
 from etprof.views.explorer.browser import Browser, error_measure, latency_measure
-from etprof.views.explorer.frame import Explorer, Tabs, panel, set_visible, strip
+from etprof.views.explorer.frame import Explorer, Panel, Side, Tabs, set_visible
 from etprof.views.graph import levels
 
 
 def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
+    return Explorer(partial(report.cell, tables), partial(_parts, tables, tensors))
+
+
+def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
     table, draw = rows.of(tables), markup.draw()
-    side = detail.Side(tables, table, tensors)
+    side = Side(lambda number: detail.render(tables, table[number], tensors))
 
     def overview() -> widgets.Widget:
-        return panel(markup.render("overview.html", **report.overview(tables, table)))
+        return side.panel(markup.render("overview.html", **report.overview(tables, table)))
 
     def graph() -> widgets.Widget:
-        drawn = levels.for_page(tables, table, f"etprof-{uuid.uuid4().hex}")
-        return panel(markup.render("graph.html", graph=drawn))
+        drawn = levels.for_page(tables, table, "graph")
+        return side.panel(markup.render("graph.html", graph=drawn))
 
     def latency() -> widgets.Widget:
-        return Browser(tables, table, latency_measure(tables, table), side.show).box
+        return Browser(tables, table, latency_measure(tables, table), side).box
 
     def error() -> widgets.Widget:
         chart = blocks.error(tables, table)
-        parts = [panel(draw.chart(chart))]
+        parts = [side.panel(draw.chart(chart))]
         if not chart.why:
-            parts.insert(0, Browser(tables, table, error_measure(table), side.show).box)
+            parts.insert(0, Browser(tables, table, error_measure(table), side).box)
         return widgets.VBox(parts)
 
     def timeline() -> widgets.Widget:
-        return panel(draw.chart(timing.timeline(tables)))
+        return Panel(draw.chart(timing.timeline(tables)))
 
-    source = panel("")
+    source = Panel()
 
     def on_open(title: str) -> None:
         side.close()
@@ -61,5 +64,4 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
     tabs = Tabs(pages, on_open)
     for title in pages:  # build every tab now, so that clicks respond at once
         tabs.make(title)
-    body = strip("beside", tabs.pages, side.box)
-    return Explorer(partial(report.cell, tables), tabs.bar, body, source, side.picker)
+    return [tabs.bar, side.beside(tabs.pages), source]

@@ -12,11 +12,9 @@ from etprof.analysis.tables import Tables
 from etprof.views import findings, markup, rows
 from etprof.views.charts import accuracy, blocks, timing
 from etprof.views.charts.shapes import Bar
-from etprof.views.explorer.frame import button, panel, set_visible, strip
+from etprof.views.explorer.frame import Panel, Side, button, set_visible, strip
 from etprof.views.rows import Row
-from etprof.views.wording import pathless, printable
 
-# Many widgets slow the web browser down, so only one page of rows is created, and then reused.
 PAGE = 10
 _GROUPINGS = {"Layer": "layer", "Module": "module", "Operator": "op", "Category": "category"}
 _ORDERS: dict[str, Callable[[Sequence[Row]], list[Row]]] = {
@@ -67,16 +65,16 @@ def error_measure(table: Sequence[Row]) -> Measure:
 class Browser:
     """A paged list of layers, with controls.
 
-    Layer names appear only on buttons and in escaped HTML, because ipywidgets typesets labels as
-    TeX.
+    Layer names appear only in escaped HTML, because ipywidgets typesets labels as TeX.
     """
 
-    def __init__(
-        self, tables: Tables, table: Sequence[Row], measure: Measure, pick: Callable[[Row], None]
-    ) -> None:
+    def __init__(self, tables: Tables, table: Sequence[Row], measure: Measure, side: Side) -> None:
         self._table = [row for row in table if measure.keeps(row)]
         self._folded = rows.folded(self._table, tables.blocks)
-        self._measure, self._pick = measure, pick
+        self._measure, self._side = measure, side
+        self._numbers = {id(row): number for number, row in enumerate(table)}
+        for row, folded in zip(self._table, self._folded):
+            self._numbers[id(folded)] = self._numbers[id(row)]
         self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
         self._trail: list[Row] = []  # the groups that the user has opened, outermost first
         self._return_pages: list[int] = []  # the page to go back to, for each of those groups
@@ -104,15 +102,11 @@ class Browser:
         self._back = button("← Back", self._go_back)
         self._previous = button("Previous", lambda: self._navigate(self._trail, self._page - 1))
         self._next = button("Next", lambda: self._navigate(self._trail, self._page + 1))
-        self._status = panel("", "etprof-status")
-        self._lines = [
-            strip("row", button("", partial(self._clicked, place)), panel(""))
-            for place in range(min(PAGE, len(self._table)))
-        ]
+        self._status = Panel("", "etprof-status")
+        self._list = side.panel("", row=self._clicked)
         controls = strip("controls", self._by, self._depth, self._order, self._search, self._fold)
         footer = strip("controls", self._back, self._status, self._previous, self._next)
-        legend = panel(markup.draw().legend(measure.legend))
-        self.box = widgets.VBox([controls, legend, *self._lines, footer])
+        self.box = widgets.VBox([controls, self._list, footer])
         self.box.add_class(f"etprof-{measure.name}")
         self._navigate([])
 
@@ -129,7 +123,7 @@ class Browser:
         else:
             self._picked = row
             self._navigate(self._trail, self._page)
-            self._pick(row)
+            self._side.show(self._numbers[id(row)])
 
     def _whole_group(self, group: Row) -> Row:
         """Return the group with all its members, including those that the search has hidden."""
@@ -164,25 +158,24 @@ class Browser:
         self._page = min(max(page, 0), last_page)
         self._shown = listed[self._page * PAGE :][:PAGE]
         longest = max((bar.length for row in listed for bar in self._measure.bars(row)), default=0)
-        for line, row in zip(self._lines, self._shown):
-            self._fill(line, row, longest or 1)
-        for place, line in enumerate(self._lines):
-            set_visible(line, place < len(self._shown))
+        self._list.value = markup.render(
+            "row_list.html",
+            legend=self._measure.legend,
+            lines=[self._line(row) for row in self._shown],
+            longest=longest or 1,
+        )
         set_visible(self._depth, self._by.value == "module")
         set_visible(self._back, bool(trail))
         self._previous.disabled, self._next.disabled = self._page == 0, self._page == last_page
         self._status.value = markup.macros().caption(self._status_text(len(listed)))
 
-    def _fill(self, line: widgets.HBox, row: Row, longest: float) -> None:
-        name_button, bars = line.children
-        name = printable(pathless(row.name))
-        with name_button.hold_sync():
-            name_button.description = f"{name}  ({len(row.members)}) ▸" if row.members else name
-            name_button.tooltip = name
-            name_button.button_style = "primary" if row is self._picked else ""
-        severity = findings.worst_severity(self._severities, row.members or [row])
-        lanes = markup.draw().lanes(self._measure.bars(row), longest)
-        bars.value = lanes + markup.macros().mark(severity)
+    def _line(self, row: Row) -> dict[str, object]:
+        return {
+            "name": f"{row.name} ({len(row.members)}) ▸" if row.members else row.name,
+            "is_picked": row is self._picked,
+            "bars": self._measure.bars(row),
+            "severity": findings.worst_severity(self._severities, row.members or [row]),
+        }
 
     def _status_text(self, listed: int) -> str:
         where = f" in {self._trail[-1].name}" if self._trail else ""

@@ -1,9 +1,7 @@
 """The explorer's side panel, which shows everything that is known about one layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import ipywidgets as widgets
 import numpy as np
 
 from etprof.analysis.layers import UNACCOUNTED
@@ -13,7 +11,6 @@ from etprof.views import findings, grids, markup
 from etprof.views.charts import tensors as tensor_charts
 from etprof.views.charts import timing
 from etprof.views.charts.shapes import Chart
-from etprof.views.explorer import frame
 from etprof.views.rows import Row
 
 Tensors = Callable[[str], tuple[np.ndarray, np.ndarray]]
@@ -26,37 +23,6 @@ _KINDS = {
     "eager": "PyTorch runs this as one operator, which is not a layer in the exported model. "
     "Compare its module instead.",
 }
-
-
-_INTO_VIEW = """
-this.closest(".etprof-detail").scrollTop = 0;
-this.closest(".etprof-side").scrollIntoView({ block: "nearest" });
-"""
-
-
-class Side:
-    """The side panel for the selected layer. explorer.js selects one by writing to `picker`."""
-
-    def __init__(self, tables: Tables, table: Sequence[Row], tensors: Tensors) -> None:
-        self._tables, self._table, self._tensors = tables, table, tensors
-        self._detail = frame.panel("", "etprof-detail")
-        self.box = widgets.VBox([frame.button("Close", self.close), self._detail])
-        self.box.add_class("etprof-side")
-        self.picker = widgets.Text(layout={"display": "none"}).add_class("etprof-picker")
-        self.picker.observe(self._pick, "value")
-
-    def show(self, row: Row) -> None:
-        frame.set_visible(self.box, True)
-        self._detail.value = render(self._tables, row, self._tensors) + frame.script(_INTO_VIEW)
-
-    def close(self) -> None:
-        frame.set_visible(self.box, False)
-        self._detail.value = ""
-
-    def _pick(self, change: Any) -> None:
-        if change.new:
-            self.show(self._table[int(change.new)])
-            self.picker.value = ""  # so that the same layer can be picked again
 
 
 def render(tables: Tables, row: Row, tensors: Tensors) -> str:

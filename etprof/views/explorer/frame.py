@@ -1,21 +1,75 @@
-"""The building blocks of every explorer: HTML panels, tabs, and the outer box."""
+"""The building blocks of every explorer: HTML panels, tabs, the side panel and the outer box."""
 
-import html
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
+import traitlets
+from anywidget import AnyWidget
 from markupsafe import Markup
 
 from etprof.views import markup
 
+Pages = Mapping[str, Callable[[], widgets.Widget]]  # by title, a function that makes the page
 
-def panel(content: str, *classes: str) -> widgets.HTML:
-    widget = widgets.HTML(content)
-    for name in ("etprof", "mathjax_ignore", *classes):
-        widget.add_class(name)
-    return widget
+
+def _assets(*names: str) -> str:
+    return "".join(map(markup.asset, names))
+
+
+class Panel(AnyWidget):
+    """Shows HTML, and passes its clicks to Python.
+
+    A click on an element such as `<a data-layer="3">` calls `actions["layer"](3)`. explorer.js
+    lists the actions.
+    """
+
+    _esm = _assets("graph.js", "explorer.js")
+    value = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, content: str = "", *classes: str, **actions: Callable[[int], None]) -> None:
+        # The two "ignore" classes keep a notebook's MathJax away from names with dollar signs.
+        classes = ("etprof", "mathjax_ignore", "tex2jax_ignore", *classes)
+        super().__init__(value=content, _dom_classes=classes)
+        self.actions = actions
+        self.on_msg(self._receive)
+
+    def _receive(self, widget: widgets.Widget, message: dict[str, Any], buffers: object) -> None:
+        if action := self.actions.get(message["action"]):
+            action(message["number"])
+
+
+class KernelNotice(AnyWidget):
+    """Says so when the kernel is gone or does not answer. It also carries the explorer's styles."""
+
+    _esm = _assets("kernel_notice.js")
+    _css = _assets("parts.css", "charts.css", "graph.css", "explorer.css")
+
+    def __init__(self) -> None:
+        super().__init__(_dom_classes=("etprof-notice",))
+        self.on_msg(lambda *_: self.send({}))
+
+
+class Side:
+    """The side panel. `describe` returns the HTML for the layer with a given row number."""
+
+    def __init__(self, describe: Callable[[int], str]) -> None:
+        self._describe = describe
+        self.detail = self.panel("", "etprof-detail")
+
+    def panel(self, content: str, *classes: str, **actions: Callable[[int], None]) -> Panel:
+        """Return a panel whose links to layers open this side panel, and where Escape closes it."""
+        return Panel(content, *classes, layer=self.show, close=lambda _: self.close(), **actions)
+
+    def beside(self, main: widgets.Widget) -> widgets.HBox:
+        return strip("beside", main, self.detail)
+
+    def show(self, number: int) -> None:
+        self.detail.value = self._describe(number)
+
+    def close(self) -> None:
+        self.detail.value = ""
 
 
 def strip(kind: str, *parts: widgets.Widget) -> widgets.HBox:
@@ -32,22 +86,13 @@ def set_visible(widget: widgets.Widget, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
 
 
-def script(code: str) -> str:
-    """Return HTML that runs the JavaScript `code` when shown. Widgets never run a <script> tag."""
-    return f'<style onload="{html.escape(code)}"></style>'
-
-
 class Tabs:
     """Tabs made of buttons, because `ipywidgets.Tab` freezes if JupyterLab restores it off screen.
 
     A page is made when it is first opened, unless `make` was called for it.
     """
 
-    def __init__(
-        self,
-        pages: Mapping[str, Callable[[], widgets.Widget]],
-        on_open: Callable[[str], None] = lambda title: None,
-    ) -> None:
+    def __init__(self, pages: Pages, on_open: Callable[[str], None] = lambda title: None) -> None:
         self._makers, self._on_open = pages, on_open
         self._made: dict[str, widgets.Widget] = {}
         self._buttons = {title: button(title, partial(self.open, title)) for title in pages}
@@ -73,23 +118,38 @@ class Tabs:
 class Explorer(widgets.VBox):
     """The outermost widget.
 
-    `summary` returns the static HTML that a saved notebook shows instead.
+    `summary` returns the static HTML that a saved notebook shows instead, and `make_parts` the
+    widgets inside.
     """
 
-    def __init__(self, summary: Callable[[], str], *parts: widgets.Widget) -> None:
-        style = "".join(map(markup.asset, ("parts.css", "charts.css", "graph.css", "explorer.css")))
-        head = f"<style>{style}</style>{script(str(markup.asset('explorer.js')))}"
-        super().__init__([widgets.HTML(head, layout={"display": "none"}), *parts])
+    def __init__(
+        self, summary: Callable[[], str], make_parts: Callable[[], Sequence[widgets.Widget]]
+    ) -> None:
+        super().__init__([KernelNotice(), *make_parts()])
         self.add_class("etprof-explorer")
-        self._summary = summary
+        self._summary, self._make_parts = summary, make_parts
+        self._was_shown = False
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
+        # All views of one widget share its state, so each further view gets widgets of its own.
+        shown = Explorer(self._summary, self._make_parts) if self._was_shown else self
+        self._was_shown = True
         stand_in = markup.render("stand_in.html", summary=Markup(self._summary()))
         display({"text/html": stand_in}, raw=True)
-        display(self._repr_mimebundle_(), raw=True)
+        display(shown._repr_mimebundle_(), raw=True)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         bundle: dict[str, Any] = super()._repr_mimebundle_(**options)
         return bundle | {"text/plain": "Run this cell to open the explorer."}
+
+
+def tabbed(summary: Callable[[], str], pages: Pages) -> Explorer:
+    """Return an explorer that has only tabs. Each page is made when it is first opened."""
+
+    def make_parts() -> list[widgets.Widget]:
+        tabs = Tabs(pages)
+        return [tabs.bar, tabs.pages]
+
+    return Explorer(summary, make_parts)

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.views import markup
-from etprof.views.explorer.frame import Explorer, Tabs, panel
+from etprof.views.explorer.frame import Explorer, Panel, tabbed
 from etprof.views.generation import charts, report
 
 
@@ -17,9 +17,8 @@ def explore(run: GenerationTables, phases: Mapping[str, Callable[[], widgets.Wid
     answers = markup.render("generation/answers.html", answers=report.answers(run))
     speed = draw.chart(charts.steps(run)) + draw.bars(charts.memory(run))
     pages = {
-        "Overview": partial(panel, overview),
-        "Answers": partial(panel, f"{draw.chart(charts.divergence(run))}{answers}"),
-        "Steps and memory": partial(panel, speed),
+        "Overview": partial(Panel, overview),
+        "Answers": partial(Panel, f"{draw.chart(charts.divergence(run))}{answers}"),
+        "Steps and memory": partial(Panel, speed),
     }
-    tabs = Tabs({**pages, **phases})
-    return Explorer(partial(report.cell, run), tabs.bar, tabs.pages)
+    return tabbed(partial(report.cell, run), {**pages, **phases})

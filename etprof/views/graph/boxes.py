@@ -35,6 +35,7 @@ class Box:
     above: str = ""  # the conversions that the lowering added
     below: str = ""
     severity: str = ""  # the highest severity among its layers' findings
+    cost: float = 0.0  # a level opens on the box with the highest cost
 
 
 class Painter:
@@ -52,7 +53,7 @@ class Painter:
     def _box(self, part: Part, row: Row, level: Part, longest: float) -> Box:
         backend_text, backend_fill = self._backend(part)
         error_text, error_fill = _error(row)
-        time_fill = _tint("delegate", row.time / longest if longest > 0 else 0)
+        time_fill = tint("delegate", row.time / longest if longest > 0 else 0)
         above, below = self._conversions(part)
         return Box(
             part,
@@ -62,6 +63,7 @@ class Painter:
             above,
             below,
             findings.worst_severity(self._severities, part.layers),
+            row.time if known(row.time) else 0.0,
         )
 
     def _time(self, part: Part, row: Row) -> str:
@@ -81,13 +83,13 @@ class Painter:
         names = {backend: _title(backend) for backend in backends}
         if len(backends) > 1:
             text = ", ".join(f"{n} {names[backend]}" for backend, n in backends.most_common())
-            return text, _tint("peak", 0.6)
+            return text, tint("peak", 0.6)
         [(backend, text)] = names.items()
         partitions = self._flow.partitions_of(part.layers) - {OUTSIDE}
         if len(partitions) > 1:
             text += f", in {len(partitions)} partitions"
         colours = {PORTABLE: "portable", "mixed": "peak", "": "overhead"}
-        return text, _tint(colours.get(backend, "delegate"), 0.6)
+        return text, tint(colours.get(backend, "delegate"), 0.6)
 
     def _conversions(self, part: Part) -> tuple[str, str]:
         before = [each for row in part.layers for each in self._flow.before[row.layer]]
@@ -124,9 +126,9 @@ def _error(row: Row) -> tuple[str, str]:
     measured = {name: value for name, value in figures.items() if known(value)}
     text = " · ".join(f"{name} {show('db', value)}" for name, value in measured.items())
     strength = (_NO_TINT_DB - row.local_sqnr_db) / (_NO_TINT_DB - _FULL_TINT_DB)
-    return text or "error not measured", _tint("local", strength)
+    return text or "error not measured", tint("local", strength)
 
 
-def _tint(colour: str, strength: float) -> str:
+def tint(colour: str, strength: float) -> str:
     opacity = _MOST_OPAQUE * min(strength, 1) if strength > 0 else 0
     return f"{paint(colour)}{round(255 * opacity):02x}"

@@ -1,7 +1,7 @@
 """The data flow between layers, with each layer's partitions and the conversions around it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from etprof import delegates
 from etprof.analysis.tables import Tables
@@ -10,20 +10,26 @@ from etprof.views.wording import known
 
 INPUT = "input"  # cannot clash with a layer's id, which always contains a colon
 OUTSIDE = -1  # the partition number of a kernel that is not in any partition
+# These operators read one tensor. With dynamic shapes, their other operands supply only a size.
+_ONE_TENSOR = ("view", "reshape", "expand", "unflatten", "slice", "narrow", "repeat")
+_ATTENTION = ("sdpa", "scaled_dot_product")
 
 
 class Flow:
-    """Mappings keyed by layer id. A partition is identified by its delegate call's instruction."""
+    """Mappings keyed by layer id. A partition is identified by its delegate call's instruction.
 
-    def __init__(self, tables: Tables, table: Sequence[Row]) -> None:
-        self.sources = _sources(tables)
+    `leads` maps each call to the layer whose box it is in.
+    """
+
+    def __init__(self, tables: Tables, table: Sequence[Row], leads: Mapping[str, str]) -> None:
+        self.sources = _sources(tables, leads)
         self.readers: dict[str, list[str]] = defaultdict(list)
         for layer, sources in self.sources.items():
             for source in sources:
                 self.readers[source].append(layer)
-        self.partitions = _partitions(tables)
+        self.partitions = _partitions(tables, leads)
         self.titles = _titles(tables, table)
-        self.before, self.after = _conversions(tables, table)
+        self.before, self.after = _conversions(tables, table, leads)
 
     def crosses(self, source: str, reader: str) -> bool:
         """Whether the tensor from `source` to `reader` crosses a partition boundary."""
@@ -34,14 +40,23 @@ class Flow:
         return set().union(*(self.partitions[row.layer] for row in layers))
 
 
-def _sources(tables: Tables) -> dict[str, list[str]]:
+def _sources(tables: Tables, leads: Mapping[str, str]) -> dict[str, list[str]]:
     """Map each layer to the layers that it reads, following fused and removed operators."""
-    leads = tables.attribution.leads
     sources: dict[str, list[str]] = defaultdict(list)
     made_by: dict[str, list[str]] = {}  # for each call, the layers that produce its value
+    cache_writers: list[str] = []
     for call in tables.calls.values():
-        found = [layer for name in call.inputs for layer in made_by.get(name, ())]
-        if call.reads_input or not (call.inputs or call.constant):
+        inputs, reads_input = call.inputs, call.reads_input
+        if call.op in _ONE_TENSOR and len(inputs) == 1:
+            reads_input = False
+        # ExecuTorch's update_cache writes the KV cache in place, so the exported graph has no edge
+        # from it to the attention that follows and reads the cache.
+        if call.op.startswith("update_cache"):
+            cache_writers.append(call.id)
+        elif any(word in call.op for word in _ATTENTION):
+            inputs, cache_writers = (*inputs, *cache_writers), []
+        found = [layer for name in inputs for layer in made_by.get(name, ())]
+        if reads_input or not (inputs or call.constant):
             found.append(INPUT)
         lead = leads.get(call.id)
         made_by[call.id] = [lead] if lead else list(dict.fromkeys(found))
@@ -50,15 +65,15 @@ def _sources(tables: Tables) -> dict[str, list[str]]:
     return sources
 
 
-def _partitions(tables: Tables) -> dict[str, set[int]]:
+def _partitions(tables: Tables, leads: Mapping[str, str]) -> dict[str, set[int]]:
     links, kernels = tables.measurement.links, tables.kernels
     timed: dict[str, set[int]] = defaultdict(set)
     for layer, index in zip(kernels["layer"], kernels["instruction"]):
-        timed[layer].add(index if index in links.delegates else OUTSIDE)
+        timed[leads.get(layer, layer)].add(index if index in links.delegates else OUTSIDE)
     held: dict[str, set[int]] = defaultdict(set)
     for index in links.delegates:
         for call in links.calls_at(index):
-            held[tables.attribution.row(call)].add(index)
+            held[leads.get(call, call)].add(index)
     return held | timed
 
 
@@ -75,7 +90,7 @@ def _titles(tables: Tables, table: Sequence[Row]) -> dict[int, str]:
 
 
 def _conversions(
-    tables: Tables, table: Sequence[Row]
+    tables: Tables, table: Sequence[Row], leads: Mapping[str, str]
 ) -> tuple[dict[str, list[Row]], dict[str, list[Row]]]:
     """Return the conversions that lowering inserted before each layer, and those after it."""
     near = dict(zip(tables.layers["layer"], tables.layers["near"]))
@@ -86,5 +101,5 @@ def _conversions(
         has_run.add(row.layer)
         if row.kind == "overhead" and (layer := near[row.layer]):
             side = after if layer in has_run else before
-            side[layer].append(row)
+            side[leads.get(layer, layer)].append(row)
     return before, after

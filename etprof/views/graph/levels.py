@@ -1,7 +1,7 @@
 """Lays out one level of the graph: the positions of its boxes, arrows and partition frames."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,18 @@ from etprof.views.wording import shortened, show
 
 NO_LAYERS = "There is no graph, since no layer is known. That needs the program's ETRecord."
 
+LEGEND = (
+    "A frame is a partition, and a dashed arrow enters or leaves one. A grey strip is a "
+    "conversion that the lowering added. A ! marks a finding."
+)
+
 BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
 _LEAST_WIDTH = 190
 # Character widths in the widest common font, for labels and for small text.
 _LABEL_PIXELS, _TEXT_PIXELS = 8.2, 6.6
 _PORT_NAME = 44
-_MOST_PORTS = 3  # on each side of a level
+_PAPER_PIXELS = 640  # the width that is left between the margins of A4 and Letter
+_MOST_PORTS = 6  # on each side of a level
 _MOST_ARROWS = 4  # from one port
 
 Edges = dict[tuple[int, int], bool]  # (from, to): whether it crosses a partition boundary
@@ -41,6 +47,14 @@ class Level:
     arrows: list[tuple[Arrow, bool]]  # the flag is true if it crosses a partition boundary
     frames: list[tuple[str, Rectangle]]  # a titled frame around each partition's boxes
 
+    @property
+    def costliest(self) -> Box:
+        return max((box for box, _ in self.boxes), key=lambda box: box.cost)
+
+    @property
+    def print_zoom(self) -> float:
+        return round(min(_PAPER_PIXELS / self.width, 1), 3)
+
     def title_side(self, title: str, frame: Rectangle) -> str:
         """Put a frame's title on the left, or on the right if an arrow would run through it."""
         corner = frame._replace(width=_TEXT_PIXELS * len(title) + 5, height=STRIP_HEIGHT)
@@ -48,11 +62,19 @@ class Level:
 
 
 class Graph:
-    def __init__(self, tables: Tables, table: Sequence[Row]) -> None:
+    """A profile's graph. `leads` maps each call to its box, if not as the profile fused them."""
+
+    def __init__(
+        self, tables: Tables, table: Sequence[Row], leads: Mapping[str, str] | None = None
+    ) -> None:
+        self.title = tables.title
         self.whole = parts.nest(tables, table)
-        self._flow = Flow(tables, table)
+        self._flow = Flow(tables, table, leads or tables.attribution.leads)
         self._painter = boxes.Painter(tables, table, self._flow)
         self.caption = _caption(table, self._flow)
+
+    def paint(self, level: Part) -> list[Box]:
+        return self._painter.boxes(level)
 
     def find(self, module: str) -> Part:
         """Return the outermost level of a module. The module "" is the whole model."""
@@ -65,7 +87,7 @@ class Graph:
         raise EtprofError("Drawing the graph", cause, f"one such as {names[:8]}")
 
     def level(self, part: Part) -> Level:
-        painted = self._painter.boxes(part)
+        painted = self.paint(part)
         edges, ports = self._edges(part)
         frames = self._frames(part)
         width = max(map(_width, painted))
@@ -121,24 +143,32 @@ class Graph:
 def _ports(word: str, outside: dict[str, Joined], level: Part) -> list[tuple[str, Joined]]:
     """Name the ports that represent layers outside the level.
 
-    If there are many such layers, they share one port. A port that many boxes read, such as an
-    attention mask, gets only one arrow.
+    Layers that are joined to the same boxes share one port, and so do all of them if there are
+    still too many. A port that many boxes read, such as an attention mask, is repeated beside each
+    box, because its long arrows would hide the others.
     """
-    named = {
-        INPUT if layer == INPUT else f"{word} {_short_id(layer, level)}": joined
-        for layer, joined in outside.items()
-    }
-    if len(outside) > _MOST_PORTS or len(named) < len(outside):
-        joined = {place: crosses for each in outside.values() for place, crosses in each.items()}
-        named = {f"{word} {len(outside)} layers": joined}
+    alike: dict[frozenset[int], list[str]] = defaultdict(list)
+    for layer, joined in outside.items():
+        alike[frozenset(joined)].append(layer)
+    groups = list(alike.values()) if len(alike) <= _MOST_PORTS else [list(outside)]
+
     ports = []
-    for name, joined in named.items():
-        if len(joined) > _MOST_ARROWS:
-            first = min(joined)
-            ports.append((f"{name}, for {len(joined)} boxes", {first: joined[first]}))
+    for layers in groups:
+        name = _port_name(word, layers, level)
+        arrows: Joined = defaultdict(bool)
+        for layer in layers:
+            for place, crosses in outside[layer].items():
+                arrows[place] |= crosses
+        if len(arrows) > _MOST_ARROWS:
+            ports += [(name, {place: crosses}) for place, crosses in arrows.items()]
         else:
-            ports.append((name, joined))
+            ports.append((name, arrows))
     return ports
+
+
+def _port_name(word: str, layers: Sequence[str], level: Part) -> str:
+    first = INPUT if layers[0] == INPUT else f"{word} {_short_id(layers[0], level)}"
+    return f"{first} and {len(layers) - 1} more" if len(layers) > 1 else first
 
 
 def _short_id(layer: str, level: Part) -> str:
@@ -161,10 +191,7 @@ def _height(box: Box) -> int:
 
 
 def _caption(table: Sequence[Row], flow: Flow) -> str:
-    text = (
-        "A frame is a partition, and a dashed arrow enters or leaves one. A grey strip is a "
-        "conversion that the lowering added. A ! marks a finding."
-    )
+    text = LEGEND
     drawn = {
         row.layer for side in (flow.before, flow.after) for own in side.values() for row in own
     }
@@ -180,6 +207,17 @@ def _caption(table: Sequence[Row], flow: Flow) -> str:
 def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
     """Return the values for templates/graph.html. `key` makes this graph's HTML ids unique."""
     graph = Graph(tables, table)
+    return all_levels(graph, key) | {
+        "row_prefix": "layer",
+        "numbers": findings.row_numbers(tables),
+        "colourings": boxes.COLOURINGS,
+        "first": default_colouring(tables),
+        "caption": f"{graph.caption} {tables.timing_source}",
+    }
+
+
+def all_levels(graph: Graph, key: str) -> dict[str, Any]:
+    """Return the values for templates/graph.html that do not depend on what the colours mean."""
     if graph.whole is None:
         return {"why": NO_LAYERS}
     groups = list(graph.whole.groups())
@@ -187,7 +225,7 @@ def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
         levels = [graph.level(group) for group in groups]
     except EtprofError as error:
         return {"why": str(error)}
-    trails = {graph.whole: [(graph.whole, tables.title)]}
+    trails = {graph.whole: [(graph.whole, graph.title)]}
     for group in groups:
         for part in group.parts:
             trails[part] = [*trails[group], (part, boxes.label(part, group))]
@@ -197,10 +235,6 @@ def for_page(tables: Tables, table: Sequence[Row], key: str) -> dict[str, Any]:
         "levels": levels,
         "ids": {group: f"{key}-{number}" for number, group in enumerate(groups)},
         "trails": trails,
-        "numbers": findings.row_numbers(tables),
-        "colourings": boxes.COLOURINGS,
-        "first": default_colouring(tables),
-        "caption": f"{graph.caption} {tables.timing_source}",
     }
 
 

@@ -7,15 +7,14 @@ import ipywidgets as widgets
 
 from etprof.analysis.pipeline.tables import PipelineTables
 from etprof.views import markup
-from etprof.views.explorer.frame import Explorer, Tabs, panel
+from etprof.views.explorer.frame import Explorer, Panel, tabbed
 from etprof.views.pipeline import charts, report
 
 
 def explore(run: PipelineTables, parts: Mapping[str, Callable[[], widgets.Widget]]) -> Explorer:
     overview = markup.render("pipeline/overview.html", **report.overview(run))
     pages = {
-        "Overview": partial(panel, overview),
-        "Time by part": partial(panel, markup.draw().bars(charts.times(run))),
+        "Overview": partial(Panel, overview),
+        "Time by part": partial(Panel, markup.draw().bars(charts.times(run))),
     }
-    tabs = Tabs({**pages, **parts})
-    return Explorer(partial(report.cell, run), tabs.bar, tabs.pages)
+    return tabbed(partial(report.cell, run), {**pages, **parts})

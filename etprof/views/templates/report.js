@@ -1,6 +1,5 @@
 // The page is complete without this script. It adds sorting and filtering to each table that has an
 // id, and shows a layer that is picked in the graph beside it.
-"use strict";
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -18,7 +17,11 @@ function sortable(table) {
     heading.append(button);
     const numeric = heading.classList.contains("n");
     const cycle = numeric ? ["descending", "ascending", null] : ["ascending", "descending", null];
-    button.addEventListener("keydown", (event) => event.key === "Enter" && button.click());
+    button.addEventListener("keydown", (event) => {
+      if (!["Enter", " "].includes(event.key)) return;
+      event.preventDefault(); // Space would scroll the page
+      button.click();
+    });
     button.addEventListener("click", () => {
       const order = cycle[(cycle.indexOf(heading.getAttribute("aria-sort")) + 1) % cycle.length];
       headings.forEach((other) => other.removeAttribute("aria-sort"));
@@ -67,11 +70,11 @@ function filterable(table) {
 }
 
 function rowOf(link) {
-  return link && document.getElementById(`layer-${link.dataset.layer}`);
+  return link && document.getElementById(link.hash.slice(1));
 }
 
 // Build the detail panel from the layer's table row and findings, which are already in the page.
-function showPicked(box) {
+function detailOf(box) {
   const row = rowOf(box);
   const headings = [...row.closest("table").tHead.rows[0].cells];
   const figures = element("table", { className: "pairs" });
@@ -82,21 +85,36 @@ function showPicked(box) {
   }
   const findings = [...row.querySelectorAll(".mark")].map((mark) => document.querySelector(mark.hash).cloneNode(true));
   findings.forEach((finding) => finding.removeAttribute("id"));
-  const aside = document.getElementById("picked");
-  aside.replaceChildren(element("h3", {}, row.cells[0].textContent), ...findings, figures);
-  aside.hidden = false;
-  aside.scrollTop = 0;
-  aside.scrollIntoView({ block: "nearest" });
-  document.querySelector(".box.picked")?.classList.remove("picked");
-  box.classList.add("picked");
+  const heading = findings.length ? [element("h4", {}, "Findings that name it")] : [];
+  return [element("h3", {}, row.cells[0].textContent), figures, ...heading, ...findings];
 }
 
-document.querySelector(".graph")?.addEventListener("click", (event) => {
-  const box = event.target.closest("a.box");
-  if (!box) return;
-  event.preventDefault();
-  showPicked(box);
-});
+function pickable(graph) {
+  const area = graph.closest(".beside");
+  const aside = area.querySelector("aside");
+  function close() {
+    if (aside.hidden) return;
+    aside.hidden = true;
+    graph.querySelector(".picked").focus({ preventScroll: true });
+    markPicked(graph, null);
+  }
+  const closeButton = element("button", { type: "button", className: "close", onclick: close }, "Close");
+  document.addEventListener("keydown", (event) => event.key === "Escape" && close());
+  graph.addEventListener("click", (event) => {
+    const box = event.target.closest("a.box");
+    if (!box) return;
+    event.preventDefault();
+    aside.replaceChildren(closeButton, ...detailOf(box));
+    aside.hidden = false;
+    markPicked(graph, box);
+    revealDetail(aside, box);
+  });
+}
+
+for (const graph of document.querySelectorAll(".graph")) {
+  enhanceGraph(graph);
+  pickable(graph);
+}
 
 for (const table of document.querySelectorAll("table.grid[id]")) {
   sortable(table);

@@ -1,5 +1,6 @@
 import shutil
 
+import front_ends
 import pytest
 
 QUIET = [
@@ -20,3 +21,9 @@ def browser():
     assert chromium, "the browser tests need chromium on PATH"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture(scope="session")
+def jupyter(tmp_path_factory):
+    with front_ends.serve(tmp_path_factory.mktemp("jupyter")) as server:
+        yield server
