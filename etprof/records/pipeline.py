@@ -15,15 +15,16 @@ class Usage:
 
     part: str
     calls: int
-    # For "et" and "torch", the milliseconds of all those calls in each run. It is empty if every
-    # call has the size of the profiled one.
-    timings: dict[str, Samples] = field(default_factory=dict)
+    # The runtime's milliseconds for all those calls, in each run. It is empty if every call has
+    # the size of the profiled one.
+    times: Samples = ()
 
 
 @dataclass(frozen=True)
 class Breakdown:
     usage: dict[str, Usage]  # by the name of each program, such as "head" and then "head#2"
-    rest: Samples  # the milliseconds outside the parts, in each run of the first input
+    # PyTorch's milliseconds in each run of the first input: by part, and for `REST`.
+    torch_times: dict[str, Samples]
     inputs: int  # the number of batches
     left_out: dict[str, str] = field(default_factory=dict)  # the parts that failed, each with why
     # The modules that the search for parts tried and could not export, each with why.

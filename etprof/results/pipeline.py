@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from etprof.analysis.layers import median
 from etprof.analysis.pipeline.tables import PipelineTables
-from etprof.analysis.pipeline.whole import times_of
+from etprof.analysis.pipeline.whole import runtime_times
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
 from etprof.records.pipeline import Breakdown
@@ -55,7 +55,7 @@ class Pipeline(PipelineTables, ProfileGroup):
         raise EtprofError("Finding the part", f"there is no {part!r}", f"one of {list(self)}")
 
     def _time_of(self, program: str) -> float:
-        return median(times_of(self.profiles[program], self.breakdown.usage[program], "et"))
+        return median(runtime_times(self.profiles[program], self.breakdown.usage[program]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.recipes)

@@ -24,14 +24,14 @@ class Group(Protocol):
 
 def terminal_summary(
     run: Group,
-    subject: str,
+    opening: Iterable[Iterable[str]],
     sentences: Mapping[str, str],
     figures: Sequence[Figure],
     details: Iterable[Iterable[str]],
 ) -> str:
     return terminal.joined(
         [
-            [subject],
+            *opening,
             text.pairs(sentences),
             text.findings(run.findings),
             text.figures(figures),

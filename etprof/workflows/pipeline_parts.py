@@ -71,8 +71,8 @@ class PartsOnRuntime:
         self._require_a_part()
         outputs = self._compare_results() if plan.errors else ()
         self._require_a_part()
-        plan.progress("Timing the rest")
-        rest = timing.time_the_rest(application, self._parts, plan)
+        plan.progress("Timing your code in PyTorch")
+        torch_times = timing.time_in_pytorch(application, self._parts, plan)
 
         profiles, usage = {}, {}
         for site, programs in self._programs.items():
@@ -81,7 +81,9 @@ class PartsOnRuntime:
                 name = site.name if number == 1 else f"{site.name}#{number}"
                 profiles[name], usage[name] = Profile(built.measurement, built.artifacts), used
         inputs, metrics = len(application.batches), tuple(plan.metrics)
-        breakdown = Breakdown(usage, rest, inputs, self._left_out, self._passed_over, metrics)
+        breakdown = Breakdown(
+            usage, torch_times, inputs, self._left_out, self._passed_over, metrics
+        )
         title = type(application.model).__name__
         whole = whole_measurement(title, profiles, breakdown, outputs, self._notes)
         return Pipeline(Profile(whole), profiles, breakdown)
@@ -136,11 +138,11 @@ class PartsOnRuntime:
             plan.connection.expect_program(plan.threads)
             built = build.build(blueprint, folder)
             measured = advice.measure_one(data, built, plan)
-            timings = timing.time_calls_of_other_sizes(
+            times = timing.time_calls_of_other_sizes(
                 exported, replace(built, can_run=measured.can_run), plan
             )
             self._stack.enter_context(attempt.pop_all())
-        usage = Usage(site.name, sum(call.batch == 0 for call in calls), timings)
+        usage = Usage(site.name, sum(call.batch == 0 for call in calls), times)
         return _Program(measured.with_facts(part=site.name), usage)
 
     def _compare_results(self) -> tuple[Output, ...]:

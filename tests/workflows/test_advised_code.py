@@ -33,6 +33,15 @@ NOT_RUN = {
     "torch.export.export(strict=True)": "says what etprof did",
     "compare(torch_compile=True)": "compiles for minutes, so only the thorough tests run it",
     "profile_level=2": "needs Qualcomm's SDK",
+    **dict.fromkeys(
+        [
+            "recipe=run.recipes | {BLANK: 'fp32'}",
+            "recipe=run.recipes | {BLANK: BLANK}",
+            "etprof.profile_pipeline(model, BLANK, parts=BLANK)",
+            "call=lambda model, *args: BLANK",
+        ],
+        "test_pipeline_result.py runs it, with real values",
+    ),
 }
 LINES = sorted({code for _, text in SENTENCES for code in advised_code.snippets(text)} - {*NOT_RUN})
 
@@ -68,6 +77,8 @@ SETTINGS = {
     "channels_last=": "etprof.profile(model, args, recipe=etprof.Recipe(options=dict({})))",
     "etprof.profile(model, token_ids": "model = language_model(); {}",
     "etprof.profile_generation(": "model = language_model(); {}",
+    "inputs=[(x, mask)]": "mask = x; etprof.profile_pipeline(Lambda(lambda m, x, y: x * y), {})",
+    "inputs=[x]": "etprof.profile_pipeline(model, {})",
     "keepdim=": "etprof.profile(Lambda(lambda m, x: x.mean(-1, {})), args)",
     "kwargs=": "etprof.profile(language_model(), token_ids, {})",
     "model(x, mask": "magic.parse('{}', dict(model=model, x=x, m=x))",

@@ -12,6 +12,7 @@ from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.generation import traits
 from etprof.analysis.generation.word_errors import word_error_rate
 from etprof.analysis.layers import NAN, Cells, frame, median
+from etprof.analysis.profile_group import merged_notes
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
@@ -221,15 +222,7 @@ class GenerationEvidence:
     @cached_property
     def notes(self) -> list[str]:
         """What was skipped or assumed. A note that applies to only one phase names it."""
-        phases = self.phases
-        shared = [
-            note
-            for note in self.decode.notes
-            if all(note in tables.notes for tables in phases.values())
-        ]
-        notes = list(shared)
-        for name, tables in phases.items():
-            notes += [f"{name.capitalize()}: {note}" for note in tables.notes if note not in shared]
+        notes = merged_notes({name.capitalize(): each for name, each in self.phases.items()})
         wanted = self.summary["new_tokens"]
         if len(self.transcript.answers) > 1:
             notes.append("Only the first prompt was timed. Quality is measured on all of them.")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from etprof.analysis import profile_group
 from etprof.analysis.layers import NAN, Cells, frame, median, total
-from etprof.analysis.pipeline.whole import changed_outputs, times_of
+from etprof.analysis.pipeline.whole import changed_outputs, runtime_times
 from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
@@ -72,7 +72,7 @@ class PipelineEvidence:
         """
         rows = [self._part_row(part) for part in self.recipes]
         rows += [{"part": part, "error": cause} for part, cause in self.breakdown.left_out.items()]
-        rest_ms = median(self.breakdown.rest)
+        rest_ms = median(self.breakdown.torch_times[REST])
         on_host = self.whole.origin == HOST
         rows.append({"part": REST, "et_ms": rest_ms if on_host else NAN, "torch_ms": rest_ms})
         table = frame(rows, _PART).set_index("part")
@@ -83,8 +83,8 @@ class PipelineEvidence:
         return {
             "part": part,
             "calls": sum(usage.calls for _, usage in own),
-            "et_ms": sum(median(times_of(*each, "et")) for each in own),
-            "torch_ms": sum(median(times_of(*each, "torch")) for each in own),
+            "et_ms": sum(median(runtime_times(*each)) for each in own),
+            "torch_ms": median(self.breakdown.torch_times[part]),
             "sqnr_db": total((profile.weakest.sqnr_db for profile, _ in own), min),
             "pte_bytes": sum(profile.summary["pte_bytes"] for profile, _ in own),
             "recipe": self.recipes[part].label,
@@ -111,7 +111,7 @@ class PipelineEvidence:
             "torch_ms": whole["torch_ms"],
             "speedup": ratio(whole["torch_ms"], whole["et_ms"]) if is_comparable else NAN,
             "parts_ms": float(parts["et_ms"].sum(skipna=False)),
-            "rest_ms": median(self.breakdown.rest),
+            "rest_ms": median(self.breakdown.torch_times[REST]),
             "sqnr_db": whole["sqnr_db"],
             "worst_part_sqnr_db": total(parts["sqnr_db"], min),
             "changed_outputs": len(self.changed_outputs) if len(self.outputs) else NAN,

@@ -84,7 +84,7 @@ def _blaming_a_part(run: PipelineEvidence, finding: Finding) -> Cells:
     row["message"] += f" Of the parts, {part} adds the most error ({sqnrs.min():z.1f} dB)."
     if not run.recipes[part].format.is_float32:
         row["recipe"] = run.recipes | {part: Recipe("fp32")}
-        fix = f"To see how much is that part's, try recipe=run.recipes | {{{part!r}: 'fp32'}}."
+        fix = f"To see that part's share, try recipe=run.recipes | {{{part!r}: 'fp32'}}."
         row["fix"] = f"{row['fix']} {fix}".strip()
     return row | {"part": part}
 

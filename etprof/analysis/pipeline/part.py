@@ -24,5 +24,5 @@ def adapt_findings(findings: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
         if row.recipe is not None:
             code = row.recipe.code
             fix = fix.replace(f"recipe={code}", f"recipe=run.recipes | {{{part!r}: {code}}}")
-        fixes.append(fix)
+        fixes.append(fix.replace("takes the output", "takes the part's output"))
     return findings.assign(fix=fixes) if fixes else findings

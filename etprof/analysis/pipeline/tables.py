@@ -29,7 +29,8 @@ class _Variant(Tables):
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return self._run.whole.summary | self._run.summary
+        own = self._run.summary
+        return self._run.whole.summary | own | {"part_sqnr_db": own["worst_part_sqnr_db"]}
 
     @cached_property
     def findings(self) -> pd.DataFrame:

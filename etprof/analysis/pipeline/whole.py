@@ -26,15 +26,12 @@ from etprof.records.recipe import Recipe
 _SUMMED_SIZES = ("pte_bytes", "weight_bytes", "arena_bytes", "peak_rss_bytes")
 
 
-def times_of(profile: Tables, usage: Usage, side: str) -> Samples:
+def runtime_times(profile: Tables, usage: Usage) -> Samples:
     """The milliseconds of all of the first input's calls to one program, in each run."""
-    measurement = profile.measurement
-    if side in usage.timings:
-        return usage.timings[side]
-    one_call = measurement.timings.get(side, ())
-    if side == "et" and not one_call and measurement.trace:
-        one_call = tuple(each * scales(measurement.trace).ms for each in measurement.trace.totals)
-    return tuple(usage.calls * each for each in one_call) or (NAN,)
+    one_call, trace = profile.measurement.timings.get("et", ()), profile.measurement.trace
+    if trace and not one_call:
+        one_call = tuple(each * scales(trace).ms for each in trace.totals)
+    return usage.times or tuple(usage.calls * each for each in one_call) or (NAN,)
 
 
 def changed_outputs(outputs: Sequence[Output]) -> dict[str, int]:
@@ -53,14 +50,11 @@ def whole_measurement(
     notes: Sequence[str],
 ) -> Measurement:
     first = next(iter(profiles.values())).measurement
-    et, torch = (
-        {name: times_of(each, breakdown.usage[name], side) for name, each in profiles.items()}
-        for side in ("et", "torch")
-    )
-    torch[REST] = breakdown.rest
+    et = {name: runtime_times(each, breakdown.usage[name]) for name, each in profiles.items()}
+    torch = breakdown.torch_times
     origins = {each.origin for each in profiles.values()}
     if origins == {HOST}:  # a device's times and this machine's are never added up
-        et[REST] = breakdown.rest
+        et[REST] = torch[REST]
     facts: dict[str, Fact] = {"torch_ms": sum(map(median, torch.values()))}
     facts |= dict.fromkeys(("delegated_pct", "attributed_pct"), NAN)  # each part has its own
     if changed_outputs(outputs):  # those that kept their shape say nothing about the others
@@ -68,7 +62,7 @@ def whole_measurement(
     for key in _SUMMED_SIZES:
         facts[key] = sum(each.summary[key] for each in profiles.values())
 
-    timings, trace = {"torch": _added(_aligned(torch))}, None
+    timings, trace = {"torch": _added(torch)}, None
     if len(origins) == 1 and "" not in origins:
         aligned = _aligned(et)
         events = [Event(n, name, aligned[name], call=name) for n, name in enumerate(aligned)]
@@ -102,9 +96,7 @@ def whole_measurement(
 
 
 def _aligned(series: Mapping[str, Samples]) -> dict[str, Samples]:
-    """The parts were timed one after another, each for its own number of runs. Take as many of each
-    as the part with the fewest has, spread over all of its runs.
-    """
+    """Each part was timed for its own number of runs. Take as many of each, evenly spread."""
     count = min(map(len, series.values()))
     return {
         name: tuple(samples[n * len(samples) // count] for n in range(count))

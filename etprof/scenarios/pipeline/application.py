@@ -21,7 +21,7 @@ from etprof.upstream import private
 FORWARD = "forward"
 _READING = "Reading the arguments"
 _RUN_ADVICE = (
-    "check that model(*batch), or call(model, *batch), runs for each batch in inputs. "
+    "check that the model, or call=, runs on each batch in inputs=. "
     "A batch is one tensor, a tuple of arguments or a dict of keywords, as in inputs=[(x, mask)]"
 )
 
@@ -119,7 +119,7 @@ def _copy_of(value: Any) -> Any:
 
 
 def read_batches(given: Any) -> list[Batch]:
-    advice = "a list of batches, as in inputs=[x1, x2] or inputs=[(x, mask)]"
+    advice = "a list of batches, as in inputs=[x] or inputs=[(x, mask)]"
     if isinstance(given, torch.Tensor | np.ndarray | Mapping):
         given = [given]
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
@@ -145,7 +145,7 @@ def open_application(
         advice = "an nn.Module. Put several in an nn.ModuleDict, and pass your own code as call="
         raise EtprofError(_READING, f"the model is a {type(model).__name__}", advice)
     if call is not None and not callable(call):
-        advice = "a function that is called as call(model, *batch)"
+        advice = "a function that takes the model, and then the arguments in one batch"
         raise EtprofError(_READING, f"call is a {type(call).__name__}", advice)
     with state.preserved(model):
         plain, notes = plain_model.make_plain(model, batches[0])

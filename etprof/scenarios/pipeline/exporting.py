@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -86,7 +87,8 @@ def _export_groups(
     found = []
     with ExitStack() as attempt:
         for calls in groups:
-            exported = _export(recorder, Signature(calls), attempt)
+            with stage(_STAGE, ""):
+                exported = _export(recorder, Signature(calls), attempt)
             if exported.subject.stateful and len(groups) > 1:
                 cause = "it keeps state, which the programs for its different calls could not share"
                 raise EtprofError(_STAGE, cause)
@@ -145,8 +147,8 @@ def _give_flat_forward(module: torch.nn.Module, site: Site, signature: Signature
         leaves = signature.leaves(inputs)
         args, kwargs = first.arguments.rebuild(leaves)
         method = assigned or getattr(kind, site.method).__get__(self)
-        result = structure.flatten(method(*args, **kwargs))
-        outputs = {result.names[position]: result.leaves[position] for position in positions}
+        result = first.result.structure.leaves_of(method(*args, **kwargs))
+        outputs = {first.result.names[position]: result[position] for position in positions}
         for position in signature.written:
             outputs[f"input {position}"] = leaves[position]
         return outputs["output"] if list(outputs) == ["output"] else outputs
@@ -164,10 +166,10 @@ class _Holder(torch.nn.Module):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._etprof_path = path
+        self._find_part = attrgetter(path)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.get_submodule(self._etprof_path)(*inputs)
+        return self._find_part(self)(*inputs)
 
 
 def _under_its_path(module: torch.nn.Module, path: str) -> torch.nn.Module:

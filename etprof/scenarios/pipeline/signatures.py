@@ -104,16 +104,17 @@ class Signature:
         return leaves
 
     def example(self) -> Call:
-        """The largest call. Export would fix an axis whose size in the example is 1."""
+        """The largest call that PyTorch made. Export would fix an axis of size 1, though."""
 
-        def rank(call: Call) -> tuple[bool, int]:
+        def rank(call: Call) -> tuple[bool, bool, int]:
             tensors = self.batch(call.arguments).tensors()
             has_fixed_axis = any(
                 size == 1 and least < most
                 for tensor, axes in zip(tensors, self.bounds.values())
                 for size, (least, most) in zip(tensor.shape, axes)
             )
-            return not has_fixed_axis, sum(tensor.numel() for tensor in tensors)
+            values = sum(tensor.numel() for tensor in tensors)
+            return not has_fixed_axis, call.batch is not None, values
 
         return max(self.calls, key=rank)
 

@@ -31,16 +31,40 @@ class Structure:
     def fill(self, leaves: Iterator[Any]) -> Any:
         raise NotImplementedError
 
+    def leaves_of(self, value: Any) -> list[Any]:
+        """Quicker than `flatten`, which matters because PyTorch is timed with this around it."""
+        return list(flatten(value).leaves)
+
 
 @dataclass(frozen=True)
 class _Leaf(Structure):
     def fill(self, leaves: Iterator[Any]) -> Any:
         return next(leaves)
 
+    def leaves_of(self, value: Any) -> list[Any]:
+        return [value]
+
+
+@dataclass(frozen=True)
+class _Builtin(Structure):
+    """A plain list, tuple or dict."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    children: tuple[Structure, ...]
+
+    def fill(self, leaves: Iterator[Any]) -> Any:
+        items = [child.fill(leaves) for child in self.children]
+        return dict(zip(self.keys, items)) if self.kind is dict else self.kind(items)
+
+    def leaves_of(self, value: Any) -> list[Any]:
+        pairs = zip(self.keys, self.children)
+        return [leaf for key, child in pairs for leaf in child.leaves_of(value[key])]
+
 
 @dataclass(frozen=True)
 class _Container(Structure):
-    """A list, tuple, dict or any other type that is registered with torch's pytree."""
+    """Any other type that is registered with torch's pytree, such as a named tuple."""
 
     spec: Any
     children: tuple[Structure, ...]
@@ -98,6 +122,10 @@ def flatten(value: Any) -> Flat:
     def visit(item: Any, path: tuple[str, ...]) -> Structure:
         if len(path) > _MOST_LEVELS:
             raise TooDeepError(f"a {type(item).__name__} that is nested too deeply")
+        if type(item) in (list, tuple, dict):
+            places = tuple(item if type(item) is dict else range(len(item)))
+            children = [visit(item[place], (*path, str(place))) for place in places]
+            return _Builtin(type(item), places, tuple(children))
         pairs, spec = private.pytree.tree_flatten_with_path(item, lambda each: each is not item)
         if not spec.is_leaf():
             keys = [str(key[0]).strip("[].'") for key, _ in pairs]

@@ -5,15 +5,13 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from etprof.analysis.generation.tables import GenerationTables
-from etprof.analysis.tables import Tables
-from etprof.views import findings, grids, markup, rows, sources
+from etprof.views import grids, markup, profile_group, rows
 from etprof.views import verdict as of_profile
-from etprof.views.charts import blocks, footprint, timing
+from etprof.views.charts import footprint
 from etprof.views.generation import charts, verdict
 from etprof.views.report import SIGNATURE as SIGNATURE
 from etprof.views.wording import printable
 
-_BARS = 12
 _CELL_ANSWERS = 2
 _MOST_TOKENS = 2000  # rows of the report's table
 _TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", "nll": "NLL"}
@@ -21,22 +19,17 @@ _TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", 
 
 def overview(run: GenerationTables) -> dict[str, Any]:
     """Return the template values for the overview in the cell, the explorer and the report."""
+    owners = [run.phases[phase or "decode"] for phase in run.findings["phase"]]
     return {
         "title": run.title,
         "build": of_profile.build(run.decode),
         "gains": verdict.search_outcome(run),
         "sentences": verdict.sentences(run),
         "figures": verdict.headline(run),
-        "findings": _findings(run),
+        "findings": profile_group.findings_with_figures(run.findings, owners),
         "source": run.timing_source,
         "notes": run.notes,
     }
-
-
-def _findings(run: GenerationTables) -> list[findings.Record]:
-    """Return the findings, each with its layer's figures from the phase that it is about."""
-    by_phase = {name: findings.with_figures(run.findings, run.phases[name]) for name in run.phases}
-    return [by_phase[phase or "decode"][n] for n, phase in enumerate(run.findings["phase"])]
 
 
 def answers(run: GenerationTables) -> list[dict[str, Any]]:
@@ -83,23 +76,9 @@ def page(run: GenerationTables) -> str:
         all_tokens=len(run.tokens),
         kinds=grids.grid(run.kinds, kind_names),
         steps=charts.steps(run),
-        phases={name: _phase(run.phases[name]) for name in reversed(run.phases)},
+        phases={name: profile_group.section(run.phases[name]) for name in reversed(run.phases)},
         memory=charts.memory(run),
         weights=footprint.weights(run.decode, decode, None, 8),
         summary=grids.pairs(run.summary),
         environment=grids.pairs(run.environment),
     )
-
-
-def _phase(tables: Tables) -> dict[str, Any]:
-    table = rows.of(tables)
-    folded = rows.folded(table, tables.blocks)
-    by_module = tables.by_module(fold=True).replace({"module": {"": rows.ROOT}})
-    return {
-        "costliest": timing.latency(tables, folded, "layer", None, _BARS),
-        "by_op": timing.latency(tables, table, "op", None, 8),
-        "by_category": timing.latency(tables, table, "category", None, 8),
-        "error": blocks.error(tables, table, fold=True),
-        "modules": grids.grid(by_module, grids.layer_headings(tables)),
-        "source": sources.per_layer_source(tables),
-    }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.words import count
 from etprof.records.generation import Answer
-from etprof.views import terminal, text
+from etprof.views import profile_group, text
 from etprof.views import verdict as of_profile
 from etprof.views.generation import verdict
 from etprof.views.wording import printable
@@ -20,18 +20,11 @@ def summary(run: GenerationTables) -> str:
     more = []
     if len(answers) > _ANSWERS:
         more.append(f"{count(len(answers) - _ANSWERS, 'more prompt')} in `text`.")
-    blocks = [
-        [of_profile.subject(run.decode)],
-        *text.gain_blocks(verdict.search_outcome(run)),
-        text.pairs(verdict.sentences(run)),
-        text.findings(run.findings),
-        text.figures(verdict.headline(run)),
-        *map(_answer, answers[:_ANSWERS]),
-        more,
-        text.wrapped(run.timing_source),
-        (line for note in run.notes for line in text.wrapped(note, "Note: ")),
-    ]
-    return terminal.joined(blocks)
+    opening = [[of_profile.subject(run.decode)], *text.gain_blocks(verdict.search_outcome(run))]
+    details = [*map(_answer, answers[:_ANSWERS]), more]
+    return profile_group.terminal_summary(
+        run, opening, verdict.sentences(run), verdict.headline(run), details
+    )
 
 
 def _answer(answer: Answer) -> Iterator[str]:

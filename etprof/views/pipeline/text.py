@@ -7,7 +7,8 @@ from etprof.views.pipeline import verdict
 
 
 def summary(run: PipelineTables) -> str:
+    opening = [[of_profile.subject(run.whole)]]
     parts = terminal.aligned(verdict.parts_grid(run))
     return profile_group.terminal_summary(
-        run, of_profile.subject(run.whole), verdict.sentences(run), verdict.headline(run), [parts]
+        run, opening, verdict.sentences(run), verdict.headline(run), [parts]
     )

@@ -83,7 +83,7 @@ def headline(run: PipelineTables) -> list[Figure]:
         "et_ms": ("With ExecuTorch", "the parts and the rest" if on_host else "the parts alone"),
         "rest_ms": ("Stays in PyTorch", "" if on_host else "on the host"),
         "torch_ms": ("PyTorch eager", "" if on_host else "on the host"),
-        "speedup": ("Speed-up", "with a ruined result" if is_ruined(run) else "over eager"),
+        "speedup": ("Speed-up", _speedup_remark(run)),
         "sqnr_db": ("Result SQNR", "worst output" if len(run.outputs) > 1 else "higher is closer"),
         "pte_bytes": ("Program size", "of all parts"),
     }
@@ -92,6 +92,12 @@ def headline(run: PipelineTables) -> list[Figure]:
         for key, (name, remark) in wanted.items()
         if known(run.summary[key])
     ]
+
+
+def _speedup_remark(run: PipelineTables) -> str:
+    if is_ruined(run):
+        return "with a ruined result"
+    return "with a changed result" if run.changed_outputs else "over eager"
 
 
 def parts_grid(run: PipelineTables) -> grids.Grid:

@@ -52,7 +52,7 @@ def test_calls_of_other_sizes_share_one_dynamic_program():
     assert run.parts.loc["part", ["calls", "programs"]].tolist() == [3, 1]
     (value,) = run["part"].measurement.method.inputs
     assert value.dynamic and value.shape == (4, 8)
-    assert run.breakdown.usage["part"].timings.keys() == {"et", "torch"}
+    assert run.breakdown.usage["part"].times == (run.parts.loc["part", "et_ms"],)
 
 
 def test_calls_of_another_rank_or_constant_get_a_program_each():

@@ -60,8 +60,8 @@ def test_the_largest_submodules_that_export_are_the_parts(fp32):
 
 def test_the_times_of_the_parts_and_the_rest_add_up(fp32):
     parts, one_call = fp32.parts, fp32["denoiser"].summary
+    assert parts.loc["denoiser", "et_ms"] == pytest.approx(STEPS * one_call["et_ms"])
     for side in ("et_ms", "torch_ms"):
-        assert parts.loc["denoiser", side] == pytest.approx(STEPS * one_call[side])
         assert parts[side].sum() == pytest.approx(fp32.summary[side])
     assert parts.loc["(PyTorch)", "et_ms"] == fp32.summary["rest_ms"] > 0
 
@@ -78,7 +78,11 @@ def test_the_planted_wide_channel_is_found_and_its_recipe_mends_the_result(sampl
     assert by_code.loc["poor-result", "part"] == "decoder"
     wide = by_code.loc["outlier-range"]
     assert wide["part"] == "decoder" and wide["module"].startswith("decoder.2")
-    assert "etprof.tune" not in wide["fix"] and "run.recipes | {'decoder': " in wide["fix"]
+    for finding in (wide, by_code.loc["poor-result"]):
+        (code,) = advised_code.snippets(finding["fix"])
+        advised = eval(f"dict({code})", {"run": int8, "etprof": etprof})["recipe"]
+        assert advised["decoder"] in ("fp32", eval(wide["recipe"]["decoder"].code))
+        assert advised["denoiser"] == int8.recipes["denoiser"]
     mended = etprof.profile_pipeline(*sampler, list(int8), wide["recipe"], runs=1)
     assert mended.summary["sqnr_db"] > POOR_DB
     assert mended.parts.loc["denoiser", "recipe"] == "int8"
@@ -119,7 +123,9 @@ def test_a_saved_pipeline_opens_and_reports_without_torch(int8, tmp_path):
 
 def test_every_view_shows_the_parts(int8, tmp_path):
     assert "denoiser" in int8._repr_html_()
-    assert "denoiser" in int8.explore().children[0].options
+    _, tabs, pages = int8.explore().children
+    next(each for each in tabs.children if each.description == "denoiser").click()
+    assert len(pages.children) == 2
     labels = [each.get_text() for each in int8.plot.latency().axes[0].get_yticklabels()]
     assert set(labels) == {"denoiser", "decoder", "(PyTorch)"}
     assert "\ndenoiser,20.0," in int8.to_csv(tmp_path / "parts.csv").read_text()
@@ -202,6 +208,19 @@ def test_a_failed_export_gives_the_call_that_profiles_the_parts(sampler):
     assert "x.abs().max() > 1e6" in failure.value.cause
     (code,) = [each for each in advised_code.snippets(failure.value.advice) if "pipeline" in each]
     assert code == "etprof.profile_pipeline(model, [args], parts=['decoder', 'denoiser'])"
+
+
+def test_the_advised_call_runs_for_a_method_with_keywords():
+    class Scorer(Distinct):
+        def best(self, x, scale):
+            return max(self.score(x * scale).flatten().tolist()) or self.score(x)
+
+    model, args, kwargs = Scorer(), (torch.randn(4, 8),), {"scale": 2}
+    with pytest.raises(etprof.EtprofError) as failure:
+        etprof.profile(model, args, kwargs, method="best")
+    code = advised_code.snippets(failure.value.advice)[-1]
+    run = eval(code, {"etprof": etprof, "model": model, "args": args, "kwargs": kwargs})
+    assert list(run) == ["score"] and run.summary["sqnr_db"] > ROUNDING_DB
 
 
 def test_the_search_for_parts_stops_at_its_time_limit(sampler, monkeypatch):
