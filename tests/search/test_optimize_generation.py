@@ -54,6 +54,7 @@ def test_the_fragile_layer_keeps_8_bits_while_others_take_4(searched):
     assert independent["kl"] == pytest.approx(best.summary["kl"], rel=1e-3)
     assert independent["kl"] <= 0.12 and best.summary["target_met"]
     assert "The goal is met: kl is" in headline(best)
+    assert "hurt-answers" not in set(best.findings["code"])
 
 
 def test_the_simulation_predicts_the_runtimes_kl(searched):

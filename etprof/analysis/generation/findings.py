@@ -37,6 +37,9 @@ def hurt_answers(run: GenerationEvidence) -> Iterator[Finding]:
     summary = run.summary
     if not summary["kl"] >= HURT_KL or any(changed_text.changed_text(run)):
         return
+    goal = run.decode.measurement.goal
+    if goal and summary["kl"] <= goal.at_most.get("kl", 0):
+        return  # the user's own limit for the search replaces etprof's
     changed = int((~run.tokens["agrees"].astype(bool)).sum())
     message = (
         f"The KL divergence from the float model is {summary['kl']:.3g} nats a token, and the top "
