@@ -1,7 +1,7 @@
 """How a program is called: its inputs, outputs and state, as records and in words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from etprof.analysis.words import count, listed
 from etprof.records.measurement import Measurement
@@ -61,6 +61,16 @@ def describe(measurement: Measurement, method: Method, brief: bool = False) -> d
         "Outputs": _numbered(interface.outputs, most),
         "State": _describe_state(interface.state, most),
     }
+
+
+def describe_phases(phases: Iterable[Measurement]) -> dict[str, str]:
+    """Briefly describe each method that the phases call. If there are several, name them."""
+    by_name = {each.method.name: (each, each.method) for each in phases if each.method}
+    described = {}
+    for name, (measurement, method) in by_name.items():
+        for topic, text in describe(measurement, method, brief=True).items():
+            described[f"{topic} of {name}" if len(by_name) > 1 else topic] = text
+    return described
 
 
 def warnings(measurement: Measurement, method: Method) -> list[str]:

@@ -61,6 +61,9 @@ def write(
         progress("Checking the test cases")
         cases = None
         with _optional(BUNDLE, draft, contract):
+            if len(contracts.callable_methods(program)) > 1:
+                cause = "the program has several methods, and a .bpte tests each by itself"
+                raise EtprofError(package.STAGE, cause)
             cases = test_cases.make(runnable, etrecord, _calls_of(run, program) if run else ())
             contract["test"] = bundle.write(runnable, cases, etrecord, draft / BUNDLE)
 

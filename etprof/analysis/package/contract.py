@@ -19,12 +19,14 @@ _SIZES = ("pte_bytes", "arena_bytes", "peak_rss_bytes", "sram_peak_bytes")
 _PROFILE_FIGURES = ("et_ms", "et_cycles", "load_ms", *_SIZES, "sqnr_db")
 _GENERATION_FIGURES = (
     "prompt_tokens",
+    "encoder_ms",
     "first_token_ms",
     "decode_tokens_per_s",
     *_SIZES,
     "kv_cache_bytes",
     "kl",
     "top1_agreement",
+    "word_error_rate",
 )
 _OUTPUT_FIGURES = ("samples", "sqnr_db", "max_abs_error", "top1_agreement")
 
@@ -38,16 +40,20 @@ def of(tables: Tables, run: GenerationTables | None = None) -> Json:
         figures = _figures(run.summary, _GENERATION_FIGURES)
     else:
         figures = _figures(tables.summary, _PROFILE_FIGURES)
+    # Only a phase's own measurement has the names and bounds of its method.
+    phases = [each.measurement for each in run.phases.values()] if run else [measurement]
+    profiled = {each.method.name: _method(each, each.method) for each in phases if each.method}
+    others = [each for each in callable_methods(program) if each.name not in profiled]
     errors = {each.name: _figures(each.metrics, _OUTPUT_FIGURES) for each in measurement.outputs}
     return {
         "title": tables.title,
         "recipe": recipe.label if recipe.base else None,
         "profiled_with": {name: environment.get(name) for name in _VERSIONS},
-        "methods": [_method(measurement, each) for each in callable_methods(program)],
+        "methods": [*profiled.values(), *(_method(measurement, each) for each in others)],
         "constants": {name: list(map(_strict, each)) for name, each in constants(program).items()},
         "libraries": libraries.needed_by(program),
         "measured": {
-            "method": program.methods[0].name,
+            "methods": list(profiled),
             "machine": _machine(tables),
             "input_shapes": [] if run else list(map(list, measurement.input_shapes)),
             "figures": figures,

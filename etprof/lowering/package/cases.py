@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from etprof.analysis import interface
-from etprof.analysis.package.contract import callable_methods
 from etprof.devices import local
 from etprof.devices.session import Runnable
 from etprof.errors import EtprofError, Kind, stage
@@ -33,14 +32,12 @@ class Cases:
 
 def make(runnable: Runnable, etrecord: Path | None, calls: Sequence[Inputs] = ()) -> Cases:
     """Run `calls`, or by default calls that are made from the ETRecord's example input."""
-    if len(callable_methods(runnable.program)) > 1:
-        raise EtprofError(STAGE, "the program has several methods, which may depend on each other")
     if calls:
         return Cases(calls, run_program(runnable, calls))
     with stage(STAGE, ""):
         example = recorded_graphs.read_example(etrecord) if etrecord else None
     if example is None:
-        raise EtprofError(STAGE, "no example input was kept, since that takes an ETRecord with one")
+        raise EtprofError(STAGE, "there is no ETRecord with an example input")
     calls = _vary(example, interface.of(runnable.program.methods[0]))
     try:
         return Cases(calls, run_program(runnable, calls))

@@ -31,6 +31,7 @@ from etprof.model import graph
 from etprof.records.measurement import Measurement
 from etprof.records.program import PORTABLE, Program
 from etprof.records.recipe import CUSTOM, THEN, covers
+from etprof.upstream import toolchain
 
 _STAGE = "Building the program with export.py"
 
@@ -42,17 +43,18 @@ def write(
     if etrecord is None:
         raise EtprofError(_STAGE, "there is no ETRecord, which holds the graph to build from")
     folder, graphs = runnable.pte.parent, contract.graph_files(runnable.program)
-    lines = _lines_of_backend(measurement)
     with stage(_STAGE, ""):
         from executorch import exir
 
+        lines = _lines_of_backend(measurement)
         edges = {name: recorded_graphs.read_edge(etrecord, name) for name in graphs}
         for name, edge in edges.items():
             exir.save(edge, folder / graphs[name])
         (folder / SCRIPT).write_text(_render(measurement, edges, lines), "utf-8")
         del edges, edge  # free the weights before the script loads them again
         checked = _check(folder / SCRIPT, runnable, cases)
-    return {"file": SCRIPT, "graphs": list(graphs.values()), "checked": checked}
+    versions = {name: toolchain.version(name) for name in ("executorch", "torch")}
+    return {"file": SCRIPT, "graphs": list(graphs.values()), "checked": checked, "with": versions}
 
 
 def _lines_of_backend(measurement: Measurement) -> ScriptLines:

@@ -30,9 +30,7 @@ def sentences(run: GenerationTables) -> dict[str, str]:
         "Memory": _memory(run),
         "Program": applied(run),
     }
-    # One method's inputs and outputs would not describe a program that also has an encoder.
-    if run.encoder is None and (method := run.decode.measurement.method):
-        found |= interface.describe(run.decode.measurement, method, brief=True)
+    found |= interface.describe_phases(each.measurement for each in run.phases.values())
     return {topic: text for topic, text in found.items() if text}
 
 
