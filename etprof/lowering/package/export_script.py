@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -142,11 +143,13 @@ def _check(script: Path, runnable: Runnable, cases: Cases | None) -> str:
 
 
 def _outline(program: Program) -> dict[str, Any]:
-    """What each method takes, gives and runs, including the operators inside its delegates."""
+    """What each method takes, gives, keeps and runs, including inside its delegates."""
     outline = {}
     for method in program.methods:
         steps = [(each.name, [node.kind for node in each.nodes]) for each in method.instructions]
-        outline[method.name] = method.inputs, method.outputs, steps
+        state = [each for each in method.tensors if each.role == "state"]
+        kept = Counter((each.value, each.memory, each.has_initial_value) for each in state)
+        outline[method.name] = method.inputs, method.outputs, kept, steps
     return outline
 
 

@@ -23,6 +23,10 @@ _STATE = (
     "It lasts from call to call. To reset it, load the program again, into zeroed planned memory: "
     "state that starts at zero may have no stored value."
 )
+_SHARING = (
+    "**The methods share the state that has the same name.** In C++, create the `Module` with "
+    "`share_memory_arenas=true`, and load every method before you call one."
+)
 _GENERATING = (
     "To generate text, pass the prompt's tokens at position 0, and then each new token at its own "
     "position. The tokenizer is not in this package."
@@ -43,6 +47,8 @@ def render(contract: Json) -> str:
     blocks[-1] += f" `{CONTRACT}` has this page's facts in full, for scripts."
     for method in contract["methods"]:
         blocks += _method(method)
+    if _share_state(contract["methods"]):
+        blocks.append(_SHARING)
     if "first_token_ms" in contract["measured"]["figures"] and len(contract["methods"]) == 1:
         blocks.append(_GENERATING)
     if constants := contract["constants"]:
@@ -54,6 +60,11 @@ def render(contract: Json) -> str:
         reasons = [f"- `{name}`: {escaped(reason)}" for name, reason in left_out.items()]
         blocks += ["## Left out", "\n".join(reasons)]
     return "\n\n".join(blocks) + "\n"
+
+
+def _share_state(methods: Sequence[Json]) -> bool:
+    names = [port["name"] for method in methods for port in method["state"] if port["name"]]
+    return len(set(names)) < len(names)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
