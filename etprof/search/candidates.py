@@ -301,7 +301,8 @@ class Search:
             if own_cost < _SMALLER[minimize] * best_cost:
                 return replace(trial, kept=True, reason=f"It {noun}.")
             if not is_faster or own_cost * _SMALLER[minimize] > best_cost:
-                return replace(trial, reason=f"It saves no {minimize} worth having.")
+                least = f"{1 - _SMALLER[minimize]:.0%}"
+                return replace(trial, reason=f"It does not save {least} of the {minimize}.")
         if is_faster:
             return replace(trial, kept=True, reason="It is faster.")
         if trial.speedup < 1 / LEAST_GAIN:

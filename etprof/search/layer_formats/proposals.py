@@ -145,7 +145,7 @@ def _try_for_time(search: Search, simulated: Simulated, formats: list[Format]) -
     for name in builds:
         whole = simulated.whole(name)
         candidate = search.find(simulated.recipe_for(whole))
-        if candidate and not search.goal.missed(candidate.trial.figures):
+        if candidate and not goals.on_accuracy(search.goal).missed(candidate.trial.figures):
             to_beat = min(to_beat, chooser.cost_of(options, whole) * (1 - _LEAST_TIME_GAIN))
     _choose_and_confirm(search, simulated, options, to_beat)
 
