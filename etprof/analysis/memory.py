@@ -77,3 +77,11 @@ def memory_table(measurement: Measurement, attribution: Attribution) -> pd.DataF
         }
         rows.append(row)
     return frame(rows, _BLANK)
+
+
+def sram_by_layer(layers: pd.DataFrame) -> pd.Series:
+    """Return the bytes of an NPU's SRAM that are in use during each layer, the most first."""
+    # The user cannot change an inserted transpose, so charge its SRAM to the layer that needs it.
+    owners = layers["near"].where(layers["near"] != "", layers["layer"])
+    needs = layers["sram_bytes"].groupby(owners, sort=False).max().dropna()
+    return needs.sort_values(ascending=False, kind="stable")

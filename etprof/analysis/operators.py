@@ -51,6 +51,21 @@ _CATEGORIES = {
     """,
 }
 _CATEGORY_OF = {op: category for category, ops in _CATEGORIES.items() for op in ops.split()}
+# Without an ETRecord, a delegate's kernel has only its own name. This is the operator it is like.
+_OPERATOR_OF_KERNEL = {
+    "fully connected": "linear", "dynamic fully connected": "linear",
+    "batch matrix multiply": "bmm", "deconvolution": "convolution",
+    "scaled dot-product attention": "scaled_dot_product_attention",
+    "average pooling": "avg_pool2d", "global average pooling": "adaptive_avg_pool2d",
+    "max pooling": "max_pool2d", "argmax pooling": "max_pool2d", "static mean": "mean",
+    "static reshape": "reshape", "static slice": "slice", "concatenate": "cat",
+    "constant pad": "pad", "resize bilinear": "upsample_bilinear2d",
+    "subtract": "sub", "multiply": "mul", "divide": "div", "negate": "neg", "ceiling": "ceil",
+    "square root": "sqrt", "reciprocal square root": "rsqrt", "sine": "sin", "cosine": "cos",
+    "leakyrelu": "leaky_relu", "approxgelu": "gelu",
+    # XNNPACK's lookup tables stand for any function of one value.
+    "unary elementwise": "sigmoid", "invalid unary op": "sigmoid",
+}  # fmt: skip
 
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
 BATCH_NORMS = {"batch_norm", "native_batch_norm_legit_no_training"}
@@ -68,6 +83,7 @@ def short_name(target: str) -> str:
 
 
 def category(op: str) -> str:
+    op = _OPERATOR_OF_KERNEL.get(op, op)
     return _CATEGORY_OF.get(op) or _CATEGORY_OF.get(op.removesuffix("_copy"), "other")
 
 

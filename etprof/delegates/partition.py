@@ -83,7 +83,8 @@ class Partition:
             return []
         event = remainder(self.whole, [kernel.event for kernel in kernels])
         # Medians of parts do not add up to the median of the whole, so store the difference.
-        left = middle(self.whole) - np.nansum([middle(kernel.event) for kernel in kernels])
+        usual = [middle(k.event) if math.isnan(k.typical) else k.typical for k in kernels]
+        left = middle(self.whole) - np.nansum(usual)
         if not left > _ROUNDING * middle(self.whole):
             return []
         backend = self.instruction.backend

@@ -86,7 +86,27 @@ class QnnReader(DelegateReader):
             elif node in calls:
                 kernel = replace(kernel, calls=(calls[node],))
             kernels.append(kernel)
+        kernels = _in_proportion_to_cycles(kernels)
         return self.fill_call(partition, _join_activations(kernels, partition))
+
+
+def _in_proportion_to_cycles(kernels: list[Kernel]) -> list[Kernel]:
+    """Divide the median time of the estimated kernels by their median cycles.
+
+    The time of a cycle differs from run to run, so each kernel's own median would give it a share
+    of the time that is not its share of the cycles.
+    """
+    estimated = [kernel for kernel in kernels if kernel.estimate]
+    cycles = sum(np.nanmedian(kernel.cycles) for kernel in estimated)
+    if not cycles > 0:
+        return kernels
+    time = np.median(np.nansum([kernel.event.durations for kernel in estimated], axis=0))
+    return [
+        replace(kernel, typical=float(time * np.nanmedian(kernel.cycles) / cycles))
+        if kernel.estimate
+        else kernel
+        for kernel in kernels
+    ]
 
 
 def _time_per_cycle(partition: Partition, operators: list[_Operator]) -> tuple[np.ndarray, str]:

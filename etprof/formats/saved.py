@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,13 @@ class SavedProfile:
     # A pipeline is saved as a profile whose layers are its parts, with these.
     parts: "dict[str, SavedProfile]" = field(default_factory=dict)
     breakdown: Breakdown | None = None
+
+    def labelled(self, label: str | None) -> "SavedProfile":
+        """Return the entry with the name that `etprof.history` shows. None leaves it as it is."""
+        if label is None:
+            return self
+        environment = self.measurement.environment | {"label": str(label)}
+        return replace(self, measurement=replace(self.measurement, environment=environment))
 
 
 @dataclass(frozen=True)

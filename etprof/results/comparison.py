@@ -85,12 +85,16 @@ class Comparison(ComparisonTables):
     def __len__(self) -> int:
         return len(self.variants)
 
-    def save(self, path: files.FilePath) -> Path:
+    def save(self, path: files.FilePath, *, label: str | None = None) -> Path:
         """Write every variant's raw samples as JSON to `path`, and return that path.
 
         After `comparison.save("recipes.json")`, `etprof.load("recipes.json")` reads it again.
+        `label` is what `etprof.history` calls these variants. By default, their commit.
         """
-        entries = {name: profile.entry_for(path) for name, profile in self._profiles.items()}
+        entries = {
+            name: profile.entry_for(path).labelled(label)
+            for name, profile in self._profiles.items()
+        }
         document = saved.Document(
             "etprof", saved.VERSION, "comparison", entries, self.failures, tuple(self.variants)
         )

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from etprof.analysis.history.timeline import history_table
+from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.formats import files, saved
+from etprof.results.generation import Generation
 from etprof.results.profile import Profile
 
 if TYPE_CHECKING:
@@ -51,7 +53,8 @@ def history(folder: files.FilePath) -> History:
     """Track time, error and size across saved results. Needs neither torch nor executorch.
 
     Args:
-        folder: A folder of profiles or comparisons that were written with `save`.
+        folder: A folder of results that were written with `save`. A language model has its KL
+            divergence, and the time of a decode step.
 
     Example:
         etprof.profile(model, x).save("profiles/today.json", label="wider stem")
@@ -60,15 +63,20 @@ def history(folder: files.FilePath) -> History:
     advice = "a folder of files written by profile.save()"
     if not isinstance(folder, str | os.PathLike) or not files.expanded(folder).is_dir():
         raise EtprofError("Reading the history", f"{folder} is not a folder", advice)
-    profiles, notes = {}, []
+    profiles: dict[str, Tables] = {}
+    generations, notes = {}, []
     for file in sorted(files.expanded(folder).glob("*.json")):
         try:
             for variant, entry in saved.read(file).profiles.items():
                 name = f"{file.name}: {variant}" if variant else file.name
-                profiles[name] = Profile.restored(entry, file)
+                if entry.transcript:
+                    generations[name] = Generation.restored(entry, file)
+                    profiles[name] = generations[name].decode
+                else:
+                    profiles[name] = Profile.restored(entry, file)
         except EtprofError as error:
             notes.append(f"{file.name} was left out: {error.cause.splitlines()[0]}")
     if not profiles:
         cause = " ".join([f"{folder} holds no saved profile.", *notes[:3]])
         raise EtprofError("Reading the history", cause, advice)
-    return History(history_table(profiles), notes)
+    return History(history_table(profiles, generations), notes)

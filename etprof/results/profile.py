@@ -244,10 +244,7 @@ class Profile(Tables):
         Example:
             profile.save("baseline.json", label="v1.2")
         """
-        entry = self.entry_for(path)
-        if label is not None:
-            environment = self.environment | {"label": str(label)}
-            entry = replace(entry, measurement=replace(self.measurement, environment=environment))
+        entry = self.entry_for(path).labelled(label)
         return saved.write(path, saved.Document("etprof", saved.VERSION, "profile", {"": entry}))
 
     @property

@@ -15,12 +15,13 @@ class ProfileGroup:
         """Return the record that represents this result in the saved file at `path`."""
         raise NotImplementedError
 
-    def save(self, path: files.FilePath) -> Path:
+    def save(self, path: files.FilePath, *, label: str | None = None) -> Path:
         """Write the raw samples as JSON to `path`, as in `save("main.json")`, and return that path.
 
         `etprof.load` reads it without torch. A language model's file holds its prompts and answers.
+        `label` is what `etprof.history` calls this result. By default, its commit.
         """
-        entries = {"": self.entry_for(path)}
+        entries = {"": self.entry_for(path).labelled(label)}
         return saved.write(path, saved.Document("etprof", saved.VERSION, self._KIND, entries))
 
     def to_html(self, path: files.FilePath) -> Path:

@@ -51,11 +51,18 @@ def checked(top: int | None) -> int | None:
     return top
 
 
+def check_axes(ax: Axes | None) -> None:
+    if ax is not None and not isinstance(ax, Axes):
+        advice = "a matplotlib Axes, or None. Pass other options by name, as in fold=True or top=5"
+        raise EtprofError("Plotting", f"ax is {ax!r:.60}", advice)
+
+
 def draw(chart: Titled, subject: str = "", source: str = "", ax: Axes | None = None) -> Figure:
     """Draw a chart, appending `subject` to its title and `source` to its caption.
 
     If `ax` is given, only the first panel is drawn.
     """
+    check_axes(ax)
     width = ax.bbox.width / ax.figure.dpi if ax else _INCHES
     title = f"{chart.title}: {shortened(subject, 64)}" if subject else chart.title
     caption = chart.caption if source == chart.why else f"{chart.caption} {source}".strip()

@@ -17,6 +17,24 @@ _LAYER_COLUMNS = (
     *("layer", "kernel", "et_ms", "et_cycles", "et_pct", "sram_bytes", "torch_ms"),
     *("sqnr_db", "local_sqnr_db", "backend", "gmacs_per_s", "sqnr_drop_db", "op", "kind"),
 )
+# The table of outputs leads with these, and each has its explanation in the caption.
+_OUTPUT_COLUMNS = {
+    "sqnr_db": "SQNR is the float output's power over the error's: higher is closer.",
+    "max_abs_error": "The largest error is of any one value, in the output's own unit.",
+    "cosine": "Cosine is 1 if the two outputs point the same way.",
+    "top1_agreement": "Top-1 agreement is how often both give the highest score to the same class.",
+    "top1_accuracy": "Top-1 accuracy is how often that class is the label.",
+}
+_SPECIALIST_METRICS = (
+    *("mse", "mean_abs_error", "max_error", "max_percentage_error", "mean_rel_error"),
+    *("max_rel_error", "atol", "rtol", "non_finite", "shared_nan", "reference_rms", "samples"),
+    *("worst_sample", "worst_sqnr_db", "top5_accuracy", "float_top5_accuracy"),
+)
+_OTHER_METRICS = (
+    "A signed error is the float value minus the program's. An error that is relative to its value "
+    "is huge wherever that value is near zero, even in a good output. Atol and rtol are tolerances "
+    "with which these samples pass torch.testing.assert_close."
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,27 @@ def layers(tables: Tables) -> Grid:
     if tables.summary["estimated"]:  # PyTorch ran on the host, so it is not comparable
         first.remove("torch_ms")
     return grid(table, layer_headings(tables), first, hide=["module"])
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The table of outputs in two parts: a few columns that lead, and every column."""
+
+    leading: Grid
+    caption: str
+    whole: Grid
+    whole_caption: str = _OTHER_METRICS
+
+
+def outputs(tables: Tables) -> Outputs:
+    """Format the outputs. The user's own metrics are among the columns that lead."""
+    table = tables.outputs
+    measured = [key for output in tables.measurement.outputs for key in output.metrics]
+    extra = [key for key in measured if key not in _SPECIALIST_METRICS]
+    shown = [key for key in _OUTPUT_COLUMNS if key in table and table[key].notna().any()]
+    wanted = dict.fromkeys(["output", "shape", "dtype", *shown, *extra])
+    leading = grid(table[[key for key in wanted if key in table]])
+    return Outputs(leading, " ".join(_OUTPUT_COLUMNS[key] for key in shown), grid(table))
 
 
 def _spell_backends(tables: Tables) -> list[str]:

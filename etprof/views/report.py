@@ -75,7 +75,7 @@ def page(tables: Tables) -> str:
         kinds=timing.latency(tables, folded, "layer", None, _BARS) if folded else None,
         timeline=timing.timeline(tables),
         error=blocks.error(tables, table),
-        outputs=grids.grid(tables.outputs),
+        outputs=grids.outputs(tables),
         ranges=grids.grid(tables.quantization[_RANGES]),
         sensitivity=accuracy.sensitivity(tables, _BARS),
         tradeoff=accuracy.tradeoff(tables),

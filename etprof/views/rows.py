@@ -10,10 +10,10 @@ from etprof.analysis.blocks import Blocks
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.program import PORTABLE
-from etprof.views.wording import duration, known, show
+from etprof.views.wording import ROOT as ROOT
+from etprof.views.wording import duration, known, layer_label, show
 
 NAN = math.nan
-ROOT = "(top level)"
 GROUPINGS = ("layer", "module", "op", "category")
 
 _AT = " at "
@@ -65,11 +65,11 @@ def of(tables: Tables) -> list[Row]:
     rows = []
     for each in rollups.with_loose_operators(tables.layers, tables.torch_ops).to_dict("records"):
         layer, kind, time = each["layer"], each["kind"], each[column]
-        name = layer
+        name = layer_label(layer)
         if kind == "unmatched":
             name = f"{unmatched}{kernel_names.get(layer)}"
         elif kind == "eager":
-            name = f"{each['module']}:{each['op']} (PyTorch)"
+            name = layer_label(f"{each['module']}:{each['op']} (PyTorch)")
         row = Row(
             name=name,
             module=rollups.NO_MODULE.get(kind, each["module"]),
@@ -175,9 +175,15 @@ def _merge_aliases(rows: Sequence[Row]) -> list[Row]:
     for place, row in enumerate(rows):
         groups[row.alias or place].append(row)
     return [
-        merged(members[0].alias, members) if len(members) > 1 else members[0]
+        merged(_folded_name(members), members) if len(members) > 1 else members[0]
         for members in groups.values()
     ]
+
+
+def _folded_name(members: Sequence[Row]) -> str:
+    """A `*` shows that a name stands for many layers. A kernel's name has none, so count them."""
+    first = members[0]
+    return f"{first.alias} ×{len(members)}" if first.kind == "unmatched" else first.alias
 
 
 def depth_of(module: str) -> int:

@@ -4,10 +4,13 @@ import re
 import warnings
 from typing import Any
 
+import pandas as pd
+
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.pipeline.tables import PipelineTables
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
+from etprof.views import rows
 
 SIGNATURE = r"\A[^\n]*,timing_source\r?\n"
 TABLES = (
@@ -40,6 +43,8 @@ def render(
     table = getattr(tables, table_name)
     if table_name in ROLLUPS:
         table = table()
+    if table_name == "layers" and isinstance(tables, Tables):
+        table = _with_kernel_names(table, tables)
     if table.index.name:
         table = table.reset_index()
     if table.empty:
@@ -49,6 +54,12 @@ def render(
     table = table.assign(timing_source=tables.timing_source)
     texts = table.astype(object).map(_text).rename(columns=_text)
     return texts.to_csv(index=False, lineterminator="\r\n")
+
+
+def _with_kernel_names(layers: pd.DataFrame, tables: Tables) -> pd.DataFrame:
+    """A row such as "(unmatched)#3" says nothing by itself, so add the name of its kernel."""
+    names = rows.name_kernels(tables)
+    return layers.assign(kernel=layers["layer"].map(names)) if names else layers
 
 
 def _text(value: Any) -> Any:

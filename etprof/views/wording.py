@@ -15,6 +15,7 @@ from etprof.analysis.words import milliseconds
 from etprof.analysis.words import number as number
 
 MISSING = "–"
+ROOT = "(top level)"
 
 LABELS = {
     "et_ms": "ExecuTorch",
@@ -53,6 +54,11 @@ LABELS = {
     "system_config": "System configuration",
     "measured_cycles": "Cycles measured on the board",
     "gmacs_per_s": "Throughput",
+    "max_abs_error": "Largest error",
+    "max_error": "Largest signed error",
+    "max_percentage_error": "Largest signed error, of its value",
+    "top1_agreement": "Top-1 agreement",
+    "top1_accuracy": "Top-1 accuracy",
     "op": "Operator",
     "near": "Next to",
     "answer_ms": "Whole answer",
@@ -113,6 +119,7 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "cycles": lambda value: f"{value:,.0f}",
     "bytes": lambda value: _scaled(value, ("B", "KiB", "MiB", "GiB"), 1024),
     "pct": lambda value: "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%",
+    "percentage_error": lambda value: f"{number(value)}%",
     "db": _decibels,
     "drop_db": lambda value: _decibels(value, "∞ dB"),
     "gain_db": lambda value: _decibels(value, "∞ dB"),
@@ -136,6 +143,11 @@ def label(key: str) -> str:
     return " ".join([_CAPITALS.get(first, first.capitalize()), *words])
 
 
+def layer_label(layer: str) -> str:
+    """Name a layer for a reader. The id of one in the model's own `forward` starts with a colon."""
+    return ROOT + layer if layer.startswith(":") else layer
+
+
 def known(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return not math.isnan(value)
@@ -152,6 +164,8 @@ def show(key: str, value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, tuple | list):
         return ", ".join(map(str, value))
+    if key in ("layer", "near", "worst_layer"):
+        return layer_label(str(value))
     if not isinstance(value, Real):
         return str(value)
     words, amount = key.split("_"), float(value)

@@ -13,6 +13,7 @@ from etprof.analysis.accuracy.sample_noise import held_to_target
 from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
 from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
+from etprof.analysis.memory import sram_by_layer
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Output
@@ -109,10 +110,20 @@ class Changes:
             return self._sqnr(was, now)
         if figure == "et_cycles":
             return self._cycles(was, now)
-        moved = (
-            self._changed_layers("weight_bytes", 0) if figure == "pte_bytes" and was != now else {}
-        )
-        return Change(figure, was, now, _growth(was, now), layers=moved)
+        return Change(figure, was, now, _growth(was, now), layers=self._sizes(figure, was, now))
+
+    def _sizes(self, figure: str, was: float, now: float) -> dict[str, float]:
+        """Return the layers behind a change in size or memory, each with its bytes."""
+        layers, memory = self._new.layers, self._new.memory
+        if figure == "pte_bytes" and was != now:
+            return self._changed_layers("weight_bytes", 0)
+        if figure == "sram_peak_bytes" and now > was and "sram_bytes" in layers:
+            needs = sram_by_layer(layers)
+            return _worst_first(needs[(needs > was) | (needs == needs.max())])
+        if figure == "arena_bytes" and now > was:
+            live = memory[memory["at_peak"] & (memory["layer"] != "")]
+            return _worst_first(live.groupby("layer")["bytes"].sum())
+        return {}
 
     def _check_origins(self) -> None:
         was, now = self._old.origin, self._new.origin

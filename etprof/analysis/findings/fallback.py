@@ -121,7 +121,7 @@ def _fallback_of(evidence: Evidence, op: str, kernels: pd.DataFrame) -> Finding:
     """Build the finding for one operator, from its `kernels` that ran outside the delegate."""
     times = kernels["time"]
     worst = kernels[kernels["layer"] == _layer_to_name(evidence, kernels)].iloc[0]
-    layer, subject = "", op
+    layer, subject = "", f"{op} ×{len(kernels)}" if len(kernels) > 1 else op
     if worst["kind"] == "layer":
         layer, subject = worst["layer"], name_layers(kernels["layer"].drop_duplicates(), op)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from etprof import delegates
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import Finding, cured
+from etprof.analysis.memory import sram_by_layer
 from etprof.records.measurement import PeakTensor
 from etprof.records.program import Method, PlannedTensor
 
@@ -29,10 +30,7 @@ def sram_over_budget(evidence: Evidence) -> Iterator[Finding]:
     budget = evidence.summary.get("sram_budget", math.nan)
     if not peak > budget or "sram_bytes" not in layers:
         return
-    # The user cannot change an inserted transpose, so charge its SRAM to the layer that needs it.
-    owners = layers["near"].where(layers["near"] != "", layers["layer"])
-    needs = layers["sram_bytes"].groupby(owners, sort=False).max().dropna()
-    needs = needs.sort_values(ascending=False, kind="stable")
+    needs = sram_by_layer(layers)
     layer, others = needs.index[0], needs[needs > budget].index[1:]
 
     message = (

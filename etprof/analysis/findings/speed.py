@@ -20,7 +20,7 @@ from etprof.analysis.findings.finding import (
     time_severity,
 )
 from etprof.analysis.words import count, listed, milliseconds
-from etprof.records.measurement import DEVICE, HOST, REMOTE, Samples
+from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Samples
 from etprof.records.program import PORTABLE
 from etprof.records.recipe import DEFAULT_BACKEND
 
@@ -181,7 +181,7 @@ def heating(evidence: Evidence) -> Iterator[Finding]:
 def noisy_timing(evidence: Evidence) -> Iterator[Finding]:
     runs = _whole_runs(evidence)
     spreads = {"ExecuTorch": _spread_pct(runs)}
-    if evidence.origin != REMOTE:  # PyTorch's runs are from another machine
+    if evidence.origin not in (REMOTE, ESTIMATE):  # no view compares those with PyTorch's runs
         spreads["PyTorch"] = _spread_pct(evidence.measurement.timings.get("torch", ()))
     side, spread = max(spreads.items(), key=lambda each: each[1])
     more_runs = "record more runs in the dump" if evidence.origin == DEVICE else "raise runs="

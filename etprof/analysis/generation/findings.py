@@ -17,12 +17,13 @@ from etprof.analysis.generation import changed_text
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
-from etprof.analysis.words import byte_size, listed
+from etprof.analysis.words import byte_size, listed, milliseconds, number
 from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
 from etprof.records.number_format import format_named
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32, Recipe
 
 _LARGE_EMBEDDING_PCT = 20  # the share of the .pte from which a float embedding is reported
+_DISTURBED_FACTOR = 1.3  # the average decode step over the usual one, from which it is reported
 _CACHE_WRITES = ("index_copy", "index_put")
 _BLANK = {
     **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),
@@ -183,12 +184,25 @@ def _is_attention(op: str) -> bool:
     return op in _CACHE_WRITES or operators.category(op) == "attention"
 
 
+def disturbed_steps(run: GenerationEvidence) -> Iterator[Finding]:
+    """The headline is of whole answers, so it includes interruptions that no step's median has."""
+    headline, usual = run.decode.summary["et_ms"], run.steps["et_ms"].mean()
+    if headline > _DISTURBED_FACTOR * usual and not run.summary["emulated"]:
+        message = (
+            f"A decode step usually takes {milliseconds(usual)}, but interruptions raised the "
+            f"average to {milliseconds(headline)}. So the rate of "
+            f"{number(run.summary['decode_tokens_per_s'])} tokens per second is too low."
+        )
+        yield Finding("noisy-timing", "warning", message, "Close other programs, and run again.")
+
+
 # Each rule, with the phase whose layers it reports on.
 RULES: dict[Callable[[GenerationEvidence], Iterable[Finding]], str] = {
     hurt_answers: "",
     float_embedding: "",
     all_logits: "prefill",
     slow_attention: "decode",
+    disturbed_steps: "decode",
 }
 
 

@@ -68,7 +68,7 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
         "Error along the model, block by block",
         caption=caption,
         legend=legend,
-        x=named_axis([_tail(name) for name in places], most=40),
+        x=named_axis([tail(name) for name in places], most=40),
         y=y,
         lines=[*lines, _line(drift, "drift", place, dotted=False)],
         dots=[Dot(dot.colour, dot.x, place(dot.y), dot.tip, scale=dot.scale) for dot in dots],
@@ -121,5 +121,6 @@ def _short_names(kinds: Sequence[str]) -> list[str]:
     return [shortened(name, 36) for name in (short if len(set(short)) == len(short) else kinds)]
 
 
-def _tail(module: str) -> str:
+def tail(module: str) -> str:
+    """Return the last two parts of a module's name, such as "layers.3"."""
     return ".".join(module.split(".")[-2:])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from etprof.analysis.check.changes import FAILED, NON_FINITE, PASSED, UNDECIDED, Change
 from etprof.analysis.words import count
-from etprof.views.wording import LABELS, printable, show
+from etprof.views.wording import LABELS, layer_label, printable, show
 
 NAMES = LABELS | {
     "et_ms": "Time",
@@ -46,7 +46,7 @@ def _lines(change: Change, limit: float) -> Iterator[str]:
         remark += "; over it, but within the noise"
     yield f"  {_MARKS[outcome]}  {NAMES[figure]}: {values} ({remark})"
     for layer, part in list(change.layers.items())[:_MAX_LAYERS]:
-        yield f"          {layer}: {_layer_change(figure, part)}"
+        yield f"          {layer_label(layer)}: {_layer_change(figure, part)}"
     if len(change.layers) > _MAX_LAYERS:
         yield f"          and {count(len(change.layers) - _MAX_LAYERS, 'more layer')}"
 
@@ -79,6 +79,10 @@ def _layer_change(figure: str, part: float) -> str:
         return f"its own SQNR {'fell' if part > 0 else 'rose'} by {show('drop_db', abs(part))}"
     if figure == "pte_bytes":
         return f"{show('bytes', abs(part))} {'more' if part > 0 else 'less'} of float weights"
+    if figure == "sram_peak_bytes":
+        return f"{show('bytes', part)} is in use while it runs"
+    if figure == "arena_bytes":
+        return f"holds {show('bytes', part)} at the peak"
     if math.isinf(part):
         return "not counted"
     return f"{'adds' if part > 0 else 'saves'} {abs(part):.1f}% of the baseline's total"

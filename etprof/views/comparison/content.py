@@ -10,13 +10,14 @@ from etprof.analysis.comparison.scaling import Scaling, SizeScaling
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.generation.phase import HURT_KL
 from etprof.analysis.tables import Tables
+from etprof.analysis.words import listed
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, THREADS
 from etprof.views import verdict
 from etprof.views.findings import Record, with_figures
 from etprof.views.generation.verdict import answers
 from etprof.views.grids import Column, Grid, sort_key
 from etprof.views.sources import is_lower_bound
-from etprof.views.wording import duration, known, shortened, show
+from etprof.views.wording import duration, known, layer_label, shortened, show
 
 _MAIN = {
     "speedup": "Speed-up over eager",
@@ -97,7 +98,18 @@ def findings(comparison: ComparisonTables) -> list[Record]:
         found += [record | {"variant": name} for record in records]
     if comparison.scaling_analysis:
         found = _without_repeats(found, comparison.scaling_analysis)
-    return sorted(found, key=lambda record: record["severity"] != "error")
+    return sorted(_with_noise_once(found), key=lambda record: record["severity"] != "error")
+
+
+def _with_noise_once(found: list[Record]) -> list[Record]:
+    """Noise comes from the machine, so one finding names all the variants that it disturbed."""
+    noisy = [each for each in found if each["code"] == "noisy-timing"]
+    if len(noisy) < 2:
+        return found
+    first, *others = noisy
+    names = listed([each["variant"] for each in others])
+    once = first | {"message": f"{first['message']} The times of {names} are noisy too."}
+    return [*(each for each in found if each["code"] != "noisy-timing"), once]
 
 
 def _without_repeats(found: list[Record], scaling: Scaling) -> list[Record]:
@@ -226,7 +238,10 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
     layers = order.sort_values(ascending=False, kind="stable").index[:top]
     old, new = old.loc[layers], new.loc[layers]
 
-    columns, cells = [Column("Layer", numeric=False)], [[(layer, "") for layer in layers]]
+    columns, cells = (
+        [Column("Layer", numeric=False)],
+        [[(layer_label(layer), "") for layer in layers]],
+    )
 
     def add(heading: str, values: pd.Series, unit: str = "db", plus: str = "") -> None:
         if values.notna().any():

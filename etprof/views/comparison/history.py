@@ -1,5 +1,6 @@
 """Shows a history as text, and as a chart with one panel for each metric."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,12 +12,13 @@ from etprof.views.charts.shapes import Box, Chart, Dot, Line, Panels
 from etprof.views.comparison.check import NAMES
 from etprof.views.grids import Grid
 from etprof.views.terminal import aligned, joined, wrapped
-from etprof.views.wording import known, shortened, show
+from etprof.views.wording import known, printable, shortened, show
 
 _FIGURES = (
     "et_ms",
     "p10_ms",
     "et_cycles",
+    "kl",
     "sqnr_db",
     "pte_bytes",
     "arena_bytes",
@@ -26,6 +28,7 @@ _FIGURES = (
 _PANELS = {
     "et_ms": "Time (ms)",
     "et_cycles": "Cycles",
+    "kl": "KL (nats per token)",
     "sqnr_db": "SQNR (dB)",
     "pte_bytes": "Size (KiB)",
     "arena_bytes": "Arena (KiB)",
@@ -100,7 +103,7 @@ def chart(table: pd.DataFrame) -> Panels:
     x = shapes.named_axis([shortened(label, 24) for label, _ in places], 30)
     unnamed = shapes.Axis("", x.low, x.high)
     charts = [_panel(table, figure, x if figure == figures[-1] else unnamed) for figure in figures]
-    legend = {colour: shortened(name, 44) for name, colour in colours.items()}
+    legend = {colour: textwrap.fill(printable(name), 44) for name, colour in colours.items()}
     moves = [f" {row['label']}: {_moved(row)}." for _, row in table.iterrows() if row["layers"]]
     caption = _CAPTION + "".join(moves[-_CHANGES_IN_CAPTION:])
     return Panels("History", caption=caption, legend=legend, charts=charts, stacked=True)

@@ -1,5 +1,6 @@
 """A language model's HTML report, and the summary that a notebook cell shows."""
 
+import re
 from typing import Any
 
 from markupsafe import Markup, escape
@@ -13,6 +14,7 @@ from etprof.views.report import SIGNATURE as SIGNATURE
 from etprof.views.wording import printable
 
 _CELL_ANSWERS = 2
+_NEWLINE_MARK = "↵"
 _MOST_TOKENS = 2000  # rows of the report's table
 _TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", "nll": "NLL"}
 
@@ -50,7 +52,9 @@ def answers(run: GenerationTables) -> list[dict[str, Any]]:
 
 def _verbatim(text: str) -> Markup:
     """Escape generated text here, because the templates would shorten any file path in it."""
-    return escape("\n".join(map(printable, text.split("\n"))))
+    marked = _NEWLINE_MARK.join(map(printable, text.split("\n")))
+    # Several newlines in a row break the line once, so that they leave no tall blank.
+    return escape(re.sub(f"{_NEWLINE_MARK}+", "\\g<0>\n", marked))
 
 
 def cell(run: GenerationTables) -> str:

@@ -25,6 +25,7 @@ _CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False,
 
 def draw(tables: Tables, module: str, by: str | None, ax: Axes | None) -> Figure:
     by = by or levels.default_colouring(tables)
+    drawing.check_axes(ax)
     if by not in COLOURINGS:
         advice = f"one of {', '.join(map(repr, COLOURINGS))}"
         raise EtprofError("Drawing the graph", f"by is {by!r}", advice)

@@ -41,16 +41,29 @@ function sorted(rows, column, numeric, sign) {
   return [...known, ...rows.filter((row) => key(row) === "")];
 }
 
+// A row is found by its cells, and by the codes of the findings that mark it.
+function searchable(row) {
+  const cells = [...row.cells].map((cell) => cell.textContent);
+  const findings = [...row.querySelectorAll(".mark")].map((mark) => mark.title);
+  return [...cells, ...findings].join("\n").toLowerCase();
+}
+
+// A word is plain text, except that the * of a folded name also matches a block's number.
+function pattern(word) {
+  const parts = word.split("*").map((part) => part.replace(/[^\w]/g, "\\$&"));
+  return new RegExp(parts.join("(?:\\*|\\d+)"));
+}
+
 function filterable(table) {
   const rows = [...table.tBodies[0].rows];
-  const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join("\n").toLowerCase());
+  const texts = rows.map(searchable);
   const input = element("input", { type: "search", placeholder: "Filter rows", ariaLabel: "Filter rows" });
   input.id = `${table.id}-filter`;
   const count = element("small");
   const bar = element("div", { className: "filter" }, input, count);
   const update = () => {
-    const words = input.value.toLowerCase().split(/\s+/);
-    rows.forEach((row, index) => (row.hidden = !words.every((word) => texts[index].includes(word))));
+    const words = input.value.toLowerCase().split(/\s+/).map(pattern);
+    rows.forEach((row, index) => (row.hidden = !words.every((word) => word.test(texts[index]))));
     const shown = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
     count.textContent = input.value ? `${shown}, filtered by "${input.value}".` : `${shown}. Click a heading to sort.`;
     bar.classList.toggle("applied", input.value !== "");

@@ -47,6 +47,12 @@ def test_qnns_milliseconds_are_estimates_unless_its_clock_is_given(recorded):
     assert "estimated" not in clocked.layers
 
 
+def test_qnns_milliseconds_are_in_proportion_to_its_cycles(recorded):
+    layers = recorded("cnn-qnn", "emulator.etdp").layers.query("et_cycles > 0")
+    per_cycle = layers["et_ms"] / layers["et_cycles"]
+    assert per_cycle.max() == pytest.approx(per_cycle.min())
+
+
 def test_a_qnn_dump_alone_is_recognized(recorded):
     kernels = recorded("cnn-qnn", "emulator.etdp", "pte etrecord").kernels
     assert set(kernels["backend"]) == {"qnn"} and kernels["et_cycles"].notna().sum() == 18
