@@ -70,7 +70,7 @@ def answers(folder, layers):
     results = {"8da4w": run.summary, "The same .pte, without etprof": independent}
     for recipe in run.findings.query("code == 'hurt-answers'")["recipe"]:
         cured = etprof.profile_generation(model, lm.chats(), recipe=recipe, errors=False)
-        results[f"Its finding's recipe, {recipe.base}"] = cured.summary
+        results[f"Its finding's recipe, {recipe.label}"] = cured.summary
     rows = [
         [name, f"{of['kl']:.4f}", f"{of['top1_agreement']:.1%}", f"{of['perplexity']:.3f}"]
         for name, of in results.items()
