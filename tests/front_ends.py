@@ -13,6 +13,15 @@ from pathlib import Path
 import nbformat
 
 PATIENCE_MS = 90_000
+# Chromium's flags, which keep it off the network.
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 _OPTIONS = [
     "--ip=127.0.0.1",
     "--no-browser",
@@ -59,6 +68,10 @@ def serve(folder):
     environment = os.environ | {name: str(folder / name) for name in private}
     environment["JUPYTER_TOKEN"] = token
     environment.pop("TQDM_DISABLE", None)
+    # Without this setting, a question about news covers a corner of the page.
+    settings = folder / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     log = folder / "server.log"
     with log.open("w") as stream:
         process = subprocess.Popen(

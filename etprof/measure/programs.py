@@ -16,6 +16,7 @@ from etprof.measure.time.runtime_timing import RuntimeSide
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.inputs import Data
 from etprof.model.workload import Workload
+from etprof.records.measurement import NO_ERRORS
 
 
 def measure(
@@ -89,7 +90,7 @@ def add_notes(built: Built, workload: Workload, plan: Plan) -> Built:
         )
     notes += built.measurement.notes
     if not plan.errors:
-        notes.append("No error was measured, as asked.")
+        notes.append(NO_ERRORS)
     elif built.can_run:
         notes += workload.notes
     ran_on_device = plan.connection.address and not (

@@ -18,6 +18,9 @@ HOST, REMOTE, DEVICE, ESTIMATE = "host", "remote", "device", "estimate"
 EXAMPLE, CALIBRATION, SAMPLES = "example", "calibration", "samples"
 THREADS, INPUTS = "threads", "inputs"  # the arguments of `compare` that one program is varied by
 STARTING_POINT = "starting point"  # the `change` of a search's first trial
+# The notes that `errors=False` leaves on a profile, and on a phase of a language model.
+NO_ERRORS = "No error was measured, as asked."
+NO_LAYER_ERRORS = "No per-layer error was measured, as asked."
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 import handmade
 import models
 import networkx as nx
 import pytest
 import torch
+from explorers import App
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -84,6 +86,34 @@ def test_a_source_is_the_users_own_line_and_never_torchs(skipping):
     assert file == "test_graph.py"
     assert text == " return self.last(self.norm(self.drop(self.first(x)))) + x"
     assert not any("conv.py" in source for source in models.convnet_profile().layers["source"])
+
+
+def test_a_profile_without_errors_says_that_none_were_asked_for(skipping):
+    app = App(skipping.explore(), "Error")
+    assert "made with errors=False" in app.html()
+    app.send("layer", list(skipping.layers["layer"]).index("last:conv2d#0"))
+    assert "made with errors=False" in app.detail() and "float model" not in app.detail()
+
+
+def test_keys_and_values_reach_the_attention_through_the_cache():
+    saved = Path(__file__).parents[1] / "released/version-1/generation.json"
+    graph = graph_of(etprof.load(saved).decode)
+    attention = "transformer.h.0.attn"
+    flows = nx.DiGraph(list(arrows(graph.level(graph.find(attention)))))
+    for number in (0, 1):
+        assert flows.has_edge(f"{attention}:update_cache#{number}", f"{attention}:custom_sdpa#0")
+    assert "input" not in flows  # its views take only a size from the input
+    assert [name for name in flows if not flows.out_degree(name)] == ["to transformer.h.0:add#0"]
+
+
+def test_a_tensor_that_many_boxes_read_has_an_arrow_to_each():
+    graph = graph_of(Tables(handmade.fan()))
+    level = graph.level(graph.find("wide"))
+    branches = [f"wide.branch{number}:conv2d#0" for number in range(12)]
+    arriving = {("from stem:conv2d#0", name) for name in branches}
+    leaving = {(name, "to head:conv2d#0") for name in branches}
+    assert set(arrows(level)) == arriving | leaving
+    assert level.costliest.part.name == branches[-1]
 
 
 def test_thirty_blocks_are_one_box_with_their_time():

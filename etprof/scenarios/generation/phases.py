@@ -18,13 +18,12 @@ from etprof.measure.time.pytorch_timing import Profiler, PyTorchSide, timer_of_c
 from etprof.model.inputs import Batch
 from etprof.records.generation import Tokens, Transcript
 from etprof.records.graph import Call
-from etprof.records.measurement import Measurement
+from etprof.records.measurement import NO_LAYER_ERRORS, Measurement
 from etprof.scenarios.generation import answers, prompts
 from etprof.scenarios.generation.convention import Convention
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram
 
-NO_ERRORS = "No per-layer error was measured, as asked."
 _STEPS_FOR_ERRORS = 2  # how many decode steps the per-layer errors are measured on
 # The probe's arena holds every layer's tensor, so the probe gets a long prompt in several steps.
 _LONGEST_PROBE_STEP = 64
@@ -85,7 +84,7 @@ def describe_errors(
     """Notes on what the layers' errors and PyTorch times cover, or on why there are none."""
     notes = []
     if not plan.errors:
-        notes.append(NO_ERRORS)
+        notes.append(NO_LAYER_ERRORS)
     elif measured.measurement.errors:
         notes.append(
             "Per-layer errors are of the first prompt: of its prefill, and of the "

@@ -9,9 +9,8 @@ from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.trial_log import TrialLog
 from etprof.lowering import build
-from etprof.records.measurement import STARTING_POINT, Trial
+from etprof.records.measurement import NO_LAYER_ERRORS, STARTING_POINT, Trial
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32
-from etprof.scenarios.generation.phases import NO_ERRORS
 from etprof.search import rewrite_checks
 from etprof.search.candidates import Candidate
 from etprof.search.conclusion import copy_to, named_candidates
@@ -100,7 +99,9 @@ def _with_standing(search: GenerationSearch, candidate: Candidate, is_on_front: 
     decode = decode.with_facts(pareto=is_on_front, meets_goal=is_met, chosen=candidate.trial.chosen)
     prefill, decode = (
         each.with_fields(
-            notes=tuple(_WITHOUT_ERRORS if n == NO_ERRORS else n for n in each.measurement.notes)
+            notes=tuple(
+                _WITHOUT_ERRORS if n == NO_LAYER_ERRORS else n for n in each.measurement.notes
+            )
         )
         for each in (prefill, decode)
     )

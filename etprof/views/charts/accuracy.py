@@ -11,6 +11,7 @@ from etprof.analysis.accuracy import quality
 from etprof.analysis.accuracy.quality import ROUNDING_DB
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
+from etprof.records.measurement import NO_ERRORS, NO_LAYER_ERRORS
 from etprof.records.places import count_places
 from etprof.views import rows
 from etprof.views.charts.shapes import (
@@ -62,14 +63,23 @@ def decibel_axis(
     return Axis(label, bottom - gap, top + gap, ticks), place
 
 
+def why_no_errors(tables: Tables) -> str:
+    """Explain why a profile has no per-layer errors."""
+    measurement = tables.measurement
+    if NO_ERRORS in measurement.notes or NO_LAYER_ERRORS in measurement.notes:
+        return "No layer's error was measured, because the profile was made with errors=False."
+    if measurement.outputs:
+        return "Only the outputs' error was measured, not each layer's. The notes say why."
+    if measurement.eager:  # the float model was given
+        return "No error was measured. The notes say why."
+    return "No error was measured. Measuring it needs the float model and its inputs."
+
+
 def error(tables: Tables, table: Sequence[Row]) -> Chart:
     title = "Error along the model"
     measured = [row for row in table if row.has_error]
     if not measured:
-        why = "No error was measured. Measuring it needs the float model and its inputs."
-        if tables.measurement.outputs:
-            why = "Only the outputs' error was measured, not each layer's. The notes say why."
-        return Chart(title, why)
+        return Chart(title, why_no_errors(tables))
 
     dots = []  # y is the raw SQNR until the axis is known
     for colour, key, scale in (("drift", "sqnr_db", 1), ("local", "local_sqnr_db", 0.75)):

@@ -108,28 +108,29 @@ def _time_text(changes: Sequence[Change], unit: str) -> str:
     if not timed:
         return "change in time unknown"
     before, after = _times(changes)
+    change = "no change" if math.isclose(before, after) else _signed(after - before, unit)
     if timed < len(changes):
-        return f"{_signed(after - before, unit)} in {timed} of {len(changes)} layers"
-    return f"{_signed(after - before, unit)} · {duration(before, unit)} → {duration(after, unit)}"
+        return f"{change} in {timed} of {len(changes)} layers"
+    return f"{change} · {duration(before, unit)} → {duration(after, unit)}"
 
 
-def _fall(pair: Pair) -> float:
+def _fall(before: float, after: float) -> float:
     """Return how far an SQNR fell. A change among values that are only rounding counts as none."""
-    before, after = (min(max(value, -ROUNDING_DB), ROUNDING_DB) for value in pair)
+    before, after = (min(max(value, -ROUNDING_DB), ROUNDING_DB) for value in (before, after))
     return before - after
 
 
 def _error(changes: Sequence[Change]) -> tuple[str, str]:
-    """Describe the layer whose local SQNR changed most, or else its SQNR so far."""
+    """Compare the worst local SQNR on each side, or else the worst SQNR so far."""
     figures = {
         "local": [change.local_sqnr_db for change in changes],
         "so far": [change.sqnr_db for change in changes],
     }
     for name, pairs in figures.items():
         if measured := [pair for pair in pairs if all(map(known, pair))]:
-            before, after = pair = max(measured, key=lambda pair: abs(_fall(pair)))
+            before, after = (min(side) for side in zip(*measured))
             text = f"{name} {show('db', before)} → {show('db', after)}"
-            return text, _fill(_fall(pair) / _FULL_TINT_DB)
+            return text, _fill(_fall(before, after) / _FULL_TINT_DB)
     return "change in error unknown", _fill(0)
 
 
@@ -148,7 +149,7 @@ def for_page(comparison: ComparisonTables, variant: str, table: Grid, key: str) 
         "colourings": {
             "time": f"Red is slower than in {first}, and blue is faster.",
             "error": f"Red has more error than in {first}, and blue has less. "
-            "A group shows the layer that changed most.",
+            "A group compares its worst layer on each side.",
         },
         "first": "time" if has_times else "error",
         "caption": _caption(comparison, variant, graph),
@@ -160,10 +161,10 @@ def _caption(comparison: ComparisonTables, variant: str, graph: ChangeGraph) -> 
     sentences = [f"Frames, strips and marks are those of {variant}.", levels.LEGEND]
     drawn = [change.layer for change in graph.changes.values()]
     rest = content.layers_of(comparison, variant)[f"delta_{tables.unit}"].drop(drawn)
-    if change := rest.sum():
+    if rest.sum() and all(known(change.time) for change in graph.changes.values()):
         sentences.append(
             "Outside the boxes, as in conversions and in layers that the model no longer has, "
-            f"the time changed by {_signed(change, tables.unit)}."
+            f"the time changed by {_signed(rest.sum(), tables.unit)}."
         )
     both = comparison.succeeded[comparison.baseline], tables
     return " ".join([*sentences, *dict.fromkeys(each.timing_source for each in both)])

@@ -8,8 +8,8 @@ from etprof.analysis.layers import UNACCOUNTED
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
 from etprof.views import findings, grids, markup
+from etprof.views.charts import accuracy, timing
 from etprof.views.charts import tensors as tensor_charts
-from etprof.views.charts import timing
 from etprof.views.charts.shapes import Chart
 from etprof.views.rows import Row
 
@@ -49,17 +49,18 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
         facts=[dict(pairs[:half]), dict(pairs[half:])],
         kernels=grids.grid(kernels, names, hide=("layer", *grids.KERNEL_PLACES)),
         operators=grids.grid(ops, names, hide=("layer", "module", "start_ms")),
-        charts=[timing.spread(tables, row), *_tensors(row, tensors)] if row.layer else [],
+        charts=[timing.spread(tables, row), *_tensors(tables, row, tensors)] if row.layer else [],
     )
 
 
-def _tensors(row: Row, tensors: Tensors) -> list[Chart]:
+def _tensors(tables: Tables, row: Row, tensors: Tensors) -> list[Chart]:
     if row.kind != "layer":
         return []
     try:
         reference, actual = tensors(row.layer)
     except EtprofError as error:
-        return [Chart("Values", str(error))]
+        why = str(error) if tables.measurement.errors else accuracy.why_no_errors(tables)
+        return [Chart("Values", why)]
     return [
         tensor_charts.histograms(reference, actual),
         tensor_charts.channels(reference, actual, row.op),

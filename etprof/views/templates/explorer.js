@@ -28,7 +28,7 @@ function render({ model, el }) {
     const isInUse = area().contains(document.activeElement);
     draw();
     if (!el.matches(".etprof-detail")) return;
-    const picked = area().querySelector(".picked");
+    const picked = area().querySelector(".picked") ?? area().querySelector(".current");
     if (!model.get("value")) {
       markPicked(area(), null);
       if (isInUse) picked?.focus({ preventScroll: true });

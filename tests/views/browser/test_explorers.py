@@ -3,12 +3,15 @@
 Each combination has one notebook. Its tests run in order, and the last restarts the kernel.
 """
 
+from dataclasses import replace
+
 import handmade
 import pytest
 from front_ends import box, command, open_tab, wait_until_idle
 from playwright.sync_api import expect
 
 from etprof import Profile
+from etprof.records.measurement import NO_ERRORS
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=20_000)
@@ -32,8 +35,10 @@ CELLS = [
 )
 def page(browser, jupyter, request):
     front_end, width = request.param
-    for name in ("outlier", "fan", "chain"):
-        Profile(getattr(handmade, name)()).save(jupyter.folder / f"{name}.json")
+    fan = replace(handmade.fan(), errors=(), outputs=(), quantization=(), notes=(NO_ERRORS,))
+    saved = {"outlier": handmade.outlier(), "fan": fan, "chain": handmade.chain()}
+    for name, measurement in saved.items():
+        Profile(measurement).save(jupyter.folder / f"{name}.json")
     name = f"{front_end}-{width}"
     with jupyter.notebook(browser, name, CELLS, front_end, (width, 800)) as page:
         explorer_in(page, COMPARISON)
@@ -96,6 +101,12 @@ def test_a_double_click_opens_one_level(page):
     assert "in block. " in latency.inner_text()
 
 
+def test_the_error_tab_says_that_no_errors_were_asked_for(page):
+    explorer = explorer_in(page, FAN)
+    open_tab(explorer, "Error")
+    expect(explorer.get_by_text("made with errors=False")).to_be_visible()
+
+
 def test_a_wide_level_opens_on_its_costliest_box_and_a_picked_box_stays_in_view(page):
     explorer = explorer_in(page, FAN)
     open_tab(explorer, "Graph")
@@ -109,7 +120,7 @@ def test_a_wide_level_opens_on_its_costliest_box_and_a_picked_box_stays_in_view(
 def test_an_explorer_that_is_shown_twice_has_two_graphs_that_the_keyboard_drives(page):
     second = explorer_in(page, FAN_AGAIN)
     open_tab(second, "Graph")
-    second.get_by_label("time").click()
+    second.get_by_role("radio", name="time").click()
     page.keyboard.press("Tab")
     expect(box(second, "stem")).to_be_focused()
     page.keyboard.press("Tab")
@@ -128,8 +139,8 @@ def test_an_explorer_that_is_shown_twice_has_two_graphs_that_the_keyboard_drives
 def test_a_comparisons_graph_shows_the_change_and_a_variant_has_its_own_explorer(page):
     explorer = explorer_in(page, COMPARISON)
     open_tab(explorer, "Graph")
-    explorer.get_by_label("error").check()
-    expect(box(explorer, "block")).to_contain_text("44.0 dB → 12.0 dB", use_inner_text=True)
+    explorer.get_by_role("radio", name="error").check()
+    expect(box(explorer, "block")).to_contain_text("42.0 dB → 12.0 dB", use_inner_text=True)
     box(explorer, "head").click()
     assert "SQNR, after" in picked(explorer, "head").inner_text()
     open_tab(explorer, "One variant")
@@ -159,3 +170,15 @@ def test_it_works_after_a_reload_and_says_why_it_does_not_after_a_restart(page):
     expect(summary.get_by_text("needs a running kernel")).to_be_visible()
     assert "outlier-range" in summary.inner_text()
     assert page.get_by_text("Error displaying widget").filter(visible=True).count() == 0
+
+
+def test_a_click_says_so_when_the_kernel_was_shut_down(browser, jupyter):
+    Profile(handmade.chain()).save(jupyter.folder / "stopped.json")
+    cells = ["import etprof; etprof.load('stopped.json').explore()"]
+    with jupyter.notebook(browser, "stopped", cells) as page:
+        explorer = explorer_in(page, 0)
+        open_tab(explorer, "Graph")
+        box(explorer, "stem").wait_for()
+        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        box(explorer, "stem").click()
+        expect(explorer.get_by_role("status")).to_contain_text("cell again")

@@ -3,36 +3,10 @@ from dataclasses import replace
 
 import handmade
 import pytest
+from front_ends import box
 from pypdf import PdfReader
 
-from etprof import Comparison, Profile
-
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a report. The test fails on a logged error, a dialog or a request."""
-    trouble = []
-
-    def opened(measurement, **options):
-        if isinstance(measurement, dict):
-            result = Comparison({name: Profile(each) for name, each in measurement.items()})
-        else:
-            result = Profile(measurement)
-        address = result.to_html(tmp_path / "report.html").as_uri()
-        page = browser.new_page(**options)
-        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url != address and trouble.append(request.url))
-        page.goto(address)
-        return page
-
-    yield opened
-    for context in browser.contexts:
-        context.close()
-    assert not trouble
 
 
 def listed(page):
@@ -101,10 +75,6 @@ def test_dark_mode_is_dark_but_prints_on_white(visit):
 def in_view(locator):
     top = locator.bounding_box()["y"]
     return 0 <= top < locator.page.viewport_size["height"]
-
-
-def box(page, name):
-    return page.locator(".box:visible", has_text=name)
 
 
 @pytest.mark.parametrize("scripts", [True, False])
