@@ -50,14 +50,14 @@ def profile_generation(
             T5; or the path of a .pte with a KV cache, from transformers' exporter, ExecuTorch's or
             optimum-executorch.
         prompts: A string, a tensor of token ids, or a list of either. For a speech model, its
-            processor's outputs, or the paths of WAV files. Only the first is timed,
-            and all count towards the answers' quality. No chat template is applied.
+            processor's outputs, or the paths of WAV files. Only the first is timed, and all count
+            towards the answers' quality. No chat template is applied.
         tokenizer: A transformers tokenizer or processor, or its name. For strings and speech, the
             default is the one that was saved with the model.
         recipe: As for `etprof.profile`. The default is "8da4w", or "int8-dynamic" for an
-            encoder-decoder, each with an 8-bit embedding. Every
-            recipe gets the last position's logits and ExecuTorch's fast attention, unless its
-            options set `last_logits` or `fast_attention` to False.
+            encoder-decoder, each with an 8-bit embedding. Every recipe gets the last position's
+            logits and ExecuTorch's fast attention, unless its options set `last_logits` or
+            `fast_attention` to False.
         new_tokens: How many tokens to generate for each prompt, at most.
         max_length: The positions that the cache holds. The default is the longest prompt and the
             new tokens, rounded up to a multiple of 128.

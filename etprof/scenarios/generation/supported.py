@@ -25,8 +25,8 @@ def check_model(model: Any) -> None:
     name = type(model).__name__
     _check_from_transformers(model)
     if model.config.is_encoder_decoder:
-        cause = f"{name} has an encoder, and the program has no method for one"
-        raise EtprofError(_READING, cause, "the model that the program was exported from")
+        cause = f"{name} has an encoder, and this call or program is for a decoder-only model"
+        raise EtprofError(_READING, cause, "etprof.profile_generation with the model itself")
     if cross_attention := _find_cross_attention(model):
         cause = (
             f"{name} is the decoder of an encoder-decoder model. Without the encoder's output it "

@@ -27,6 +27,11 @@ class _Decoding(Runner):
     def encode(self, source: Source) -> None:
         (self.encoded,) = self._runner.advance(self._calling.encode(source))
 
+    def restart(self) -> None:
+        """A program whose methods share state is left as it is, or it would forget the source."""
+        if self._calling.encoded_input is not None:
+            self._runner.restart()
+
     def advance(self, step: Step, spooled: bool = False) -> Sequence[Any]:
         method, inputs = step
         return self._runner.advance((method, self._calling.with_encoded(inputs, self.encoded)))

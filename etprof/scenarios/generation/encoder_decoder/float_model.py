@@ -167,6 +167,10 @@ def check_against_generate(
     """Refuse a model for which `generate` does more than feed each token to the cache."""
     from transformers import GenerationMixin
 
+    # Without a mask, `generate` would take any pad token in the text for padding.
+    mask: dict[str, Any] = (
+        {"attention_mask": torch.ones_like(source.values)} if source.is_text else {}
+    )
     with stage(RUNNING, _GENERATE_ADVICE):
         # Whisper's own `generate` wraps this one. What it adds is in `opening`.
         result = GenerationMixin.generate(
@@ -176,6 +180,7 @@ def check_against_generate(
             max_new_tokens=min(new_tokens, greedy.MOST_CHECKED_TOKENS),
             return_dict_in_generate=True,
             output_logits=True,
+            **mask,
             **greedy.GREEDY,
         )
     greedy.compare_logits(model.reading(source), opening.tokens, result)

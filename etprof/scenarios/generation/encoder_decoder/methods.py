@@ -28,6 +28,7 @@ from etprof.scenarios.generation.encoder_decoder.sources import Source
 from etprof.scenarios.generation.float_model import copy_in_float32
 from etprof.upstream import private
 
+_States = tuple[Any, Any, Any]  # an attention's queries, keys and values
 _KINDS = ("key", "value")
 
 
@@ -86,10 +87,11 @@ class Decoder(_Method):
         own: list[Any] = [step.cache_layer(*self._cache("self", n)) for n in self._blocks]
         source: list[Any] = [_SourceLayer(self._cache("cross", n), step) for n in self._blocks]
 
-        def attend(module: Any, *states: Any, **more: Any) -> Any:
+        def attend(module: Any, query: Any, keys: Any, values: Any, **more: Any) -> Any:
+            states = query, keys, values
             if any(module is each for each in self._cross_attentions):
-                return step.attend_to_source(module, *states, **more)
-            return step.attend_to_answer(module, *states, **more)
+                return step.attend_to_source(module, states, **more)
+            return step.attend_to_answer(module, states, **more)
 
         with attention.registered(attend):
             return self._forward(
@@ -133,10 +135,10 @@ class _Step:
         _, heads, _, size = cache.shape
         return cache.index_copy_(2, torch.full((1,), self._spare), torch.ones(1, heads, 1, size))
 
-    def attend_to_answer(self, module: Any, *states: Any, **more: Any) -> Any:
+    def attend_to_answer(self, module: Any, states: _States, **more: Any) -> Any:
         return attention.plain(module, *states, self._is_written, **more)
 
-    def attend_to_source(self, module: Any, *states: Any, **more: Any) -> Any:
+    def attend_to_source(self, module: Any, states: _States, **more: Any) -> Any:
         return attention.plain(module, *states, self._is_source, **more)
 
 
@@ -158,10 +160,10 @@ class _FastStep(_Step):
         torch.ops.llama.update_cache(torch.ones(1, 1, heads, size), cache, self._spare)
         return cache
 
-    def attend_to_answer(self, module: Any, *states: Any, **more: Any) -> Any:
+    def attend_to_answer(self, module: Any, states: _States, **more: Any) -> Any:
         return attention.fast(*states, start=self._first, **more)
 
-    def attend_to_source(self, module: Any, *states: Any, **more: Any) -> Any:
+    def attend_to_source(self, module: Any, states: _States, **more: Any) -> Any:
         return attention.fast(*states, mask=self._source_mask, **more)
 
 

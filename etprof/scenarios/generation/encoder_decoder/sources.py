@@ -70,7 +70,7 @@ def read_task(given: Any, tokenizer: Any, model: Any, takes_text: bool, new_toke
     else:
         tokenizer = _find_speech_tokenizer(tokenizer, model)
 
-    sources = []
+    sources: list[Source] = []
     for number, prompt in enumerate(listed):
         name = ""
         if isinstance(prompt, str) and takes_text:
@@ -92,9 +92,10 @@ def _advice(takes_text: bool) -> str:
 
 def _find_speech_tokenizer(given: Any, model: Any) -> Any:
     """The default is the model's own. Without one, the answers are shown as token ids."""
-    if given is None and getattr(model, "name_or_path", ""):
+    name: str = getattr(model, "name_or_path", "")
+    if given is None and name:
         with suppress(EtprofError):
-            found = prompts.find_tokenizer(model.name_or_path, None, [])
+            found = prompts.find_tokenizer(name, None, [])
             # For a folder with no tokenizer files, transformers makes an empty tokenizer.
             return found if found.vocab_size > len(found.all_special_ids) else None
     return prompts.find_tokenizer(given, None, [])
