@@ -88,7 +88,7 @@ def _simplify_nesting(module: Json, flatten: bool) -> None:
         _, spec = json.loads(signature[field])
         if flatten or not _is_plain(spec):
             leaves = (0,) * _count_leaves(spec)
-            flat = (leaves, {}) if field == "in_spec" else leaves
+            flat: Any = (leaves, {}) if field == "in_spec" else leaves
             signature[field] = pytree.treespec_dumps(pytree.tree_structure(flat))
 
 
