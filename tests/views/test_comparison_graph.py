@@ -56,7 +56,9 @@ def test_a_layer_that_improved_does_not_hide_one_that_was_ruined():
 def test_layers_that_only_the_first_variant_fused_are_one_box_with_their_whole_time():
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 1)).eval()
     recipes = {"fused": "fp32", "apart": etprof.Recipe("fp32", backend="portable")}
-    compared = etprof.compare(model, torch.randn(1, 4, 16, 16), recipes, runs=3, errors=False)
+    compared = etprof.compare(
+        model, torch.randn(1, 4, 16, 16), recipes=recipes, runs=3, errors=False
+    )
     fused, apart = compared["fused"], compared["apart"]
     found = boxes(fused.measurement, apart.measurement)
     assert list(found) == ["0:conv2d#0", "2:conv2d#0"]

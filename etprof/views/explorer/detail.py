@@ -35,8 +35,6 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
     else:
         facts = {"module": row.module, "op": row.op, "torch_ms": row.torch_ms}
         ops = ops[(ops["module"] == row.module) & (ops["torch_ms"] == row.torch_ms)]
-    pairs = list(grids.pairs(facts, names).items())
-    half = (len(pairs) + 1) // 2
     remark = _KINDS.get(row.kind)
     if row.layer == UNACCOUNTED:
         remark = "The part of the run that no kernel accounts for."
@@ -46,7 +44,7 @@ def render(tables: Tables, row: Row, tensors: Tensors) -> str:
         name=row.name,
         remark=remark,
         findings=findings.by_layer(tables).get(row.layer, []),
-        facts=[dict(pairs[:half]), dict(pairs[half:])],
+        facts=grids.pairs(facts, names),
         kernels=grids.grid(kernels, names, hide=("layer", *grids.KERNEL_PLACES)),
         operators=grids.grid(ops, names, hide=("layer", "module", "start_ms")),
         charts=[timing.spread(tables, row), *_tensors(tables, row, tensors)] if row.layer else [],
