@@ -122,9 +122,9 @@ class Generation(GenerationTables, ProfileGroup):
         """A widget for Jupyter: the overview, the answers, and each phase's layers."""
         from etprof.views.generation import explorer
 
-        tabs = {"Decode": self.decode.explore, "Prefill": self.prefill.explore}
+        tabs = {"decode": self.decode.explore, "prefill": self.prefill.explore}
         if self.encoder is not None:
-            tabs["Encoder"] = self.encoder.explore
+            tabs["encoder"] = self.encoder.explore
         return explorer.explore(self, tabs)
 
     def to_csv(self, path: files.FilePath, table: str = "tokens") -> Path:

@@ -13,6 +13,7 @@ from etprof.views import grids
 from etprof.views.rows import Row
 from etprof.views.wording import known
 
+NO_PROBLEM = "No rule found a problem in what was measured."
 COLOURS = {"error": "#d55e00", "warning": "#e69f00", "info": "#56b4e9"}
 _FIGURES = (
     *("et_ms", "et_cycles", "torch_ms", "gmacs_per_s", "sram_bytes"),
@@ -71,6 +72,6 @@ def why_none(tables: Tables) -> str:
     measured = {"speed": bool(tables.origin), "accuracy": known(tables.weakest.sqnr_db)}
     missing = [name for name, is_measured in measured.items() if not is_measured]
     if not missing:
-        return "No rule found a problem in what was measured."
+        return NO_PROBLEM
     verb = "were" if len(missing) > 1 else "was"
     return f"There are no findings, but {listed(missing)} {verb} not measured."

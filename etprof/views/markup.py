@@ -20,19 +20,19 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def macros() -> Any:
-    """The macros of macros.html, to call from Python."""
-    return _environment().get_template("macros.html").module
+def macros(template: str = "macros.html") -> Any:
+    """The macros of a template, to call from Python."""
+    return _environment().get_template(template).module
 
 
 def draw() -> Any:
     """The macros of charts.html, to call from Python."""
-    return _environment().get_template("charts.html").module
+    return macros("charts.html")
 
 
 def compile_report() -> None:
     """Compile the report's templates ahead of rendering."""
-    for template in ("macros.html", "charts.html", "report.html", "graph.html"):
+    for template in ("macros.html", "charts.html", "page.html", "report.html", "graph.html"):
         _environment().get_template(template)
 
 

@@ -1,12 +1,12 @@
 """The pieces of a view that a `Generation` and a `Pipeline` share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import pandas as pd
 
 from etprof.analysis.tables import Tables
-from etprof.views import findings, grids, rows, sources, terminal, text
+from etprof.views import findings, grids, markup, rows, sources, terminal, text
 from etprof.views.charts import blocks, timing
 from etprof.views.verdict import Figure
 
@@ -49,12 +49,12 @@ def findings_with_figures(found: pd.DataFrame, owners: Iterable[Tables]) -> list
     ]
 
 
-def section(tables: Tables) -> dict[str, Any]:
-    """The values for `member.html`, which sums up one of the profiles in a report."""
+def member(tables: Tables, anchor: str, code: str) -> str:
+    """Sum up one of the profiles in a report. `code` is how users reach it, as in "run.decode"."""
     table = rows.of(tables)
     folded = rows.folded(table, tables.blocks)
     by_module = tables.by_module(fold=True).replace({"module": {"": rows.ROOT}})
-    return {
+    values = {
         "costliest": timing.latency(tables, folded, "layer", None, _BARS),
         "by_op": timing.latency(tables, table, "op", None, 8),
         "by_category": timing.latency(tables, table, "category", None, 8),
@@ -62,3 +62,4 @@ def section(tables: Tables) -> dict[str, Any]:
         "modules": grids.grid(by_module, grids.layer_headings(tables)),
         "source": sources.per_layer_source(tables),
     }
+    return markup.macros("sections.html").member(values, anchor, code)

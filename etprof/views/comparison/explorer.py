@@ -7,8 +7,8 @@ import ipywidgets as widgets
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup
-from etprof.views.comparison import charts, content, graph, report, scaling
-from etprof.views.explorer.frame import Explorer, Panel, Side, tabbed
+from etprof.views.comparison import content, graph, report
+from etprof.views.explorer.frame import Explorer, Panel, Side, pages_of, tabbed
 from etprof.views.wording import printable
 
 
@@ -26,18 +26,14 @@ def explore(comparison: ComparisonTables, explorer_of: Callable[[str], widgets.W
 
     overview = markup.render("comparison/overview.html", **report.overview(comparison))
     main_chart = draw.panels(report.main_chart(comparison))
-    pages: dict[str, Callable[[], widgets.Widget]] = {
-        "Overview": lambda: Panel(f"{overview}{main_chart}"),
-        "Latency": lambda: Panel(draw.bars(charts.latency(comparison, report.BARS))),
-        "Error": lambda: Panel(draw.chart(charts.error(comparison))),
+    others = content.others(comparison)
+    interactive = {
+        "graph": partial(_chooser, others, changes),
+        "differences": partial(_chooser, others, differences),
+        "variants": partial(_chooser, list(comparison.succeeded), explorer_of),
     }
-    if analysis := comparison.scaling_analysis:
-        pages["Scaling"] = lambda: Panel(markup.macros().grid(scaling.layer_grid(analysis)))
-    if others := content.others(comparison):
-        pages["Graph"] = partial(_chooser, others, changes)
-        pages["Differences"] = partial(_chooser, others, differences)
-    if comparison.succeeded:
-        pages["One variant"] = partial(_chooser, list(comparison.succeeded), explorer_of)
+    first = partial(Panel, f"{overview}{main_chart}")
+    pages = pages_of(first, report.sections_of(comparison), interactive)
     return tabbed(partial(report.cell, comparison), pages)
 
 

@@ -1,15 +1,17 @@
 """A comparison's HTML report, and the summary that a notebook cell shows."""
 
+from functools import cache, partial
 from typing import Any
 
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.analysis.words import count
-from etprof.views import findings, grids, markup
+from etprof.views import findings, grids, markup, sections
 from etprof.views.charts.shapes import Panels
 from etprof.views.comparison import charts, content, graph, scaling
 from etprof.views.report import SIGNATURE as SIGNATURE
+from etprof.views.sections import Section
 
-BARS = 8
+_BARS = 8
 
 
 def overview(comparison: ComparisonTables) -> dict[str, Any]:
@@ -36,24 +38,44 @@ def cell(comparison: ComparisonTables) -> str:
 
 
 def page(comparison: ComparisonTables) -> str:
-    others = content.others(comparison)
-    differences = {name: content.differences(comparison, name) for name in others}
-    graphs = {
-        name: graph.for_page(comparison, name, differences[name], f"layers-{number}")
-        for number, name in enumerate(others, 1)
-    }
-    return markup.render(
-        "comparison/report.html",
-        **overview(comparison),
-        main_chart=main_chart(comparison),
-        scaling=scaling.layer_grid(comparison.scaling_analysis),
-        error=charts.error(comparison),
-        latency=charts.latency(comparison, BARS),
-        baseline=comparison.baseline,
-        graphs=graphs,
-        differences=differences,
-        details={name: _details(comparison, name) for name in comparison.succeeded},
-    )
+    values = overview(comparison)
+    tables = markup.render("comparison/tables.html", **values)
+    opening = f"{tables}{markup.draw().panels(main_chart(comparison))}"
+    return sections.page(values, opening, sections_of(comparison))
+
+
+def sections_of(comparison: ComparisonTables) -> list[Section]:
+    macros, draw = markup.macros("comparison/report.html"), markup.draw()
+    others, baseline = content.others(comparison), comparison.baseline
+    differences = cache(partial(content.differences, comparison))
+
+    def graphs() -> str:
+        drawn = {
+            name: graph.for_page(comparison, name, differences(name), f"layers-{number}")
+            for number, name in enumerate(others, 1)
+        }
+        return macros.changed_graphs(drawn, baseline)
+
+    def layers() -> str:
+        return macros.changed_layers({name: differences(name) for name in others}, baseline)
+
+    def variants() -> str:
+        return macros.variants({name: _details(comparison, name) for name in comparison.succeeded})
+
+    found = []
+    if analysis := comparison.scaling_analysis:
+        table = scaling.layer_grid(analysis)
+        if table.rows:
+            found.append(Section("Scaling", partial(markup.macros().grid, table, "scaling-table")))
+    if others:
+        found.append(Section("Graph", graphs))
+    found.append(Section("Latency", lambda: draw.bars(charts.latency(comparison, _BARS))))
+    found.append(Section("Error", lambda: draw.chart(charts.error(comparison))))
+    if others:
+        found.append(Section("Differences", layers))
+    if comparison.succeeded:
+        found.append(Section("Variants", variants))
+    return [*found, sections.of_notes(comparison.notes)]
 
 
 def _details(comparison: ComparisonTables, name: str) -> dict[str, Any]:

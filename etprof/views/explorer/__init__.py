@@ -9,10 +9,9 @@ import ipywidgets as widgets
 
 from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, sources
-from etprof.views.charts import blocks, timing
 from etprof.views.explorer import detail
 from etprof.views.explorer.browser import Browser, error_measure, latency_measure
-from etprof.views.explorer.frame import Explorer, Panel, Side, Tabs, set_visible
+from etprof.views.explorer.frame import Explorer, Panel, Side, Tabs, pages_of, set_visible
 from etprof.views.graph import levels
 
 
@@ -21,7 +20,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
 
 
 def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
-    table, draw = rows.of(tables), markup.draw()
+    table = rows.of(tables)
     side = Side(lambda number: detail.render(tables, table[number], tensors))
 
     def overview() -> widgets.Widget:
@@ -35,14 +34,10 @@ def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
         return Browser(tables, table, latency_measure(tables, table), side).box
 
     def error() -> widgets.Widget:
-        chart = blocks.error(tables, table)
-        parts = [side.panel(draw.chart(chart))]
-        if not chart.why:
+        parts = [side.panel(report.error_section(tables, table))]
+        if any(row.has_error for row in table):
             parts.insert(0, Browser(tables, table, error_measure(table), side).box)
         return widgets.VBox(parts)
-
-    def timeline() -> widgets.Widget:
-        return Panel(draw.chart(timing.timeline(tables)))
 
     source = Panel()
 
@@ -52,16 +47,11 @@ def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
         if title != "Timeline":  # the timeline's caption already says this
             caption += f" {sources.resolution(tables)}"
         source.value = markup.macros().caption(caption)
-        set_visible(source, title not in ("Overview", "Graph"))  # those pages show their own
+        set_visible(source, title in ("Latency", "Error", "Timeline"))
 
-    pages = {
-        "Overview": overview,
-        "Graph": graph,
-        "Latency": latency,
-        "Error": error,
-        "Timeline": timeline,
-    }
+    interactive = {"graph": graph, "latency": latency, "error": error}
+    pages = pages_of(overview, report.sections_of(tables, table), interactive)
     tabs = Tabs(pages, on_open)
-    for title in pages:  # build every tab now, so that clicks respond at once
-        tabs.make(title)
+    for anchor in interactive:  # build the slower tabs now, so that clicks respond at once
+        tabs.make(anchor.capitalize())
     return [tabs.bar, side.beside(tabs.pages), source]

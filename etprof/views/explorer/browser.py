@@ -62,6 +62,15 @@ def error_measure(table: Sequence[Row]) -> Measure:
     )
 
 
+def _keywords(tables: Tables) -> dict[str, str]:
+    """What else finds a layer: its folded name, the calls fused into it and its findings' codes."""
+    named, keywords = findings.by_layer(tables), {}
+    for layer, fused in zip(tables.layers["layer"], tables.layers["fused"]):
+        codes = [finding["code"] for finding in named.get(layer, [])]
+        keywords[layer] = " ".join([tables.blocks.fold(layer), *fused, *codes])
+    return keywords
+
+
 class Browser:
     """A paged list of layers, with controls.
 
@@ -75,7 +84,7 @@ class Browser:
         self._numbers = {id(row): number for number, row in enumerate(table)}
         for row, folded in zip(self._table, self._folded):
             self._numbers[id(folded)] = self._numbers[id(row)]
-        self._fused = dict(zip(tables.layers["layer"], map(" ".join, tables.layers["fused"])))
+        self._keywords = _keywords(tables)
         self._trail: list[Row] = []  # the groups that the user has opened, outermost first
         self._return_pages: list[int] = []  # the page to go back to, for each of those groups
         self._severities = findings.severities(tables)
@@ -139,7 +148,7 @@ class Browser:
             self._navigate(self._trail[:-1], self._return_pages[len(self._trail) - 1])
 
     def _matches(self, row: Row) -> bool:
-        text = f"{row.name} {row.alias} {row.op} {self._fused.get(row.layer, '')}".lower()
+        text = f"{row.name} {row.alias} {row.op} {self._keywords.get(row.layer, '')}".lower()
         return all(word in text for word in self._search.value.lower().split())
 
     def _listed(self) -> list[Row]:

@@ -9,7 +9,9 @@ import traitlets
 from anywidget import AnyWidget
 from markupsafe import Markup
 
+from etprof.analysis.words import unused
 from etprof.views import markup
+from etprof.views.sections import Section
 
 Pages = Mapping[str, Callable[[], widgets.Widget]]  # by title, a function that makes the page
 
@@ -143,6 +145,25 @@ class Explorer(widgets.VBox):
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         bundle: dict[str, Any] = super()._repr_mimebundle_(**options)
         return bundle | {"text/plain": "Run this cell to open the explorer."}
+
+
+def pages_of(
+    overview: Callable[[], widgets.Widget], sections: Sequence[Section], interactive: Pages
+) -> Pages:
+    """Return the overview and a page for each section.
+
+    A page shows the section's HTML, unless `interactive` has a widget for its anchor.
+    """
+
+    def static(section: Section) -> widgets.Widget:
+        return Panel(section.html())
+
+    pages = {"Overview": overview}
+    for section in sections:
+        if section.has_tab:
+            page = interactive.get(section.anchor, partial(static, section))
+            pages[unused(section.title, pages)] = page
+    return pages
 
 
 def tabbed(summary: Callable[[], str], pages: Pages) -> Explorer:

@@ -7,18 +7,12 @@ import ipywidgets as widgets
 
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.views import markup
-from etprof.views.explorer.frame import Explorer, Panel, tabbed
-from etprof.views.generation import charts, report
+from etprof.views.explorer.frame import Explorer, Panel, pages_of, tabbed
+from etprof.views.generation import report
 
 
 def explore(run: GenerationTables, phases: Mapping[str, Callable[[], widgets.Widget]]) -> Explorer:
-    draw = markup.draw()
+    """`phases` has each phase's own explorer, by the phase's name."""
     overview = markup.render("generation/overview.html", **report.overview(run), answers=[])
-    answers = markup.render("generation/answers.html", answers=report.answers(run))
-    speed = draw.chart(charts.steps(run)) + draw.bars(charts.memory(run))
-    pages = {
-        "Overview": partial(Panel, overview),
-        "Answers": partial(Panel, f"{draw.chart(charts.divergence(run))}{answers}"),
-        "Steps and memory": partial(Panel, speed),
-    }
-    return tabbed(partial(report.cell, run), {**pages, **phases})
+    pages = pages_of(partial(Panel, overview), report.sections_of(run), phases)
+    return tabbed(partial(report.cell, run), pages)

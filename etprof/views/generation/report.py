@@ -1,16 +1,18 @@
 """A language model's HTML report, and the summary that a notebook cell shows."""
 
 import re
+from functools import partial
 from typing import Any
 
 from markupsafe import Markup, escape
 
 from etprof.analysis.generation.tables import GenerationTables
-from etprof.views import grids, markup, profile_group, rows
+from etprof.views import grids, markup, profile_group, rows, sections
 from etprof.views import verdict as of_profile
 from etprof.views.charts import footprint
 from etprof.views.generation import charts, verdict
 from etprof.views.report import SIGNATURE as SIGNATURE
+from etprof.views.sections import Section
 from etprof.views.wording import printable
 
 _CELL_ANSWERS = 2
@@ -64,25 +66,44 @@ def cell(run: GenerationTables) -> str:
 
 
 def page(run: GenerationTables) -> str:
+    values = overview(run)
+    return sections.page(values, sections.opening(values), sections_of(run))
+
+
+def sections_of(run: GenerationTables) -> list[Section]:
+    phases = [
+        Section(name.capitalize(), partial(profile_group.member, tables, name, f"run.{name}"))
+        for name, tables in reversed(run.phases.items())
+    ]
+    return [
+        sections.of_findings(lambda: overview(run)["findings"]),
+        Section("Answers", partial(_answers_section, run)),
+        Section("Steps", lambda: markup.draw().chart(charts.steps(run))),
+        *phases,
+        Section("Memory", partial(_memory, run)),
+        sections.of_notes(run.notes),
+        sections.of_environment(run.environment, grids.pairs(run.summary)),
+    ]
+
+
+def _answers_section(run: GenerationTables) -> str:
     tokens = run.tokens.head(_MOST_TOKENS)
     if run.summary["compared_tokens"]:
         tokens = tokens.assign(float_token=tokens["float_token"].map(repr))
     tokens = tokens.assign(et_token=tokens["et_token"].map(repr))
     token_names = _TOKEN_NAMES | {"float_nll": "Float's NLL"}
     kind_names = {"local_sqnr_db": "Median local SQNR", "worst_sqnr_db": "Worst"}
-    decode = rows.folded(rows.of(run.decode), run.decode.blocks)
     return markup.render(
         "generation/report.html",
-        **overview(run),
         answers=answers(run),
         divergence=charts.divergence(run),
         tokens=grids.grid(tokens, token_names, hide=["float_id", "et_id"]),
         all_tokens=len(run.tokens),
         kinds=grids.grid(run.kinds, kind_names),
-        steps=charts.steps(run),
-        phases={name: profile_group.section(run.phases[name]) for name in reversed(run.phases)},
-        memory=charts.memory(run),
-        weights=footprint.weights(run.decode, decode, None, 8),
-        summary=grids.pairs(run.summary),
-        environment=grids.pairs(run.environment),
     )
+
+
+def _memory(run: GenerationTables) -> str:
+    decode = rows.folded(rows.of(run.decode), run.decode.blocks)
+    weights = footprint.weights(run.decode, decode, None, 8)
+    return markup.draw().bars(charts.memory(run)) + markup.draw().bars(weights)
