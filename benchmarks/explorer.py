@@ -57,7 +57,7 @@ def profile_clicks(page):
 def comparison_clicks(page):
     yield from graph_clicks(page)
     yield "Differences tab", tab(page, "Differences"), shown(page, "th", "Change")
-    yield "One variant tab", tab(page, "One variant"), shown(page, "button", "Timeline")
+    yield "Variants tab", tab(page, "Variants"), shown(page, "button", "Timeline")
 
 
 def main():

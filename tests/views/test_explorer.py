@@ -112,3 +112,12 @@ def test_a_backends_own_columns_are_in_the_detail():
 def test_odd_tensors_are_drawn_or_explained(values):
     for chart in (tensors.histograms(values, values), tensors.channels(values, values, "add")):
         assert chart.why or (chart.x.high > chart.x.low and (chart.lines or chart.dots))
+
+
+def test_the_search_takes_a_findings_code_and_a_folded_name():
+    app = opened(handmade.outlier())
+    app.search("outlier-range")
+    assert sorted(app.names()) == ["block.0.conv:conv2d#0", "stem:conv2d#0"]
+    app = opened(handmade.transformer(2))
+    app.search("layers.*.norm")
+    assert sorted(app.names()) == [f"layers.{block}.norm:layer_norm#0" for block in range(2)]

@@ -165,3 +165,17 @@ def test_a_layer_of_the_root_module_has_a_readable_label():
 def test_a_plot_refuses_what_is_not_an_axes(plot, value):
     with pytest.raises(etprof.EtprofError, match=f"ax is {value}"):
         getattr(Profile(handmade.chain()).plot, plot)(value)
+
+
+@pytest.mark.parametrize("kind", ["int8", "comparison", "generation"])
+def test_the_explorers_tabs_are_the_reports_sections_and_each_opens(kind, tmp_path):
+    result = etprof.load(RELEASED / f"{kind}.json")
+    page = result.to_html(tmp_path / "report.html").read_text()
+    headings = re.findall(r"<h2 [^>]+>([^<]+)", page)
+    in_other_tabs = ("Findings", "Notes", "Modules", "Layers")
+    tabs = result.explore().children[1].children
+    expected = ["Overview", *(each for each in headings if each not in in_other_tabs)]
+    assert [tab.description for tab in tabs] == expected
+    for tab in tabs:
+        tab.click()
+        assert tab.button_style == "primary"

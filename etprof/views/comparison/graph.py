@@ -19,7 +19,7 @@ from etprof.views.graph import levels
 from etprof.views.graph.boxes import Box, tint
 from etprof.views.graph.parts import Part
 from etprof.views.grids import Grid
-from etprof.views.wording import MISSING, duration, known, show
+from etprof.views.wording import MISSING, duration, known, layer_label, show
 
 _BETTER, _WORSE = "delegate", "local"  # blue and red
 _FULL_TINT_DB = 60
@@ -145,7 +145,9 @@ def for_page(comparison: ComparisonTables, variant: str, table: Grid, key: str) 
     has_times = any(known(change.time) for change in graph.changes.values())
     return levels.all_levels(graph, f"{key}-graph") | {
         "row_prefix": f"{key}-row",
-        "numbers": {box: numbers[change.layer] for box, change in graph.changes.items()},
+        "numbers": {
+            box: numbers[layer_label(change.layer)] for box, change in graph.changes.items()
+        },
         "colourings": {
             "time": f"Red is slower than in {first}, and blue is faster.",
             "error": f"Red has more error than in {first}, and blue has less. "

@@ -4,6 +4,7 @@ import front_ends
 import pytest
 
 from etprof import Comparison, Profile
+from etprof.records.measurement import Measurement
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,10 @@ def visit(browser, tmp_path):
     def opened(measurement, **options):
         if isinstance(measurement, dict):
             result = Comparison({name: Profile(each) for name, each in measurement.items()})
-        else:
+        elif isinstance(measurement, Measurement):
             result = Profile(measurement)
+        else:
+            result = measurement  # a result of any kind
         address = result.to_html(tmp_path / "report.html").as_uri()
         page = browser.new_page(**options)
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))

@@ -143,7 +143,7 @@ def test_a_comparisons_graph_shows_the_change_and_a_variant_has_its_own_explorer
     expect(box(explorer, "block")).to_contain_text("42.0 dB → 12.0 dB", use_inner_text=True)
     box(explorer, "head").click()
     assert "SQNR, after" in picked(explorer, "head").inner_text()
-    open_tab(explorer, "One variant")
+    open_tab(explorer, "Variants")
     explorer.locator(".etprof-explorer").wait_for()
     open_tab(explorer, "Graph")
     box(explorer.locator(".etprof-explorer"), "stem").click()

@@ -1,10 +1,13 @@
 import io
 from dataclasses import replace
 
+import frozen
 import handmade
 import pytest
 from front_ends import box
 from pypdf import PdfReader
+
+import etprof
 
 pytestmark = pytest.mark.slow
 
@@ -173,3 +176,36 @@ def test_a_comparison_leads_with_findings_and_its_table_sorts(visit):
     table.get_by_role("button", name="SQNR").click()
     assert table.locator("td:first-child").all_inner_texts() == ["b", "a"]
     assert page.locator("img").count() == 0
+
+
+def released(kind):
+    return etprof.load(frozen.FOLDER / "version-1" / f"{kind}.json")
+
+
+@pytest.mark.parametrize("kind", ["optimize", "comparison", "generation"])
+def test_each_kind_of_report_fits_a_phone(visit, kind):
+    page = visit(released(kind), viewport={"width": 390, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    too_wide = "tables => tables.filter(table => table.scrollWidth > table.clientWidth).length"
+    assert page.locator(".plain").evaluate_all(too_wide) == 0
+
+
+def test_a_long_prompt_is_printed_whole(visit):
+    run = released("generation")
+    prompt = "\n".join(f"line{number}" for number in range(30))
+    answers = tuple(replace(each, prompt_text=prompt) for each in run.transcript.answers)
+    page = visit(type(run)(run.prefill, run.decode, replace(run.transcript, answers=answers)))
+    is_cut = "prompt => prompt.scrollHeight > prompt.clientHeight"
+    assert page.locator(".prompt div").first.evaluate(is_cut)
+    page.emulate_media(media="print")
+    assert not page.locator(".prompt div").first.evaluate(is_cut)
+
+
+def test_the_filter_takes_a_findings_code_and_a_folded_name(visit):
+    page = visit(handmade.outlier())
+    page.fill("#layer-table-filter", "outlier-range")
+    assert listed(page) == ["stem:conv2d#0", "block.0.conv:conv2d#0"]
+    page.fill("#layer-table-filter", "block.*.conv")
+    assert listed(page) == ["block.0.conv:conv2d#0", "block.1.conv:conv2d#0"]
+    page.fill("#layer-table-filter", "(transpose")
+    assert listed(page) == ["(transpose)#0"]
