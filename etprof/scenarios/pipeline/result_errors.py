@@ -68,7 +68,8 @@ def compare(
     expected: Sequence[Result], actual: Sequence[Result], metrics: Mapping[str, Metric]
 ) -> tuple[tuple[Output, ...], list[str]]:
     """Each output's errors over all batches, and a note on each metric that failed."""
-    outputs, failures = [], {}
+    outputs = []
+    failures: dict[str, str] = {}
     for name in dict.fromkeys(name for result in (*expected, *actual) for name in result):
         pairs = [
             _pair(reference.get(name), got.get(name))
