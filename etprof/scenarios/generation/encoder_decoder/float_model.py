@@ -19,7 +19,7 @@ RUNNING = "Running the model in PyTorch"
 PARTS_ADVICE = "etprof.profile_pipeline, which profiles the parts of a model that export"
 # The names that models give to an attention's key and value projections.
 _PROJECTIONS = (("k_proj", "v_proj"), ("k", "v"))
-_GENERATE_ADVICE = "check that model.generate works on each prompt, with max_new_tokens=new_tokens"
+_GENERATE_ADVICE = "check that model.generate works on each prompt, for that many new tokens"
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from etprof.scenarios.generation.encoder_decoder import audio
 _READING = "Reading the prompts"
 _TEXT_ADVICE = "a string, a tensor of token ids, or a list of either"
 _FEATURES_ADVICE = (
-    "the processor's output, as in processor(audio, sampling_rate=16000, return_tensors='pt'); "
-    "the path of a WAV file; or a list of either"
+    "what the model's processor returns for a clip, the path of a WAV file, or a list of either"
 )
 # The names under which tokenizers and processors return the encoder's input.
 _INPUT_NAMES = ("input_features", "input_values", "pixel_values", "input_ids")

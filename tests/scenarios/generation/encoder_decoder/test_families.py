@@ -15,6 +15,7 @@ from encoder_decoders import (
 )
 
 import etprof
+from etprof.scenarios.generation.encoder_decoder.sources import read_task
 
 
 def assert_like_generate(run, model, prompts):
@@ -65,6 +66,12 @@ def test_their_kin_write_the_tokens_of_generate(kind):
     model, prompts = tiny(kind), prompts_for(kind)
     run = etprof.profile_generation(model, prompts, None, "fp32", NEW_TOKENS, runs=5, errors=False)
     assert_like_generate(run, model, prompts)
+
+
+def test_a_string_is_read_with_the_tokenizer(tokenizer):
+    task = read_task(["w5 w17", "w9"], tokenizer, None, takes_text=True, new_tokens=NEW_TOKENS)
+    sources = [(each.label, each.values.tolist()) for each in task.sources]
+    assert sources == [("w5 w17", [[5, 17]]), ("w9", [[9]])]
 
 
 def features(*shape):
