@@ -188,7 +188,7 @@ class Search:
         trial, measured = self._judge(trial, built)
         self._trial_s = self._trial_s or time.monotonic() - began
         self.record(recipe, trial, measured if trial.kept else _without_graphs(measured))
-        if workaround := self._avoid_wrong_layers(recipe, trial, built):
+        if workaround := measured and self._avoid_wrong_layers(recipe, trial, measured):
             change = self._describe_workaround(change, recipe, workaround)
             return self.try_recipe(change, workaround, simulated_db)
         return trial
@@ -324,11 +324,20 @@ class Search:
         if not trial.sqnr_db < expected_db or is_rejected_rewrite:
             return None
         self.check_time(self._trial_s)
-        probed = error_loop.add_errors(self.workload, self.trace(built), self.plan)
+        few = replace(self.workload, samples=self._samples_to_probe(built))
+        probed = error_loop.add_errors(few, replace(self.trace(built), probed=True), self.plan)
         for finding in backend_mismatch(Evidence(probed.measurement)):
             if finding.recipe and finding.recipe.keep_portable != recipe.keep_portable:
                 return recipe.adding(keep_portable=finding.recipe.keep_portable)
         return None
+
+    def _samples_to_probe(self, built: Built) -> Iterable[Batch]:
+        """The first few samples and each output's worst, since probing every layer is slow."""
+        if self.blueprint.subject.stateful:
+            return self.workload.samples
+        worst = {output.metrics["worst_sample"] for output in built.measurement.outputs}
+        numbered = enumerate(self.workload.samples)
+        return [batch.copy() for n, batch in numbered if n < _PROBED_SAMPLES or n in worst]
 
 
 def is_all_float32(recipe: Recipe) -> bool:

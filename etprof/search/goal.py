@@ -69,7 +69,7 @@ def output_figures(outputs: Sequence[Output], goal: Goal) -> dict[str, float]:
     """The SQNR, and the worst output's value of each figure that the goal limits."""
     figures = {}
     for name in on_accuracy(goal).names:
-        values = []
+        values: list[float] = []
         for output in outputs:
             if name == PART_SQNR:
                 values += output.parts.values()

@@ -31,7 +31,7 @@ def in_time(groups: Groups, traced: Mapping[str, Measurement]) -> Options:
     """`traced` has, by format, a program in which every layer that can take that format has it."""
     times = {name: group_times(groups, each) for name, each in traced.items()}
     fastest = min(times, key=lambda name: sum(times[name].values()))
-    options = {}
+    options: dict[str, dict[str, float]] = {}
     for name, group in groups.items():
         options[name] = {}
         for each in (FLOAT32, *grouping.formats_of(group)):
