@@ -93,7 +93,7 @@ class Advice:
         typed = shlex.join(words)
         if self._command in owners:
             return typed
-        for similar in ("compare", "generate"):  # they share most flags with `profile`
+        for similar in ("compare", "optimize", "generate"):  # they share flags with `profile`
             if len(owners) > 1 and similar in owners:
                 owners.remove(similar)
         if len(owners) > 1:  # a saved profile does not say which of them made it

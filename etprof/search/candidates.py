@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -32,6 +32,7 @@ _NEARER = 0.9
 _SMALLER = {SIZE: 0.99, MEMORY: 0.97}  # a candidate must take less than this share of the best's
 # If the runtime's SQNR is this far below the simulation's, it may be computing a layer wrongly.
 _UNEXPLAINED_DB = 6
+_PROBED_SAMPLES = 4
 _LEAST_PATIENCE_S = 2
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from etprof.errors import EtprofError, stage
 from etprof.lowering.corrections import EQUALIZE, GPTQ
 from etprof.model.inputs import Batch
+from etprof.records.goal import TIME
 from etprof.records.measurement import Trial
 from etprof.records.number_format import FORMATS, Format
 from etprof.records.recipe import FLOAT32, Recipe
@@ -50,7 +51,7 @@ class Simulated:
         return recipe
 
 
-def simulate(search: Search, recipe: Recipe, formats: Sequence[Format]) -> Simulated:
+def simulate(search: Search, recipe: Recipe, formats: Sequence[Format], cost: str) -> Simulated:
     """Simulate `formats`, with every correction that helps one of them to meet the goal."""
     simulated = _start(search, recipe, formats, search.workload.calibration, search.searched)
     eight_bit = [each for each in formats if each.weight_bits == 8]
@@ -58,7 +59,8 @@ def simulate(search: Search, recipe: Recipe, formats: Sequence[Format]) -> Simul
     first = min(eight_bit, key=lambda each: (each.is_dynamic, each.activation_bits))
     simulated = _try_correction(search, simulated, formats, EQUALIZE, first)
     for each in formats:
-        if each.has_narrow_weights:
+        # GPTQ is slow, and 4-bit weights seldom save time over 8-bit ones.
+        if each.has_narrow_weights and cost != TIME:
             simulated = _try_correction(search, simulated, formats, GPTQ, each)
     return simulated
 

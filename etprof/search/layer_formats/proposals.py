@@ -42,7 +42,7 @@ def try_formats(search: Search, cost: str) -> None:
     if formats:
         try:
             with stage("Simulating quantization", ""):
-                simulated = corrections.simulate(search, plain, formats)
+                simulated = corrections.simulate(search, plain, formats, cost)
                 if cost == TIME:
                     _try_for_time(search, simulated, formats)
                 else:
