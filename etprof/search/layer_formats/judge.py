@@ -26,6 +26,8 @@ from etprof.search.layer_formats.simulation import FormatSimulation
 _MARGIN, _MARGIN_FOR_HITS = 1.12, 1.5
 _FEWEST_BATCHES, _MOST_ESTIMATE_BATCHES = 2, 8
 _FEWEST_GROUPS = 12
+_AGREEMENT = "top1_agreement"
+_COUNTABLE_SHARE, _MOST_ENLARGED = 0.05, 5
 
 
 class Judge:
@@ -104,7 +106,32 @@ class Judge:
                 for position, (_, value) in enumerate(expected)
             ]
             outputs.add(expected, actual, batch.label, joined)
-        return goals.output_figures(outputs.result(), search.goal)
+        results = outputs.result()
+        figures = goals.output_figures(results, search.goal)
+        if _AGREEMENT in search.goal.at_least and figures[SQNR] > -math.inf:
+            scores = [each.name for each in results if _AGREEMENT in each.metrics]
+            figures[_AGREEMENT] = min(self._agreement(name, simulated, margin) for name in scores)
+        return figures
+
+    def _agreement(self, output: str, simulated: list[dict[int, Any]], margin: float) -> float:
+        """Estimate the top-1 agreement more finely than by counting the few rows that change.
+
+        In a few dozen rows, whether one changes its class is mostly luck. While changes are rare,
+        their number grows in proportion to the error. So enlarge the error until they are common
+        enough to count, apply it in both directions, and scale the count back.
+        """
+        allowed = 1 - self._search.goal.at_least[_AGREEMENT]
+        factor = max(_COUNTABLE_SHARE / max(allowed, _COUNTABLE_SHARE / _MOST_ENLARGED), 1)
+        changed = rows = 0
+        for expected, tensors in zip(self._expected, simulated):
+            position = [name for name, _ in expected].index(output)
+            reference = to_numpy(expected[position][1])
+            with np.errstate(invalid="ignore"):  # both may have the same infinite mask
+                error = np.nan_to_num(tensors[position] - reference) * (factor * margin)
+            for scores in (reference + error, reference - error):
+                is_changed = scores.argmax(-1) != reference.argmax(-1)
+                changed, rows = changed + np.sum(is_changed), rows + np.size(is_changed)
+        return float(1 - changed / max(rows, 1) / factor)
 
     def _within_reach(self, goal: Goal) -> Goal:
         """Loosen any limit that needs labels to what the float model reaches on these few batches.
