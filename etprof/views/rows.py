@@ -183,7 +183,8 @@ def _merge_aliases(rows: Sequence[Row]) -> list[Row]:
 def _folded_name(members: Sequence[Row]) -> str:
     """A `*` shows that a name stands for many layers. A kernel's name has none, so count them."""
     first = members[0]
-    return f"{first.alias} ×{len(members)}" if first.kind == "unmatched" else first.alias
+    is_kernel = first.kind in ("unmatched", "overhead")
+    return f"{first.alias} ×{len(members)}" if is_kernel else first.alias
 
 
 def depth_of(module: str) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from etprof.analysis.layers import total
+from etprof.analysis.layers import UNACCOUNTED, total
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count
 from etprof.records.measurement import ESTIMATE
@@ -81,7 +81,7 @@ def latency(
 
     shown = groups[:top]
     remarks = []
-    if any(row.time == 0 and row.kind == "layer" for row in shown):
+    if any(row.time == 0 and row.layer != UNACCOUNTED for row in shown):
         remarks.append(sources.resolution(tables))
     remarks.append(_not_shown(tables, groups[len(shown) :], whole))
     if by != "module":
