@@ -52,8 +52,13 @@ class GenerationSearch(Search):
     float_model: FloatModel
     task: Task
     runs: dict[str, Run] = field(default_factory=dict)  # by the code of their recipes
-    best_program: LanguageProgram | None = None  # only the best keeps its graphs, which are large
+    # Also by their recipes' code. Only the best's is held on to, because graphs are large.
+    programs: dict[str, LanguageProgram] = field(default_factory=dict)
     build_s: float = 0.0  # how long the last candidate took to build and measure
+
+    @property
+    def best_program(self) -> LanguageProgram:
+        return self.programs[self.recipe.code]
 
     def run_of(self, candidate: Candidate) -> Run:
         return self.runs[candidate.recipe.code]
@@ -80,11 +85,10 @@ class GenerationSearch(Search):
             self.candidates[-1].has_failed = True
             return self.candidates[-1]
         self.build_s = time.monotonic() - began
-        self.runs[recipe.code] = run
+        self.runs[recipe.code], self.programs[recipe.code] = run, program
         trial = self._judge_against_best(self.with_figures(trial, run), program)
         self.record(recipe, trial, run.decode)
-        if trial.kept:
-            self.best_program = program
+        self.programs = {self.recipe.code: self.best_program}
         return self.candidates[-1]
 
     def _build_and_measure(self, recipe: Recipe) -> tuple[LanguageProgram, Run]:
@@ -136,7 +140,7 @@ class GenerationSearch(Search):
         return replace(trial, reason=f"It saves no {goal.minimize} worth having.")
 
     def _costs_less(self, trial: Trial, program: LanguageProgram) -> bool:
-        assert self.best and self.best_program
+        assert self.best
         if self.goal.minimize != TIME:
             least_gain = WORTH_HAVING[self.goal.minimize]
             return cost_of(trial, self.goal) < least_gain * cost_of(self.best.trial, self.goal)

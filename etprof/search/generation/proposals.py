@@ -49,7 +49,7 @@ class Proposals:
         options = {EMBEDDING_BITS: 8, **self._start.options}
         if name == FLOAT32:
             del options[EMBEDDING_BITS]
-        return replace(self._start, base=name, options=options, corrections=())
+        return replace(self._start.with_base(name), options=options)
 
     def try_formats(self, cost: str) -> None:
         """Look for the formats with the lowest `cost` that keep the accuracy within its limits."""
@@ -218,7 +218,8 @@ class Proposals:
         usual = assignment[tables[0]] if tables else FLOAT32
         if usual != FLOAT32:
             options[EMBEDDING_BITS] = FORMATS[usual].weight_bits
-        of_linears, of_tables = {}, {}
+        of_linears: Assignment = {}
+        of_tables: Assignment = {}
         for name, layer in layers.items():
             if not layer.is_embedding:
                 of_linears |= dict.fromkeys(layer.places, assignment[name])

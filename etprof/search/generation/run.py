@@ -56,6 +56,8 @@ def _propose(search: GenerationSearch) -> None:
         for cost in dict.fromkeys(COSTS[name] for name in goal.names if name in COSTS):
             if cost != goal.minimize and not search.is_goal_met:
                 proposals.try_formats(cost)
+        if search.best is search.candidates[0]:  # before settling for fp32, try the usual choice
+            search.confirm(DYNAMIC_INT8, proposals.uniform(DYNAMIC_INT8))
     except EtprofError as error:
         reason = search.describe_failure(error)
         trial = Trial((), math.nan, math.nan, change="the simulation", reason=reason)
@@ -67,7 +69,6 @@ def _propose(search: GenerationSearch) -> None:
 def _measure_best(search: GenerationSearch, best: Candidate, out: FilePath | None) -> None:
     """Move the best program's files to `out`, and add its per-layer errors if time allows."""
     program, run = search.best_program, search.run_of(best)
-    assert program
     if out is not None:
         blueprint = replace(search.blueprint, recipe=best.recipe)
         with ExitStack() as stack:
