@@ -27,7 +27,7 @@ CELLS = {
 
 
 def tab(page, name):
-    return page.locator(".etprof-tabs button", has_text=name).last
+    return page.locator(".etprof-tabs button:visible", has_text=name).last
 
 
 def shown(page, selector, text):

@@ -11,7 +11,7 @@ from etprof.analysis.tables import Tables
 from etprof.views import markup, report, rows, sources
 from etprof.views.explorer import detail
 from etprof.views.explorer.browser import Browser, error_measure, latency_measure
-from etprof.views.explorer.frame import Explorer, Panel, Side, Tabs, pages_of, set_visible
+from etprof.views.explorer.frame import Explorer, Panel, Parts, Side, Tabs, pages_of, set_visible
 from etprof.views.graph import levels
 
 
@@ -19,7 +19,7 @@ def explore(tables: Tables, tensors: detail.Tensors) -> Explorer:
     return Explorer(partial(report.cell, tables), partial(_parts, tables, tensors))
 
 
-def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
+def _parts(tables: Tables, tensors: detail.Tensors) -> Parts:
     table = rows.of(tables)
     side = Side(lambda number: detail.render(tables, table[number], tensors))
 
@@ -52,6 +52,4 @@ def _parts(tables: Tables, tensors: detail.Tensors) -> list[widgets.Widget]:
     interactive = {"graph": graph, "latency": latency, "error": error}
     pages = pages_of(overview, report.sections_of(tables, table), interactive)
     tabs = Tabs(pages, on_open)
-    for anchor in interactive:  # build the slower tabs now, so that clicks respond at once
-        tabs.make(anchor.capitalize())
-    return [tabs.bar, side.beside(tabs.pages), source]
+    return tabs, [side.beside(tabs.pages), source]

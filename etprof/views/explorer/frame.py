@@ -91,7 +91,7 @@ def set_visible(widget: widgets.Widget, visible: bool) -> None:
 class Tabs:
     """Tabs made of buttons, because `ipywidgets.Tab` freezes if JupyterLab restores it off screen.
 
-    A page is made when it is first opened, unless `make` was called for it.
+    A page is made when it is first opened, unless `make_all` was called.
     """
 
     def __init__(self, pages: Pages, on_open: Callable[[str], None] = lambda title: None) -> None:
@@ -108,6 +108,10 @@ class Tabs:
             set_visible(self._made[title], False)
             self.pages.children = tuple(self._made.values())
 
+    def make_all(self) -> None:
+        for title in self._makers:
+            self.make(title)
+
     def open(self, title: str) -> None:
         self.make(title)
         for name, page in self._made.items():
@@ -117,6 +121,9 @@ class Tabs:
         self._on_open(title)
 
 
+Parts = tuple[Tabs, Sequence[widgets.Widget]]  # an explorer's tabs, and the widgets under their bar
+
+
 class Explorer(widgets.VBox):
     """The outermost widget.
 
@@ -124,10 +131,9 @@ class Explorer(widgets.VBox):
     widgets inside.
     """
 
-    def __init__(
-        self, summary: Callable[[], str], make_parts: Callable[[], Sequence[widgets.Widget]]
-    ) -> None:
-        super().__init__([KernelNotice(), *make_parts()])
+    def __init__(self, summary: Callable[[], str], make_parts: Callable[[], Parts]) -> None:
+        self.tabs, body = make_parts()
+        super().__init__([KernelNotice(), self.tabs.bar, *body])
         self.add_class("etprof-explorer")
         self._summary, self._make_parts = summary, make_parts
         self._was_shown = False
@@ -141,6 +147,9 @@ class Explorer(widgets.VBox):
         stand_in = markup.render("stand_in.html", summary=Markup(self._summary()))
         display({"text/html": stand_in}, raw=True)
         display(shown._repr_mimebundle_(), raw=True)
+        # Make every page now, so that clicks respond at once. An explorer inside one of these pages
+        # is not displayed by itself, so it makes each of its own pages when that is opened.
+        shown.tabs.make_all()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         bundle: dict[str, Any] = super()._repr_mimebundle_(**options)
@@ -167,10 +176,10 @@ def pages_of(
 
 
 def tabbed(summary: Callable[[], str], pages: Pages) -> Explorer:
-    """Return an explorer that has only tabs. Each page is made when it is first opened."""
+    """Return an explorer that has only tabs."""
 
-    def make_parts() -> list[widgets.Widget]:
+    def make_parts() -> Parts:
         tabs = Tabs(pages)
-        return [tabs.bar, tabs.pages]
+        return tabs, [tabs.pages]
 
     return Explorer(summary, make_parts)

@@ -1,4 +1,4 @@
-"""The explorer for a language model. Each phase's tab is built when it is first opened."""
+"""The explorer for a language model."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""The explorer for a pipeline. Each part's tab is built when it is first opened."""
+"""The explorer for a pipeline."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
