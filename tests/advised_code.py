@@ -65,6 +65,8 @@ def sentences():
 def _strings(node):
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return  # a docstring; tests/docs runs the documentation
+    if isinstance(node, ast.FunctionDef) and node.name == "script_lines":
+        return  # a backend's lines of export.py, which `package` runs before it writes them
     if isinstance(node, ast.JoinedStr):
         yield "".join(
             part.value if isinstance(part, ast.Constant) else BLANK for part in node.values
