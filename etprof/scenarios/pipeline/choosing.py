@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from etprof.errors import EtprofError
-from etprof.scenarios.pipeline import exporting, recording
+from etprof.scenarios.pipeline import exporting, recording, shared_state
 from etprof.scenarios.pipeline.application import Application, Site, intercepted
 from etprof.scenarios.pipeline.exporting import Exported
 from etprof.scenarios.pipeline.recording import Recorder
@@ -103,6 +103,12 @@ def choose(
                 except EtprofError as error:
                     choice.left_out[site.name] = error.cause
                     failed.append(site)
+        if choice.parts and not failed:
+            exported = {site: recorders[site] for site in choice.parts}
+            failed = shared_state.parts_that_share(application, exported)
+            for site in failed:
+                del choice.parts[site]
+                choice.left_out[site.name] = shared_state.CAUSE
         if not failed or not choice.is_complete:
             break
         sites = _replace_failed(sites, failed, called)

@@ -144,6 +144,19 @@ def test_a_parts_state_lasts_from_call_to_call_until_it_is_reset(resets):
     assert not part.total.any()
 
 
+@pytest.mark.parametrize("initial", [None, torch.zeros(4, 8)])
+def test_a_part_whose_state_the_code_around_it_reads_stays_in_pytorch(initial):
+    def keep_for_later(m, x):
+        m.kept = m.fc(x)
+        return m.kept.relu()
+
+    part = layer(keep_for_later)
+    part.kept = initial
+    run = profile(lambda m, x: m.part(x) + m.part.kept, part, parts=["part", "part.fc"])
+    assert_matches(run)
+    assert list(run) == ["part.fc"] and "other code reads" in run.left_out["part"]
+
+
 def test_a_module_with_two_names_is_one_part():
     shared = nn.Linear(8, 8)
     model = Holder(lambda m, x: m.second(m.first(x)), first=shared, second=shared)
@@ -239,7 +252,7 @@ def test_a_size_that_only_the_runtimes_results_lead_to_runs_on_the_runtime():
     assert run["part"].measurement.method.inputs[0].dynamic
 
 
-@pytest.mark.parametrize("failing_run", [1, 3, 4])  # recording, in PyTorch, and on the runtime
+@pytest.mark.parametrize("failing_run", [1, 5, 6])  # recording, in PyTorch, and on the runtime
 def test_an_exception_in_the_middle_leaves_the_model_as_it_was(failing_run):
     runs = []
 
