@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SCRIPT = """
 import os, platform, select, signal, sys
 import asyncio, filelock, matplotlib.figure, pandas  # these go by sys.platform, which must stay

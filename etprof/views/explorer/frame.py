@@ -27,13 +27,15 @@ class Panel(AnyWidget):
     lists the actions.
     """
 
-    _esm = _assets("graph.js", "explorer.js")
+    _esm = _assets("scripts/graph.js", "scripts/explorer.js")
     value = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, content: str = "", *classes: str, **actions: Callable[[int], None]) -> None:
         # The two "ignore" classes keep a notebook's MathJax away from names with dollar signs.
         classes = ("etprof", "mathjax_ignore", "tex2jax_ignore", *classes)
-        super().__init__(value=content, _dom_classes=classes)
+        super().__init__(value=content)
+        for name in classes:
+            self.add_class(name)
         self.actions = actions
         self.on_msg(self._receive)
 
@@ -45,11 +47,12 @@ class Panel(AnyWidget):
 class KernelNotice(AnyWidget):
     """Says so when the kernel is gone or does not answer. It also carries the explorer's styles."""
 
-    _esm = _assets("kernel_notice.js")
+    _esm = _assets("scripts/kernel_notice.js")
     _css = _assets("parts.css", "charts.css", "graph.css", "explorer.css")
 
     def __init__(self) -> None:
-        super().__init__(_dom_classes=("etprof-notice",))
+        super().__init__()
+        self.add_class("etprof-notice")
         self.on_msg(lambda *_: self.send({}))
 
 

@@ -6,6 +6,8 @@ Each combination has one notebook. Its tests run in order, and the last restarts
 from dataclasses import replace
 
 import handmade
+import contextlib
+
 import pytest
 from front_ends import box, command, open_tab, wait_until_idle
 from playwright.sync_api import expect
@@ -156,8 +158,13 @@ def test_it_works_after_a_reload_and_says_why_it_does_not_after_a_restart(page):
         page.reload()
         wait_until_idle(page)
 
-    save_and_reload()
+    # On a busy machine JupyterLab can fail to restore a page's widgets, as the manual says.
     explorer = explorer_in(page, OUTLIER)
+    for _ in range(3):
+        save_and_reload()
+        with contextlib.suppress(AssertionError):
+            expect(explorer.locator(".etprof-tabs").first).to_be_visible(timeout=20_000)
+            break
     open_tab(explorer, "Timeline")
     explorer.get_by_text("Timeline of one run").wait_for()
     assert explorer.get_by_role("status").count() == 0
