@@ -26,10 +26,10 @@ _WRITERS = {
 _PROFILE_FORMATS = ".html, .csv, .json (a saved profile) or .trace.json (for Perfetto)"
 # For each method, the module whose `SIGNATURE` recognises its files, which may be overwritten.
 _FORMATS = {
-    "to_chrome_trace": "etprof.views.chrome_trace",
+    "to_chrome_trace": "etprof.views.exports.chrome_trace",
     "save": "etprof.formats.saved",
     "to_html": "etprof.views.report",
-    "to_csv": "etprof.views.spreadsheet",
+    "to_csv": "etprof.views.exports.spreadsheet",
     "to_markdown": "etprof.views.comparison.text",
 }
 

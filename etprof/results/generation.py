@@ -137,7 +137,7 @@ class Generation(GenerationTables, ProfileGroup):
         Example:
             run.to_csv("answers.csv", "text")
         """
-        from etprof.views import spreadsheet
+        from etprof.views.exports import spreadsheet
 
         content = spreadsheet.render(self, table, spreadsheet.GENERATION_TABLES)
         return files.write_text(path, content, spreadsheet.SIGNATURE)

@@ -100,7 +100,7 @@ class Pipeline(PipelineTables, ProfileGroup):
         Example:
             run.to_csv("parts.csv")
         """
-        from etprof.views import spreadsheet
+        from etprof.views.exports import spreadsheet
 
         content = spreadsheet.render(self, table, _CSV_TABLES)
         return files.write_text(path, content, spreadsheet.SIGNATURE)

@@ -271,7 +271,7 @@ class Profile(Tables):
 
     def to_chrome_trace(self, path: files.FilePath) -> Path:
         """Write a trace that Perfetto opens to `path`, as in `to_chrome_trace("trace.json")`."""
-        from etprof.views import chrome_trace
+        from etprof.views.exports import chrome_trace
 
         return files.write_text(path, chrome_trace.render(self), chrome_trace.SIGNATURE)
 
@@ -285,7 +285,7 @@ class Profile(Tables):
         Example:
             profile.to_csv("kernels.csv", "kernels")
         """
-        from etprof.views import spreadsheet
+        from etprof.views.exports import spreadsheet
 
         return files.write_text(path, spreadsheet.render(self, table), spreadsheet.SIGNATURE)
 

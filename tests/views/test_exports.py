@@ -10,7 +10,7 @@ import pytest
 
 from etprof import EtprofError
 from etprof.analysis.tables import Tables
-from etprof.views import chrome_trace, spreadsheet
+from etprof.views.exports import chrome_trace, spreadsheet
 
 
 def tracks(measurement):

@@ -3,11 +3,10 @@
 Each combination has one notebook. Its tests run in order, and the last restarts the kernel.
 """
 
+import contextlib
 from dataclasses import replace
 
 import handmade
-import contextlib
-
 import pytest
 from front_ends import box, command, open_tab, wait_until_idle
 from playwright.sync_api import expect
