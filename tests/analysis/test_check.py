@@ -154,7 +154,7 @@ def test_estimates_have_no_noise():
         estimate(5250, 12_750, 1010), estimate(), max_cycles_growth=1, max_sram_growth=1
     )
     assert verdict.table[["change", "passed"]].to_numpy().tolist() == [[2, False], [1, True]]
-    assert verdict.layers["layer"].tolist() == ["head:conv2d#0"]
+    assert verdict.layers.query("figure == 'et_cycles'")["layer"].tolist() == ["head:conv2d#0"]
 
 
 def test_a_layer_that_leaves_the_npu_is_no_saving():

@@ -1,5 +1,7 @@
 """A rewrite keeps the model's function. These run the new graph in PyTorch, which is quick."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -239,7 +241,5 @@ def test_a_weight_that_a_subgraph_only_reads_is_still_folded():
 
 
 def test_every_rewrite_is_in_the_docs():
-    from test_docs import ROOT
-
-    page = (ROOT / "docs/cures.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/cures.md").read_text()
     assert [name for name in rewrites.REWRITES if f"| `{name}` |" not in page] == []

@@ -158,12 +158,13 @@ def test_it_works_after_a_reload_and_says_why_it_does_not_after_a_restart(page):
         wait_until_idle(page)
 
     # On a busy machine JupyterLab can fail to restore a page's widgets, as the manual says.
-    explorer = explorer_in(page, OUTLIER)
     for _ in range(3):
         save_and_reload()
         with contextlib.suppress(AssertionError):
-            expect(explorer.locator(".etprof-tabs").first).to_be_visible(timeout=20_000)
+            restored = cell_at(page, OUTLIER).locator(".etprof-explorer").first
+            expect(restored).to_be_visible(timeout=20_000)
             break
+    explorer = explorer_in(page, OUTLIER)
     open_tab(explorer, "Timeline")
     explorer.get_by_text("Timeline of one run").wait_for()
     assert explorer.get_by_role("status").count() == 0
