@@ -17,6 +17,15 @@ def metrics(*samples, custom=None, is_scores=False):
     return sums.result()
 
 
+def test_a_metric_that_writes_to_its_arguments_changes_no_other_figure():
+    def gap(reference, actual):
+        actual -= reference
+        return np.abs(actual).max()
+
+    found = metrics(([[1, 5]], [[2, 5]]), custom={"gap": gap, "again": gap}, is_scores=True)
+    assert found["gap"] == found["again"] == 1 and found["top1_agreement"] == 1
+
+
 def test_every_metric_on_two_samples_worked_by_hand():
     """d is (1, -2) and then (-1, 0); the first reference of the second sample is zero."""
     found = metrics(

@@ -181,10 +181,11 @@ class OutputMetrics:
         self, reference: np.ndarray, actual: np.ndarray, label: np.ndarray | None
     ) -> None:
         for name, metric in self._custom.items():
+            copies = reference.copy(), actual.copy()  # a metric may write to its arguments
             if not takes_label(metric):
-                value = metric(reference, actual)
+                value = metric(*copies)
             elif label is not None:
-                value = metric(reference, actual, label)
+                value = metric(*copies, label)
             else:
                 continue
             self._custom_sums[name] += float(value)

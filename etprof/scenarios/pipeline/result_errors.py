@@ -79,7 +79,8 @@ def compare(
         output, scores = _errors_of(name, pairs), {}
         for title, metric in metrics.items():
             try:
-                scores[title] = fmean(float(metric(*pair)) for pair in pairs)
+                # A metric may write to its arguments, so it gets copies.
+                scores[title] = fmean(float(metric(*map(np.copy, pair))) for pair in pairs)
             except Exception as error:  # a metric for boxes need not work on their labels
                 scores[title] = math.nan
                 cause = cause_of(error).splitlines()[0]
