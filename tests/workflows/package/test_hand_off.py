@@ -77,6 +77,13 @@ def test_export_py_repeats_the_format_and_the_layers_kept_out_of_the_delegate(tm
 
 
 @slow
+def test_export_py_builds_a_program_whose_size_is_a_multiple_of_a_dim(tmp_path):
+    model, shapes = torch.nn.Linear(8, 4).eval(), ({0: 4 * torch.export.Dim("n", max=8)},)
+    profile = etprof.profile(model, torch.randn(8, 8), dynamic_shapes=shapes, runs=2, errors=False)
+    assert read_contract(profile.package(tmp_path))["left_out"] == {}
+
+
+@slow
 def test_a_language_model_is_packaged_with_its_prompt_and_decode_steps(tmp_path):
     model = language_models.tiny("llama", num_hidden_layers=1, vocab_size=128)
     run = etprof.profile_generation(model, [5, 17, 3], new_tokens=4, runs=1, errors=False)
