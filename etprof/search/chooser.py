@@ -13,6 +13,7 @@ Assignment = dict[str, str]  # a format for every group
 
 _HUGE_ERROR = 1e30  # replaces infinity and NaN, so that errors can be subtracted and sorted
 _LAST_TRIES = 4
+_FAR_MORE = 4  # times the error
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,21 @@ def choose(
     def after(count: int) -> Assignment:
         return most_accurate(options) | {step.group: step.format for step in steps[:count]}
 
-    within, beyond = 0, len(steps) + 1
-    while beyond - within > 1:
-        middle = (within + beyond) // 2
-        if simulate(after(middle)).is_within:
-            within = middle
-        else:
-            beyond = middle
-    if within == len(steps):
-        return after(within)
+    within = 0
+    for tries_left in reversed(range(_LAST_TRIES)):
+        beyond = len(steps) + 1
+        while beyond - within > 1:
+            middle = (within + beyond) // 2
+            if simulate(after(middle)).is_within:
+                within = middle
+            else:
+                beyond = middle
+        if within == len(steps):
+            return after(within)
+        if not tries_left or not _is_misranked(errors, after(within), steps[within:], simulate):
+            break
+        # Leave that group as it is, so that it does not hold back the steps after it.
+        steps[within:] = [step for step in steps[within:] if step.group != steps[within].group]
     return _use_what_is_left(options, errors, after(within), steps[within], simulate)
 
 
@@ -112,6 +119,29 @@ def _steps_of(group: str, costs: Mapping[str, float], errors: Mapping[str, float
         current = min(prices, key=prices.__getitem__)
         last_price = max(last_price, prices[current])  # so that sorting keeps a group's order
         steps.append(_Step(group, current, last_price))
+
+
+def _is_misranked(
+    errors: Options,
+    chosen: Assignment,
+    steps: list[_Step],
+    simulate: Callable[[Assignment], Outcome],
+) -> bool:
+    """Whether the first step was refused although a later one, with far more error, is allowed.
+
+    That happens when a limit does not follow the error, as top-1 agreement on nearly equal scores.
+    """
+
+    def error_of(step: _Step) -> float:
+        return errors[step.group][step.format]
+
+    refused = steps[0]
+    others = [step for step in steps if step.group != refused.group]
+    worse = [step for step in others if error_of(step) > _FAR_MORE * error_of(refused)]
+    if not worse:
+        return False
+    mildest = min(worse, key=error_of)
+    return simulate(chosen | {mildest.group: mildest.format}).is_within
 
 
 def _use_what_is_left(

@@ -54,6 +54,17 @@ def test_it_finds_the_layers_that_ruin_the_output_with_few_full_simulations():
     assert len(calls) <= 13
 
 
+def test_a_layer_that_breaks_a_limit_with_little_error_does_not_hold_back_the_others():
+    costs = {"head": {"fp32": 4, "int8": 1}, "embedding": {"fp32": 400, "int8": 100}}
+    errors = {"head": {"fp32": 0, "int8": 1e-6}, "embedding": {"fp32": 0, "int8": 1}}
+
+    def simulate(assignment):
+        error = simulator(errors, math.inf)(assignment).error
+        return chooser.Outcome(error, assignment["head"] == "fp32")
+
+    assert chooser.choose(costs, simulate) == {"head": "fp32", "embedding": "int8"}
+
+
 def test_a_format_that_saves_nothing_is_not_chosen():
     costs = {"a": {"fp32": 1, "int8": 2}, "b": {"fp32": 2, "int8": 1}}
     errors = {group: {"fp32": 0, "int8": 1} for group in costs}
