@@ -46,7 +46,7 @@ def of(tables: Tables) -> Gains | None:
     }
     goal = _goal_of(tables)
     for name in _further_figures(chosen):
-        figures[label(name)] = [show(name, trial.figures.get(name)) for trial in both]
+        figures[_heading(name)] = [show(name, trial.figures.get(name)) for trial in both]
     has_more_in_float = not chosen.float_macs_pct <= trials[0].float_macs_pct
     if tables.summary["estimated"] and chosen is not trials[0] and has_more_in_float:
         figures[time][1] = f"≥ {figures[time][1]}"
@@ -61,6 +61,12 @@ def of(tables: Tables) -> Gains | None:
         parts[-3:-3] = confidence.sentences(tables.measurement)
     sentence = " ".join(filter(None, parts))
     return Gains(sentence, Grid.of_texts(figures), _changes(trials, chosen), tables.recipe.code)
+
+
+def _heading(name: str) -> str:
+    """A user's metric must not take the place of a column that the tables always have."""
+    taken = ("Program", "Time", "SQNR", "Size", "Change", "Speed-up", "Outcome")
+    return f"Metric {name}" if label(name) in taken else label(name)
 
 
 def _goal_of(tables: Tables) -> Goal:
@@ -180,7 +186,7 @@ def _changes(trials: tuple[Trial, ...], chosen: Trial) -> Grid:
         "Speed-up": [show("speedup", trial.speedup) for trial in shown],
         "SQNR": [show("db", trial.sqnr_db) for trial in shown],
         **{
-            label(name): [show(name, trial.figures.get(name)) for trial in shown]
+            _heading(name): [show(name, trial.figures.get(name)) for trial in shown]
             for name in _further_figures(chosen)
         },
         "Size": [show("bytes", trial.pte_bytes) for trial in shown],

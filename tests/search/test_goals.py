@@ -123,6 +123,13 @@ def test_a_metric_with_the_label_is_a_limit_and_only_the_layer_that_needs_it_get
     assert best.trials.query("chosen")["distance"].item() == pytest.approx(error, rel=1e-3)
 
 
+def test_a_metric_called_size_does_not_replace_the_programs_size():
+    goal = {"metrics": {"size": lambda reference, actual: 7}, "at_least": {"size": 1}}
+    best = etprof.optimize(*linear(), **goal, time_limit_s=1e-3, runs=1)
+    (before,) = [line for line in str(best).splitlines() if line.startswith("Before")]
+    assert before.split()[-2:] == ["KiB", "7"]
+
+
 def test_a_size_out_of_reach_is_missed_without_giving_up_accuracy():
     best = etprof.optimize(
         *linear(), minimize="size", min_sqnr_db=30, at_most={"pte_bytes": 100}, runs=1
