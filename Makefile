@@ -33,7 +33,7 @@ test-thorough: .venv/ready
 
 # One at a time, since they share this machine as their device.
 test-devices: .venv/ready .tools/arm64/ready
-	$(BIN)/python -m pytest -m device tests/devices/remote
+	$(BIN)/python -m pytest -m device
 
 test-install: $(UV)
 	PYTHON=$(PYTHON) tests/install.sh wheel git conda
