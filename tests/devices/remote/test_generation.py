@@ -34,6 +34,6 @@ def test_whisper_transcribes_over_ssh_without_the_fast_attention(over_ssh, monke
 
 
 def test_a_runner_is_refused_before_anything_is_built(runner):
-    with pytest.raises(etprof.EtprofError, match="the cache would not last"):
+    with pytest.raises(etprof.EtprofError, match="a cache would not last"):
         device = etprof.Device("ssh://board", runner=runner)
         etprof.profile_generation(tiny("gpt2"), PROMPTS, device=device)
