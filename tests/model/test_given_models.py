@@ -281,7 +281,7 @@ def test_flipped_arrays_ids_and_one_hot_labels_are_read_for_what_they_are():
     profile = etprof.profile(nn.ReLU(), flipped, recipe="int8", **data, runs=1)
     assert profile.outputs["top1_accuracy"].item() == 0.75
     assert has_note(profile, "'target' was taken as the label")
-    assert has_note(profile, "left out: 'id'")
+    assert has_note(profile, "were ignored: 'id'")
 
 
 def test_a_manager_with_two_weight_files_runs_with_both(tmp_path):
