@@ -19,7 +19,7 @@ _NOT_PROSE = (
     "cli/advice.py",
     "records/recipe.py",
 )
-_NOT_A_SENTENCE = re.compile(r"\\[a-zA-Z(.\[]|\(\?|<\w+[ >]|</|\$[\w?!]|this\.")
+_NOT_A_SENTENCE = re.compile(r"^def |\\[a-zA-Z(.\[]|\(\?|<\w+[ >]|</|\$[\w?!]|this\.")
 
 
 def snippets(text):
@@ -65,7 +65,7 @@ def sentences():
 def _strings(node):
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return  # a docstring; tests/docs runs the documentation
-    if isinstance(node, ast.FunctionDef) and node.name == "script_lines":
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("script_lines"):
         return  # a backend's lines of export.py, which `package` runs before it writes them
     if isinstance(node, ast.JoinedStr):
         yield "".join(

@@ -32,7 +32,13 @@ NOT_RUN = {
     "_(ms|bytes|pct|db|hz)": "a regular expression",
     "torch.export.export(strict=True)": "says what etprof did",
     "compare(torch_compile=True)": "compiles for minutes, so only the thorough tests run it",
+    "share_memory_arenas=true`,": "an argument of the C++ runtime's Module",
+    "lm_head=int8-dynamic;": "the value of a flag, and no Python",
     "profile_level=2": "needs Qualcomm's SDK",
+    **dict.fromkeys(
+        ["et_ms=20", "kl=0.1", "top1_agreement=0.9", "top1_agreement=0.99"],
+        "the value of a flag, and no Python",
+    ),
     **dict.fromkeys(
         [
             "recipe=run.recipes | {BLANK: 'fp32'}",
@@ -55,6 +61,8 @@ BLANKS = {
     "keep_float": "'head'",
     "keep_portable": "'head'",
     "max": "8",
+    "min": "2",
+    "model.get_submodule": "'head'",
     "options": "{'channels_last': False}",
     "passes": "ExportPass()",
     "profile.reproducer": "profile.layers['layer'][0]",
@@ -73,14 +81,19 @@ SETTINGS = {
     "Comparison(": "etprof.{}",
     "Dim(": "etprof.profile(model, args, dynamic_shapes=({{0: torch.export.{}}},))",
     "Int8Dynamic": "quantization.quantize_(model, quantization.{}); etprof.profile(model, args)",
+    "MemoryPlanningPass(": "exir.passes.{}",
+    "at_least=": "etprof.optimize(model, args, calibration=data, class_scores=True, {})",
+    "at_most={'kl'": "etprof.optimize_generation(language_model(), prompts, new_tokens=2, {})",
     "atol=": "etprof.tolerances(profile, {}, rtol=0)",
     "channels_last=": "etprof.profile(model, args, recipe=etprof.Recipe(options=dict({})))",
     "etprof.profile(model, token_ids": "model = language_model(); {}",
     "etprof.profile_generation(": "model = language_model(); {}",
+    "fold=": "profile.plot.latency({})",
     "inputs=[(x, mask)]": "mask = x; etprof.profile_pipeline(Lambda(lambda m, x, y: x * y), {})",
     "inputs=[x]": "etprof.profile_pipeline(model, {})",
     "keepdim=": "etprof.profile(Lambda(lambda m, x: x.mean(-1, {})), args)",
     "kwargs=": "etprof.profile(language_model(), token_ids, {})",
+    "minimize=": "etprof.optimize(model, args, {})",
     "model(x, mask": "magic.parse('{}', dict(model=model, x=x, m=x))",
     "options={'deployment_target'": (
         "needs('coremltools'); "
@@ -92,6 +105,7 @@ SETTINGS = {
     "rtol=": "etprof.tolerances(profile, atol=0, {})",
     "self.": "etprof.profile(Lambda(lambda self, value: {} + value, state=x.clone()), args)",
     "time_unit=": "etprof.inspect(profile.artifacts.etdump, {})",
+    "top=": "profile.plot.latency({})",
     "to_executorch(": "exir.to_edge(exported).{}",
 }
 
