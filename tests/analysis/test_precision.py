@@ -46,6 +46,7 @@ def test_xnnpack_multiplies_even_two_quantized_activations_in_float():
     assert layers.loc["o:linear#0", "precision"] == "quantized"
 
 
+@pytest.mark.slow
 def test_an_npu_multiplies_activations_in_integers():
     pytest.importorskip("ethosu.vela")
     profile = profile_int8(written_out_attention, "ethos-u55-128")

@@ -75,6 +75,7 @@ def test_the_choice_is_visible_and_is_saved(searched, tmp_path):
         assert result.summary["target_met"] and "The goal is met" in result._repr_html_()
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_recipe_builds_the_same_program_again(searched):
     model, best, _ = searched

@@ -107,6 +107,7 @@ def test_tune_meets_its_target_on_every_call_of_a_model_with_state():
     assert start["simulated_sqnr_db"] == pytest.approx(start["sqnr_db"], abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [8, 1 / 200], ids=["clipped", "too small to weigh in the sums"])
 def test_the_last_of_32_samples_counts(scale):
     model, samples = linears(), frames(32, (8, 32))

@@ -89,6 +89,7 @@ def uneven():
     return nn.Sequential(*blocks).eval(), batches(randn(1, 32, 8, 8))
 
 
+@pytest.mark.slow
 def test_many_uneven_channels_are_named_with_their_tensors_and_cured():
     model, data = uneven()
     ruined = int8(model, data)

@@ -71,6 +71,7 @@ def test_nan_on_both_sides_is_an_error_and_fails_every_check(healthy, scale):
     assert etprof.check(healthy, broken, max_sqnr_drop=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", [etprof.tune, etprof.optimize])
 def test_no_target_is_met_with_nan_on_both_sides(search):
     class Root(nn.Linear):

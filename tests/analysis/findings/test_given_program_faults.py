@@ -28,6 +28,7 @@ def converted(model, calls, **scheme):
     return convert_pt2e(prepared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_model_that_was_never_calibrated_is_told_so_and_one_call_cures_it(dynamic):
     torch.manual_seed(0)
@@ -51,6 +52,7 @@ def gain_control(m, x):
     return m.out(x / m.Level + m.total)
 
 
+@pytest.mark.slow
 def test_state_that_the_stock_flow_drops_is_named_and_the_advised_pass_keeps_it():
     state = {"Level": torch.ones(1, 16), "total": torch.zeros(1, 16)}
     model = nn.Sequential(Lambda(gain_control, out=nn.Linear(16, 16), **state)).eval()

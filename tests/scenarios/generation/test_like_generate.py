@@ -65,6 +65,7 @@ def test_a_reference_is_refused_past_its_long_rope_switch(llama_run):
         profiled(llama_run.artifacts.pte, reference=phi3(), new_tokens=SWITCH)
 
 
+@pytest.mark.slow
 def test_a_long_rope_program_ends_at_the_switch_and_is_exact_up_to_it():
     model, count = phi3(), SWITCH - len(PROMPTS[0])
     greedy(model, PROMPTS[0], 2 * SWITCH)  # this leaves the long frequencies in the model

@@ -65,6 +65,8 @@ def test_a_pte_that_takes_one_token_is_fed_the_prompt_token_by_token(tmp_path):
     assert first["macs"] == 7 * step["macs"]
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_recipes_for_hurt_answers_lower_the_kl(llama, llama_run, monkeypatch):
     monkeypatch.setattr("etprof.analysis.generation.findings.HURT_KL", 0)  # so advice goes on
     run = llama_run

@@ -20,6 +20,7 @@ APP = Path(__file__).with_name("stock_app.py")
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [pytest.param("resnet", marks=slow), pytest.param("distilbert", marks=slow), "accumulator"],
@@ -65,6 +66,8 @@ def test_no_file_has_a_path_of_this_machine():
         assert not any(str(path).encode() in content for content in contents)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 @slow
 def test_export_py_repeats_the_format_and_the_layers_kept_out_of_the_delegate(tmp_path):
     layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()]

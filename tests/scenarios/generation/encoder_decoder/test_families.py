@@ -51,6 +51,7 @@ def test_the_cross_attentions_keys_and_values_are_computed_once_with_the_encoder
     )
 
 
+@pytest.mark.slow
 def test_t5_reads_a_padded_batch_as_prompts_of_different_lengths():
     model = tiny("t5")
     padded = torch.tensor([text + [1] * (len(TEXTS[0]) - len(text)) for text in TEXTS])
