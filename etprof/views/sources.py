@@ -81,7 +81,9 @@ def has_other_clock(tables: Tables) -> bool:
 
 
 def untimed_kernels(tables: Tables) -> int:
-    return int(tables.kernels[f"et_{tables.unit}"].isna().sum())
+    """A pipeline's rows are whole parts, so it states how many kernels inside them have no time."""
+    own = int(tables.kernels[f"et_{tables.unit}"].isna().sum())
+    return tables.summary.get("untimed_kernels", own)
 
 
 def is_lower_bound(tables: Tables) -> bool:

@@ -172,7 +172,7 @@ def test_a_flat_model_of_a_thousand_layers_has_short_levels():
 def test_the_plot_shows_the_layers_or_why_not(case, by):
     profile = Profile(handmade.CASES[case]())
     texts = " ".join(text.get_text() for text in profile.plot.graph(by=by).axes[0].texts)
-    assert (":conv2d#0" if profile.calls else "There is no graph") in texts
+    assert ("conv2d#0" if profile.calls else "There is no graph") in texts
 
 
 def test_the_plot_refuses_what_it_does_not_know():

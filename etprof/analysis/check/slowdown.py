@@ -94,7 +94,8 @@ def slowdown(new: Tables, old: Tables) -> Slowdown:
         total = Level.of(old.measurement.trace.totals).value or math.inf
         machine, common = 1.0, _common_ratio(news, olds, unchanged)
         if not math.isnan(common):
-            machine = max(common, fastest)  # most layers may truly have become faster
+            # If most layers were made faster, their common ratio overstates the machine's gain.
+            machine = max(common, fastest)
             readings.append(_sum(_changes(news, olds, machine).values()).share_of(total))
         for layer, change in _changes(news, olds, min(machine, slowest)).items():
             least = max(_NAMED_SHARE * total, _NAMED_CHANGE * olds[layer].value)

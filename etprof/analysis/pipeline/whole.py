@@ -59,6 +59,8 @@ def whole_measurement(
     facts |= dict.fromkeys(("delegated_pct", "attributed_pct"), NAN)  # each part has its own
     if changed_outputs(outputs):  # those that kept their shape say nothing about the others
         facts["sqnr_db"] = NAN
+    if untimed := sum(each.kernels[f"et_{each.unit}"].isna().sum() for each in profiles.values()):
+        facts["untimed_kernels"] = int(untimed)  # such as the CPU's, beside an NPU's estimate
     for key in _SUMMED_SIZES:
         facts[key] = sum(each.summary[key] for each in profiles.values())
 

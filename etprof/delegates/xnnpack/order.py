@@ -64,7 +64,7 @@ def fits(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> bool:
 
 
 def _schedules(kernels: Sequence[str], nodes: Sequence[DelegateNode]) -> Iterator[list[Step]]:
-    """Yield each possible order that appends no more Converts than the dump has convert kernels."""
+    """Yield each order that XNNPACK could have run, given the dump's number of Convert kernels."""
     converts = sum(map(names.is_convert, kernels))
     moved = _requantized(kernels, nodes)
     pending: list[set[str]] = [set()]

@@ -32,7 +32,7 @@ class Blueprint:
     own_text: Iterable[Batch] | None = None  # a language model's data for the corrections
     # `dataclasses.replace` passes this on, so a search does not repeat the corrections' work.
     corrected_models: dict[Any, Corrected] = field(default_factory=dict, compare=False, repr=False)
-    # What `module` did to the graph, which may be less than the recipe asks for.
+    # The parts of the recipe that really changed the graph. `module()` fills this in.
     _applied: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:

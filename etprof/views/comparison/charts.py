@@ -192,7 +192,8 @@ def latency(comparison: ComparisonTables, top: int | None) -> Bars:
     if len(slowest) < len(times):
         caption = f"The {len(slowest)} costliest of {len(times)} rows. {caption}"
     if left_out := [name for name in variants if name not in names]:
-        caption += f" Left out, since their times have another source: {', '.join(left_out)}."
+        caption += " Left out, since their times are missing or have another source: "
+        caption += f"{', '.join(left_out)}."
     return Bars(
         title,
         caption=caption,

@@ -113,7 +113,8 @@ def label(part: Part, level: Part) -> str:
         names = [".".join(part.name.split(".")[-2:])]  # "layers.3" is clearer than "3"
     elif level.module:
         names = [name.removeprefix(level.module).lstrip(". ") or name for name in names]
-    return " … ".join(shortened(name, _LABEL // len(names)) for name in names)
+    # A layer in this level's own `forward` has nothing left before its colon.
+    return " … ".join(shortened(name.removeprefix(":"), _LABEL // len(names)) for name in names)
 
 
 def _title(backend: str) -> str:

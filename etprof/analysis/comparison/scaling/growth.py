@@ -12,7 +12,8 @@ from etprof.analysis.words import listed
 from etprof.records.graph import Shape
 
 _LEAST_SPAN = 1.5  # the largest size over the smallest
-_MOST_ERROR = 0.25  # with more, an exponent of 1 could not be told from one of 1.5
+# With a larger standard error, an exponent of 1 could not be told from one of 1.5.
+_MOST_ERROR = 0.25
 
 
 class Sizes(NamedTuple):
