@@ -3,8 +3,7 @@
 import argparse
 
 import etprof
-from etprof.cli import device, functions, output, profile
-from etprof.cli.advice import flag_of
+from etprof.cli import device, flags, functions, output, profile
 from etprof.formats import folder
 
 _FLAGS = {name: flag for name, flag in profile.FLAGS.items() if name not in ("recipe", "threads")}
@@ -17,8 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "several thread counts to compare, or one for every variant"
     parser.add_argument("--threads", nargs="+", type=int, metavar="COUNT", help=text)
     functions.add_flags(parser, "inputs", "reference", "args", "calibration", "samples")
-    for name, (kind, text) in _FLAGS.items():
-        parser.add_argument(flag_of(name), type=kind, help=text)
+    flags.add(parser, _FLAGS)
     text = "skip every error column, which is quicker"
     parser.add_argument("--no-errors", action="store_true", help=text)
     device.add_flags(parser)
@@ -32,9 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
     if "recipe" in call:  # the model's function was written for `etprof profile`
         call["recipes"] = [call.pop("recipe")]
-    for name in (*_FLAGS, "recipes"):
-        if (value := getattr(arguments, name)) is not None:
-            call[name] = value
+    call |= flags.given(arguments, (*_FLAGS, "recipes"))
     if counts := arguments.threads:
         call["threads"] = counts if len(counts) > 1 else counts[0]
     if chosen := device.read(arguments):

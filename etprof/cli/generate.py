@@ -7,12 +7,11 @@ import argparse
 from typing import Any
 
 import etprof
-from etprof.cli import device, optimize, output, profile
-from etprof.cli.advice import flag_of
+from etprof.cli import device, flags, optimize, output, profile
 from etprof.errors import EtprofError, stage
 from etprof.formats import files, folder
 
-_FLAGS: dict[str, tuple[type, str]] = {
+_FLAGS: flags.Flags = {
     "tokenizer": (str, "the tokenizer's name or folder (default: the model's)"),
     "recipe": (
         str,
@@ -24,7 +23,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "reference": (str, "the name or folder of the float model of a .pte"),
     **{name: profile.FLAGS[name] for name in ("etrecord", "threads", "runs", "out")},
 }
-_GOAL_FLAGS: dict[str, tuple[type, str]] = {
+_GOAL_FLAGS: flags.Flags = {
     "minimize": (str, "search for the recipe with the least size (the default), time or memory"),
     "time_limit_s": (float, "the seconds after which a search ends with the best so far"),
 }
@@ -37,8 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help=text)
     text = "put each prompt into the tokenizer's chat template, as a user's message"
     parser.add_argument("--chat", action="store_true", help=text)
-    for name, (kind, text) in (_FLAGS | _GOAL_FLAGS).items():
-        parser.add_argument(flag_of(name), type=kind, help=text)
+    flags.add(parser, _FLAGS | _GOAL_FLAGS)
     optimize.add_limit_flags(parser, at_least="top1_agreement=0.9", at_most="kl=0.1")
     profile.add_recipe_flags(parser)
     text = "skip the per-layer errors, which is quicker"
@@ -51,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     outputs = output.writers(arguments.output)
     output.check(outputs, etprof.Generation)
     folder.check_out(arguments.out)
-    call = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    call = flags.given(arguments, _FLAGS)
     call |= {"device": device.read(arguments), "errors": not arguments.no_errors}
     call["recipe"] = profile.read_recipe(arguments, arguments.recipe)
     model, prompts = arguments.model, arguments.prompts
@@ -75,9 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read_goal(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `optimize_generation` that were given. Without any, nothing is searched."""
-    goal = {name: getattr(arguments, name) for name in _GOAL_FLAGS}
-    goal |= {name: dict(getattr(arguments, name)) or None for name in ("at_least", "at_most")}
-    return {name: value for name, value in goal.items() if value is not None}
+    return flags.given(arguments, _GOAL_FLAGS) | optimize.read_limits(arguments)
 
 
 def _load(name: str) -> Any:

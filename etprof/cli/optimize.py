@@ -3,12 +3,12 @@
 import argparse
 
 import etprof
-from etprof.cli import device, functions, output, profile
+from etprof.cli import device, flags, functions, output, profile
 from etprof.cli.advice import flag_of
 from etprof.formats import folder
 
 _FROM_PROFILE = ("recipe", "backend", "threads", "runs", "class_scores")
-_FLAGS: dict[str, tuple[type, str]] = {
+_FLAGS: flags.Flags = {
     "minimize": (str, "time (the default), size or memory"),
     "min_sqnr_db": (float, "the lowest SQNR allowed (default: 80, unless accuracy has a limit)"),
     "time_limit_s": (float, "the seconds after which to end with the best so far, as Ctrl-C does"),
@@ -27,8 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=text)
     functions.add_flags(parser, "args", "calibration", "samples")
     add_limit_flags(parser, at_least="top1_agreement=0.99", at_most="et_ms=20")
-    for name, (kind, text) in _FLAGS.items():
-        parser.add_argument(flag_of(name), type=kind, help=text)
+    flags.add(parser, _FLAGS)
     profile.add_recipe_flags(parser)
     device.add_flags(parser)
     output.add_flag(parser)
@@ -46,6 +45,11 @@ def add_limit_flags(parser: argparse.ArgumentParser, **examples: str) -> None:
         )
 
 
+def read_limits(arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Return `at_least` and `at_most`, each only if its flag was given."""
+    return {name: dict(getattr(arguments, name)) for name in _LIMITS if getattr(arguments, name)}
+
+
 def _limit(text: str) -> tuple[str, float]:
     name, _, bound = text.rpartition("=")
     try:
@@ -59,12 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
     output.check(outputs, etprof.Profile)
     folder.check_out(arguments.out)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
-    for name in _FLAGS:
-        if (value := getattr(arguments, name)) is not None:
-            call[name] = value
-    for name in _LIMITS:
-        if limits := getattr(arguments, name):
-            call[name] = {**(call.get(name) or {}), **dict(limits)}
+    call |= flags.given(arguments, _FLAGS)
+    for name, limits in read_limits(arguments).items():
+        call[name] = {**(call.get(name) or {}), **limits}
     if chosen := device.read(arguments):
         call["device"] = chosen
     if recipe := profile.read_recipe(arguments, call.get("recipe")):

@@ -5,11 +5,11 @@ import ast
 from typing import Any
 
 import etprof
-from etprof.cli import device, functions, output
+from etprof.cli import device, flags, functions, output
 from etprof.cli.advice import flag_of
 from etprof.formats import folder
 
-FLAGS: dict[str, tuple[type, str]] = {
+FLAGS: flags.Flags = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic, 8da4w or 16a8w"),
     "backend": (str, "xnnpack, portable, vulkan, coreml, cortex-m or an NPU such as ethos-u55-128"),
     "threads": (int, "the number of threads for PyTorch and the runtime (default: 1)"),
@@ -38,8 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help=text)
     functions.add_flags(parser, "reference", "args", "calibration", "samples")
-    for name, (kind, text) in FLAGS.items():
-        parser.add_argument(flag_of(name), type=kind, help=text)
+    flags.add(parser, FLAGS)
     add_recipe_flags(parser)
     text = "skip every error column, which is quicker"
     parser.add_argument("--no-errors", action="store_true", help=text)
@@ -91,9 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     output.check(outputs, etprof.Profile)
     folder.check_out(arguments.out)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
-    for name in FLAGS:
-        if (value := getattr(arguments, name)) is not None:
-            call[name] = value
+    call |= flags.given(arguments, FLAGS)
     if chosen := device.read(arguments):
         call["device"] = chosen
     if arguments.no_errors:
