@@ -1,7 +1,7 @@
 """Where a profile's times come from, and which profiles' times can be compared."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from etprof.analysis.words import count
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Machine, Measurement
@@ -37,6 +37,13 @@ def emulated(measurement: Measurement) -> bool:
 def untraced(measurement: Measurement) -> bool:
     """Whether the headline time comes from whole runs without tracing overhead."""
     return origin(measurement) in (HOST, REMOTE) and "et" in measurement.timings
+
+
+def whole_runs(measurement: Measurement) -> Sequence[float]:
+    """The time of each whole run: the untraced ones if there are any, or else the trace's."""
+    if untraced(measurement):
+        return measurement.timings["et"]
+    return measurement.trace.totals if measurement.trace else ()
 
 
 def timed_apart(measurement: Measurement) -> bool:

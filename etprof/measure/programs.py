@@ -28,10 +28,9 @@ def measure(
     known_outputs: dict[str, error_loop.ProgramOutputs] = {}
 
     def run_samples(name: str, side: RuntimeSide) -> None:
-        can_run_samples = plan.errors and not error_loop.needs_this_machine(workload, plan)
         if _has_errors(builds[name]):
             return
-        if can_run_samples and error_loop.has_few_samples(workload, builds[name]):
+        if error_loop.can_run_after_timing(workload, builds[name], plan):
             known_outputs[name] = error_loop.run_after_timing(workload, builds[name], side.session)
 
     results = timing_loop.add_times(workload, builds, plan, baselines, run_samples)

@@ -40,8 +40,7 @@ def add_times(
 
     def run_samples(name: str, side: RuntimeSide) -> None:
         workload, built = variants[name].workload, variants[name].built
-        can_run_samples = plan.errors and not error_loop.needs_this_machine(workload, plan)
-        if can_run_samples and error_loop.has_few_samples(workload, built):
+        if error_loop.can_run_after_timing(workload, built, plan):
             known[name] = error_loop.run_after_timing(workload, built, side.session)
 
     varied = Varied(argument, uuid.uuid4().hex)

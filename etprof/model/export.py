@@ -1,6 +1,5 @@
 """`Subject` holds the user's float model, exports it once, and runs it as the reference."""
 
-import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -154,11 +153,7 @@ class Subject:
     @cached_property
     def program(self) -> ExportedProgram:
         """The float graph. It shares its weights with the model."""
-        if self.given:
-            weights = graph.weights(self.given).values()
-            program = copy.deepcopy(self.given, {id(weight): weight for weight in weights})
-        else:
-            program = self._export_model()
+        program = graph.copy_sharing_weights(self.given) if self.given else self._export_model()
         unkept_state.check(self.model, self.example, self._unkept, self.constant)
         graph.claim_branches(program)
         graph.rewrite_negated_sizes(program)

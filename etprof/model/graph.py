@@ -303,3 +303,9 @@ def only_method(manager: Any) -> ExportedProgram:
     """The graph of an ExecuTorch program manager that has one method, whatever its name."""
     (name,) = manager.methods
     return manager.exported_program(name)
+
+
+def copy_sharing_weights(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose graph can be changed. It holds the same weight tensors, and so is cheap."""
+    shared = {id(weight): weight for weight in weights(program).values()}
+    return copy.deepcopy(program, shared)

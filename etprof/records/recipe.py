@@ -1,7 +1,7 @@
 """The `Recipe` record: how to quantize and lower a model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -113,6 +113,11 @@ class Recipe:
             places.setdefault(name, []).append(place)
         return places
 
+    @property
+    def is_all_float32(self) -> bool:
+        """Whether nothing is quantized or in half precision, not even an embedding's table."""
+        return self.format.is_float32 and not self.options.get(EMBEDDING_BITS)
+
     def _own_format(self, module: str, layer: str) -> Format | None:
         """The format of the most specific key that covers a layer, if any key does."""
         formats = self.layer_formats
@@ -156,6 +161,15 @@ class Recipe:
                 replaced += listed
         remaining = {place: name for place, name in self.formats.items() if place not in replaced}
         return replace(self, formats={**remaining, **formats}, **changed)
+
+    def without_places(self, dropped: Container[str]) -> "Recipe":
+        """Return a copy that no longer names these modules, patterns or layers."""
+        lists: dict[str, Any] = {
+            name: [place for place in getattr(self, name) if place not in dropped]
+            for name in PLACES
+        }
+        formats = {place: name for place, name in self.formats.items() if place not in dropped}
+        return replace(self, formats=formats, **lists)
 
     def with_base(self, base: Any) -> "Recipe":
         """Return a copy in which every layer takes `base`, except those that stay in float."""

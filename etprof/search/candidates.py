@@ -87,7 +87,7 @@ class Search:
     def float_candidate(self) -> Candidate | None:
         """The first float32 program that was built."""
         built = (each for each in self.candidates if each.built)
-        return next((each for each in built if is_all_float32(each.recipe)), None)
+        return next((each for each in built if each.recipe.is_all_float32), None)
 
     @property
     def has_own_samples(self) -> bool:
@@ -163,7 +163,7 @@ class Search:
     def try_recipe(self, change: str, recipe: Recipe, simulated_db: float = math.nan) -> Trial:
         """Build, measure and judge a recipe. If the backend fails on a layer, work around it."""
         # fp32 is always among the candidates, so it is built whatever the time.
-        if self.float_candidate or not is_all_float32(recipe):
+        if self.float_candidate or not recipe.is_all_float32:
             self.check_time(self._trial_s)
         self.plan.progress(f"Trying: {change}")
         began = time.monotonic()
@@ -339,10 +339,6 @@ class Search:
         worst = {output.metrics["worst_sample"] for output in built.measurement.outputs}
         numbered = enumerate(self.workload.samples)
         return [batch.copy() for n, batch in numbered if n < _PROBED_SAMPLES or n in worst]
-
-
-def is_all_float32(recipe: Recipe) -> bool:
-    return recipe.format.is_float32 and not recipe.options.get(EMBEDDING_BITS)
 
 
 def cost_of(trial: Trial, goal: Goal) -> float:

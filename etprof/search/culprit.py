@@ -28,7 +28,7 @@ class Culprit:
 def in_program(error: EtprofError, measurement: Measurement) -> Culprit:
     """Find the layer behind a runtime error that names a delegate node, instruction or kernel."""
     links = measurement.links
-    instructions = measurement.method.instructions if measurement.method else ()
+    instructions = measurement.instructions
     for backend in {each.backend for each in instructions if each.delegated}:
         if layer := links.call_of(reader_for(backend).failed_handle(error.cause)):
             return Culprit(layer)

@@ -8,7 +8,6 @@ from etprof.analysis.tables import Tables
 from etprof.analysis.words import listed
 from etprof.records.goal import FLOAT_MACS, MEMORY, SIZE, SQNR, TIME, Goal, Limit, memory_figure
 from etprof.records.measurement import Trial
-from etprof.records.recipe import EMBEDDING_BITS
 from etprof.views.grids import Grid
 from etprof.views.wording import known, label, show
 
@@ -47,18 +46,17 @@ def of(tables: Tables) -> Gains | None:
     goal = _goal_of(tables)
     for name in _further_figures(chosen):
         figures[_heading(name)] = [show(name, trial.figures.get(name)) for trial in both]
-    has_more_in_float = not chosen.float_macs_pct <= trials[0].float_macs_pct
-    if tables.summary["estimated"] and chosen is not trials[0] and has_more_in_float:
+    if chosen is not trials[0] and _moved_to_cpu(tables, *both):
         figures[time][1] = f"≥ {figures[time][1]}"
+    is_lossy = quality.is_quantized(tables.measurement) or chosen.sqnr_db < quality.ROUNDING_DB
     parts = [
         *tables.measurement.interface_changes,
         _verdict(tables, goal, chosen),
+        *(confidence.sentences(tables.measurement) if is_lossy else ()),
         _incomplete_search(tables),
         _advice_to_ship_float(tables, goal),
         _gain(tables, goal, *both),
     ]
-    if quality.is_quantized(tables.measurement) or chosen.sqnr_db < quality.ROUNDING_DB:
-        parts[-3:-3] = confidence.sentences(tables.measurement)
     sentence = " ".join(filter(None, parts))
     return Gains(sentence, Grid.of_texts(figures), _changes(trials, chosen), tables.recipe.code)
 
@@ -102,10 +100,16 @@ def _state(limit: Limit, value: float) -> str:
     return f"{name} is {reached}, and must be at {'least' if limit.is_lower else 'most'} {bound}"
 
 
+def _moved_to_cpu(tables: Tables, before: Trial, after: Trial) -> bool:
+    """Whether work left the NPU, and so its estimate. An unknown share counts as a move."""
+    return tables.summary["estimated"] and not after.float_macs_pct <= before.float_macs_pct
+
+
 def _advice_to_ship_float(tables: Tables, goal: Goal) -> str:
     summary, trials = tables.summary, tables.measurement.trials
-    is_float = tables.recipe.format.is_float32 and not tables.recipe.options.get(EMBEDDING_BITS)
-    if goal.minimize == FLOAT_MACS or not (is_float and summary.get("target_met")):
+    if goal.minimize == FLOAT_MACS or not (
+        tables.recipe.is_all_float32 and summary.get("target_met")
+    ):
         return ""
     if _incomplete_search(tables):
         return "So far, fp32 is the best."
@@ -152,7 +156,7 @@ def _gain(tables: Tables, goal: Goal, before: Trial, after: Trial) -> str:
         text = f"Against the starting point, which missed the target, it {listed(changes)}."
     elif goal.minimize == TIME and is_complete and before.et_ms < _NOTABLE_SPEEDUP * after.et_ms:
         text = f"There was little to gain. {text}"
-    if tables.summary["estimated"] and not after.float_macs_pct <= before.float_macs_pct:
+    if _moved_to_cpu(tables, before, after):
         text += (
             " The layers that stay in float moved to the CPU, whose time the NPU's estimate leaves "
             "out. So the two times give no speed-up, and this program may be much slower."

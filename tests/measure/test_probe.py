@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 from models import convnet
 
-from etprof.measure.error import probe_graph
 from etprof.model import graph
 from etprof.search import advice
 from etprof.workflows.setup import preparation
@@ -19,7 +18,7 @@ def test_a_build_can_be_probed_again_and_its_graph_stays_as_it_was():
         edge = built.graphs.edge
         before = str(edge.graph), str(edge.graph_signature)
         first, second = (advice.measure_one(workload, built, plan) for _ in range(2))
-        copied = probe_graph.copy_sharing_weights(edge)
+        copied = graph.copy_sharing_weights(edge)
 
     assert (str(edge.graph), str(edge.graph_signature)) == before
     assert first.measurement.errors

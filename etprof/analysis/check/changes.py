@@ -119,10 +119,10 @@ class Changes:
             return self._changed_layers("weight_bytes", 0)
         if figure == "sram_peak_bytes" and now > was and "sram_bytes" in layers:
             needs = sram_by_layer(layers)
-            return _worst_first(needs[(needs > was) | (needs == needs.max())])
+            return worst_first(needs[(needs > was) | (needs == needs.max())])
         if figure == "arena_bytes" and now > was:
             live = memory[memory["at_peak"] & (memory["layer"] != "")]
-            return _worst_first(live.groupby("layer")["bytes"].sum())
+            return worst_first(live.groupby("layer")["bytes"].sum())
         return {}
 
     def _check_origins(self) -> None:
@@ -160,7 +160,7 @@ class Changes:
             raise _cannot_check("the baseline's runs took no time", _ADVICE["et_ms"])
         found = slowdown(self._new, self._old)
         remark = self._describe_drift(found.drift)
-        layers = _worst_first(found.layers)
+        layers = worst_first(found.layers)
         same_runs = run_level(self._old) == run_level(self._new)
         at_most = 0 if same_runs else 100 * found.at_most
         change = Change(key, was, now, 0, 0, layers, remark, found.drift, at_most)
@@ -218,7 +218,7 @@ class Changes:
         """Return the drop in local SQNR of each layer where it changed."""
         old, new = (each["local_sqnr_db"] for each in self._layers)
         drops = old.combine(new, _drop)
-        return _worst_first(drops[drops.abs() > _NAMED_DB])
+        return worst_first(drops[drops.abs() > _NAMED_DB])
 
     def _cycles(self, was: float, now: float) -> Change:
         """Estimates count only NPU cycles, so a layer that leaves the NPU must not pass as a
@@ -244,7 +244,7 @@ class Changes:
             each[column].mask(each["kind"].isin(["absent", "removed"]), 0) for each in self._layers
         )
         changes = new - old
-        return _worst_first(changes[changes.abs() > least])
+        return worst_first(changes[changes.abs() > least])
 
     @cached_property
     def _layers(self) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -349,5 +349,5 @@ def _drop(was: float, now: float) -> float:
     return 0.0 if was == now else was - now
 
 
-def _worst_first(changes: dict[str, float] | pd.Series) -> dict[str, float]:
+def worst_first(changes: dict[str, float] | pd.Series) -> dict[str, float]:
     return dict(sorted(changes.items(), key=lambda each: -each[1]))

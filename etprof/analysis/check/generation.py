@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from etprof.analysis.check.changes import Change, Changes
+from etprof.analysis.check.changes import Change, Changes, worst_first
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.errors import EtprofError
 
@@ -76,8 +76,7 @@ class GenerationChanges:
         rise = 0.0 if was == now else now - was
         drops = self._decode.local_drops()
         if self._encoder:
-            both = self._encoder.local_drops() | drops
-            drops = dict(sorted(both.items(), key=lambda layer: -layer[1]))
+            drops = worst_first(self._encoder.local_drops() | drops)
         return Change(KL, was, now, rise, layers=drops)
 
     def notes(self) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from etprof.analysis.check.changes import Change, Changes
+from etprof.analysis.check.changes import Change, Changes, worst_first
 from etprof.analysis.pipeline.evidence import PipelineEvidence
 from etprof.analysis.words import listed
 from etprof.errors import EtprofError
@@ -50,7 +50,7 @@ class PipelineChanges:
         drops = {
             layer: db for each in self._parts.values() for layer, db in each.local_drops().items()
         }
-        return replace(worst, layers=dict(sorted(drops.items(), key=lambda each: -each[1])))
+        return replace(worst, layers=worst_first(drops))
 
     def non_finite(self) -> list[Change]:
         in_parts = (Changes(each, each).non_finite() for each in self._new.profiles.values())

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE
@@ -67,10 +68,7 @@ class Slowdown:
 
 def run_level(tables: Tables) -> Level:
     """Return the time of a whole run, from the untraced runs if any, or else from the trace."""
-    measurement = tables.measurement
-    if tables.untraced:
-        return Level.of(measurement.timings["et"])
-    return Level.of(measurement.trace.totals if measurement.trace else ())
+    return Level.of(clocks.whole_runs(tables.measurement))
 
 
 def slowdown(new: Tables, old: Tables) -> Slowdown:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from etprof.analysis.accuracy.quality import ROUNDING_DB
+from etprof.analysis.accuracy import quality
 from etprof.analysis.findings.finding import Cure, Finding
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.analysis.generation.word_errors import word_error_rate
 from etprof.records.generation import Trial
-from etprof.records.recipe import EMBEDDING_BITS, FLOAT32
+from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, Recipe
 
 CODE = "changed-text"
 _RUINED_RATE = 0.5
@@ -83,9 +83,14 @@ def _blame(run: GenerationEvidence) -> str:
 def _worst_layer(run: GenerationEvidence, phase: str) -> str:
     if not phase:
         return ""
-    sqnrs = run.phases[phase].layers.set_index("layer")["local_sqnr_db"]
-    lossy = sqnrs[sqnrs < ROUNDING_DB]
-    return "" if lossy.empty else str(lossy.idxmin())
+    row = quality.noisiest(run.phases[phase].layers)
+    return row.layer if row else ""
+
+
+def all_float(recipe: Recipe) -> Recipe:
+    """The same recipe with every layer and embedding in float32."""
+    options = {name: value for name, value in recipe.options.items() if name != EMBEDDING_BITS}
+    return replace(recipe.with_base(FLOAT32), keep_float=(), formats={}, options=options)
 
 
 def _cure(run: GenerationEvidence) -> Cure:
@@ -100,8 +105,7 @@ def _cure(run: GenerationEvidence) -> Cure:
         status = "This was not tried." if math.isnan(trial.word_error_rate) else "This was tried."
         return Cure(f"Keep {_PART[phase]} in float: recipe={recipe.code}. {status}", recipe)
 
-    options = {name: on for name, on in run.recipe.options.items() if name != EMBEDDING_BITS}
-    exact = replace(run.recipe.with_base(FLOAT32), keep_float=(), formats={}, options=options)
+    exact = all_float(run.recipe)
     if exact == run.recipe:
         return Cure(
             "Nothing is quantized. If `max_kl` is tiny, two tokens were tied and rounding chose "

@@ -14,6 +14,7 @@ from etprof.analysis.findings.finding import (
     time_severity,
 )
 from etprof.analysis.generation import changed_text
+from etprof.analysis.generation.changed_text import all_float
 from etprof.analysis.generation.evidence import GenerationEvidence
 from etprof.analysis.generation.phase import HURT_KL, severity
 from etprof.analysis.layers import frame
@@ -101,8 +102,7 @@ def _corrections_first(run: GenerationEvidence, recipe: Recipe, otherwise: str) 
 
 def _keep_worst_in_float(run: GenerationEvidence) -> Cure:
     if run.kinds.empty or run.recipe.format.is_float32:
-        options = {name: on for name, on in run.recipe.options.items() if name != "embedding_bits"}
-        exact = replace(run.recipe.with_base("fp32"), keep_float=(), formats={}, options=options)
+        exact = all_float(run.recipe)
         if exact == run.recipe:
             return Cure("Nothing is quantized, so lowering is at fault: report it to ExecuTorch.")
         return _suggest("float weights", exact)

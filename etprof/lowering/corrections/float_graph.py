@@ -1,6 +1,5 @@
 """A copy of the float graph whose weights a correction may replace."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -125,8 +124,7 @@ def _is_dense_float32(value: Any) -> bool:
 
 
 def _copy_program(program: ExportedProgram) -> ExportedProgram:
-    shared = {id(weight): weight for weight in graph.weights(program).values()}
-    copied = copy.deepcopy(program, shared)
+    copied = graph.copy_sharing_weights(program)
     for node, original in zip(copied.graph.nodes, program.graph.nodes):
         node.name = original.name  # copying a graph renames a node that is called "input"
         node.meta["from_node"] = [NodeSource(original, "etprof", NodeSourceAction.CREATE)]

@@ -65,7 +65,7 @@ def _layer_results(
 ) -> Iterator[tuple[Call, Any]]:
     """For each group of fused layers: its last layer, and the tensor logged as its result."""
     links, method = measurement.links, measurement.method
-    calls = {call.id: call for call in measurement.calls}
+    calls = measurement.calls_by_id()
     groups = kernel_owners.attribute(measurement).groups.values()
     group_end = {member: calls[group[-1]] for group in groups for member in group}
     last_instruction = {}

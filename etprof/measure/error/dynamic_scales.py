@@ -23,8 +23,7 @@ _QUANTIZE = "quantized_decomposed.quantize_per_tensor.tensor"
 def find_layers_scaled_by_token(measurement: Measurement) -> set[str]:
     """The node names of the layers that ran in a delegate that gives each token its own scale."""
     in_such_delegate: set[str] = set()
-    instructions = measurement.method.instructions if measurement.method else ()
-    for index, instruction in enumerate(instructions):
+    for index, instruction in enumerate(measurement.instructions):
         if instruction.delegated and delegates.reader_for(instruction.backend).scales_each_token:
             in_such_delegate.update(measurement.links.calls_at(index))
     return {call.node for call in measurement.calls if call.id in in_such_delegate}

@@ -174,3 +174,10 @@ def _run_bundled_cases(built: Built, plan: Plan) -> Built:
         outputs.add([(str(number), value) for number, value in enumerate(case.expected)], actual)
     note = f"Errors are against the expected outputs of the {len(built.cases)} bundled test cases."
     return built.with_fields(outputs=outputs.result()).with_notes(note)
+
+
+def can_run_after_timing(workload: Workload, built: Built, plan: Plan) -> bool:
+    """Whether the session that timed a program can also run the samples for its errors."""
+    if not plan.errors or needs_this_machine(workload, plan):
+        return False
+    return has_few_samples(workload, built)

@@ -3,7 +3,6 @@
 The debug buffer cannot see inside a delegate, so this is the only way to read those tensors.
 """
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -49,12 +48,6 @@ class Tap:
     built: str | None = None  # the same tensor's node in the quantized graph
     quantization: Quantization | None = None  # set if the runtime holds it only as integers
     output: int = -1  # its position among the probe's outputs
-
-
-def copy_sharing_weights(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose graph can be changed. It holds the same weight tensors, and so is cheap."""
-    shared = {id(weight): weight for weight in graph.weights(program).values()}
-    return copy.deepcopy(program, shared)
 
 
 def add_taps(

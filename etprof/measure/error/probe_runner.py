@@ -26,6 +26,7 @@ from etprof.measure.error.layer_errors import LayerErrors, States
 from etprof.measure.error.probe_graph import Tap
 from etprof.measure.error.ranges import Ranges
 from etprof.measure.phase import Phase
+from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch
 from etprof.model.workload import arrays_of
@@ -131,11 +132,11 @@ def _tap_layers(
     subject: Subject, built: Built, graphs: to_executorch.Graphs
 ) -> tuple[ExportedProgram, list[Tap]]:
     """A copy of the method's edge graph that also returns each layer's tensor."""
-    calls = {call.id: call for call in built.measurement.calls}
+    calls = built.measurement.calls_by_id()
     fused = attribute(built.measurement).groups.values()
     unreadable = graphs.blueprint.backend.unreadable_calls(built.measurement.calls)
     groups = [[calls[member] for member in group] for group in fused if group[-1] not in unreadable]
-    edge = probe_graph.copy_sharing_weights(graphs.edge)
+    edge = graph.copy_sharing_weights(graphs.edge)
     return edge, probe_graph.add_taps(edge, subject.program, graphs.quantized, groups)
 
 

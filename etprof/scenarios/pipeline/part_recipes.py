@@ -1,7 +1,6 @@
 """Gives each part its recipe, from one for all parts or a mapping by part."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -79,9 +78,5 @@ def _names_one_of(place: str, modules: Iterable[str]) -> bool:
 def _limited_to(part: Site, recipe: Recipe) -> Recipe:
     """Leave out the modules and layers of other parts, which this part's build would refuse."""
     modules = dict(part.module.named_modules(prefix=part.path, remove_duplicate=False))
-    own = {place for place in _places(recipe) if _names_one_of(place, modules)}
-    changed: dict[str, Any] = {
-        field: [place for place in getattr(recipe, field) if place in own] for field in PLACES
-    }
-    formats = {place: name for place, name in recipe.formats.items() if place in own}
-    return replace(recipe, formats=formats, **changed)
+    foreign = {place for place in _places(recipe) if not _names_one_of(place, modules)}
+    return recipe.without_places(foreign)

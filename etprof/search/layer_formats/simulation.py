@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from etprof.lowering import recipes
+from etprof.lowering.corrections.gptq import Rounded
+from etprof.lowering.recipes import embeddings, int4
 from etprof.lowering.rewrites import editing, writes
 from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph
@@ -18,7 +20,6 @@ from etprof.records.recipe import DYNAMIC_INT8, EMBEDDING_BITS
 from etprof.search.layer_formats.groups import Layer
 from etprof.search.simulation import Simulation, is_annotated
 
-GROUP_SIZE = 32  # how many 4-bit weights share a scale, unless the recipe says otherwise
 _WEIGHT_IS_SECOND = ("linear", "conv1d", "conv2d", "conv_transpose", "convolution")
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
@@ -41,7 +42,7 @@ class FormatSimulation(Simulation):
         self._rounded: dict[tuple[Node, str], Tensor] = {}
         super().__init__(blueprint, samples, observed)
         self._blueprint = blueprint
-        self._group_size = blueprint.recipe.options.get("group_size", GROUP_SIZE)
+        self._group_size = blueprint.recipe.options.get("group_size", int4.GROUP_SIZE)
         self.formats = formats
 
         written = writes.written(self.graph)
@@ -98,7 +99,7 @@ class FormatSimulation(Simulation):
         found = []
         for each in self.formats:
             if graph.op(node) == "embedding":
-                fits = not each.has_narrow_weights or width % GROUP_SIZE == 0
+                fits = not each.has_narrow_weights or width % embeddings.GROUP_SIZE == 0
                 is_free = EMBEDDING_BITS not in self._blueprint.recipe.options
                 can_take = each.is_dynamic and fits and is_free
             elif each.calibrates:
@@ -119,7 +120,7 @@ class FormatSimulation(Simulation):
             bias_growth = 4 if number_format.has_wide_activations else 0  # 64 bits, in place of 32
             return integers + len(weight) * (4 + bias_growth)
         if graph.op(node) == "embedding":
-            return integers + 4 * weight.numel() / GROUP_SIZE
+            return integers + 4 * weight.numel() / embeddings.GROUP_SIZE
         return integers + 2 * weight.numel() / self._group_size  # the scales are in bfloat16
 
     def run_node(self, node: Node) -> Any:
@@ -133,9 +134,9 @@ class FormatSimulation(Simulation):
             # Each row has its own scales, so only the rows that are looked up need rounding.
             rows = node.target(*args, **kwargs)
             flat = rows.reshape(-1, rows.shape[-1])
-            if number_format.has_narrow_weights:
-                return _round_symmetric(flat, GROUP_SIZE, 7, 7).reshape(rows.shape)
-            return _round_symmetric(flat, flat.shape[1], 127, 127).reshape(rows.shape)
+            assert number_format.weight_bits
+            rounded = Rounded(*embeddings.round_table(flat, number_format.weight_bits))
+            return rounded.dequantize().reshape(rows.shape)
         key = node, number_format.name
         if key not in self._rounded:
             self._rounded[key] = self._round_weight(node, number_format)

@@ -42,10 +42,7 @@ class Job:
 
     @property
     def file_name(self) -> str:
-        """The result's file name. A hash in it keeps different recipes and options apart.
-
-        It includes a hash, so other recipes or options get other files.
-        """
+        """The result's file name. A hash in it keeps different recipes and options apart."""
         recipe = self.recipe if isinstance(self.recipe, Recipe) else Recipe(self.recipe)
         named = str | int | float | Device
         plain = [each for each in self.options.items() if isinstance(each[1], named)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from etprof.analysis import clocks
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.layers import NAN, Cells, total
 from etprof.analysis.tables import Tables
@@ -75,10 +76,7 @@ COLUMNS: Cells = {
 
 
 def run_time(tables: Tables) -> Time:
-    measurement = tables.measurement
-    if tables.untraced:
-        return Time.of(tables.summary["et_ms"], measurement.timings["et"])
-    return Time.of(tables.summary["et_ms"], measurement.trace.totals if measurement.trace else ())
+    return Time.of(tables.summary["et_ms"], clocks.whole_runs(tables.measurement))
 
 
 def layers(variants: Mapping[str, Tables]) -> list[Layer]:

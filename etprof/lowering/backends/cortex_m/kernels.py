@@ -1,6 +1,5 @@
 """The Cortex-M backend. It has no partitioner: passes replace quantized operators with its own."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -103,9 +102,8 @@ def use_kernels(manager: Any, core: str) -> Any:
     with graph.inheriting("from_node", "debug_handle", "nn_module_stack", "stack_trace"):
         manager = manager.transform(passes)
     if record := private.etrecord_or_none(manager):
-        program = graph.only_method(manager)
-        shared = {id(weight): weight for weight in graph.weights(program).values()}
-        record.add_extra_export_modules({AFTER_BACKEND: copy.deepcopy(program, shared)})
+        copied = graph.copy_sharing_weights(graph.only_method(manager))
+        record.add_extra_export_modules({AFTER_BACKEND: copied})
     return manager
 
 

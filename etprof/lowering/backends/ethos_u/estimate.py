@@ -48,7 +48,7 @@ def add_estimate(
     """Add Vela's figures to `measurement`. `partitions` are in run order."""
     method, program = measurement.method, measurement.program
     assert method and program
-    by_id = {call.id: call for call in measurement.calls}
+    by_id = measurement.calls_by_id()
     calls = {handle: by_id[call] for handle, call in measurement.links.calls.items()}
     events = _events(method, partitions, calls, npu)
     on_cpu = sum(event.name == OPERATOR for event in events)

@@ -21,7 +21,7 @@ from etprof.model.export import Subject
 from etprof.model.inputs import Batch, Data
 from etprof.records.graph import GraphNode, Lowering
 from etprof.records.places import inside
-from etprof.records.recipe import EMBEDDING_BITS, PLACES, Recipe
+from etprof.records.recipe import EMBEDDING_BITS, Recipe
 from etprof.scenarios.generation import convention as decoder_convention
 from etprof.scenarios.generation import program as decoder_program
 from etprof.scenarios.generation.encoder_decoder import convention
@@ -68,18 +68,9 @@ class Design:
         ids = {method: set(each.layer_ids.values()) for method, each in whole.items()}
         known = ids[ENCODER] | ids[DECODER]
         return {
-            method: replace(each, recipe=_without_layers(recipe, known - ids[method]))
+            method: replace(each, recipe=recipe.without_places(known - ids[method]))
             for method, each in whole.items()
         }
-
-
-def _without_layers(recipe: Recipe, layers: set[str]) -> Recipe:
-    lists: dict[str, Any] = {
-        field: [place for place in getattr(recipe, field) if place not in layers]
-        for field in PLACES
-    }
-    formats = {place: name for place, name in recipe.formats.items() if place not in layers}
-    return replace(recipe, formats=formats, **lists)
 
 
 def make_design(

@@ -11,7 +11,7 @@ from etprof.lowering import to_executorch
 from etprof.lowering.built_program import Plan
 from etprof.records import places
 from etprof.records.generation import Answer, Trial
-from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, Recipe
+from etprof.records.recipe import FLOAT32, Recipe
 from etprof.scenarios.generation.encoder_decoder import convention
 from etprof.scenarios.generation.encoder_decoder.answers import Writer
 from etprof.scenarios.generation.encoder_decoder.convention import DECODER, ENCODER
@@ -76,8 +76,7 @@ def _halves(model: FloatEncoderDecoder) -> dict[str, tuple[str, ...]]:
 
 
 def _is_float32(recipe: Recipe, module: str) -> bool:
-    is_exact = recipe.format.is_float32 and not recipe.options.get(EMBEDDING_BITS)
-    return is_exact or recipe.keeps(module)
+    return recipe.is_all_float32 or recipe.keeps(module)
 
 
 def _write(
