@@ -4,7 +4,6 @@ import argparse
 
 import etprof
 from etprof.cli import device, flags, functions, output, profile
-from etprof.formats import folder
 
 _FLAGS = {name: flag for name, flag in profile.FLAGS.items() if name not in ("recipe", "threads")}
 
@@ -24,9 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = output.writers(arguments.output)
-    output.check(outputs, etprof.Comparison)
-    folder.check_out(arguments.out)
+    outputs = output.prepare(arguments, etprof.Comparison)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
     if "recipe" in call:  # the model's function was written for `etprof profile`
         call["recipes"] = [call.pop("recipe")]

@@ -9,7 +9,7 @@ from typing import Any
 import etprof
 from etprof.cli import device, flags, optimize, output, profile
 from etprof.errors import EtprofError, stage
-from etprof.formats import files, folder
+from etprof.formats import files
 
 _FLAGS: flags.Flags = {
     "tokenizer": (str, "the tokenizer's name or folder (default: the model's)"),
@@ -46,9 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = output.writers(arguments.output)
-    output.check(outputs, etprof.Generation)
-    folder.check_out(arguments.out)
+    outputs = output.prepare(arguments, etprof.Generation)
     call = flags.given(arguments, _FLAGS)
     call |= {"device": device.read(arguments), "errors": not arguments.no_errors}
     call["recipe"] = profile.read_recipe(arguments, arguments.recipe)

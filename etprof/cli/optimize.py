@@ -5,7 +5,6 @@ import argparse
 import etprof
 from etprof.cli import device, flags, functions, output, profile
 from etprof.cli.advice import flag_of
-from etprof.formats import folder
 
 _FROM_PROFILE = ("recipe", "backend", "threads", "runs", "class_scores")
 _FLAGS: flags.Flags = {
@@ -59,9 +58,7 @@ def _limit(text: str) -> tuple[str, float]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = output.writers(arguments.output)
-    output.check(outputs, etprof.Profile)
-    folder.check_out(arguments.out)
+    outputs = output.prepare(arguments, etprof.Profile)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
     call |= flags.given(arguments, _FLAGS)
     for name, limits in read_limits(arguments).items():

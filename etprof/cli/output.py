@@ -77,6 +77,16 @@ def check(outputs: dict[str, str], kind: type) -> None:
         files.check_writable(path, import_module(_FORMATS[method]).SIGNATURE)
 
 
+def prepare(arguments: argparse.Namespace, kind: type) -> dict[str, str]:
+    """Check `-o` and `--out` before any long work, and return the outputs' `writers`."""
+    from etprof.formats import folder  # it loads NumPy, which `--help` does not need
+
+    outputs = writers(arguments.output)
+    check(outputs, kind)
+    folder.check_out(arguments.out)
+    return outputs
+
+
 def show(result: Any, outputs: dict[str, str]) -> int:
     say(rewording.get()(str(result)))
     return write(result, outputs)

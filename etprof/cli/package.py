@@ -7,7 +7,6 @@ import etprof
 from etprof.errors import EtprofError
 from etprof.formats import files
 from etprof.formats.package import CONTRACT, STAGE
-from etprof.views.wording import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from etprof.views.wording import printable  # it loads NumPy, which `--help` does not need
+
     folder = _open(arguments.source, arguments.variant).package(arguments.folder)
     contract = json.loads((folder / CONTRACT).read_bytes())
     print(printable(f"Wrote {', '.join([CONTRACT, *contract['sha256']])} to {folder}"))

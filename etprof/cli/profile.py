@@ -7,7 +7,6 @@ from typing import Any
 import etprof
 from etprof.cli import device, flags, functions, output
 from etprof.cli.advice import flag_of
-from etprof.formats import folder
 
 FLAGS: flags.Flags = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic, 8da4w or 16a8w"),
@@ -86,9 +85,7 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = output.writers(arguments.output)
-    output.check(outputs, etprof.Profile)
-    folder.check_out(arguments.out)
+    outputs = output.prepare(arguments, etprof.Profile)
     call = functions.load_model(arguments.model) | functions.keywords(arguments)
     call |= flags.given(arguments, FLAGS)
     if chosen := device.read(arguments):

@@ -148,4 +148,4 @@ def _as_phase(profile: Profile, name: str, kl: float) -> Profile:
     facts = profile.measurement.facts | {"phase": name}
     if not math.isnan(kl):
         facts["kl"] = kl
-    return Profile(replace(profile.measurement, facts=facts), profile.artifacts)
+    return profile.with_facts(facts)

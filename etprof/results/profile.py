@@ -68,6 +68,13 @@ class Profile(Tables):
         """
         return self._artifacts.recipe or self.measurement.recipe
 
+    def with_facts(self, facts: dict[str, Any]) -> "Profile":
+        """A copy with other facts. Its files are not read until they are asked for."""
+        profile = Profile(replace(self.measurement, facts=facts))
+        profile._artifacts = self._artifacts
+        profile._saved_without_checksums = self._saved_without_checksums
+        return profile
+
     @cached_property
     def candidates(self) -> "Comparison | None":
         """Every program that `optimize` or `tune` built, or None for any other profile.

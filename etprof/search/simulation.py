@@ -52,7 +52,8 @@ class Simulation(Interpreter):
         self._active: Collection[str] = ()
         self._reference = self.run_samples()
         joins = Joins(blueprint.subject)
-        self._joined = [joins.places(batch, blueprint.subject.outputs(batch)) for batch in samples]
+        self.float_outputs = [blueprint.subject.outputs(batch) for batch in samples]
+        self.joined = list(map(joins.places, samples, self.float_outputs))
 
     @property
     def modules(self) -> list[str]:
@@ -89,7 +90,7 @@ class Simulation(Interpreter):
         parts: dict[int, PartNoise] = defaultdict(PartNoise)
         samples: dict[int, SampleNoise] = defaultdict(SampleNoise)
         simulated = self.run_samples(count)
-        for outputs, expected, joined in zip(simulated, self._reference, self._joined):
+        for outputs, expected, joined in zip(simulated, self._reference, self.joined):
             for position, actual in outputs.items():
                 wholes[position].add(expected[position], actual)
                 parts[position].add(expected[position], actual, joined.get(position, {}))

@@ -114,13 +114,14 @@ class Changes:
 
     def _sizes(self, figure: str, was: float, now: float) -> dict[str, float]:
         """Return the layers behind a change in size or memory, each with its bytes."""
-        layers, memory = self._new.layers, self._new.memory
+        layers = self._new.layers
         if figure == "pte_bytes" and was != now:
             return self._changed_layers("weight_bytes", 0)
         if figure == "sram_peak_bytes" and now > was and "sram_bytes" in layers:
             needs = sram_by_layer(layers)
             return worst_first(needs[(needs > was) | (needs == needs.max())])
         if figure == "arena_bytes" and now > was:
+            memory = self._new.memory
             live = memory[memory["at_peak"] & (memory["layer"] != "")]
             return worst_first(live.groupby("layer")["bytes"].sum())
         return {}

@@ -12,7 +12,6 @@ from etprof.analysis.accuracy.metrics import takes_label
 from etprof.measure.error.output_errors import Outputs
 from etprof.model.class_scores import ClassScores
 from etprof.model.inputs import to_numpy
-from etprof.model.joined_outputs import Joins
 from etprof.records.goal import SQNR, Goal
 from etprof.records.number_format import FORMATS
 from etprof.search import goal as goals
@@ -55,9 +54,8 @@ class Judge:
             self._estimate_batches = len(self._batches)
         elif not counts_hits:
             self._batches = self._batches[: max(affordable // 10, _FEWEST_BATCHES)]
-        self._expected = [subject.outputs(batch) for batch in self._batches]
-        joins = Joins(subject)
-        self._joined = list(map(joins.places, self._batches, self._expected))
+        self._expected = simulation.float_outputs[: len(self._batches)]
+        self._joined = simulation.joined[: len(self._batches)]
         self._goal = self._within_reach(goals.on_accuracy(search.goal))
 
     def simulate(self, assignment: Assignment) -> Outcome:

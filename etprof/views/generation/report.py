@@ -23,14 +23,13 @@ _TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", 
 
 def overview(run: GenerationTables) -> dict[str, Any]:
     """Return the template values for the overview in the cell, the explorer and the report."""
-    owners = [run.phases[phase or "decode"] for phase in run.findings["phase"]]
     return {
         "title": run.title,
         "build": of_profile.build(run.decode),
         "gains": verdict.search_outcome(run),
         "sentences": verdict.sentences(run),
         "figures": verdict.headline(run),
-        "findings": profile_group.findings_with_figures(run.findings, owners),
+        "findings": _findings(run),
         "source": run.timing_source,
         "notes": run.notes,
     }
@@ -59,6 +58,11 @@ def _verbatim(text: str) -> Markup:
     return escape(re.sub(f"{_NEWLINE_MARK}+", "\\g<0>\n", marked))
 
 
+def _findings(run: GenerationTables) -> Any:
+    owners = [run.phases[phase or "decode"] for phase in run.findings["phase"]]
+    return profile_group.findings_with_figures(run.findings, owners)
+
+
 def cell(run: GenerationTables) -> str:
     return markup.render(
         "generation/cell.html", **overview(run), answers=answers(run)[:_CELL_ANSWERS]
@@ -76,7 +80,7 @@ def sections_of(run: GenerationTables) -> list[Section]:
         for name, tables in reversed(run.phases.items())
     ]
     return [
-        sections.of_findings(lambda: overview(run)["findings"]),
+        sections.of_findings(partial(_findings, run)),
         Section("Answers", partial(_answers_section, run)),
         Section("Steps", lambda: markup.draw().chart(charts.steps(run))),
         *phases,

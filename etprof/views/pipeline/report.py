@@ -19,13 +19,12 @@ _OUTPUT_COLUMNS = (
 
 def overview(run: PipelineTables) -> dict[str, Any]:
     """Return the template values for the overview in the cell, the explorer and the report."""
-    owners = [run.profiles.get(part, run.whole) for part in run.findings["part"]]
     return {
         "title": run.title,
         "build": of_profile.build(run.whole),
         "sentences": verdict.sentences(run),
         "figures": verdict.headline(run),
-        "findings": profile_group.findings_with_figures(run.findings, owners),
+        "findings": _findings(run),
         "parts": verdict.parts_grid(run),
         "source": run.timing_source,
         "notes": run.notes,
@@ -35,6 +34,11 @@ def overview(run: PipelineTables) -> dict[str, Any]:
 def outputs_grid(run: PipelineTables) -> grids.Grid:
     wanted = dict.fromkeys([*_OUTPUT_COLUMNS, *run.breakdown.metrics])
     return grids.grid(run.outputs[[column for column in wanted if column in run.outputs]])
+
+
+def _findings(run: PipelineTables) -> Any:
+    owners = [run.profiles.get(part, run.whole) for part in run.findings["part"]]
+    return profile_group.findings_with_figures(run.findings, owners)
 
 
 def cell(run: PipelineTables) -> str:
@@ -63,7 +67,7 @@ def sections_of(run: PipelineTables) -> list[Section]:
         for name, anchor in anchors(run).items()
     ]
     return [
-        sections.of_findings(lambda: overview(run)["findings"]),
+        sections.of_findings(partial(_findings, run)),
         Section("Parts", lambda: macros.part_times(charts.times(run), verdict.parts_grid(run))),
         Section("Result", lambda: macros.result(outputs_grid(run))),
         *parts,

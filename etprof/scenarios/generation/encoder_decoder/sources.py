@@ -69,6 +69,7 @@ def read_task(given: Any, tokenizer: Any, model: Any, takes_text: bool, new_toke
     else:
         tokenizer = _find_speech_tokenizer(tokenizer, model)
 
+    extractor = None
     sources: list[Source] = []
     for number, prompt in enumerate(listed):
         name = ""
@@ -76,7 +77,9 @@ def read_task(given: Any, tokenizer: Any, model: Any, takes_text: bool, new_toke
             prompt = tokenizer.encode(prompt)
         elif isinstance(prompt, str | os.PathLike) and not takes_text:
             name = Path(prompt).name
-            prompt = _read_wav(prompt, number, processor, model)
+            _check_is_wav(prompt, number)
+            extractor = extractor or _find_extractor(processor, model)
+            prompt = audio.read_features(prompt, extractor)
         for values in _rows(prompt, number, takes_text):
             label = name or _describe(values, len(sources), tokenizer)
             sources.append(Source(values, label))
@@ -100,10 +103,13 @@ def _find_speech_tokenizer(given: Any, model: Any) -> Any:
     return prompts.find_tokenizer(given, None, [])
 
 
-def _read_wav(path: Any, number: int, processor: Any, model: Any) -> Any:
+def _check_is_wav(path: Any, number: int) -> None:
     if not str(path).lower().endswith(".wav"):
         cause = f"prompt {number} is {str(path)!r}, and the model's encoder does not read text"
         raise EtprofError(_READING, cause, _FEATURES_ADVICE)
+
+
+def _find_extractor(processor: Any, model: Any) -> Any:
     extractor = getattr(processor, "feature_extractor", None)
     if extractor is None:
         is_name = isinstance(processor, str | os.PathLike)
@@ -114,7 +120,7 @@ def _read_wav(path: Any, number: int, processor: Any, model: Any) -> Any:
             if not name:
                 raise ValueError("a prompt is a WAV file, and there is no processor to read it")
             extractor = AutoFeatureExtractor.from_pretrained(name)
-    return audio.read_features(path, extractor)
+    return extractor
 
 
 def _rows(prompt: Any, number: int, takes_text: bool) -> list[torch.Tensor]:
