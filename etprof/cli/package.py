@@ -4,6 +4,7 @@ import argparse
 import json
 
 import etprof
+from etprof.cli import output
 from etprof.errors import EtprofError
 from etprof.formats import files
 from etprof.formats.package import CONTRACT, STAGE
@@ -22,11 +23,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     folder = _open(arguments.source, arguments.variant).package(arguments.folder)
     contract = json.loads((folder / CONTRACT).read_bytes())
-    print(printable(f"Wrote {', '.join([CONTRACT, *contract['sha256']])} to {folder}"))
+    output.say(printable(f"Wrote {', '.join([CONTRACT, *contract['sha256']])} to {folder}"))
     for name, reason in contract["left_out"].items():
-        print(printable(f"Left out {name}: {reason}"))
+        output.say(printable(f"Left out {name}: {reason}"))
     if contract["test"]:
-        print(
+        output.say(
             f"{contract['test']['file']} holds your example inputs. Check that you may share them."
         )
     return 0

@@ -6,6 +6,7 @@ import handmade
 import etprof
 from etprof.analysis.pipeline.whole import whole_measurement
 from etprof.records.pipeline import REST, Breakdown, Usage
+from etprof.views.pipeline import verdict
 from etprof.views.sources import is_lower_bound
 
 
@@ -15,4 +16,8 @@ def test_a_pipeline_whose_part_has_untimed_kernels_is_only_a_lower_bound():
     trace = replace(estimate.trace, events=(*estimate.trace.events[:-1], on_cpu))
     parts = {"part": etprof.Profile(replace(estimate, trace=trace))}
     breakdown = Breakdown({"part": Usage("part", 2)}, {"part": (1.0,), REST: (1.0,)}, inputs=1)
-    assert is_lower_bound(etprof.Profile(whole_measurement("model", parts, breakdown, (), ())))
+    whole = etprof.Profile(whole_measurement("model", parts, breakdown, (), ()))
+    assert is_lower_bound(whole)
+    run = etprof.Pipeline(whole, parts, breakdown)
+    assert verdict.sentences(run)["Speed"].startswith("One input takes at least ")
+    assert verdict.headline(run)[0].remark == "the parts alone, at least"

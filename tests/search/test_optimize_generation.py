@@ -9,6 +9,7 @@ import torch
 
 import etprof
 from etprof import Recipe, cli
+from etprof.search import rewrite_checks
 from etprof.search.generation.simulation import Simulation
 
 PROMPTS = [*lm.PROMPTS, [4, 9, 11]]
@@ -139,3 +140,16 @@ def test_other_families_meet_a_limit_on_the_agreement(kind, settings):
 def test_a_mistaken_goal_is_refused_before_the_model_is_read(arguments, words):
     with pytest.raises(etprof.EtprofError, match=words):
         etprof.optimize_generation(Path("no model"), PROMPTS, **arguments)
+
+
+@pytest.mark.slow
+def test_the_best_programs_rewrites_are_checked_while_its_graphs_exist(monkeypatch):
+    have_graphs, add_checks = [], rewrite_checks.add_checks
+
+    def watched(built):
+        have_graphs.append(built.graphs is not None)
+        return add_checks(built)
+
+    monkeypatch.setattr(rewrite_checks, "add_checks", watched)
+    etprof.optimize_generation(one_block(), PROMPTS, at_most={"kl": 1}, **QUICK | {"errors": True})
+    assert have_graphs == [True, True]

@@ -22,7 +22,7 @@ from etprof.scenarios.generation import phases
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram, build_program
 from etprof.scenarios.generation.prompts import Task
-from etprof.search import repair
+from etprof.search import repair, rewrite_checks
 from etprof.search.benchmark import benchmark
 from etprof.search.candidates import Candidate, Search, cost_of
 from etprof.search.generation.figures import ACCURACY, on_accuracy
@@ -102,6 +102,8 @@ class GenerationSearch(Search):
             prefill, decode, transcript = phases.measure(program, self.float_model, self.task, plan)
         except EtprofError as error:
             raise repair.explain_run(error, program.built, plan) from error.__cause__
+        if plan.errors:  # the checks need the graphs, which a run does not keep
+            prefill, decode = map(rewrite_checks.add_checks, (prefill, decode))
         return Run(replace(prefill, graphs=None), replace(decode, graphs=None), transcript)
 
     def with_figures(self, trial: Trial, run: Run) -> Trial:

@@ -1,7 +1,7 @@
 """Runs a language model's search to its end, or to an early one, and describes the result."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from etprof.analysis.comparison import pareto
@@ -11,7 +11,6 @@ from etprof.formats.trial_log import TrialLog
 from etprof.lowering import build
 from etprof.records.measurement import NO_LAYER_ERRORS, STARTING_POINT, Trial
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32
-from etprof.search import rewrite_checks
 from etprof.search.candidates import Candidate
 from etprof.search.conclusion import copy_to, named_candidates
 from etprof.search.generation.candidates import GenerationSearch, Run
@@ -78,12 +77,9 @@ def _measure_best(search: GenerationSearch, best: Candidate, out: FilePath | Non
         run = Run(run.prefill.with_files(**files), run.decode.with_files(**files), run.transcript)
     if search.plan.errors and not search.stopped:
         search.plan.progress("Measuring the best program's layers")
-        try:
+        # The search is complete, so on Stop or a failure its first run of this program stands.
+        with suppress(KeyboardInterrupt, EtprofError):
             run = search.measure(program, search.plan)
-            prefill, decode = map(rewrite_checks.add_checks, (run.prefill, run.decode))
-            run = Run(prefill, decode, run.transcript)
-        except (KeyboardInterrupt, EtprofError):
-            pass  # the search is complete, and its first run of this program stands
     search.runs[best.recipe.code] = run
     best.trial = search.with_figures(best.trial, run)
 

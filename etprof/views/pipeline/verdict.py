@@ -7,7 +7,7 @@ from etprof.analysis.pipeline.findings import describe_changes
 from etprof.analysis.pipeline.tables import PipelineTables
 from etprof.analysis.words import count, listed
 from etprof.records.measurement import HOST
-from etprof.views import grids
+from etprof.views import grids, sources
 from etprof.views.verdict import Figure
 from etprof.views.wording import known, show
 
@@ -23,6 +23,8 @@ def _speed(run: PipelineTables) -> str:
     summary = run.summary
     parts, rest_ms = count(summary["parts"], "part"), show("ms", summary["rest_ms"])
     parts_ms = show("ms", summary["parts_ms"])
+    if sources.is_lower_bound(run.whole):
+        parts_ms = f"at least {parts_ms}"
     if run.whole.origin == HOST:
         return (
             f"One input takes {show('ms', summary['et_ms'])}: {parts_ms} in {parts} on ExecuTorch, "
@@ -79,8 +81,11 @@ def result(run: PipelineTables) -> str:
 
 def headline(run: PipelineTables) -> list[Figure]:
     on_host = run.whole.origin == HOST
+    covers = "the parts and the rest" if on_host else "the parts alone"
+    if sources.is_lower_bound(run.whole):
+        covers += ", at least"
     wanted = {
-        "et_ms": ("With ExecuTorch", "the parts and the rest" if on_host else "the parts alone"),
+        "et_ms": ("With ExecuTorch", covers),
         "rest_ms": ("Stays in PyTorch", "" if on_host else "on the host"),
         "torch_ms": ("PyTorch eager", "" if on_host else "on the host"),
         "speedup": ("Speed-up", _speedup_remark(run)),
