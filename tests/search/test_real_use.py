@@ -1,4 +1,4 @@
-"""A figure covers later calls and all of the samples, and never rests on placesearch data."""
+"""A figure covers later calls and all of the samples, and never rests on placeholder data."""
 
 import copy
 import math
@@ -126,12 +126,12 @@ def test_optimize_chooses_no_number_format_from_an_example_of_zeros(every_change
 
 
 @pytest.mark.parametrize("samples", [None, frames(2, (8, 32))])
-def test_tune_refuses_to_calibrate_on_a_placesearch(samples):
+def test_tune_refuses_to_calibrate_on_a_placeholder(samples):
     with pytest.raises(etprof.EtprofError, match="one value throughout"):
         etprof.tune(linears(), torch.ones(8, 32), samples=samples)
 
 
-def test_an_int8_profile_of_a_placesearch_says_that_its_figure_means_nothing():
+def test_an_int8_profile_of_a_placeholder_says_that_its_figure_means_nothing():
     profile = etprof.profile(linears(), torch.zeros(8, 32), recipe="int8", runs=1)
     assert "weak-reference" in set(profile.findings["code"])
 
