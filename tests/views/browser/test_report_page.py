@@ -101,8 +101,11 @@ def test_no_text_overflows_its_box(visit, scheme):
     assert page.locator(".box:visible").evaluate_all(too_wide) == 0
 
 
-def test_a_layer_picked_in_the_graph_shows_its_finding_and_figures_in_view(visit):
+@pytest.mark.parametrize("edge", ["start", "end"])
+def test_a_layer_picked_in_the_graph_shows_its_finding_and_figures_in_view(visit, edge):
     page = visit(handmade.outlier(), viewport={"width": 1280, "height": 800})
+    box(page, "stem").click(trial=True)  # waits until the level has opened and takes clicks
+    box(page, "stem").evaluate("(box, edge) => box.scrollIntoView({ block: edge })", edge)
     box(page, "stem").click()
     detail = page.locator("#picked")
     assert in_view(detail)
