@@ -1,4 +1,4 @@
-"""What the corrections gain, on the runtime and on held-out data. Prints docs/cures.md's tables.
+"""What the corrections gain, on the runtime and on held-out data. docs/cures.md quotes it.
 
 python benchmarks/corrections.py [--runs N] [PART ...]
 

@@ -98,7 +98,7 @@ def rows(name, recipe):
     inputs["calibration"] = [next(iter(make_inputs().values())) for _ in range(4)]
     try:
         profile = etprof.profile(model, **inputs, recipe=recipe, runs=RUNS)
-    except etprof.EtprofError as error:  # docs/zoo.md lists these
+    except etprof.EtprofError as error:  # zoo.md lists these
         print(f"| {name} | {recipe} | | | {error.stage} failed | |", flush=True)
         return
     yield from apply_recipes(model, inputs, profile)

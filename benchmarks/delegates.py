@@ -1,4 +1,4 @@
-"""How the time to read a dump grows with its events. Prints the table of docs/backends.md.
+"""How the time to read a dump grows with its events.
 
 Each dump has five runs of one delegate call. The model is a chain of adds, one for each event.
 """

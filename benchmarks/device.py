@@ -1,4 +1,4 @@
-"""This machine over loopback ssh against this machine itself, for docs/devices.md.
+"""This machine over loopback ssh against this machine itself.
 
 Usage: device.py [--rounds N]
 """

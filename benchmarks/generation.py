@@ -1,4 +1,4 @@
-"""Language models against the stock tools. Prints the tables of docs/language-models.md.
+"""Language models against the stock tools.
 
 python benchmarks/generation.py [--keep FOLDER] [PART ...]
 

@@ -1,4 +1,4 @@
-"""What `optimize` reaches on real models, and what it costs, for docs/cures.md.
+"""What `optimize` reaches on real models, and what it costs.
 
 Usage: optimize.py [NAME ...]. With names, only the rows whose name holds one are done.
 """

@@ -1,4 +1,4 @@
-"""Profiles real architectures in fp32 and int8, and writes the table of docs/zoo.md.
+"""Profiles real architectures in fp32 and int8, and writes the table of benchmarks/zoo.md.
 
 Usage: zoo.py [NAME ...]. With names, only those rows are done again. The exit status is 1 if a
 row that was done has times that contradict its MACs.
@@ -19,7 +19,7 @@ from torch import nn
 import etprof
 from etprof.workflows.setup.isolation import isolate
 
-TABLE = Path(__file__).parents[1] / "docs" / "zoo.md"
+TABLE = Path(__file__).with_suffix(".md")
 MARK = "<!-- `make zoo` writes what follows -->"
 HEADER = (
     "| Model | Recipe | Layers | Attributed, % | Times fit MACs | Layers with an SQNR, % "
