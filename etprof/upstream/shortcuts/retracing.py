@@ -5,13 +5,16 @@ recipe has passes of the user's.
 """
 
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from etprof.upstream import private
 from etprof.upstream.patching import wrap
@@ -64,8 +67,11 @@ def reuse_delegate_shapes() -> AbstractContextManager[Any]:
         results = program.graph.output_node().args[0]
         outputs = [each.meta.get("val") if isinstance(each, Node) else each for each in results]
         kinds = {spec.kind for spec in program.graph_signature.output_specs}
-        is_known = all(map(_has_fixed_shape, [*inputs, *outputs]))
-        if not inputs or not is_known or kinds != {OutputKind.USER_OUTPUT}:
+        if (
+            not inputs
+            or kinds != {OutputKind.USER_OUTPUT}
+            or not _are_known(program, inputs, outputs)
+        ):
             return trace(delegate, *inputs)
         return [_make_like(output, inputs[0]) for output in outputs]
 
@@ -74,8 +80,26 @@ def reuse_delegate_shapes() -> AbstractContextManager[Any]:
     )
 
 
-def _has_fixed_shape(value: Any) -> bool:
-    return isinstance(value, private.FakeTensor) and all(type(size) is int for size in value.shape)
+def _are_known(program: ExportedProgram, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Whether the recorded `outputs` hold for these inputs.
+
+    With dynamic sizes, the inputs must have the very symbols that the graph was traced with.
+    """
+    names = program.graph_signature.user_inputs
+    placeholders = program.graph.find_nodes(op="placeholder")
+    traced = [node.meta.get("val") for node in placeholders if node.name in names]
+    if not all(isinstance(each, private.FakeTensor) for each in (*inputs, *traced, *outputs)):
+        return False
+    if not free_symbols([*inputs, *outputs]):
+        return True
+    is_same = list(map(_layout, inputs)) == list(map(_layout, traced))
+    return is_same and free_symbols(outputs) <= free_symbols(inputs)
+
+
+def _layout(tensor: torch.Tensor) -> list[Any]:
+    """Its sizes and strides. Comparing two `SymInt`s directly would add a guard on their values."""
+    sizes = (*tensor.shape, *tensor.stride())
+    return [size if type(size) is int else (size.node.expr, size.node.shape_env) for size in sizes]
 
 
 def _make_like(output: Any, sibling: torch.Tensor) -> torch.Tensor:
