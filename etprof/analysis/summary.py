@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from etprof.analysis import clocks, memory, operators
+from etprof.analysis import clocks, intervals, memory, operators
 from etprof.analysis.accuracy import quality
 from etprof.analysis.attribution import partitions
 from etprof.analysis.layers import NAN, median, scales, total
@@ -32,7 +32,9 @@ def figures(
     torch_ms = median(measurement.timings.get("torch", ()))
     return {
         "et_ms": median(untraced) if untraced else traced_ms + interruptions * scales(trace).ms,
+        "et_margin_ms": _margin_of_runs(measurement),
         "torch_ms": torch_ms,
+        "torch_margin_ms": intervals.margin(measurement.timings.get("torch", ())),
         # A speed-up needs two untraced timings from the same machine.
         "speedup": ratio(torch_ms, median(untraced)) if origin == HOST else NAN,
         "traced_ms": traced_ms,
@@ -52,6 +54,13 @@ def figures(
         **measurement.facts,
         **board.figures(measurement),
     }
+
+
+def _margin_of_runs(measurement: Measurement) -> float:
+    if clocks.origin(measurement) == ESTIMATE:
+        return NAN
+    to_ms = 1 if clocks.untraced(measurement) else scales(measurement.trace).ms
+    return intervals.margin(clocks.whole_runs(measurement)) * to_ms
 
 
 def _worst_part(measurement: Measurement) -> dict[str, float]:

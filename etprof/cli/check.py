@@ -6,7 +6,7 @@ import etprof
 from etprof.cli import output
 
 _LIMITS = {
-    "slowdown": "the slowdown, beyond timing noise (for a language model, in prefill and decode)",
+    "slowdown": "the slowdown, beyond timing noise (for a language model, in each phase)",
     "sqnr_drop": "the drop in any output's SQNR",
     "size_growth": "the growth of the .pte",
     "memory_growth": "the growth of the planned arena",

@@ -12,7 +12,7 @@ FLAGS: flags.Flags = {
     "recipe": (str, "fp32, fp16, int8, int8-per-tensor, int8-dynamic, 8da4w or 16a8w"),
     "backend": (str, "xnnpack, portable, vulkan, coreml, cortex-m or an NPU such as ethos-u55-128"),
     "threads": (int, "the number of threads for PyTorch and the runtime (default: 1)"),
-    "runs": (int, "how many runs to time (default: 50, or fewer for a slow model)"),
+    "runs": (int, "how many runs to time (default: as many as the medians need, up to 50)"),
     "etrecord": (str, "the ETRecord of a .pte, which gives its layer names"),
     "ptd": (str, "the weights file of a .pte that stores its weights separately"),
     "method": (str, "which method of the module or the program to run (default: forward)"),

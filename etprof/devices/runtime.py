@@ -75,9 +75,7 @@ class RuntimeSession(Session):
         return spool
 
     def time(self, scenario: Scenario, runs: int) -> list[list[float]]:
-        attempts = self._repeat(scenario, runs, traced=False)
-        whole = [attempt for attempt in attempts if len(attempt) == len(scenario)]
-        return [list(step) for step in zip(*whole[-runs:])]
+        return _times_by_step(self._repeat(scenario, runs, traced=False), scenario, runs)
 
     def time_fixed_workload(self, samples: int, longest_ms: float) -> FixedWorkload | None:
         # A sample lasts as long as a run, so that other processes interrupt the two equally often.
@@ -91,11 +89,12 @@ class RuntimeSession(Session):
             return super().timed_outputs(step)
         return self._worker.call(_RUNNING, _RUN_ADVICE, "last_outputs", step[0])
 
-    def trace(self, scenario: Scenario, runs: int) -> None:
+    def trace(self, scenario: Scenario, runs: int) -> list[list[float]]:
         if not self._traced_steps:
             self._load(traced=True)
         is_warm = not self._warm_ups(scenario, traced=True)
-        for attempt in self._repeat(scenario, runs, traced=True):
+        attempts = self._repeat(scenario, runs, traced=True)
+        for attempt in attempts:
             if len(attempt) < len(scenario):
                 self._traced_steps += [None] * (len(attempt) + 1)  # the failed step is logged too
             elif is_warm:
@@ -103,6 +102,7 @@ class RuntimeSession(Session):
             else:
                 self._traced_steps += [None] * len(scenario)
                 is_warm = True
+        return _times_by_step(attempts, scenario, runs)
 
     def collect_traces(self) -> list[Recording]:
         content = self._worker.call("Writing the ETDump", space_advice(), "dump")
@@ -141,6 +141,12 @@ class RuntimeSession(Session):
 
     def _keeps_state(self, scenario: Scenario) -> bool:
         return any(keeps_state(self._methods[name]) for name, _ in scenario)
+
+
+def _times_by_step(attempts: list[list[float]], scenario: Scenario, runs: int) -> list[list[float]]:
+    """Each step's milliseconds, without the warm-up and the runs that failed."""
+    whole = [attempt for attempt in attempts if len(attempt) == len(scenario)]
+    return [list(step) for step in zip(*whole[-runs:])]
 
 
 def split_dump(content: bytes, steps: list[int | None], machine: Machine) -> list[Recording]:

@@ -86,8 +86,8 @@ class Session(Runner):
         """
         return self.outputs([step])[0]
 
-    def trace(self, scenario: Scenario, runs: int) -> None:
-        """Warm up, then record `runs` more runs with tracing on."""
+    def trace(self, scenario: Scenario, runs: int) -> list[list[float]] | None:
+        """Warm up, then record `runs` more traced runs. It may return times, as `time` does."""
         raise NotImplementedError
 
     def collect_traces(self) -> list[Recording]:

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from etprof.analysis import clocks, interface
 from etprof.analysis.accuracy import quality
 from etprof.analysis.generation import phase
 from etprof.analysis.layers import UNACCOUNTED, total
+from etprof.analysis.summary import ratio
 from etprof.analysis.tables import Tables
 from etprof.analysis.words import count, listed
 from etprof.records.measurement import CALIBRATION, DEVICE, ESTIMATE, EXAMPLE, HOST, REMOTE
@@ -66,11 +68,12 @@ def headline(tables: Tables) -> list[Figure]:
         how = "untraced median" if clocks.timed_apart(tables.measurement) else "median"
     if sources.is_lower_bound(tables):
         how += ", at least"
+    torch_how = how if known(summary["speedup"]) else "on the host"
     output = "worst output" if len(tables.outputs) > 1 else "higher is closer"
     wanted = {  # summary key: (label, remark)
-        "et_ms": ("ExecuTorch", how),
+        "et_ms": ("ExecuTorch", how + margin(summary, "et", ", {}")),
         "et_cycles": ("Cycles", "traced" if tables.origin == HOST else how),
-        "torch_ms": ("PyTorch eager", how if known(summary["speedup"]) else "on the host"),
+        "torch_ms": ("PyTorch eager", torch_how + margin(summary, "torch", ", {}")),
         "speedup": ("Speed-up", f"over {_eager_name(tables)}"),
         "kl": ("KL divergence", "nats per token, over both phases"),
         "sqnr_db": ("Output SQNR", output),
@@ -94,6 +97,14 @@ def headline(tables: Tables) -> list[Figure]:
         for key, (name, remark) in wanted.items()
         if known(summary.get(key))
     ]
+
+
+def margin(summary: Mapping[str, Any], time: str, form: str = " {}") -> str:
+    """The 95% margin of a time such as "et" or "torch", as in " ±1.2%". "" if there is none."""
+    pct = 100 * ratio(summary[f"{time}_margin_ms"], summary[f"{time}_ms"])
+    if not pct > 0:
+        return ""
+    return form.format(f"±{max(pct, 0.1):.1f}%" if pct < 10 else f"±{pct:.0f}%")
 
 
 def sentences(tables: Tables, table: Sequence[Row]) -> dict[str, str]:
@@ -120,7 +131,7 @@ def _speed(tables: Tables) -> str:
     time = summary[f"et_{tables.unit}"]
     if not known(time):
         return "The runtime was not timed."
-    took = duration(time, tables.unit)
+    took = duration(time, tables.unit) + margin(summary, "et")
     if tables.origin == ESTIMATE:
         if tables.unit == "ms" and known(summary["et_cycles"]):
             took += f" ({duration(summary['et_cycles'], 'cycles')})"
@@ -157,7 +168,8 @@ def _against_eager(tables: Tables) -> str:
     speedup, timings = tables.summary["speedup"], tables.measurement.timings
     if not known(speedup) or speedup <= 0:
         return " a run"
-    eager = f"{_eager_name(tables)} ({show('ms', tables.summary['torch_ms'])})"
+    took = show("ms", tables.summary["torch_ms"]) + margin(tables.summary, "torch")
+    eager = f"{_eager_name(tables)} ({took})"
     factor = max(speedup, 1 / speedup)
     if factor < _SAME_SPEED:
         return f", about the same as {eager}"

@@ -65,7 +65,7 @@ def compare(
             count is a variant.
         inputs: Inputs of different sizes by name, each a variant: a tensor, a tuple, or a dict of
             keyword inputs. If there is no example, the largest is used.
-        runs: How many runs to time. The default is 50, or fewer for a slow model.
+        runs: How many runs to time. By default, as many as the medians need, up to 50.
         out: A folder that keeps every variant's files. The default is a temporary one.
         reference: The float model of a lowered program. It adds PyTorch's times and the errors.
         etrecord: The ETRecord of a lowered program, which names its layers.

@@ -78,7 +78,7 @@ def optimize(
         dynamic_shapes: As for `torch.export.export`.
         method: The method of the module to use in place of `forward`, such as "encode".
         threads: How many threads the runtime and PyTorch use. The default is 1.
-        runs: How many runs of the result to time. The default is 50, or fewer for a slow model.
+        runs: How many runs to time. By default, as many as the medians need, up to 50.
         out: A folder that keeps the chosen build's files, and a list of the trials that is
             written as each one ends. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, or of (reference, actual, label), by

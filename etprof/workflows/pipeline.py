@@ -49,7 +49,7 @@ def profile_pipeline(
         device: Where the parts run: an address such as "ssh://pi@board", or an `etprof.Device`.
             The rest always runs on this machine.
         threads: How many threads the runtime and PyTorch use. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer for a slow part.
+        runs: How many runs to time. By default, as many as the medians need, up to 50.
         out: A folder that keeps each part's .pte, ETRecord and ETDump.
         errors: False skips every error column, and the extra lowering that measuring them needs.
 

@@ -54,7 +54,7 @@ def profile(
         samples: Batches that errors are measured on. The default is the first 4 of `calibration`.
         dynamic_shapes: As for `torch.export.export`.
         threads: How many threads the runtime and PyTorch use. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer for a slow model.
+        runs: How many runs to time. By default, as many as the medians need, up to 50.
         out: A folder that keeps the .pte, ETRecord and ETDump. The default is a temporary one.
         reference: The float model, where `model` is already lowered or quantized. It adds
             PyTorch's times and the errors.

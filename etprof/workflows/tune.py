@@ -48,7 +48,7 @@ def tune(
         dynamic_shapes: As for `torch.export.export`.
         method: The method of the module to use in place of `forward`, such as "encode".
         threads: How many threads the runtime and PyTorch use. The default is 1.
-        runs: How many runs to time. The default is 50, or fewer for a slow model.
+        runs: How many runs to time. By default, as many as the medians need, up to 50.
         out: A folder that keeps the chosen build's files. The default is a temporary one.
         metrics: Functions of (reference, actual) numpy arrays, by name, to add to `outputs`.
         class_scores: Which outputs are class scores, and so get top-1 figures: True for all, False

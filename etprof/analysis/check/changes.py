@@ -10,9 +10,10 @@ import pandas as pd
 from etprof.analysis import clocks
 from etprof.analysis.accuracy import quality
 from etprof.analysis.accuracy.sample_noise import held_to_target
-from etprof.analysis.check.slowdown import FLOOR, run_level, slowdown
+from etprof.analysis.check.slowdown import run_level, slowdown
 from etprof.analysis.comparison import matching
 from etprof.analysis.comparison.layers import difference_table
+from etprof.analysis.intervals import BETWEEN_PROCESSES
 from etprof.analysis.memory import sram_by_layer
 from etprof.analysis.tables import Tables
 from etprof.errors import EtprofError
@@ -70,7 +71,7 @@ class Change:
         """Return PASSED or FAILED, or UNDECIDED if the noise is too large to tell."""
         if self.change - self.noise > limit:
             return FAILED
-        if self.change > limit + 100 * FLOOR:
+        if self.change > limit + 100 * BETWEEN_PROCESSES:
             return UNDECIDED
         if self.at_most > limit + _HIDDEN_PCT:
             return UNDECIDED

@@ -12,12 +12,10 @@ import numpy as np
 
 from etprof.analysis import clocks
 from etprof.analysis.comparison.layers import groups
+from etprof.analysis.intervals import BETWEEN_PROCESSES, FEW_RUNS_NOISE, FEWEST_RUNS
 from etprof.analysis.tables import Tables
 from etprof.records.measurement import DEVICE
 
-FLOOR = 0.02  # the smallest relative noise that is assumed between two runs
-_MIN_SAMPLES = 5  # the spread of fewer samples than this is not meaningful
-_FEW_SAMPLES_NOISE = 0.25
 _TICK_MS = 0.001  # a delegate may count whole microseconds
 # The unchanged layers must take this share of the time to be a measure of the machine's speed.
 _LEAST_UNCHANGED = 0.25
@@ -41,10 +39,10 @@ class Level:
         if not values.size:
             return cls()
         low = float(np.percentile(values, 10))
-        fastest = values[: max(_MIN_SAMPLES, values.size // 10 + 1)]
+        fastest = values[: max(FEWEST_RUNS, values.size // 10 + 1)]
         noise = max(float(np.ptp(fastest)), tick)
-        if values.size < _MIN_SAMPLES:
-            noise = max(noise, _FEW_SAMPLES_NOISE * low)
+        if values.size < FEWEST_RUNS:
+            noise = max(noise, FEW_RUNS_NOISE * low)
         return cls(low, noise)
 
     def since(self, was: "Level", machine: float) -> "Level":
@@ -52,7 +50,7 @@ class Level:
         return Level(self.value / machine - was.value, math.hypot(self.noise / machine, was.noise))
 
     def share_of(self, whole: float) -> "Level":
-        return Level(self.value / whole, FLOOR + self.noise / whole)
+        return Level(self.value / whole, BETWEEN_PROCESSES + self.noise / whole)
 
 
 Levels = Mapping[str, Level]  # by merged layer; a missing layer takes no time

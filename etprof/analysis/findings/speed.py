@@ -19,6 +19,7 @@ from etprof.analysis.findings.finding import (
     share_of_run,
     time_severity,
 )
+from etprof.analysis.intervals import FEWEST_RUNS
 from etprof.analysis.words import count, listed, milliseconds
 from etprof.records.measurement import DEVICE, ESTIMATE, HOST, REMOTE, Samples
 from etprof.records.program import PORTABLE
@@ -26,7 +27,7 @@ from etprof.records.recipe import DEFAULT_BACKEND
 
 _CONVERSION_PCT = 10
 _SLOWER_FACTOR = 1.2
-_NOISY_PCT, _MIN_RUNS = 30, 5
+_NOISY_PCT = 30
 _SLOWDOWN_FACTOR, _MIN_RUNS_PER_THIRD = 1.1, 3
 _WARMER_CELSIUS, _HOT_CELSIUS = 2, 75
 _MAX_FINDINGS = 3  # with the same code
@@ -191,15 +192,15 @@ def noisy_timing(evidence: Evidence) -> Iterator[Finding]:
         if (evidence.summary["threads"] or 1) > 1:
             steps.append("use threads=1")
         yield Finding("noisy-timing", "warning", message, f"{listed(steps)}.")
-    elif 0 < len(runs) < _MIN_RUNS:
+    elif 0 < len(runs) < FEWEST_RUNS:
         message = f"With {count(len(runs), 'timed run')}, the noise cannot be judged."
-        fix = f"At least {_MIN_RUNS} runs are needed: {more_runs}."
+        fix = f"At least {FEWEST_RUNS} runs are needed: {more_runs}."
         yield Finding("noisy-timing", "info", message, fix)
 
 
 def _spread_pct(samples: tuple[float, ...]) -> float:
     """Return the 10th-90th percentile range as a percentage of the median (0 if too few runs)."""
-    if len(samples) < _MIN_RUNS:
+    if len(samples) < FEWEST_RUNS:
         return 0.0
     low, middle, high = np.percentile(samples, [10, 50, 90])
     return 100 * (high - low) / middle if middle > 0 else 0.0

@@ -170,6 +170,7 @@ class GenerationEvidence:
         return {
             **self._speed("et_ms", ""),
             **self._speed("torch_ms", "torch_"),
+            **self._margins(),
             **self._shares(),
             "early_step_ms": float(step_ms.head(some).median()),
             "late_step_ms": float(step_ms.tail(some).median()),
@@ -208,6 +209,15 @@ class GenerationEvidence:
         times = self._phase_times("et_ms")
         whole = sum(times.values())
         return {f"{name}_pct": 100 * ratio(times.get(name, NAN), whole) for name in _PHASES}
+
+    def _margins(self) -> dict[str, float]:
+        """The margins of the phases are added, since their runs are disturbed together."""
+        own = {name: tables.summary["et_margin_ms"] for name, tables in self.phases.items()}
+        first_token = own.get("encoder", 0.0) + own["prefill"]
+        return {
+            "first_token_margin_ms": first_token,
+            "answer_margin_ms": first_token + (self._answer_tokens - 1) * own["decode"],
+        }
 
     def _speed(self, time: str, prefix: str) -> dict[str, float]:
         times, prompt = self._phase_times(time), self.transcript.answers[0].prompt

@@ -108,7 +108,9 @@ class PipelineEvidence:
         is_comparable = self.whole.origin == HOST
         return {
             "et_ms": whole["et_ms"],
+            "et_margin_ms": whole["et_margin_ms"],
             "torch_ms": whole["torch_ms"],
+            "torch_margin_ms": whole["torch_margin_ms"],
             "speedup": ratio(whole["torch_ms"], whole["et_ms"]) if is_comparable else NAN,
             "parts_ms": float(parts["et_ms"].sum(skipna=False)),
             "rest_ms": median(self.breakdown.torch_times[REST]),

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from etprof.analysis import intervals
 from etprof.analysis.layers import NAN, median, scales, total
 from etprof.analysis.tables import Tables
 from etprof.records.graph import Call, Links
@@ -56,6 +57,7 @@ def whole_measurement(
     if origins == {HOST}:  # a device's times and this machine's are never added up
         et[REST] = torch[REST]
     facts: dict[str, Fact] = {"torch_ms": sum(map(median, torch.values()))}
+    facts["torch_margin_ms"] = sum(map(intervals.margin, torch.values()))
     facts |= dict.fromkeys(("delegated_pct", "attributed_pct"), NAN)  # each part has its own
     if changed_outputs(outputs):  # those that kept their shape say nothing about the others
         facts["sqnr_db"] = NAN
@@ -71,6 +73,7 @@ def whole_measurement(
         tool = first.trace.name if first.trace else ""
         trace = Trace(tuple(events), _added(aligned), origin=origins.pop(), name=tool)
         facts["et_ms"] = sum(map(median, et.values()))
+        facts["et_margin_ms"] = sum(map(intervals.margin, et.values()))
         if all(each.untraced for each in profiles.values()):
             timings["et"] = trace.totals
     calls = [_as_call(name, each, breakdown.usage[name]) for name, each in profiles.items()]

@@ -157,6 +157,7 @@ class Profiler:
     ) -> None:
         self._prepare, self._reset = prepare, reset
         self._runs: list[list[_Operator]] = []
+        self._timed_runs = 0
         self._names: dict[int, str] = {}  # each module's first name, by its id
         self._aliases: dict[str, str] = {}  # each module's first name, by each of its names
         for name, module in model.named_modules(remove_duplicate=False):
@@ -168,10 +169,13 @@ class Profiler:
         These runs are interleaved with the timed ones, but do not count: profiling slows a run.
         """
         last_run = self._runs[-1] if self._runs else []
-        warm_ups = warm_up.runs_needed(sum(op.duration_ms for op in last_run))
+        last_ms = sum(op.duration_ms for op in last_run)
+        warm_ups = warm_up.runs_needed(last_ms, are_caches_warm=True)  # timed runs came just before
+        self._timed_runs += count
+        wanted = math.ceil(self._timed_runs * _PROFILED_SHARE)
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         with quiet.native_lines(_PROFILER_LOG), self._module_ranges(), profile:
-            for _ in range(warm_ups + math.ceil(count * _PROFILED_SHARE)):
+            for _ in range(warm_ups + max(wanted - len(self._runs), 1)):
                 run = self._prepare()
                 with private.record_function(_RUN):
                     run()

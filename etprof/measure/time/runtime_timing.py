@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -30,6 +30,7 @@ class RuntimeSide:
         self._timed = [_steps(built, phase, phase.calls) for phase in phases]
         self._traced = [_steps(built, each, each.to_typical_call or each.calls) for each in phases]
         self._scenario = [step for steps in self._timed for step in steps]
+        self._traced_scenario = [step for steps in self._traced for step in steps]
         session = stack.enter_context(plan.connection.open(built.runnable, plan.threads))
         self.session = session
         # A device's runner may report no times. The profile then goes on without them.
@@ -48,12 +49,15 @@ class RuntimeSide:
         if session.times_untraced and not self._is_trace_enough:
             self.timers["et"] = self._time
         if needs_trace:
-            traced = [step for steps in self._traced for step in steps]
-            self.timers["traced"] = partial(session.trace, traced)
+            self.timers["traced"] = self._trace
 
     def _time(self, count: int) -> list[Run]:
         runs = time_runs(self.session, self._scenario, count)
         return [_by_phase(run, self._timed) for run in runs]
+
+    def _trace(self, count: int) -> list[Run]:
+        times = self.session.trace(self._traced_scenario, count) or []
+        return [_by_phase(run, self._traced) for run in zip(*times)]
 
     @cached_property
     def _recordings(self) -> list[list[Recording]]:

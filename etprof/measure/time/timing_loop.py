@@ -116,11 +116,14 @@ def time_phases(
         for name, setting in own_settings.items():
             if setting.pytorch and name in remaining:
                 eager[name] = setting.pytorch
-        runs = plan.runs or _runs_in_dumps(builds) or _choose_runs(sides.values(), eager.values())
+        asked_runs = plan.runs or _runs_in_dumps(builds)
+        runs = asked_runs or _choose_runs(sides.values(), eager.values())
+        # A device gets all of its runs, since it is the later ones that show it heating up.
+        may_stop = not asked_runs and not plan.connection.address
         for name, side in eager.items():
             timers[Series(name, "torch")] = side.timer
-            timers |= {baseline.series: baseline.timer for baseline in baselines}
-            timers[Series(name, "profiled")] = side.profile
+            timers[Series(name, "profiled")] = side.profile  # the timed runs have warmed it up
+        timers |= {baseline.series: baseline.timer for baseline in baselines}
         _pause_after_thread_pools(timers, own_settings)
         # The fixed workload does not depend on the model, so one is enough for each thread count.
         fixed: dict[int, FixedWorkloadTimer] = {}
@@ -130,11 +133,12 @@ def time_phases(
                 timers[Series(name, "fixed")] = fixed[settings[name].threads] = timer
         before = plan.connection.read_conditions()
         shared_threads = 1 if own_settings else plan.threads
-        times, failures = interleaving.take_turns(timers, runs, shared_threads, at_once)
+        times, failures = interleaving.take_turns(timers, runs, shared_threads, at_once, may_stop)
         conditions = _describe_conditions(before, plan.connection.read_conditions())
 
         for name, built in remaining.items():
             own = {key.side: each for key, each in times.items() if each and _is_about(key, name)}
+            own.pop("traced", None)  # the ETDump has these times
             setting = settings[name]
             try:
                 parts = []

@@ -12,7 +12,7 @@ from etprof.records.generation import Answer
 from etprof.records.measurement import HOST
 from etprof.records.recipe import EMBEDDING_BITS
 from etprof.views import gains, rows
-from etprof.views.verdict import Figure, unaccounted_remark
+from etprof.views.verdict import Figure, margin, unaccounted_remark
 from etprof.views.wording import known, label, number, show
 
 _SPEEDS = ("first_token_ms", "prefill_tokens_per_s", "decode_tokens_per_s")
@@ -67,10 +67,11 @@ def _certainty(run: GenerationTables) -> str:
 def _speed(run: GenerationTables) -> str:
     summary = run.summary
     who = "The emulator" if summary["emulated"] else "ExecuTorch"
+    first = show("ms", summary["first_token_ms"]) + margin(summary, "first_token")
+    rate = number(summary["decode_tokens_per_s"]) + margin(run.decode.summary, "et")
     text = (
-        f"{who} gives the first token after {show('ms', summary['first_token_ms'])}, for a prompt "
-        f"of {count(summary['prompt_tokens'], 'token')}, and then generates "
-        f"{number(summary['decode_tokens_per_s'])} tokens per second."
+        f"{who} gives the first token after {first}, for a prompt of "
+        f"{count(summary['prompt_tokens'], 'token')}, and then generates {rate} tokens per second."
     )
     if known(summary["torch_first_token_ms"]):
         where = "" if run.decode.origin == HOST else " on the host"
@@ -85,8 +86,9 @@ def _speed_with_encoder(run: GenerationTables) -> str:
     summary = run.summary
     who = "The emulator" if summary["emulated"] else "ExecuTorch"
     encoder, prefill, decode = (show("pct", summary[f"{name}_pct"]) for name in run.phases)
+    took = show("ms", summary["answer_ms"]) + margin(summary, "answer")
     text = (
-        f"{who} takes {show('ms', summary['answer_ms'])} for a whole answer of "
+        f"{who} takes {took} for a whole answer of "
         f"{count(summary['answer_tokens'], 'token')}: {encoder} in the encoder, {prefill} in "
         f"prefill and {decode} in decode."
     )

@@ -8,7 +8,7 @@ from etprof.analysis.pipeline.tables import PipelineTables
 from etprof.analysis.words import count, listed
 from etprof.records.measurement import HOST
 from etprof.views import grids, sources
-from etprof.views.verdict import Figure
+from etprof.views.verdict import Figure, margin
 from etprof.views.wording import known, show
 
 _COSTLIEST = 3
@@ -85,9 +85,12 @@ def headline(run: PipelineTables) -> list[Figure]:
     if sources.is_lower_bound(run.whole):
         covers += ", at least"
     wanted = {
-        "et_ms": ("With ExecuTorch", covers),
+        "et_ms": ("With ExecuTorch", covers + margin(run.summary, "et", ", {}")),
         "rest_ms": ("Stays in PyTorch", "" if on_host else "on the host"),
-        "torch_ms": ("PyTorch eager", "" if on_host else "on the host"),
+        "torch_ms": (
+            "PyTorch eager",
+            margin(run.summary, "torch", "{}") if on_host else "on the host",
+        ),
         "speedup": ("Speed-up", _speedup_remark(run)),
         "sqnr_db": ("Result SQNR", "worst output" if len(run.outputs) > 1 else "higher is closer"),
         "pte_bytes": ("Program size", "of all parts"),

@@ -7,17 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etprof.analysis import clocks
+from etprof.analysis import clocks, intervals
 from etprof.analysis.comparison.layers import groups
 from etprof.analysis.layers import NAN, Cells, total
 from etprof.analysis.tables import Tables
 
 SHORTEST_MS = 0.005  # a delegate may count whole microseconds, so shorter times are too coarse
 _TICK_MS = 0.001
-_LEAST_NOISE = 0.02  # two processes that run the same program differ by about this share
-_FEW_RUNS, _FEW_RUNS_NOISE = 5, 0.25
-_RUNS_IN_A_TURN = 3  # runs in one turn of the timing loop are disturbed together
-_NOTCH = 1.57  # times IQR / sqrt(n), this is the 95% interval of a median, as in a box plot
 
 
 @dataclass(frozen=True)
@@ -29,14 +25,12 @@ class Time:
 
     @classmethod
     def of(cls, ms: float, runs: Sequence[float] | np.ndarray, tick: float = 0.0) -> "Time":
-        values = np.asarray(runs, float)
-        values = values[~np.isnan(values)]
-        if not values.size:
+        if np.isnan(runs).all():
             return cls(ms, NAN)
-        low, high = np.percentile(values, [25, 75])
-        spread = _NOTCH * (high - low) / math.sqrt(max(values.size / _RUNS_IN_A_TURN, 1))
-        least = _FEW_RUNS_NOISE if values.size < _FEW_RUNS else _LEAST_NOISE
-        return cls(ms, max(float(spread), least * ms, tick / 2))
+        margin = intervals.margin(runs)
+        if math.isnan(margin):
+            margin = intervals.FEW_RUNS_NOISE * ms
+        return cls(ms, max(margin, intervals.BETWEEN_PROCESSES * ms, tick / 2))
 
     def beats(self, other: "Time") -> bool:
         """Whether it is shorter than `other` by more than their noise."""
