@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from etprof.analysis.attribution import calls
 from etprof.analysis.findings.fallback import file_growth
@@ -10,9 +11,10 @@ from etprof.delegates import programs
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.folder import Artifacts, Folder
-from etprof.lowering import rewrites, to_executorch
+from etprof.lowering import etrecord_file, rewrites, to_executorch
 from etprof.lowering.built_program import Built
 from etprof.lowering.corrections.notes import correction_notes
+from etprof.lowering.etrecord_file import add_etrecord
 from etprof.lowering.interface import with_interface
 from etprof.lowering.recipes import Blueprint
 from etprof.lowering.weight_checksums import with_checksums
@@ -32,11 +34,11 @@ def write_files(blueprint: Blueprint, out: FilePath | None) -> Artifacts:
     """Write only the .pte and the ETRecord, without a measurement."""
     with make_folder(blueprint, out).discarded_on_failure() as folder:
         pte, graphs = to_executorch.write_program(blueprint, folder)
-        return Artifacts(pte, to_executorch.write_etrecord(graphs, folder), recipe=blueprint.recipe)
+        return Artifacts(pte, etrecord_file.write(graphs, folder), recipe=blueprint.recipe)
 
 
 def build_against(blueprint: Blueprint, folder: Folder) -> Built:
-    """Build a model that may be quantized already. Its layers are those of its float model."""
+    """`build_program` for a model that may be quantized already, with its float model's layers."""
     assert blueprint.reference
     program = blueprint.subject.program
     try:
@@ -44,7 +46,7 @@ def build_against(blueprint: Blueprint, folder: Folder) -> Built:
         reason = "some layers of the reference could not be paired with the model's"
     except EtprofError as error:
         is_tied, reason = False, f"the reference does not export: {error.cause.rstrip('.')}"
-    built = build(replace(blueprint, is_tied=is_tied), folder)
+    built = build_program(replace(blueprint, is_tied=is_tied), folder)
     if is_tied:
         return built
     return replace(built, probed=False).with_notes(
@@ -58,28 +60,25 @@ def build(blueprint: Blueprint, folder: Folder) -> Built:
 
 def build_methods(blueprints: Mapping[str, Blueprint], folder: Folder) -> Built:
     """Build one program with a method for each blueprint. Buffers of the same name are shared."""
+    return add_etrecord(_build_without_etrecord(blueprints, folder))
+
+
+def build_program(blueprint: Blueprint, folder: Folder) -> Built:
+    """Leave the ETRecord for later. It is slow to write, and no measurement reads it."""
+    return _build_without_etrecord({blueprint.subject.method: blueprint}, folder)
+
+
+def _build_without_etrecord(blueprints: Mapping[str, Blueprint], folder: Folder) -> Built:
     pte, graphs = to_executorch.write_methods(blueprints, folder)
-    first = next(iter(graphs))
-    notes = []
-    try:
-        record = to_executorch.write_etrecord(graphs[first], folder)
-    except EtprofError as error:
-        record = None
-        reason = error.cause.splitlines()[-1]
-        notes.append(f"There is no ETRecord, since ExecuTorch could not write one: {reason}")
-    files = Artifacts(pte, record)
-    methods = {
-        name: _describe(name, each, files, folder, list(notes)) for name, each in graphs.items()
-    }
-    return replace(methods.pop(first), other_methods=methods)
+    methods = {name: _describe(name, each, pte, folder) for name, each in graphs.items()}
+    first = methods.pop(next(iter(methods)))
+    return replace(first, other_methods=methods, needs_etrecord=True)
 
 
-def _describe(
-    method: str, graphs: to_executorch.Graphs, files: Artifacts, folder: Folder, notes: list[str]
-) -> Built:
+def _describe(method: str, graphs: to_executorch.Graphs, pte: Path, folder: Folder) -> Built:
     """What is known about one method before it runs."""
-    assert files.pte
     blueprint = graphs.blueprint
+    notes = []
     found, links, _ = calls.link(graphs.lowering)
     refused = [call for call in found if call.node in graphs.refusals]
     links = replace(links, refusals={call.id: graphs.refusals[call.node] for call in refused})
@@ -113,7 +112,7 @@ def _describe(
                 "times too. Pass reference= to etprof.profile to compare it with float32."
             )
 
-    title, program = blueprint.title, programs.read(files.pte, method)
+    title, program = blueprint.title, programs.read(pte, method)
     program = with_interface(program, blueprint.subject, graphs.edge)
     measurement = Measurement(
         title,
@@ -128,7 +127,7 @@ def _describe(
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)
     measurement = with_checksums(measurement, blueprint.subject.program.state_dict)
-    return Built(measurement, replace(files, recipe=recipe), folder, graphs)
+    return Built(measurement, Artifacts(pte, recipe=recipe), folder, graphs)
 
 
 def _precision_as_given(blueprint: Blueprint, record: Lowering) -> str:

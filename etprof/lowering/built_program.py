@@ -1,5 +1,6 @@
 """A built program, and the settings for measuring it. Neither record needs torch."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,7 @@ class Built:
     cases: tuple[Case, ...] = ()  # the tests that were bundled with it
     probed: bool = True  # False where only the outputs' errors are wanted
     can_run: bool = True  # False where this machine lacks its delegate, and no device was named
+    needs_etrecord: bool = False  # True until `build.add_etrecord` has been called
     # `measurement` and `graphs` are of one method. These describe the program's other methods.
     other_methods: Mapping[str, "Built"] = field(default_factory=dict)
 
@@ -66,6 +68,15 @@ class Built:
         if self.graphs and self.graphs.simulator:
             return self.graphs.simulator.open(self.runnable, plan.threads)
         return plan.connection.open(self.runnable, plan.threads)
+
+    def copied_to(self, folder: Folder) -> Self:
+        copies = {}
+        for name, path in self.artifacts.paths().items():
+            suffix = "".join(path.suffixes)
+            with folder.create(suffix) as draft:
+                shutil.copyfile(path, draft)
+            copies[name] = folder.file(suffix)
+        return replace(self, folder=folder).with_files(**copies)
 
     def with_fields(self, **fields: Any) -> Self:
         """A copy with these fields of the measurement set."""

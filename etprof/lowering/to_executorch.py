@@ -1,8 +1,7 @@
-"""Runs ExecuTorch's own lowering, and writes the program and its ETRecord."""
+"""Runs ExecuTorch's own lowering, and writes the program."""
 
 import copy
 import gc
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -262,28 +261,6 @@ def write_pte(manager: Any, folder: Folder) -> Path:
     with folder.create(".pte") as path, path.open("wb") as stream:
         manager.write_to_file(stream)
     return folder.file(".pte")
-
-
-def write_etrecord(graphs: Graphs, folder: Folder) -> Path:
-    """The ETRecord gets the float graph, which still has layers that quantization folds away."""
-    record, subject = graphs.record, graphs.blueprint.source
-    record.exported_program, record.export_graph_id = subject.program, id(subject.program.graph)
-    record.update_representative_inputs(graphs.blueprint.subject.tracing_example.flat())
-    comment = etrecord.COMMENT_PREFIX + graphs.blueprint.applied_recipe().to_json().encode()
-    try:
-        with folder.create(".etrecord") as path:
-            with shortcuts.take("saving"):
-                record.save(path)
-            if len(comment) <= zipfile.ZIP_MAX_COMMENT:
-                with zipfile.ZipFile(path, "a") as archive:
-                    archive.comment = comment
-    except EtprofError as error:
-        advice = (
-            "etprof.profile, which does not need the file; ExecuTorch cannot serialize every graph"
-        )
-        raise EtprofError(error.stage, error.cause, advice, kind=error.kind) from error.__cause__
-    worker.trim_heap()
-    return folder.file(".etrecord")
 
 
 def write_program(blueprint: Blueprint, folder: Folder) -> tuple[Path, Graphs]:

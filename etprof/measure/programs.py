@@ -5,11 +5,13 @@ Their timed runs are interleaved. Their errors are then measured one build at a 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from etprof.devices.environment import describe_environment
 from etprof.errors import EtprofError, Kind
 from etprof.lowering import interface, runs_locally
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.etrecord_file import add_etrecord_during
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.measure.time.runtime_timing import RuntimeSide
@@ -39,7 +41,9 @@ def measure(
         if isinstance(built, Built):
             try:
                 if plan.errors and built.can_run and not _has_errors(built):
-                    built = _add_errors(workload, built, plan, known_outputs.pop(name, None))
+                    known = known_outputs.pop(name, None)
+                    step = partial(_add_errors, workload, plan=plan, known=known)
+                    built = add_etrecord_during(step, built)
                 results[name] = add_notes(built, workload, plan)
             except EtprofError as error:
                 results[name] = error

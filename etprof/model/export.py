@@ -132,6 +132,11 @@ class Subject:
         return any(kind.__module__.startswith("torchao.") for kind in kinds)
 
     @property
+    def weight_bytes(self) -> int:
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return sum(each.numel() * each.element_size() for each in tensors)
+
+    @property
     def dynamic(self) -> bool:
         return bool(self.dynamic_shapes or (self.given and self.given.range_constraints))
 

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from etprof.analysis import words
 from etprof.analysis.accuracy import quality
@@ -12,19 +13,21 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.accuracy.wrong_values import backend_mismatch
 from etprof.errors import EtprofError, Kind
 from etprof.formats.trial_log import TrialLog
-from etprof.lowering import interface, recipes
+from etprof.lowering import build, interface, recipes
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.model.inputs import Batch
-from etprof.model.workload import Workload
+from etprof.model.workload import Workload, arrays_of
 from etprof.records.goal import FLOAT_MACS, MEMORY, SIZE, SQNR, TIME, Goal, memory_figure
 from etprof.records.measurement import SAMPLES, Trial
 from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, PLACES, Recipe
+from etprof.search import ahead, repair
 from etprof.search import goal as goals
-from etprof.search import repair
 from etprof.search.benchmark import LEAST_GAIN, benchmark
+
+Result = TypeVar("Result")
 
 _TRACED_RUNS, _TIMED_RUNS = 2, 9
 # While the goal is missed, a candidate wins with this share of the shortfall, even if it is slower.
@@ -67,6 +70,7 @@ class Search:
         self.candidates: list[Candidate] = []
         self.first_error: EtprofError | None = None
         self.stopped = ""  # why the search ended early, if it did
+        self._ready: dict[str, Built] = {}  # the programs that were built ahead, by recipe code
         self._trial_s = 0.0  # how long the starting point took to build and measure
 
     @property
@@ -169,7 +173,7 @@ class Search:
         began = time.monotonic()
         trial = Trial(recipe.keep_float, math.nan, simulated_db, change=change)
         blueprint = replace(self.blueprint, recipe=recipe)
-        built = repair.attempt(blueprint, self.plan)
+        built = self._ready.pop(recipe.code, None) or repair.attempt(blueprint, self.plan)
         if _was_interrupted(built):
             built = repair.attempt(blueprint, self.plan)
         if isinstance(built, repair.Failure):
@@ -193,6 +197,23 @@ class Search:
             change = self._describe_workaround(change, recipe, workaround)
             return self.try_recipe(change, workaround, simulated_db)
         return trial
+
+    def build_during(self, task: Callable[[], Result], coming: Sequence[Recipe]) -> Result:
+        """Run `task`, which must time nothing, while spare cores build recipes that will be tried.
+
+        That pays for those that will probably lose. The winner is built again, for its graphs.
+        """
+
+        def run_once(built: Built, plan: Plan) -> Built:
+            with built.open_runner(plan) as runner:
+                runner.outputs([built.runnable.call(arrays_of(self.workload.example))])
+            return _without_graphs(built) or built
+
+        has_time = time.monotonic() + 2 * self._trial_s < self.deadline
+        wanted = {each.code: replace(self.blueprint, recipe=each) for each in coming if has_time}
+        results = []
+        self._ready |= ahead.build_all(wanted, self.plan, run_once, lambda: results.append(task()))
+        return results[0]
 
     def try_float(self) -> None:
         """Build fp32. Where the backend cannot run it, build it for the default one, to compare."""
@@ -325,6 +346,10 @@ class Search:
         if not trial.sqnr_db < expected_db or is_rejected_rewrite:
             return None
         self.check_time(self._trial_s)
+        if not built.graphs:  # it was built ahead
+            blueprint = replace(self.blueprint, recipe=recipe)
+            again = build.build_program(blueprint, build.make_folder(blueprint, None))
+            built = again.with_fields(outputs=built.measurement.outputs)
         few = replace(self.workload, samples=self._samples_to_probe(built))
         probed = error_loop.add_errors(few, replace(self.trace(built), probed=True), self.plan)
         for finding in backend_mismatch(Evidence(probed.measurement)):
@@ -354,7 +379,7 @@ def _without_graphs(built: Built | None) -> Built | None:
     if built is None or built.graphs is None or built.is_simulated or not built.measurement.method:
         return built
     changes = interface.describe_changes(built.graphs.blueprint.subject, built.measurement.method)
-    return replace(built.with_fields(interface_changes=changes), graphs=None)
+    return replace(built.with_fields(interface_changes=changes), graphs=None, needs_etrecord=False)
 
 
 def _was_interrupted(result: Built | repair.Failure) -> bool:

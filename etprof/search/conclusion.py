@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -13,9 +12,9 @@ from etprof.analysis.evidence import Evidence
 from etprof.devices.environment import describe_environment
 from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
-from etprof.formats.folder import Folder
 from etprof.lowering import build
 from etprof.lowering.built_program import Built
+from etprof.lowering.etrecord_file import add_etrecord
 from etprof.records.goal import FLOAT_MACS, SQNR, TIME, Goal
 from etprof.records.measurement import Measurement
 from etprof.records.recipe import Recipe
@@ -35,18 +34,18 @@ def conclude(search: Search, out: FilePath | None, may_switch: bool = True) -> B
         blueprint = replace(search.blueprint, recipe=best.recipe)
         built = best.built
         if not built.graphs:
-            built = build.build(blueprint, build.make_folder(blueprint, None))
+            built = build.build_program(blueprint, build.make_folder(blueprint, None))
         if out is not None:
             folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
-            built = copy_to(folder, built)
+            built = built.copied_to(folder)
         results = _measure_finalists(search, finalists, built)
         if may_switch and (better := _better_than_best(search, finalists)):
             if out is not None:
                 built.folder.discard()
             _switch_to(search, better)
             return conclude(search, out, may_switch=False)
+        result = add_etrecord(results[0])
 
-    result = results[0]
     # An NPU's estimate leaves out the layers that moved to the CPU, so it gives no speed-up.
     if search.goal.minimize != TIME and not result.is_simulated:
         for each in finalists:
@@ -68,16 +67,6 @@ def named_candidates(search: Search) -> dict[str, Candidate]:
     return words.numbered(
         (each.trial.change if each.is_for_comparison else each.recipe.label, each) for each in built
     )
-
-
-def copy_to(folder: Folder, built: Built) -> Built:
-    copies = {}
-    for name, path in built.artifacts.paths().items():
-        suffix = "".join(path.suffixes)
-        with folder.create(suffix) as draft:
-            shutil.copyfile(path, draft)
-        copies[name] = folder.file(suffix)
-    return replace(built, folder=folder).with_files(**copies)
 
 
 def _measure_finalists(search: Search, finalists: list[Candidate], best: Built) -> list[Built]:

@@ -55,7 +55,7 @@ def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | 
     """
     try:
         with build.make_folder(blueprint, None).discarded_on_failure() as folder:
-            built = build.build(blueprint, folder)
+            built = build.build_program(blueprint, folder)
     except EtprofError as error:
         return Failure(error, culprit.in_lowering(error, blueprint))
     if not must_run:

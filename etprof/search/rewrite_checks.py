@@ -27,8 +27,10 @@ _RULES = (fallback.fallback, speed.constant_work, speed.slower_than_pytorch, wei
 _NO_WORK = ("input", "weight", "aten.view_copy.default")  # the runtime's views copy nothing
 
 
-def add_checks(built: Built) -> Built:
-    if not built.graphs or not built.measurement.rewritable:
+def add_checks(built: Built, blueprint: Blueprint | None = None) -> Built:
+    """`blueprint` is needed for a program that no longer has its graphs."""
+    blueprint = built.graphs.blueprint if built.graphs else blueprint
+    if not blueprint or not built.measurement.rewritable:
         return built
     evidence = Evidence(built.measurement)
     offers = {}
@@ -40,7 +42,6 @@ def add_checks(built: Built) -> Built:
     if not offers:
         return built
 
-    blueprint = built.graphs.blueprint
     checks: dict[str, RewriteCheck] = {}
     # repeated blocks have identical layers, so check each only once
     by_signature: dict[str, RewriteCheck] = {}

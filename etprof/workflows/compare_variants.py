@@ -7,14 +7,17 @@ from typing import Any, TypeVar
 
 from etprof.errors import EtprofError, stage
 from etprof.formats.files import FilePath
+from etprof.formats.folder import Folder
 from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.etrecord_file import add_etrecord
 from etprof.lowering.given import adopt
+from etprof.lowering.recipes import Blueprint
 from etprof.measure.time import baselines
 from etprof.model.workload import Workload, wants_channels_last
 from etprof.records.recipe import Recipe
-from etprof.search import advice, repair
+from etprof.search import advice, ahead, repair, rewrite_checks
 
 Choice = tuple[Recipe, Backend]
 Result = TypeVar("Result")
@@ -66,25 +69,21 @@ def build_and_measure(
     out: FilePath | None,
     torch_compile: bool,
 ) -> dict[str, Built | EtprofError]:
-    subject = workload.subject
-    assert subject
-    # An export has a fixed memory layout, so a recipe with the other layout is exported again.
-    subjects, notes_before_export = {subject.channels_last: subject}, list(subject.notes)
-    subject.program  # noqa: B018  (export now, so that a failure ends the whole call)
+    assert workload.subject
+    blueprints = _make_blueprints(workload, successful(choices))
+    plan.progress("Lowering")
+    ready = _build_ahead(workload, blueprints, plan)
 
-    results: dict[str, Built | EtprofError] = {}
+    outcomes: dict[str, Built | EtprofError] = {
+        name: each for name, each in choices.items() if isinstance(each, EtprofError)
+    }
     folders = {}
     with ExitStack() as stack:
-        for name, choice in choices.items():
-            if isinstance(choice, EtprofError):
-                results[name] = choice
-                continue
-            recipe, backend = choice
-            layout = wants_channels_last(recipe)
-            if layout not in subjects:
-                subjects[layout] = replace(subject, channels_last=layout, notes=notes_before_export)
-            blueprint = recipes.Blueprint(subjects[layout], recipe, backend, workload.calibration)
-            folders[name] = build.make_folder(blueprint, out)
+        for name, blueprint in blueprints.items():
+            if name in ready and out is None:
+                folders[name] = ready[name].folder
+            else:
+                folders[name] = build.make_folder(blueprint, out)
             stack.enter_context(folders[name].discarded_on_failure())
             plan.progress("Lowering")
             try:
@@ -92,17 +91,59 @@ def build_and_measure(
                     stage("Building the variant", "profile this recipe alone"),
                     repair.naming_layer(blueprint, plan),
                 ):
-                    results[name] = build.build(blueprint, folders[name])
+                    outcomes[name] = _build(blueprint, folders[name], ready.get(name))
             except EtprofError as error:
-                results[name] = error
+                outcomes[name] = error
 
-        builds = successful(results)
+        builds = successful({name: outcomes[name] for name in choices})
         plan.progress("Preparing baselines")
-        others = baselines.prepare(subject, builds, plan, torch_compile, stack)
-        results |= advice.measure_and_advise(workload, builds, plan, others)
-        for name in folders.keys() - successful(results).keys():
+        plan.connection.expect_program(plan.threads, len(builds))
+        others = baselines.prepare(workload.subject, builds, plan, torch_compile, stack)
+        outcomes |= advice.measure_and_advise(workload, builds, plan, others)
+        outcomes = {name: outcomes[name] for name in choices}
+        measured = successful(outcomes)
+        for name in ready.keys() & measured.keys():
+            outcomes[name] = rewrite_checks.add_checks(measured[name], blueprints[name])
+        for name in folders.keys() - measured.keys():
             folders[name].discard()
-    return results
+    return outcomes
+
+
+def _make_blueprints(workload: Workload, choices: Mapping[str, Choice]) -> dict[str, Blueprint]:
+    subject = workload.subject
+    assert subject
+    # An export has a fixed memory layout, so a recipe with the other layout is exported again.
+    subjects, notes_before_export = {subject.channels_last: subject}, list(subject.notes)
+    subject.program  # noqa: B018  (export now, so that a failure ends the whole call)
+    blueprints = {}
+    for name, (recipe, backend) in choices.items():
+        layout = wants_channels_last(recipe)
+        if layout not in subjects:
+            subjects[layout] = replace(subject, channels_last=layout, notes=notes_before_export)
+        blueprints[name] = Blueprint(subjects[layout], recipe, backend, workload.calibration)
+    return blueprints
+
+
+def _build_ahead(
+    workload: Workload, blueprints: Mapping[str, Blueprint], plan: Plan
+) -> dict[str, Built]:
+    """Build the variants side by side, and measure their errors. They are timed afterwards."""
+    if plan.metrics or not ahead.is_in_memory(workload.samples):
+        return {}  # the user's functions and data sources run only in the user's process
+    names = [name for name, each in blueprints.items() if each.subject is workload.subject]
+    names.sort(key=lambda name: blueprints[name].recipe.format.is_float)  # the slowest go first
+
+    def step(built: Built, own_plan: Plan) -> Built:
+        return advice.measure_untimed(workload, add_etrecord(built), own_plan)
+
+    ready = ahead.build_all({name: blueprints[name] for name in names}, plan, step)
+    return {name: replace(built, probed=False) for name, built in ready.items()}
+
+
+def _build(blueprint: Blueprint, folder: Folder, ready: Built | None) -> Built:
+    if ready is None:
+        return build.build(blueprint, folder)
+    return ready if ready.folder is folder else ready.copied_to(folder)
 
 
 def successful(results: Mapping[str, Result | EtprofError]) -> dict[str, Result]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from etprof.errors import EtprofError
@@ -66,8 +67,8 @@ def profile_generation(
         device: Where the program runs: an address such as "ssh://pi@board", or an `etprof.Device`.
             It needs Python there. The default is this machine.
         threads: How many threads the runtime and PyTorch use. The default is 1.
-        runs: How many times the first prompt's answer is timed. The default is 50, or as few as 5
-            for a slow model.
+        runs: How many times the first prompt's answer is timed. By default, as many as the medians
+            need, from 5 to 50.
         out: A folder that keeps the .pte, ETRecord and ETDumps. The default is a temporary one.
         errors: False skips the per-layer errors, and the extra lowering that measuring them needs.
             An encoder-decoder's finding then offers its recipe untried.
@@ -81,7 +82,7 @@ def profile_generation(
     request = Request(threads=threads, runs=runs, out=out, device=device, errors=errors)
     with start(request, steps=5) as plan, ExitStack() as stack:
         from etprof.measure import sequence
-        from etprof.scenarios.generation import phases, program
+        from etprof.scenarios.generation import float_answers, phases, program
         from etprof.scenarios.generation.encoder_decoder.program import is_encoder_decoder
         from etprof.scenarios.generation.float_model import open_model
         from etprof.scenarios.generation.prompts import read_task
@@ -105,12 +106,14 @@ def profile_generation(
         if float_model and not is_given:
             blueprint = program.make_blueprint(float_model, recipe, task, max_length, plan)
             plan.progress("Lowering")
+            build = partial(program.build_program, blueprint, out, stack)
             with _advising_a_recipe(blueprint.recipe), repair.naming_layer(blueprint, plan):
-                lowered = program.build_program(blueprint, out, stack)
+                lowered, logits = float_answers.write_during(build, float_model, task)
         else:
+            logits = {}
             program.check_given(lowered, float_model, task)
         try:
-            prefill, decode, transcript = phases.measure(lowered, float_model, task, plan)
+            prefill, decode, transcript = phases.measure(lowered, float_model, task, plan, logits)
         except EtprofError as error:
             raise repair.explain_run(error, lowered.built, plan) from error.__cause__
         prefill, decode = rewrite_checks.add_checks(prefill), rewrite_checks.add_checks(decode)

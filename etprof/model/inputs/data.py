@@ -77,6 +77,10 @@ class Data:
         """Whether reading it a second time gives only the batches that `first` kept."""
         return bool(self._rest and not self._spool)
 
+    @property
+    def is_in_memory(self) -> bool:
+        return type(self._source) in (list, tuple)
+
     def first(self, count: int) -> list[Batch]:
         """Return the first `count` batches, and cache them so that iterating still yields them."""
         batches = [batch.copy() for batch in itertools.islice(self, count)]

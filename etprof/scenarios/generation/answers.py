@@ -12,6 +12,7 @@ from etprof.devices.session import Runner
 from etprof.measure.error.output_errors import Outputs
 from etprof.records.generation import Answer, Tokens
 from etprof.scenarios.generation.convention import Convention
+from etprof.scenarios.generation.float_answers import Logits
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.greedy import Chooser
 from etprof.scenarios.generation.prompts import Task
@@ -38,6 +39,7 @@ class Writer:
             self._float_ends |= task.end_tokens
             self._et_ends = self._float_ends
         self._penalties: set[str] = set()
+        self.float_logits: Logits = {}  # of the answers that the float model has written already
         self.prefill_errors, self.decode_errors = Outputs({}), Outputs({})
 
     def notes(self) -> list[str]:
@@ -62,7 +64,8 @@ class Writer:
         fed: list[int] = []  # the float model's tokens, which are fed to both sides
         tops, scores = [], []
         float_chooser, et_chooser = self._chooser(prompt), self._chooser(prompt)
-        sides = zip(self._float_model.write(prompt, fed), self._write(prompt, fed))
+        float_side = self.float_logits.pop(prompt, None) or self._float_model.write(prompt, fed)
+        sides = zip(float_side, self._write(prompt, fed))
         for expected, actual in itertools.islice(sides, self._new_tokens):
             errors = self.decode_errors if fed else self.prefill_errors
             errors.add([("logits", expected[None])], [actual[None]])

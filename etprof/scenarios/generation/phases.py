@@ -21,6 +21,7 @@ from etprof.records.graph import Call
 from etprof.records.measurement import NO_LAYER_ERRORS, Measurement
 from etprof.scenarios.generation import answers, prompts
 from etprof.scenarios.generation.convention import Convention
+from etprof.scenarios.generation.float_answers import Logits
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram
 
@@ -30,13 +31,18 @@ _LONGEST_PROBE_STEP = 64
 
 
 def measure(
-    program: LanguageProgram, float_model: FloatModel | None, task: prompts.Task, plan: Plan
+    program: LanguageProgram,
+    float_model: FloatModel | None,
+    task: prompts.Task,
+    plan: Plan,
+    float_logits: Logits | None = None,
 ) -> tuple[Built, Built, Transcript]:
     """Write an answer to every prompt, then measure both phases on the first prompt."""
     convention, is_given = program.convention, program.built.graphs is None
     plan.progress("Writing the answers")
     with program.built.open_runner(plan) as runner:
         writer = answers.Writer(runner, convention, float_model, task, is_given)
+        writer.float_logits = float_logits or {}
         written = [prompts.with_texts(writer.answer(each), task.tokenizer) for each in task.prompts]
 
     prompt, fed = task.prompts[0], answers.tokens_to_time(written[0], task.new_tokens)

@@ -12,7 +12,7 @@ from etprof.lowering import build
 from etprof.records.measurement import NO_LAYER_ERRORS, STARTING_POINT, Trial
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32
 from etprof.search.candidates import Candidate
-from etprof.search.conclusion import copy_to, named_candidates
+from etprof.search.conclusion import named_candidates
 from etprof.search.generation.candidates import GenerationSearch, Run
 from etprof.search.generation.figures import COSTS, loss, on_accuracy
 from etprof.search.generation.proposals import Proposals
@@ -72,7 +72,7 @@ def _measure_best(search: GenerationSearch, best: Candidate, out: FilePath | Non
         blueprint = replace(search.blueprint, recipe=best.recipe)
         with ExitStack() as stack:
             folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
-            program = replace(program, built=copy_to(folder, program.built))
+            program = replace(program, built=program.built.copied_to(folder))
         files = program.built.artifacts.paths()
         run = Run(run.prefill.with_files(**files), run.decode.with_files(**files), run.transcript)
     if search.plan.errors and not search.stopped:

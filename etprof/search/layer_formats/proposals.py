@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from etprof.analysis import words
 from etprof.analysis.attribution import calls
@@ -39,19 +40,22 @@ def try_formats(search: Search, cost: str) -> None:
     """Try the formats that lower `cost`: TIME, SIZE or MEMORY."""
     plain = search.without_formats()
     formats = _formats_to_try(search, plain, cost)
+    half = replace(plain, base=_HALF, corrections=())
     if formats:
         try:
             with stage("Simulating quantization", ""):
-                simulated = corrections.simulate(search, plain, formats, cost)
+                simulate = partial(corrections.simulate, search, plain, formats, cost)
                 if cost == TIME:
+                    is_needed = search.can_build(half) and not search.find(half)
+                    simulated = search.build_during(simulate, [half] if is_needed else [])
                     _try_for_time(search, simulated, formats)
                 else:
-                    _try_for_bytes(search, simulated, formats, cost)
+                    _try_for_bytes(search, simulate(), formats, cost)
         except EtprofError as error:
             reason = search.describe_failure(error)
             failed = Trial((), math.nan, math.nan, change="a format for each layer", reason=reason)
             search.record(replace(plain, base=formats[0].name), replace(failed, unmeasured=True))
-    _try_half(search, replace(plain, base=_HALF, corrections=()), cost)
+    _try_half(search, half, cost)
 
 
 def _formats_to_try(search: Search, plain: Recipe, cost: str) -> list[Format]:

@@ -9,6 +9,7 @@ from etprof.analysis.words import count
 from etprof.errors import EtprofError
 from etprof.lowering import runs_locally
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.etrecord_file import add_etrecord
 from etprof.measure import programs, scaling
 from etprof.measure.error import error_loop
 from etprof.measure.scaling import Variant
@@ -70,7 +71,7 @@ def _prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tupl
     if not runs_locally.check_host(built, plan).can_run:
         cause = "this machine's runtime lacks the program's delegate"
         raise EtprofError("Timing", cause, "pass device= with a runner that includes it")
-    return workload, built
+    return workload, add_etrecord(built)
 
 
 def _time(

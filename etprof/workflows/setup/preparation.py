@@ -25,6 +25,7 @@ from etprof.workflows.setup.request import Request
 def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple[Workload, Built]:
     """Lower the model, or adopt a program that is already lowered.
 
+    A program that is lowered here still needs its ETRecord.
     Closing `stack` restores the user's model and, after a failure, removes the files that were
     written.
     """
@@ -47,7 +48,7 @@ def prepare(model: Any, request: Request, plan: Plan, stack: ExitStack) -> tuple
     with repair.naming_layer(blueprint, plan):
         if reference:
             return workload, build.build_against(blueprint, folder)
-        return workload, build.build(blueprint, folder)
+        return workload, build.build_program(blueprint, folder)
 
 
 def prepare_search(
