@@ -88,7 +88,7 @@ class Plots:
         Example:
             profile.plot.memory()
         """
-        return self._draw(footprint.peak_and_plan(self._tables), ax)
+        return self._draw(footprint.peak_and_plan(self._tables), ax, self._tables.timing_source)
 
     def weights(
         self,
@@ -110,7 +110,7 @@ class Plots:
         """
         table, depth = self._rows(depth, fold)
         chart = footprint.weights(self._tables, table, depth, checked(top))
-        return self._draw(chart, ax)
+        return self._draw(chart, ax, self._tables.timing_source)
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
         """Each tensor's values against its quantization range.
@@ -147,7 +147,8 @@ class Plots:
         Example:
             etprof.tune(model, x, min_sqnr_db=30).plot.tradeoff()
         """
-        return self._draw(accuracy.tradeoff(self._tables, simulated), ax)
+        chart = accuracy.tradeoff(self._tables, simulated)
+        return self._draw(chart, ax, self._tables.timing_source)
 
     def _rows(self, depth: int | None, fold: bool) -> tuple[list[rows.Row], int | None]:
         table = rows.of(self._tables)
@@ -156,7 +157,7 @@ class Plots:
         return table, depth
 
     def _draw(self, chart: Titled, ax: Axes | None, source: str = "") -> Figure:
-        return draw(chart, verdict.subject(self._tables), source or self._tables.timing_source, ax)
+        return draw(chart, verdict.subject(self._tables), source, ax)
 
     def __repr__(self) -> str:
         return list_methods(self)

@@ -17,6 +17,8 @@ PLOTS = [
     "sensitivity",
     "tradeoff",
 ]
+# These show no times, so their captions do not say where the times come from.
+ONLY_ERRORS = {"error", "quantization", "sensitivity"}
 
 
 def words(figure):
@@ -60,7 +62,7 @@ def test_a_plot_has_marks_where_there_is_data_and_else_says_why(case):
         if name not in WITH_MARKS[case]:
             (why,) = ax.texts
             assert why.get_text().endswith("."), name
-        assert profile.timing_source in words(figure), name
+        assert (profile.timing_source in words(figure)) == (name not in ONLY_ERRORS), name
 
 
 @pytest.mark.parametrize("name", PLOTS[:-1])
