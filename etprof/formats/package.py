@@ -26,15 +26,18 @@ def check_folder(folder: files.FilePath, names: Iterable[str]) -> Path:
     """Check that files with these names may be written to `folder`, and return its path."""
     with stage(STAGE, _ADVICE):
         path = files.expanded(folder)
-        if path.exists() and not path.is_dir():
-            raise EtprofError(STAGE, f"{path} is a file, and not a folder", _ADVICE)
-        own = _own_files(path)
-        for name in sorted(set(names) - own):
-            if (path / name).exists() or (path / name).is_symlink():
-                cause = f"{path / name} is already there, and etprof did not make it as it is now"
-                raise EtprofError(STAGE, cause, "choose another folder, or move that file yourself")
-        files.check_can_create(path / CONTRACT)
+        _check_writable(path, names, _own_files(path))
     return path
+
+
+def _check_writable(folder: Path, names: Iterable[str], own_files: set[str]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise EtprofError(STAGE, f"{folder} is a file, and not a folder", _ADVICE)
+    for name in sorted(set(names) - own_files):
+        if (folder / name).exists() or (folder / name).is_symlink():
+            cause = f"{folder / name} is already there, and etprof did not make it as it is now"
+            raise EtprofError(STAGE, cause, "choose another folder, or move that file yourself")
+    files.check_can_create(folder / CONTRACT)
 
 
 @contextmanager
@@ -55,9 +58,10 @@ def draft_for(folder: Path) -> Iterator[Path]:
 
 def _replace_files(draft: Path, folder: Path) -> None:
     names = {file.name for file in draft.iterdir()}
-    check_folder(folder, names)  # again, since packaging takes a while
+    own_files = _own_files(folder)
+    _check_writable(folder, names, own_files)  # again, since packaging takes a while
     # Remove the old files first, so that an interruption cannot leave a mix of two programs.
-    for name in _own_files(folder) - {CONTRACT}:
+    for name in own_files - {CONTRACT}:
         (folder / name).unlink()
     for name in [CONTRACT, *(names - {CONTRACT})]:
         (draft / name).replace(folder / name)
