@@ -86,9 +86,9 @@ def _interleave(sequences: Iterable[Iterable[str]]) -> list[str]:
     return order
 
 
-def difference_table(profiles: Mapping[str, Tables]) -> pd.DataFrame:
+def difference_table(profiles: Mapping[str, Tables], merged: Groups | None = None) -> pd.DataFrame:
     """One row for each variant and merged layer, with its differences from the first variant."""
-    merged = groups(list(profiles.values()))
+    merged = merged or groups(list(profiles.values()))
     own = {name: _merge_rows(profiles[name], rows) for name, rows in zip(profiles, merged.row_of)}
     first = next(iter(profiles), "")
     rows = []

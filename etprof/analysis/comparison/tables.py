@@ -6,7 +6,7 @@ import pandas as pd
 
 from etprof.analysis.comparison import generation
 from etprof.analysis.comparison.folding import folding_notes
-from etprof.analysis.comparison.layers import difference_table
+from etprof.analysis.comparison.layers import Groups, difference_table, groups
 from etprof.analysis.comparison.scaling import Scaling, ThreadScaling, scaling_of
 from etprof.analysis.comparison.table import (
     Variants,
@@ -57,7 +57,12 @@ class ComparisonTables:
     @cached_property
     def layers(self) -> pd.DataFrame:
         """One row for each variant and layer, with its differences from `baseline`."""
-        return difference_table(self.succeeded)
+        return difference_table(self.succeeded, self.layer_groups)
+
+    @cached_property
+    def layer_groups(self) -> Groups:
+        """Which calls each row of `layers` merges, since variants fuse operators differently."""
+        return groups(list(self.succeeded.values()))
 
     @cached_property
     def scaling_analysis(self) -> Scaling | None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etprof.analysis.accuracy.quality import ROUNDING_DB
-from etprof.analysis.comparison.layers import groups
 from etprof.analysis.comparison.tables import ComparisonTables
 from etprof.views import markup, rows
 from etprof.views.comparison import content
@@ -42,7 +41,7 @@ class ChangeGraph(levels.Graph):
         self._unit = tables.unit
         changes = _changes(comparison, variant)
         position = list(comparison.succeeded).index(variant)
-        merged_row = groups(list(comparison.succeeded.values())).row_of[position]
+        merged_row = comparison.layer_groups.row_of[position]
 
         # One of the variant's own layers stands for each merged row, preferably its namesake.
         table, members = rows.of(tables), defaultdict(list)

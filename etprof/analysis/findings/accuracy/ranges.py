@@ -63,9 +63,8 @@ def _starvations(evidence: Evidence) -> Iterator[_Starvation]:
         sharing = list(group.itertuples())
         # A concatenation only repeats its inputs' values, so it is neither cause nor victim.
         rows = [row for row in sharing if row.joins and _op(row.layer) not in operators.JOINS]
-        rows.sort(
-            key=_only_moves_values
-        )  # among equal ranges, name the layer that computed the values
+        # Among equal ranges, name the layer that computed the values.
+        rows.sort(key=_only_moves_values)
         wide = max(rows, key=_span, default=None)
         # Tiny tensors get the observer's minimum scale, whether or not they share it.
         if wide is None or _STARVED_RATIO * _span(wide) < wide.high - wide.low:
@@ -82,8 +81,11 @@ def _starvations(evidence: Evidence) -> Iterator[_Starvation]:
 
 
 def shared_observer(evidence: Evidence) -> list[Finding]:
-    found = []
-    for sharing, wide, (row, *others) in _starvations(evidence):
+    starvations = list(_starvations(evidence))
+    if not starvations:
+        return []
+    channels, found = WideChannels(evidence), []
+    for sharing, wide, (row, *others) in starvations:
         join, ratio = row.joins[0], _span(wide) / _span(row)
         message = (
             f"{row.tensor} uses {row.levels_used} of its {row.levels} levels "
@@ -92,7 +94,7 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
         )
         if others:
             message += f" The same happens to {count(len(others), 'more tensor')}."
-        (fix, recipe), otherwise = _separate_observers(evidence, join, wide, sharing)
+        (fix, recipe), otherwise = _separate_observers(evidence, channels, join, wide, sharing)
         severity = _severity(evidence, row.sqnr_db < _SEVERE_DB)
         cost = 20 * math.log10(ratio)
         finding = Finding("shared-observer", severity, message, fix, cost, row.layer, recipe)
@@ -102,7 +104,7 @@ def shared_observer(evidence: Evidence) -> list[Finding]:
 
 
 def _separate_observers(
-    evidence: Evidence, join: str, wide: TensorRow, sharing: list[TensorRow]
+    evidence: Evidence, channels: WideChannels, join: str, wide: TensorRow, sharing: list[TensorRow]
 ) -> tuple[Cure, str]:
     """Return the fix, and advice on how to change the model itself instead.
 
@@ -121,16 +123,18 @@ def _separate_observers(
         other = f"return the inputs of {join} as separate outputs, and join them outside the model"
     else:
         other = f"{rescale} in the model, and scale up the weights that read them"
-    kept = places_of(evidence, _joined_readers(evidence, sharing))
+    kept = places_of(evidence, _joined_readers(evidence, channels, sharing))
     advice = "Keep the join, and any layer that reads it, in float: {}."
     return cured(evidence, advice, keep_float=kept), f"You can also {other}."
 
 
-def _joined_readers(evidence: Evidence, sharing: list[TensorRow]) -> list[str]:
+def _joined_readers(
+    evidence: Evidence, channels: WideChannels, sharing: list[TensorRow]
+) -> list[str]:
     """Return the concatenations, and the layers that would requantize their results."""
     found = [join for row in sharing for join in row.joins if _op(join) in operators.JOINS]
     joined = [row.Index for row in sharing if row.layer in found]
-    found += layers_around(evidence, WideChannels(evidence).follow(joined))
+    found += layers_around(evidence, channels.follow(joined))
     return list(dict.fromkeys(found))
 
 
@@ -197,8 +201,7 @@ def outlier_range(evidence: Evidence) -> list[Finding]:
         message = (
             f"A few channels or values of {row.tensor} reach {peak:.3g}, while the rest stay under "
             f"about {row.bulk:.3g}. They set the range of the whole tensor, so a typical "
-            "channel has an SQNR of "
-            f"{row.bulk_sqnr_db:.1f} dB{after}."
+            f"channel has an SQNR of {row.bulk_sqnr_db:.1f} dB{after}."
         )
         if not math.isnan(row.widest_channel):
             message += f" The widest is channel {row.widest_channel:.0f}."
