@@ -3,8 +3,8 @@
 Both write at the position that the caller passes, so position 0 starts a new prompt.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 FAST = "etprof_custom_sdpa"  # for an unknown attention name, transformers builds no mask
 # Arguments of transformers' attention functions that ExecuTorch's operator does not support.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
+
+Attend = Callable[..., tuple[torch.Tensor, None]]
 
 
 class PlainLayer(CacheLayerMixin):
@@ -67,21 +69,33 @@ class FastLayer(PlainLayer):
 
 
 @contextmanager
-def fast_attention(start: int) -> Iterator[None]:
+def registered(name: str, attend: Attend, unsupported: Collection[str]) -> Iterator[None]:
+    """Inside the block, a model whose attention is `name` calls `attend`.
+
+    A call that passes a mask, or one of the `unsupported` arguments, raises `NotImplementedError`.
+    """
+
+    def checked(
+        module: Any, query: Any, keys: Any, values: Any, attention_mask: Any = None, **more: Any
+    ) -> tuple[torch.Tensor, None]:
+        for argument, value in (more | {"attention_mask": attention_mask}).items():
+            if argument in (*unsupported, "attention_mask") and value is not None:
+                raise NotImplementedError(f"its attention takes a {argument}")
+        return attend(module, query, keys, values, **more)
+
+    ALL_ATTENTION_FUNCTIONS[name] = checked
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+
+
+def fast_attention(start: int) -> AbstractContextManager[None]:
     """Register the attention `FAST` with transformers, for a step that begins at `start`."""
 
     def attend(
-        module: torch.nn.Module,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        attention_mask: Any = None,
-        scaling: float | None = None,
-        **more: Any,
+        module: Any, query: Any, keys: Any, values: Any, scaling: float | None = None, **_: Any
     ) -> tuple[torch.Tensor, None]:
-        for name, value in (more | {"attention_mask": attention_mask}).items():
-            if name in (*_UNSUPPORTED, "attention_mask") and value is not None:
-                raise NotImplementedError(f"its attention takes a {name}")
         query = query.transpose(1, 2).contiguous()
         no_mask, no_dropout, is_causal = None, 0.0, True
         attended = torch.ops.llama.custom_sdpa(
@@ -89,8 +103,4 @@ def fast_attention(start: int) -> Iterator[None]:
         )
         return attended, None
 
-    ALL_ATTENTION_FUNCTIONS[FAST] = attend
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS[FAST]
+    return registered(FAST, attend, _UNSUPPORTED)

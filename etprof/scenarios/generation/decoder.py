@@ -1,7 +1,7 @@
 """A transformers model as one step that can be exported: tokens and a position in, logits out."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -63,13 +63,14 @@ class Decoder(torch.nn.Module):
     def forward(self, tokens: torch.Tensor, input_pos: torch.Tensor) -> torch.Tensor:
         """`tokens` is (1, length), and `input_pos` holds the position of the first."""
         positions = torch.arange(tokens.shape[1]) + input_pos
-        layer_kind, place, attending = attention.PlainLayer, positions, nullcontext()
+        layer_kind, place = attention.PlainLayer, positions
+        attending: AbstractContextManager[None] = nullcontext()
         if self.is_fast:
             start = input_pos[0].item()
             private.assume(start >= 0)
             private.assume(start < self.max_length)
             layer_kind, place = attention.FastLayer, start
-            attending = attention.fast_attention(start)  # type: ignore[assignment]
+            attending = attention.fast_attention(start)
         layers: list[Any] = []
         with_state = []
         for block, has_attention in enumerate(self._has_attention):

@@ -12,6 +12,7 @@ import torch
 
 from etprof.errors import EtprofError, stage
 from etprof.model import state
+from etprof.model.plain_model import RUNNING
 from etprof.scenarios.generation import supported
 from etprof.upstream import quiet
 
@@ -19,13 +20,14 @@ SAME_DB = 70  # float32 models that only sum in another order agree better than 
 ONE_PASS_ADVICE = (
     "etprof.profile(model, token_ids, {'use_cache': False}), which profiles one pass with no cache"
 )
+GENERATE_ADVICE = "check that model.generate works"
 _READING = "Reading the model"
-# The tables in which a block's cache keeps what is not keys and values.
+# The attributes in which a block's cache keeps any state other than keys and values.
 _RECURRENT = "recurrent_states"
 _STATE_KINDS = ("conv_states", _RECURRENT)
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
 
-StateShapes = dict[tuple[str, int], torch.Size]  # by the table's name and the number in it
+StateShapes = dict[tuple[str, int], torch.Size]  # by the attribute's name and the state's number
 
 
 class FloatModel:
@@ -84,7 +86,7 @@ class FloatModel:
         """Yield the logits of each new token. The caller appends the one it chooses to `fed`."""
         tokens, cache = prompt, None
         while True:
-            with stage("Running the model in PyTorch", "check that model.generate works"):
+            with stage(RUNNING, GENERATE_ADVICE):
                 logits, cache = self.step(tokens, cache)
             yield logits.numpy()
             tokens = fed[-1:]
@@ -96,7 +98,7 @@ class FloatModel:
         """
         layers: list[Any] = []
         if self.cache_keyword:
-            with stage("Running the model in PyTorch", "check that model.generate works"):
+            with stage(RUNNING, GENERATE_ADVICE):
                 layers = list(getattr(self.step([0])[1], "layers", []))
         while layers and not _attention_shapes(layers[-1]) and not _state_shapes(layers[-1]):
             layers.pop()  # the user removed blocks that the configuration still counts

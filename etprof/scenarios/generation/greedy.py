@@ -9,7 +9,13 @@ import torch
 
 from etprof.analysis.accuracy.metrics import Noise
 from etprof.errors import EtprofError, stage
-from etprof.scenarios.generation.float_model import ONE_PASS_ADVICE, SAME_DB, FloatModel
+from etprof.model.plain_model import RUNNING
+from etprof.scenarios.generation.float_model import (
+    GENERATE_ADVICE,
+    ONE_PASS_ADVICE,
+    SAME_DB,
+    FloatModel,
+)
 
 MOST_CHECKED_TOKENS = 128  # `generate` keeps the logits of each
 # These override the model's generation_config, which may ask for another kind of search.
@@ -65,7 +71,7 @@ def _processors(model: Any, input_ids: Any, logits_processor: Any, **_: Any) -> 
 
 def _generate(model: FloatModel, prompt: Sequence[int], new_tokens: int, **more: Any) -> Any:
     tokens = torch.tensor([list(prompt)])
-    with stage("Running the model in PyTorch", "check that model.generate works"):
+    with stage(RUNNING, GENERATE_ADVICE):
         return model.module.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),

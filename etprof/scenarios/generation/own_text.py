@@ -7,7 +7,7 @@ import torch
 
 from etprof.errors import stage
 from etprof.model.inputs import Batch
-from etprof.scenarios.generation.float_model import FloatModel
+from etprof.scenarios.generation.float_model import GENERATE_ADVICE, FloatModel
 
 _SEED = 0
 _TEXTS, _TOKENS_PER_TEXT = 32, 128
@@ -46,7 +46,7 @@ def write_texts(model: FloatModel, count: int, length: int, seed: int) -> torch.
     if isinstance(start, int) and 0 <= start < model.vocabulary:
         written[0][::2] = start
     cache = None
-    with torch.no_grad(), stage("Writing calibration text", "check that model.generate works"):
+    with torch.no_grad(), stage("Writing calibration text", GENERATE_ADVICE):
         while len(written) < length:
             keywords = {model.cache_keyword: cache, "use_cache": True, "return_dict": True}
             result = model.module(input_ids=written[-1], **keywords)

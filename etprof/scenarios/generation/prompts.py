@@ -11,7 +11,7 @@ from etprof.errors import EtprofError, stage
 from etprof.records.generation import Answer, Tokens
 
 _READING = "Reading the prompts"
-_ADVICE = "a string, a tensor of token ids, or a list of either"
+TEXT_ADVICE = "a string, a tensor of token ids, or a list of either"
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,7 @@ class Task:
     def check_fit(self, max_length: int | None, vocabulary: int) -> None:
         """Refuse a token id or a length that is out of range, since the runtime would abort."""
         for number, prompt in enumerate(self.prompts):
-            if unknown := [token for token in prompt if not 0 <= token < vocabulary]:
-                cause = (
-                    f"prompt {number} has the token {unknown[0]}, and the model has {vocabulary:,}"
-                )
-                raise EtprofError(_READING, cause, "the model's own tokenizer")
+            check_tokens(prompt, number, vocabulary)
             if max_length is not None and len(prompt) + self.new_tokens > max_length:
                 raise EtprofError(
                     _READING,
@@ -48,6 +44,13 @@ class Task:
                     f"ones is more than the max_length of {max_length}",
                     "a shorter prompt, fewer new_tokens, or a build with a larger max_length",
                 )
+
+
+def check_tokens(tokens: Sequence[int], number: int, vocabulary: int) -> None:
+    """Refuse a token id that the model does not have. `number` is the prompt's index."""
+    if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
+        cause = f"prompt {number} has the token {unknown[0]}, and the model has {vocabulary:,}"
+        raise EtprofError(_READING, cause, "the model's own tokenizer")
 
 
 def read_task(prompts: Any, tokenizer: Any, model: Any, new_tokens: int) -> Task:
@@ -76,20 +79,20 @@ def find_tokenizer(given: Any, model: Any, prompts: Any) -> Any:
 def _read(prompts: Any, tokenizer: Any) -> list[Tokens]:
     found: list[Tokens] = []
     for number, prompt in enumerate(list_prompts(prompts)):
-        with stage(_READING, _ADVICE):
+        with stage(_READING, TEXT_ADVICE):
             if isinstance(prompt, str):
                 prompt = tokenizer.encode(prompt)
             if isinstance(prompt, Mapping):  # what a tokenizer returns
                 prompt = _unpadded(prompt)
             ids = np.asarray(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
         if not ids.size:
-            raise EtprofError(_READING, f"prompt {number} has no tokens", _ADVICE)
+            raise EtprofError(_READING, f"prompt {number} has no tokens", TEXT_ADVICE)
         if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
             cause = f"prompt {number} is {ids.dtype}{list(ids.shape)}, and no row of token ids"
-            raise EtprofError(_READING, cause, _ADVICE)
+            raise EtprofError(_READING, cause, TEXT_ADVICE)
         found += map(tuple, np.atleast_2d(ids).tolist())
     if not found:
-        raise EtprofError(_READING, "there is no prompt", _ADVICE)
+        raise EtprofError(_READING, "there is no prompt", TEXT_ADVICE)
     return found
 
 
@@ -108,10 +111,8 @@ def _unpadded(encoded: Mapping[str, Any]) -> Any:
 
 
 def with_texts(answer: Answer, tokenizer: Any) -> Answer:
-    float_text, et_text = (
-        text_of(answer.float_tokens, tokenizer),
-        text_of(answer.et_tokens, tokenizer),
-    )
+    float_text = text_of(answer.float_tokens, tokenizer)
+    et_text = text_of(answer.et_tokens, tokenizer)
     shared = text_of(answer.et_tokens[: answer.shared_tokens], tokenizer)
     while not (float_text.startswith(shared) and et_text.startswith(shared)):
         shared = shared[:-1]  # a token may be only a part of a character

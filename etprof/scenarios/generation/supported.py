@@ -21,7 +21,7 @@ _CROSS_ATTENTION = re.compile(r"encoder_attn|cross_?(attn|attention)|EncDecAtten
 
 
 def check_model(model: Any) -> None:
-    """Refuse what is no decoder-only language model."""
+    """Refuse anything but a decoder-only language model."""
     name = type(model).__name__
     _check_from_transformers(model)
     if model.config.is_encoder_decoder:

@@ -114,9 +114,9 @@ class Writer(answers.Writer):
 
     def _write_alone(self, prompt: Tokens) -> Tokens:
         if languages := list(self._opening.languages):
-            start, floats_language, *rest = prompt
+            start, float_language, *rest = prompt
             logits = next(self._write((start,), []))
             language = languages[int(logits[languages].argmax())]
-            self._other_languages += language != floats_language
+            self._other_languages += language != float_language
             prompt = (start, language, *rest)
         return super()._write_alone(prompt)

@@ -4,38 +4,22 @@ transformers builds no mask for an attention function that it does not know. So 
 here, in the same way for every model.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from etprof.scenarios.generation import attention
 
 NAME = "etprof_encoder_decoder"
 # Arguments of transformers' attention functions that neither kind of attention here applies.
 _UNSUPPORTED = ("softcap", "s_aux", "sliding_window", "head_mask")
 
-Attend = Callable[..., tuple[torch.Tensor, None]]
 
-
-@contextmanager
-def registered(attend: Attend) -> Iterator[None]:
+def registered(attend: attention.Attend) -> AbstractContextManager[None]:
     """Inside the block, a model whose attention is `NAME` calls `attend`."""
-
-    def checked(
-        module: Any, query: Any, keys: Any, values: Any, attention_mask: Any = None, **more: Any
-    ) -> tuple[torch.Tensor, None]:
-        for name, value in (more | {"attention_mask": attention_mask}).items():
-            if name in (*_UNSUPPORTED, "attention_mask") and value is not None:
-                raise NotImplementedError(f"its attention takes a {name}")
-        return attend(module, query, keys, values, **more)
-
-    ALL_ATTENTION_FUNCTIONS[NAME] = checked
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS[NAME]
+    return attention.registered(NAME, attend, _UNSUPPORTED)
 
 
 def plain(

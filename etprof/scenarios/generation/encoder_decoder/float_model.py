@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from etprof.errors import EtprofError, stage
+from etprof.model.plain_model import RUNNING
 from etprof.records.generation import Tokens
 from etprof.scenarios.generation import greedy, supported
 from etprof.scenarios.generation.encoder_decoder.sources import Source
-from etprof.scenarios.generation.float_model import FloatModel, protect
+from etprof.scenarios.generation.float_model import GENERATE_ADVICE, FloatModel, protect
 
-RUNNING = "Running the model in PyTorch"
 PARTS_ADVICE = "etprof.profile_pipeline, which profiles the parts of a model that export"
 # The names that models give to an attention's key and value projections.
 _PROJECTIONS = (("k_proj", "v_proj"), ("k", "v"))
-_GENERATE_ADVICE = "check that model.generate works on each prompt, for that many new tokens"
+_EACH_PROMPT_ADVICE = f"{GENERATE_ADVICE} on each prompt, for that many new tokens"
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class FloatEncoderDecoder(FloatModel):
         """For "self" and "cross", each block's key and value shapes in the model's own cache."""
         from transformers import EncoderDecoderCache
 
-        with stage(RUNNING, "check that model.generate works"):
+        with stage(RUNNING, GENERATE_ADVICE):
             cache = self.step([0])[1]
         name, blocks = type(self.module).__name__, len(find_cross_attentions(self.module))
         if not isinstance(cache, EncoderDecoderCache):
@@ -133,7 +133,7 @@ def projection_names(module: nn.Module) -> tuple[str, ...]:
 
 
 class _GenerateStopped(Exception):
-    """Leaves `generate` once it has prepared an answer. Whisper's would expect a result."""
+    """Stops `generate` after its setup. Returning early would break Whisper's `generate`."""
 
 
 def find_opening(model: FloatEncoderDecoder, source: Source, new_tokens: int) -> Opening:
@@ -150,7 +150,7 @@ def find_opening(model: FloatEncoderDecoder, source: Source, new_tokens: int) ->
 
     module = copy.copy(model.module)
     module.detect_language = detect_language
-    with stage(RUNNING, _GENERATE_ADVICE):
+    with stage(RUNNING, _EACH_PROMPT_ADVICE):
         try:
             module.generate(
                 source.values, max_new_tokens=new_tokens, custom_generate=stop, **greedy.GREEDY
@@ -171,7 +171,7 @@ def check_against_generate(
     mask: dict[str, Any] = (
         {"attention_mask": torch.ones_like(source.values)} if source.is_text else {}
     )
-    with stage(RUNNING, _GENERATE_ADVICE):
+    with stage(RUNNING, _EACH_PROMPT_ADVICE):
         # Whisper's own `generate` wraps this one. What it adds is in `opening`.
         result = GenerationMixin.generate(
             model.module,

@@ -93,15 +93,14 @@ class Decoder(_Method):
                 return step.attend_to_source(module, states, **more)
             return step.attend_to_answer(module, states, **more)
 
+        cache = EncoderDecoderCache(Cache(layers=own), Cache(layers=source))
         with attention.registered(attend):
             return self._forward(
                 decoder_input_ids=tokens,
                 encoder_outputs=self.encoded,
                 use_cache=True,
                 return_dict=True,
-                **{
-                    self.cache_keyword: EncoderDecoderCache(Cache(layers=own), Cache(layers=source))
-                },
+                **{self.cache_keyword: cache},
             ).logits
 
     @property
@@ -116,7 +115,7 @@ class _Step:
     def __init__(self, method: Decoder, tokens: Tensor, input_pos: Tensor) -> None:
         self._max_length, self._count, self._start = method.max_length, tokens.shape[1], input_pos
         self._spare = method.source_positions - 1
-        # The clamp is there as a write: see `_SourceLayer`.
+        # The clamp writes to the buffer, so it is not taken for a constant. See `_SourceLayer`.
         length = method.get_buffer("source_length").clamp_(min=1)
         self._is_source = torch.arange(method.source_positions, dtype=length.dtype)[None] < length
 

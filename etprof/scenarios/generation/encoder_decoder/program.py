@@ -24,6 +24,7 @@ from etprof.records.places import inside
 from etprof.records.recipe import EMBEDDING_BITS, Recipe
 from etprof.scenarios.generation import convention as decoder_convention
 from etprof.scenarios.generation import program as decoder_program
+from etprof.scenarios.generation import prompts
 from etprof.scenarios.generation.encoder_decoder import convention
 from etprof.scenarios.generation.encoder_decoder.convention import DECODER, ENCODER, Calling
 from etprof.scenarios.generation.encoder_decoder.float_model import (
@@ -52,7 +53,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Design:
-    """All that the program is built from, for any recipe."""
+    """The exported methods and their calibration data, from which any recipe can be built."""
 
     subjects: dict[str, Subject]  # by method
     recipe: Recipe
@@ -324,6 +325,4 @@ def _check_tokens(
     else:
         assert program
         vocabulary = program.calling.decoder.vocabulary
-    if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
-        cause = f"prompt {number} has the token {unknown[0]}, and the model has {vocabulary:,}"
-        raise EtprofError("Reading the prompts", cause, "the model's own tokenizer")
+    prompts.check_tokens(tokens, number, vocabulary)

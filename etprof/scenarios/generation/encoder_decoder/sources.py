@@ -14,7 +14,6 @@ from etprof.scenarios.generation import prompts
 from etprof.scenarios.generation.encoder_decoder import audio
 
 _READING = "Reading the prompts"
-_TEXT_ADVICE = "a string, a tensor of token ids, or a list of either"
 _FEATURES_ADVICE = (
     "what the model's processor returns for a clip, the path of a WAV file, or a list of either"
 )
@@ -35,9 +34,9 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """Saved results keep this in place of the audio, to tell whether two had the same.
+        """Saved results keep this in place of the audio, to tell if two had the same input.
 
-        It is no checksum, since the last bits of audio features differ between machines.
+        It is not a checksum, since the last bits of audio features differ between machines.
         """
         if self.is_text:
             return " ".join(map(str, self.values[0].tolist()))
@@ -89,7 +88,7 @@ def read_task(given: Any, tokenizer: Any, model: Any, takes_text: bool, new_toke
 
 
 def _advice(takes_text: bool) -> str:
-    return _TEXT_ADVICE if takes_text else _FEATURES_ADVICE
+    return prompts.TEXT_ADVICE if takes_text else _FEATURES_ADVICE
 
 
 def _find_speech_tokenizer(given: Any, model: Any) -> Any:
