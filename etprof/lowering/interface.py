@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from etprof.model import inputs
+from etprof.model import graph, inputs
 from etprof.model.export import Subject
 from etprof.records.program import Axis, Interface, Method, Port, Program, Value
 from etprof.upstream import private
@@ -159,7 +159,7 @@ def _output_names(program: ExportedProgram, returned: list[Any]) -> list[str]:
 
 
 def _state(edge: ExportedProgram) -> tuple[Port, ...]:
-    held, signature = edge.constants | edge.state_dict, edge.graph_signature
+    held, signature = graph.weights(edge), edge.graph_signature
     names = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
     ports = []
     for name in names:

@@ -12,8 +12,8 @@ Options = Mapping[str, Mapping[str, float]]
 Assignment = dict[str, str]  # a format for every group
 
 _HUGE_ERROR = 1e30  # replaces infinity and NaN, so that errors can be subtracted and sorted
-_LAST_TRIES = 4
-_FAR_MORE = 4  # times the error
+_MOST_TRIES = 4  # of the bisection, and of the single steps that follow it
+_FAR_MORE = 4  # one step's error is "far more" than another's above this ratio
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def choose(
         return most_accurate(options) | {step.group: step.format for step in steps[:count]}
 
     within = 0
-    for tries_left in reversed(range(_LAST_TRIES)):
+    for tries_left in reversed(range(_MOST_TRIES)):
         beyond = len(steps) + 1
         while beyond - within > 1:
             middle = (within + beyond) // 2
@@ -83,7 +83,7 @@ def choose(
             break
         # Leave that group as it is, so that it does not hold back the steps after it.
         steps[within:] = [step for step in steps[within:] if step.group != steps[within].group]
-    return _use_what_is_left(options, errors, after(within), steps[within], simulate)
+    return _take_smaller_steps(options, errors, after(within), steps[within], simulate)
 
 
 def _errors_alone(options: Options, estimate: Callable[[Assignment], float]) -> Options:
@@ -144,14 +144,14 @@ def _is_misranked(
     return simulate(chosen | {mildest.group: mildest.format}).is_within
 
 
-def _use_what_is_left(
+def _take_smaller_steps(
     options: Options,
     errors: Options,
     chosen: Assignment,
     refused: _Step,
     simulate: Callable[[Assignment], Outcome],
 ) -> Assignment:
-    """The step `refused` added too much error. Try a few that add less, by their saving."""
+    """The step `refused` added too much error. Try a few that add less, largest saving first."""
 
     def added_error(group: str, name: str) -> float:
         return errors[group][name] - errors[group][chosen[group]]
@@ -162,7 +162,7 @@ def _use_what_is_left(
 
     too_much = added_error(refused.group, refused.format)
     moves = [(group, name) for group in errors for name in errors[group]]
-    for _ in range(_LAST_TRIES):
+    for _ in range(_MOST_TRIES):
         moves = [move for move in moves if saving(move) > 0 and added_error(*move) < too_much]
         if not moves:
             break

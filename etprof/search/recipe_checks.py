@@ -170,7 +170,7 @@ class _Simulator:
         backend = own.backend if recipe.backend == CUSTOM else recipe.backend
         if base is None or CUSTOM in (base, backend):
             raise _NotSimulated(_STAGE, "etprof does not know how the program was built")
-        # passes run only during lowering
+        # The recipe's passes run only during lowering, which a simulation skips.
         return replace(recipe, base=base, backend=backend, passes=())
 
     def _samples(self, most: int) -> Iterator[tuple[Batch, Named]]:

@@ -28,7 +28,7 @@ _NO_WORK = ("input", "weight", "aten.view_copy.default")  # the runtime's views 
 
 
 def add_checks(built: Built, blueprint: Blueprint | None = None) -> Built:
-    """`blueprint` is needed for a program that no longer has its graphs."""
+    """Check each rewrite that a finding offers. Pass `blueprint` if `built` has no graphs."""
     blueprint = built.graphs.blueprint if built.graphs else blueprint
     if not blueprint or not built.measurement.rewritable:
         return built
@@ -43,7 +43,7 @@ def add_checks(built: Built, blueprint: Blueprint | None = None) -> Built:
         return built
 
     checks: dict[str, RewriteCheck] = {}
-    # repeated blocks have identical layers, so check each only once
+    # Repeated blocks have identical layers, so check each only once.
     by_signature: dict[str, RewriteCheck] = {}
     with shortcuts.take("lowering"):
         module = blueprint.subject.program.module(check_guards=False)

@@ -18,7 +18,7 @@ from etprof.model.inputs import Batch
 
 _MOST_HESSIAN_BYTES = 1 << 30  # a model that needs more is calibrated in several passes
 
-Inputs = tuple[Node, ...]  # all that one weight is multiplied with
+Inputs = tuple[Node, ...]  # the activations that one weight is multiplied with
 
 
 class Corrected:

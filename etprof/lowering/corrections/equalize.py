@@ -82,9 +82,9 @@ class _Width:
     def result(self) -> Tensor:
         typical = (self._powers / max(self._count, 1)).pow(0.25).float()
         widths = torch.maximum(typical, self._peaks / _USUAL_PEAK)
-        # A few values can all be small by chance. Give a narrow channel the benefit of that doubt.
-        doubt = _CHANCE ** (-1 / max(self._count, 1))
-        return torch.maximum(widths, (widths * doubt).clamp(max=widths.median()))
+        # A few values can all be small by chance. So widen a narrow channel, up to the median.
+        allowance = _CHANCE ** (-1 / max(self._count, 1))
+        return torch.maximum(widths, (widths * allowance).clamp(max=widths.median()))
 
 
 def _choose_scales(

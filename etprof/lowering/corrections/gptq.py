@@ -16,7 +16,7 @@ from torch import Tensor
 _DAMPING = 0.05
 _BLOCK = 64  # how many columns are rounded before their errors are passed on in one product
 _SCALE_SHARES = (1.05, 1.0, 0.95, 0.9, 0.85, 0.8, 0.75)  # of the scale that clips nothing
-_LONGEST_INPUT = 2.0  # as a multiple of the median norm of a batch's inputs
+_LARGEST_INPUT_NORM = 2.0  # as a multiple of the median norm of a batch's inputs
 _SMALLEST_SCALE = 1e-12
 _ROWS_AT_ONCE = 4096
 
@@ -39,7 +39,7 @@ def hessian_of(inputs: Tensor, limits_norms: bool = False) -> Tensor:
     rows = inputs.detach().reshape(-1, inputs.shape[-1]).float().nan_to_num(0.0, 0.0, 0.0)
     if limits_norms:
         norms = rows.norm(dim=1, keepdim=True)
-        rows = rows * (_LONGEST_INPUT * norms.median() / norms).nan_to_num(1.0).clamp(max=1)
+        rows = rows * (_LARGEST_INPUT_NORM * norms.median() / norms).nan_to_num(1.0).clamp(max=1)
     return rows.T @ rows
 
 

@@ -22,7 +22,7 @@ _STAGE = "Bundling the test cases"
 _RTOL = 1e-4
 _MARGIN = 2  # another processor has other kernels, and so other rounding errors
 
-Outputs = list[list[Any]]  # those of each case
+Outputs = list[list[Any]]  # the outputs of each test case
 
 
 def write(runnable: Runnable, cases: Cases, etrecord: Path | None, path: Path) -> dict[str, Any]:

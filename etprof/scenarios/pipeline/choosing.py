@@ -78,9 +78,9 @@ def choose(
 ) -> Choice:
     """Export the named parts. With none, start at the model and descend wherever export fails.
 
-    A call from inside one part is no call of another. So after a failure the calls are recorded
-    again, and a part whose calls changed is exported again. The search passes over the modules that
-    are known to be `too_large`, and starts no export after `deadline`.
+    A call from inside a part is not recorded, since that part's program includes it. So after
+    a failure the calls are recorded again, and a part whose calls changed is exported again. The
+    search skips the modules in `too_large`, and starts no export after `deadline`.
     """
     choice = Choice()
     called = set() if named else _called_modules(application) - set(map(id, too_large))

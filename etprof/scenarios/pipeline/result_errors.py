@@ -97,7 +97,7 @@ def _pair(reference: Any, actual: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _errors_of(name: str, pairs: _Pairs) -> Output:
-    """There is an SQNR only if no batch changed shape. One of the rest would be flattering."""
+    """There is no SQNR if a batch changed shape, since the other batches alone would look good."""
     first = pairs[0][1]
     facts = {"sqnr_db": math.nan, "samples": float(len(pairs))}
     if any(array.dtype.kind == "U" for pair in pairs for array in pair):

@@ -104,9 +104,9 @@ class Signature:
         return leaves
 
     def example(self) -> Call:
-        """The largest call that PyTorch made. Export would fix an axis of size 1, though."""
+        """PyTorch's largest call. Avoid a dynamic axis of size 1, since export would freeze it."""
 
-        def rank(call: Call) -> tuple[bool, bool, int]:
+        def preference(call: Call) -> tuple[bool, bool, int]:
             tensors = self.batch(call.arguments).tensors()
             has_fixed_axis = any(
                 size == 1 and least < most
@@ -116,7 +116,7 @@ class Signature:
             values = sum(tensor.numel() for tensor in tensors)
             return not has_fixed_axis, call.batch is not None, values
 
-        return max(self.calls, key=rank)
+        return max(self.calls, key=preference)
 
     def dynamic_shapes(self) -> Any:
         if not self.is_dynamic:

@@ -17,12 +17,12 @@ import torch
 
 from etprof.upstream import private
 
-_MOST_LEVELS = 12  # of nesting. An object that refers to itself has no end.
+_MOST_LEVELS = 12  # of nesting, so that an object that refers to itself cannot recurse forever
 _COMPARED_BY_VALUE = (int, float, str, bytes, torch.dtype, torch.device, slice, range, np.generic)
 
 
 class TooDeepError(ValueError):
-    """A value is nested without end, or nearly so."""
+    """A value refers to itself, or is nested more than `_MOST_LEVELS` deep."""
 
 
 class Structure:
@@ -103,7 +103,7 @@ class Flat:
         return self.structure.fill(iter(leaves))
 
     def copy(self) -> "Flat":
-        """The same, with dense copies of the tensors. Later writes to the originals miss these."""
+        """The same, with dense copies of the tensors, which later writes do not change."""
         with torch.inference_mode(False):
             leaves = tuple(map(_copy_leaf, self.leaves))
         return dataclasses.replace(self, leaves=leaves)

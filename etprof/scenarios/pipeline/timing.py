@@ -27,9 +27,8 @@ def time_calls_of_other_sizes(exported: Exported, built: Built, plan: Plan) -> S
     shapes = exported.subject.example.shapes()
     if built.is_simulated or all(batch.shapes() == shapes for batch in calls):
         return ()
-    timed = timing_loop.time_phases({"only": built}, [Phase("calls", "", calls)], plan, None)[
-        "only"
-    ]
+    phases = [Phase("calls", "", calls)]
+    timed = timing_loop.time_phases({"only": built}, phases, plan, None)["only"]
     if isinstance(timed, EtprofError):
         raise timed
     measurement = timed.phases[0].measurement

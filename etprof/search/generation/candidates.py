@@ -27,7 +27,7 @@ from etprof.search.benchmark import benchmark
 from etprof.search.candidates import Candidate, Search, cost_of
 from etprof.search.generation.figures import ACCURACY, on_accuracy
 
-# A candidate must cost less than this share of the best's.
+# To replace the best candidate, another must cost less than this share of what the best costs.
 WORTH_HAVING = {TIME: 0.95, SIZE: 0.98, MEMORY: 0.97}
 _GAINS = {TIME: "is faster", SIZE: "is smaller", MEMORY: "takes less memory"}
 
@@ -51,8 +51,8 @@ class GenerationSearch(Search):
 
     float_model: FloatModel
     task: Task
-    runs: dict[str, Run] = field(default_factory=dict)  # by the code of their recipes
-    # Also by their recipes' code. Only the best's is held on to, because graphs are large.
+    runs: dict[str, Run] = field(default_factory=dict)  # by `Recipe.code`
+    # Also by `Recipe.code`. Only the best candidate's program is kept, because graphs are large.
     programs: dict[str, LanguageProgram] = field(default_factory=dict)
     build_s: float = 0.0  # how long the last candidate took to build and measure
 

@@ -1,7 +1,7 @@
 """Runs a language model's search to its end, or to an early one, and describes the result."""
 
 import math
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from etprof.analysis.comparison import pareto
@@ -9,6 +9,7 @@ from etprof.errors import EtprofError
 from etprof.formats.files import FilePath
 from etprof.formats.trial_log import TrialLog
 from etprof.lowering import build
+from etprof.lowering.built_program import Built
 from etprof.records.measurement import NO_LAYER_ERRORS, STARTING_POINT, Trial
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32
 from etprof.search.candidates import Candidate
@@ -70,14 +71,13 @@ def _measure_best(search: GenerationSearch, best: Candidate, out: FilePath | Non
     program, run = search.best_program, search.run_of(best)
     if out is not None:
         blueprint = replace(search.blueprint, recipe=best.recipe)
-        with ExitStack() as stack:
-            folder = stack.enter_context(build.make_folder(blueprint, out).discarded_on_failure())
+        with build.make_folder(blueprint, out).discarded_on_failure() as folder:
             program = replace(program, built=program.built.copied_to(folder))
         files = program.built.artifacts.paths()
         run = Run(run.prefill.with_files(**files), run.decode.with_files(**files), run.transcript)
     if search.plan.errors and not search.stopped:
         search.plan.progress("Measuring the best program's layers")
-        # The search is complete, so on Stop or a failure its first run of this program stands.
+        # The search is complete, so after an interrupt or a failure, keep the earlier measurement.
         with suppress(KeyboardInterrupt, EtprofError):
             run = search.measure(program, search.plan)
     search.runs[best.recipe.code] = run
@@ -94,15 +94,15 @@ def _with_standing(search: GenerationSearch, candidate: Candidate, is_on_front: 
     prefill, decode, transcript = search.run_of(candidate)
     is_met = not search.goal.missed(candidate.trial.figures)
     decode = decode.with_facts(pareto=is_on_front, meets_goal=is_met, chosen=candidate.trial.chosen)
-    prefill, decode = (
-        each.with_fields(
-            notes=tuple(
-                _WITHOUT_ERRORS if n == NO_LAYER_ERRORS else n for n in each.measurement.notes
-            )
-        )
-        for each in (prefill, decode)
+    return Run(_reword_error_note(prefill), _reword_error_note(decode), transcript)
+
+
+def _reword_error_note(phase: Built) -> Built:
+    """Make the note on missing per-layer errors say how to get them for a language model."""
+    notes = phase.measurement.notes
+    return phase.with_fields(
+        notes=tuple(_WITHOUT_ERRORS if note == NO_LAYER_ERRORS else note for note in notes)
     )
-    return Run(prefill, decode, transcript)
 
 
 def _with_outcome(search: GenerationSearch, best: Candidate, run: Run) -> Run:

@@ -20,7 +20,8 @@ class Layer:
     weight: str  # the name of its weight, or "" if it has none
     float_bytes: float
     sizes: Mapping[str, float]  # the bytes of its weight in each format that it can take
-    # An operator that is fused into a layer, such as a ReLU, has that layer's place, and this one.
+    # For an operator that is fused into a layer, such as a ReLU, `place` is that layer's name in a
+    # recipe, and this is the operator's own.
     own_place: str = ""
 
     @property

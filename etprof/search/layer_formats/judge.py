@@ -26,6 +26,8 @@ _MARGIN, _MARGIN_FOR_HITS = 1.12, 1.5
 _FEWEST_BATCHES, _MOST_ESTIMATE_BATCHES = 2, 8
 _FEWEST_GROUPS = 12
 _AGREEMENT = "top1_agreement"
+# To estimate the agreement, errors are enlarged until about this share of the rows may change their
+# class, but by no more than this factor.
 _COUNTABLE_SHARE, _MOST_ENLARGED = 0.05, 5
 
 
@@ -40,9 +42,8 @@ class Judge:
 
         batch_s = _seconds(lambda: simulation.run_samples(1))
         affordable = int(patience_s / batch_s)  # how many times the model can run
-        self.groups = grouping.by_weighted_layer(simulation.layers())
         most_groups = max(affordable // len(simulation.formats), _FEWEST_GROUPS)
-        self.groups = grouping.merged(self.groups, most_groups)
+        self.groups = grouping.merged(grouping.by_weighted_layer(simulation.layers()), most_groups)
         options = sum(len(grouping.formats_of(group)) for group in self.groups.values())
         self._estimate_batches = min(max(affordable // (options or 1), 1), _MOST_ESTIMATE_BATCHES)
 

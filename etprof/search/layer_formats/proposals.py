@@ -162,20 +162,21 @@ def _why_not_worth_building(
         return ""
     if number_format.has_narrow_weights:
         return "Not built: in simulation, it misses the target."
-    if not sum(float_ms.values()):
-        return ""
     total_ms = sum(float_ms.values())
+    if not total_ms:
+        return ""
     linear_ms = sum(ms for name, ms in float_ms.items() if judge.groups[name][0].op == "linear")
     is_dynamic_enough = search.is_goal_met and search.recipe.format.is_dynamic
     if is_dynamic_enough and linear_ms > (1 - _LEAST_SHARE) * total_ms:
         return "Not built: in simulation it misses the target, which dynamic int8 meets."
-    # Suppose that the format made each layer free, and see how much of the time could take it.
-    hoped = {name: {FLOAT32: ms} for name, ms in float_ms.items()}
+    # As a best case, suppose that a layer takes no time in this format. Then see how much time is
+    # left in the layers that must stay in float.
+    best_case = {name: {FLOAT32: ms} for name, ms in float_ms.items()}
     for name, each in whole.items():
         if each != FLOAT32:
-            hoped[name][each] = 0.0
-    chosen = chooser.choose(hoped, judge.simulate, judge.estimate)
-    if chooser.cost_of(hoped, chosen) > (1 - _LEAST_SHARE) * total_ms:
+            best_case[name][each] = 0.0
+    chosen = chooser.choose(best_case, judge.simulate, judge.estimate)
+    if chooser.cost_of(best_case, chosen) > (1 - _LEAST_SHARE) * total_ms:
         return "Not built: within the target, almost nothing could be quantized."
     return ""
 

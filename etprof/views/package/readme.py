@@ -12,8 +12,8 @@ from etprof.views.wording import label, show
 Json = dict[str, Any]
 
 _MOST_LISTED = 6
+# Where the label that the other views use would be unclear in this table.
 _LABELS = {
-    "top1_agreement": "Top-1 agreement",
     "sqnr_db": "Output SQNR",
     "et_ms": "Time of one call",
     "et_cycles": "Cycles of one call",
