@@ -4,6 +4,7 @@ import json
 import tempfile
 import time
 from contextlib import chdir
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,12 @@ QUESTIONS = [
     "Give me three tips for sleeping better.",
     "Explain what a neural network is to a child.",
 ]
+
+
+def with_kl(run, kl):
+    """The same run, with this KL divergence at every token."""
+    answers = tuple(replace(each, kl=(kl,) * len(each.kl)) for each in run.transcript.answers)
+    return type(run)(run.prefill, run.decode, replace(run.transcript, answers=answers))
 
 
 def tiny(kind, **settings):

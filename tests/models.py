@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from torch import nn
 
@@ -157,6 +158,18 @@ def stock_dump(pte, args, path, runs=3, debug_buffer=None):
         module.forward(list(args))
     module.write_etdump_result_to_file(str(path), debug_buffer and str(debug_buffer))
     return path
+
+
+def int8(model, x, **options):
+    defaults = {"recipe": "int8", "calibration": batches(x), "runs": 1}
+    return etprof.profile(model, x, **defaults | options)
+
+
+def failure(*args, **options):
+    """The error that `profile` raises for these arguments."""
+    with pytest.raises(etprof.EtprofError) as raised:
+        etprof.profile(*args, runs=1, **options)
+    return raised.value
 
 
 def codes(profile):

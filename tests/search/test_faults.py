@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from models import Lambda, batches, computed, normalized, randn
+from models import Lambda, batches, computed, failure, normalized, randn
 from torch import nn
 
 import etprof
@@ -18,12 +18,6 @@ def shared_block():
     torch.manual_seed(0)
     block = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), normalized(4), nn.ReLU6())
     return nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), block, block).eval(), randn(1, 2, 8, 8)
-
-
-def failure(*args, **options):
-    with pytest.raises(etprof.EtprofError) as raised:
-        etprof.profile(*args, runs=1, **options)
-    return raised.value
 
 
 def test_a_load_failure_names_its_layer_and_a_recipe_that_builds():

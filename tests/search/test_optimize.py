@@ -8,7 +8,7 @@ from torch import nn
 
 import etprof
 from etprof.lowering import rewrites
-from etprof.search import benchmark, candidates
+from etprof.search import benchmark
 from etprof.search.layer_formats import proposals
 
 
@@ -71,10 +71,6 @@ def test_a_rewrite_that_is_wrong_on_one_sample_is_left(monkeypatch):
     assert "little to gain" in repr(best)
 
 
-def always_faster(monkeypatch):
-    monkeypatch.setattr(candidates, "benchmark", lambda *_: benchmark.Outcome(1.0, 2.0, True))
-
-
 @pytest.mark.slow
 def test_a_lower_target_tries_each_format_and_a_correction_before_float():
     model, x = spiked(1)
@@ -86,21 +82,20 @@ def test_a_lower_target_tries_each_format_and_a_correction_before_float():
 
 
 @pytest.mark.slow
-def test_a_gain_that_does_not_hold_leaves_the_starting_program(monkeypatch):
-    """The race is rigged for a program that is far slower: it has no delegate."""
+def test_a_gain_that_does_not_hold_leaves_the_starting_program(every_change_wins, monkeypatch):
+    """The benchmark is rigged for a program that is far slower: it has no delegate."""
 
     def try_portable(search, cost):
         search.try_recipe("portable", search.recipe.adding(keep_portable=""))
 
-    always_faster(monkeypatch)
     monkeypatch.setattr(proposals, "try_formats", try_portable)
     best = etprof.optimize(nn.Linear(512, 512), randn(64, 512), min_sqnr_db=20, runs=5)
     assert not best.recipe.keep_portable and best.trials["kept"].tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("gain", "fewest", "most"), [(1, 0, 10), (0.9, 0, 0), (1.15, 970, 1000)])
-def test_the_race_tells_a_gain_from_noise(gain, fewest, most):
-    """Of 1,000 races in which each turn's ratio has a spread of 7%."""
+def test_the_benchmark_tells_a_gain_from_noise(gain, fewest, most):
+    """Of 1,000 benchmarks in which each round's ratio has a spread of 7%."""
     random, wins = np.random.default_rng(0), 0
     for _ in range(1000):
         ratios = []

@@ -49,11 +49,6 @@ def linears():
     return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)).eval()
 
 
-@pytest.fixture
-def every_change_wins(monkeypatch):
-    monkeypatch.setattr(candidates, "benchmark", lambda *_: benchmark.Outcome(1.0, 2.0, True))
-
-
 def test_a_model_with_state_is_calibrated_and_judged_call_after_call(tmp_path):
     model, data = Accumulator(), frames(8)
     profile = etprof.profile(model, data[0], recipe="int8", calibration=iter(data), runs=1)

@@ -2,17 +2,11 @@
 
 import pytest
 from lowering.backends.subjects import needs_coreml
-from models import Lambda, randn
+from models import Lambda, failure, randn
 from torch import nn
 
 import etprof
 from etprof.search import culprit
-
-
-def failure(*args, **options):
-    with pytest.raises(etprof.EtprofError) as raised:
-        etprof.profile(*args, runs=1, **options)
-    return raised.value
 
 
 @needs_coreml

@@ -8,17 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Lambda, batches, codes, computed, convnet_profile, finding, randn, spiked
+from models import Lambda, batches, codes, computed, convnet_profile, finding, int8, randn, spiked
 from torch import nn
 
 import etprof
 from etprof.analysis.tables import Tables
 from etprof.search import recipe_checks
-
-
-def int8(model, x, **options):
-    defaults = {"recipe": "int8", "calibration": batches(x), "runs": 1}
-    return etprof.profile(model, x, **defaults | options)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from dataclasses import replace
 import frozen
 import handmade
 import pytest
+from language_models import with_kl
 
 import etprof
 from etprof import Comparison, Profile
@@ -27,11 +28,6 @@ def generation():
 
 def with_answer(run, **changes):
     answers = tuple(replace(answer, **changes) for answer in run.transcript.answers)
-    return type(run)(run.prefill, run.decode, replace(run.transcript, answers=answers))
-
-
-def with_kl(run, kl):
-    answers = tuple(replace(each, kl=(kl,) * len(each.kl)) for each in run.transcript.answers)
     return type(run)(run.prefill, run.decode, replace(run.transcript, answers=answers))
 
 

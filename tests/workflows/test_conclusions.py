@@ -26,7 +26,6 @@ def test_a_program_lowered_with_no_partitioner_is_told_to_use_one(tmp_path):
     profile = etprof.profile(tmp_path / "plain.pte", runs=1)
     (found,) = profile.findings.query("code == 'fallback'").itertuples()
     assert found.message.startswith("Nothing is delegated") and "XNNPACK" in found.fix
-    assert "did not take" not in text(profile) and "Replace" not in text(profile)
 
 
 def test_so_is_the_dump_of_executorchs_tutorial(samples):

@@ -12,17 +12,13 @@ from models import (
     concatenated,
     convnet_profile,
     finding,
+    int8,
     randn,
     spiked,
 )
 from torch import nn
 
 import etprof
-
-
-def int8(model, x, **options):
-    defaults = {"recipe": "int8", "calibration": batches(x), "runs": 1}
-    return etprof.profile(model, x, **defaults | options)
 
 
 def pasted(found):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from executorch.exir.backend.partitioner import Partitioner
-from language_models import PROMPTS, tiny
+from language_models import PROMPTS, tiny, with_kl
 
 import etprof
 
@@ -15,12 +15,6 @@ ONLY_FOR_A_PROFILE = r"etprof\.(profile|tune|optimize|compare)\b|[ (]profile\.|a
 
 def profiled(model, recipe, **arguments):
     return etprof.profile_generation(model, PROMPTS, None, recipe, 4, runs=1, **arguments)
-
-
-def with_kl(run, kl):
-    answers = [replace(each, kl=(kl,) * len(each.kl)) for each in run.transcript.answers]
-    transcript = replace(run.transcript, answers=tuple(answers))
-    return etprof.Generation(run.prefill, run.decode, transcript)
 
 
 @pytest.mark.parametrize(("kl", "grades"), [(0.01, set()), (0.3, {"hurt"}), (2.0, {"ruined"})])
