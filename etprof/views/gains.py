@@ -80,18 +80,18 @@ def _figures_of(trial: Trial) -> dict[str, float]:
 
 
 def _further_figures(trial: Trial) -> list[str]:
-    """The goal's figures, but for those that always have a column."""
+    """The goal's figures, except those that always have a column."""
     return [name for name in trial.figures if name not in (SQNR, "et_ms", "pte_bytes")]
 
 
 def _verdict(tables: Tables, goal: Goal, chosen: Trial) -> str:
     figures, is_met = _figures_of(chosen), tables.summary.get("target_met")
     limits = goal.limits if is_met else goal.missed(figures) or goal.limits
-    stated = [_state(each, figures.get(each.name, math.nan)) for each in limits]
+    stated = [_describe_limit(each, figures.get(each.name, math.nan)) for each in limits]
     return f"The goal is {'met' if is_met else 'not met'}: {'; '.join(stated)}."
 
 
-def _state(limit: Limit, value: float) -> str:
+def _describe_limit(limit: Limit, value: float) -> str:
     reached, bound = show(limit.name, value), show(limit.name, limit.bound)
     if reached == bound and value != limit.bound:  # rounding would hide which is larger
         reached, bound = f"{value:.7g}", f"{limit.bound:.7g}"

@@ -209,7 +209,7 @@ def _histogram(counts: Sequence[int], y: float) -> list[Box]:
 def _extent(tensor: Any, y: float) -> tuple[Line, list[Dot]]:
     """Return a line from a tensor's minimum to its maximum, and a dot on each clipped end."""
     span = (tensor.high - tensor.low) or 1
-    # a value within one step of the range is rounded, not clipped
+    # A value within one step of the range is rounded, not clipped.
     step = 100 / max(tensor.levels - 1, 1)
     ends, clipped = [], []
     for seen in filter(known, (tensor.seen_low, tensor.seen_high)):

@@ -21,7 +21,7 @@ from etprof.views.wording import known, shortened, show
 
 MAX_UNFOLDED_LAYERS = 250  # with more layers than this, one dot for each is unreadable
 _KIND_COLOURS = ("local", "delegate", "torch", "portable", "memory", "peak", "limit")
-_OUTSIDE = "#8c6d31"
+_OUTSIDE_COLOUR = "#8c6d31"
 
 
 def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Chart:
@@ -50,14 +50,14 @@ def error(tables: Tables, table: Sequence[Row], fold: bool | None = None) -> Cha
     series = {colour: kinds[kind] for colour, kind in zip(_KIND_COLOURS, ranked)}
     local = {
         colour: [_local_dot(colour, x, row) for x, row in points]
-        for colour, points in (series | {_OUTSIDE: outside}).items()
+        for colour, points in (series | {_OUTSIDE_COLOUR: outside}).items()
     }
     dots = [dot for each in (*local.values(), drift) for dot in each]
     y, place = accuracy.decibel_axis(dot.y for dot in dots)
 
     legend = {"drift": "SQNR so far"} | dict(zip(series, _short_names(ranked)))
     if outside:
-        legend[_OUTSIDE] = "outside the blocks"
+        legend[_OUTSIDE_COLOUR] = "outside the blocks"
     caption = accuracy.error_caption(tables)
     if series:
         caption += " The other lines are the local SQNR of each kind of layer, the worst first."
@@ -108,7 +108,7 @@ def _worst_layers_by_kind(
 
 def _local_dot(colour: str, x: int, row: Row) -> Dot:
     tip = f"{row.name}\nlocal SQNR {show('db', row.local_sqnr_db)}"
-    return Dot(colour, x, row.local_sqnr_db, tip, scale=1 if colour == _OUTSIDE else 0.8)
+    return Dot(colour, x, row.local_sqnr_db, tip, scale=1 if colour == _OUTSIDE_COLOUR else 0.8)
 
 
 def _line(dots: Sequence[Dot], colour: str, place: Callable[[float], float], dotted: bool) -> Line:

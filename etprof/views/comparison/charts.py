@@ -23,7 +23,6 @@ from etprof.views.wording import ROOT, duration, known, layer_label, shortened, 
 _LARGEST_DOT, _SMALLEST_DOT = 3.8, 0.6  # multiples of the default radius
 _CLOSE_ACROSS_PCT, _CLOSE_UP_PCT = 1.5, 4  # dots this close, in percent of each axis, overlap
 _RING_GAP = 0.8  # a multiple of the default radius
-_UP_AND_LEFT = "Up and left is better."
 _PER_LAYER_SOURCES = {HOST: "From traced runs.", DEVICE: "From dumps.", ESTIMATE: "Estimates."}
 
 
@@ -85,9 +84,11 @@ def tradeoff(comparison: ComparisonTables, most_panels: int | None = None) -> Pa
         # Draw the largest dot first, so that it does not hide the others.
         own = sorted((dots[name] for name in names), key=lambda dot: -dot.scale)
         x = shapes.axis(_clock_label(variants[names[0]]), 0, 1.15 * max(dot.x for dot in own))
-        charts.append(Chart(x=x, y=y, dots=_none_hidden(own, x, y)))
+        charts.append(Chart(x=x, y=y, dots=_ring_overlaps(own, x, y)))
 
-    caption = "Down and left is better. Times are of a decode step." if runs else _UP_AND_LEFT
+    caption = "Up and left is better."
+    if runs:
+        caption = "Down and left is better. Times are of a decode step."
     caption += " A mark's area is the program's size."
     if any(dot.hollow for chart in charts for dot in chart.dots):
         caption += " A ring stands for a mark that would hide the one inside it."
@@ -105,7 +106,7 @@ def _kl_axis(values: Sequence[float]) -> tuple[Axis, Callable[[float], float]]:
     return replace(axis, ticks=ticks), lambda kl: min(kl, top)
 
 
-def _none_hidden(dots: Sequence[Dot], x: Axis, y: Axis) -> list[Dot]:
+def _ring_overlaps(dots: Sequence[Dot], x: Axis, y: Axis) -> list[Dot]:
     """Turn each dot that would cover an earlier one into a ring around it. They share one tag."""
 
     def covers(dot: Dot, other: Dot) -> bool:

@@ -127,15 +127,14 @@ def _without_repeats(found: list[Record], scaling: Scaling) -> list[Record]:
 
 def main(comparison: ComparisonTables) -> Grid:
     """Build the main table, with one row for each variant. Redundant ratios are left out."""
-    table, headings = comparison.table, dict(_MAIN)
+    table, good, headings = comparison.table, comparison.succeeded, dict(_MAIN)
     if comparison.generations:
-        good = comparison.succeeded
         names = [
             name + (_remark(good[name]) if name in good else " (failed)") for name in table.index
         ]
         shown = dict(_GENERATION)
         if table["encoder_ms"].isna().all():
-            # One changed token sends a decoder's text elsewhere, so its word errors say little.
+            # One changed token changes the rest of a decoder's text, so word errors say little.
             del shown["answer_ms"], shown["word_error_rate"]
         return _grid(names, _columns(table, shown))
     if comparison.scaling_analysis:
@@ -148,7 +147,6 @@ def main(comparison: ComparisonTables) -> Grid:
         # compare against the first variant instead.
         del headings["speedup_vs_fp32"], headings["size_vs_fp32"]
         headings["speedup_vs_first"] = f"over {shortened(comparison.baseline, 24)}"
-    good = comparison.succeeded
     times = [
         (time_text(good[name]), sort_key(time_of(good[name]))) if name in good else ("failed", "")
         for name in table.index
@@ -238,10 +236,8 @@ def differences(comparison: ComparisonTables, variant: str, top: int | None = No
     layers = order.sort_values(ascending=False, kind="stable").index[:top]
     old, new = old.loc[layers], new.loc[layers]
 
-    columns, cells = (
-        [Column("Layer", numeric=False)],
-        [[(layer_label(layer), "") for layer in layers]],
-    )
+    columns = [Column("Layer", numeric=False)]
+    cells = [[(layer_label(layer), "") for layer in layers]]
 
     def add(heading: str, values: pd.Series, unit: str = "db", plus: str = "") -> None:
         if values.notna().any():

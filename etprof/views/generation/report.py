@@ -18,7 +18,12 @@ from etprof.views.wording import printable
 _CELL_ANSWERS = 2
 _NEWLINE_MARK = "↵"
 _MOST_TOKENS = 2000  # rows of the report's table
-_TOKEN_NAMES = {"float_token": "Float's top token", "et_token": "ExecuTorch's", "nll": "NLL"}
+_TOKEN_NAMES = {
+    "float_token": "Float's top token",
+    "et_token": "ExecuTorch's",
+    "nll": "NLL",
+    "float_nll": "Float's NLL",
+}
 
 
 def overview(run: GenerationTables) -> dict[str, Any]:
@@ -95,13 +100,12 @@ def _answers_section(run: GenerationTables) -> str:
     if run.summary["compared_tokens"]:
         tokens = tokens.assign(float_token=tokens["float_token"].map(repr))
     tokens = tokens.assign(et_token=tokens["et_token"].map(repr))
-    token_names = _TOKEN_NAMES | {"float_nll": "Float's NLL"}
     kind_names = {"local_sqnr_db": "Median local SQNR", "worst_sqnr_db": "Worst"}
     return markup.render(
         "generation/report.html",
         answers=answers(run),
         divergence=charts.divergence(run),
-        tokens=grids.grid(tokens, token_names, hide=["float_id", "et_id"]),
+        tokens=grids.grid(tokens, _TOKEN_NAMES, hide=["float_id", "et_id"]),
         all_tokens=len(run.tokens),
         kinds=grids.grid(run.kinds, kind_names),
     )

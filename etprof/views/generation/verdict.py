@@ -129,11 +129,7 @@ def answers(run: GenerationTables) -> str:
     if not same:
         texts = "Every text differs from the float model's"
     if len(run.text) == 1:
-        texts = (
-            "The text matches the float model's"
-            if same
-            else "The text differs from the float model's"
-        )
+        texts = f"The text {'matches' if same else 'differs from'} the float model's"
     if run.encoder is not None:
         texts += f", and the word error rate is {show('error_rate', summary['word_error_rate'])}"
     return (
@@ -182,20 +178,14 @@ def headline(run: GenerationTables) -> list[Figure]:
     remarks = {key: against(key, f"torch_{key}", pytorch) for key in speeds} | {
         "kl": "nats per token; 0 is exact",
         "perplexity": against("perplexity", "float_perplexity", "float"),
+        "word_error_rate": "against the float model's text",
     }
-    remarks["word_error_rate"] = "against the float model's text"
-    words = {} if run.encoder is None else {"word_error_rate": "Word error rate"}
-    labels = (
-        speeds
-        | words
-        | {
-            "kl": "KL divergence",
-            "top1_agreement": "Top-1 agreement",
-            "perplexity": "Perplexity",
-            "pte_bytes": "Program size",
-            "peak_rss_bytes": "Peak memory",
-        }
-    )
+    labels = dict(speeds)
+    if run.encoder is not None:
+        labels["word_error_rate"] = "Word error rate"
+    labels["kl"] = "KL divergence"
+    for key in ("top1_agreement", "perplexity", "pte_bytes", "peak_rss_bytes"):
+        labels[key] = label(key)
     return [
         Figure(name, show(key, summary[key]), remarks.get(key, ""))
         for key, name in labels.items()

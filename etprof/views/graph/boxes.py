@@ -23,7 +23,7 @@ COLOURINGS = {
 }
 _NO_TINT_DB, _FULL_TINT_DB = 50, 10
 _MOST_OPAQUE = 0.62  # keeps text readable in both light and dark themes
-_LABEL = 34
+_LABEL_CHARACTERS = 34
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,9 @@ def label(part: Part, level: Part) -> str:
     elif level.module:
         names = [name.removeprefix(level.module).lstrip(". ") or name for name in names]
     # A layer in this level's own `forward` has nothing left before its colon.
-    return " … ".join(shortened(name.removeprefix(":"), _LABEL // len(names)) for name in names)
+    return " … ".join(
+        shortened(name.removeprefix(":"), _LABEL_CHARACTERS // len(names)) for name in names
+    )
 
 
 def _title(backend: str) -> str:

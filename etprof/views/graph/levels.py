@@ -28,7 +28,7 @@ BOX_HEIGHT, STRIP_HEIGHT, _PORT_HEIGHT = 40, 16, 20
 _LEAST_WIDTH = 190
 # Character widths in the widest common font, for labels and for small text.
 _LABEL_PIXELS, _TEXT_PIXELS = 8.2, 6.6
-_PORT_NAME = 44
+_PORT_CHARACTERS = 44
 _PAPER_PIXELS = 640  # the width that is left between the margins of A4 and Letter
 _MOST_PORTS = 6  # on each side of a level
 _MOST_ARROWS = 4  # from one port
@@ -62,7 +62,7 @@ class Level:
 
 
 class Graph:
-    """A profile's graph. `leads` maps each call to its box, if not as the profile fused them."""
+    """A profile's graph. `leads` maps each call to its box, in place of the profile's fusion."""
 
     def __init__(
         self, tables: Tables, table: Sequence[Row], leads: Mapping[str, str] | None = None
@@ -174,9 +174,9 @@ def _port_name(word: str, layers: Sequence[str], level: Part) -> str:
 def _short_id(layer: str, level: Part) -> str:
     """Shorten a long layer id, first by dropping the parent module shared with the level."""
     parent = level.module.rpartition(".")[0]
-    if len(layer) > _PORT_NAME:
+    if len(layer) > _PORT_CHARACTERS:
         layer = layer.removeprefix(f"{parent}.")
-    return shortened(layer, _PORT_NAME)
+    return shortened(layer, _PORT_CHARACTERS)
 
 
 def _width(box: Box) -> int:
