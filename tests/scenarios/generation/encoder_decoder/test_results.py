@@ -37,7 +37,7 @@ def test_a_decoder_only_model_has_no_encoder(llama_run):
 
 def test_it_is_saved_loaded_and_reported_with_all_three_phases(hurt_run, tmp_path):
     loaded = etprof.load(hurt_run.save(tmp_path / "run.json"))
-    assert repr(loaded) == repr(hurt_run) and "in the encoder" in repr(loaded)
+    assert repr(loaded) == repr(hurt_run) and "in the encoder" in " ".join(repr(loaded).split())
     assert loaded.encoder.layers.equals(hurt_run.encoder.layers)
     page = loaded.to_html(tmp_path / "run.html").read_text()
     assert '<h2 id="encoder">' in page and "model.encoder.layers.0.fc2" in page
