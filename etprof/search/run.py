@@ -115,5 +115,5 @@ def _require_times(search: Search) -> None:
 def _measure_start(search: Search, out: FilePath | None) -> Built:
     with build.make_folder(search.blueprint, out).discarded_on_failure() as folder:
         with repair.naming_layer(search.blueprint, search.plan):
-            built = build.build(search.blueprint, folder)
+            built = build.build_program(search.blueprint, folder)
         return advice.measure_one(search.workload, built, search.plan)

@@ -1,11 +1,12 @@
 """`Profile.package` and `Generation.package`: the folder that an app team needs."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from etprof import background
 from etprof.analysis.generation.tables import GenerationTables
 from etprof.analysis.package import contract as contracts
 from etprof.analysis.tables import Tables
@@ -18,6 +19,11 @@ from etprof.records.program import Program
 from etprof.views.package import readme
 from etprof.views.wording import pathless
 from etprof.workflows.setup.isolation import isolate
+
+if TYPE_CHECKING:
+    from etprof.lowering.package.cases import Cases
+
+Result = TypeVar("Result")
 
 _DECODE_STEPS = 2  # how many follow the prompt in a language model's test cases
 
@@ -36,11 +42,11 @@ def write(
         ptd = artifacts.need("ptd", package.STAGE, "profile it with its weights as ptd=")
     etrecord = artifacts.etrecord if artifacts.etrecord and artifacts.etrecord.is_file() else None
     names = [PROGRAM, CONTRACT, README, OPERATORS, BUNDLE, SCRIPT, WEIGHTS]
-    path = package.check_folder(folder, [*names, *contracts.graph_files(program).values()])
+    graphs = list(contracts.graph_files(program).values())
+    path = package.check_folder(folder, [*names, *graphs])
 
-    with isolate(steps=3) as progress, package.draft_for(path) as draft:
+    with isolate(steps=2) as progress, package.draft_for(path) as draft:
         from etprof.lowering.package import bundle, export_script, operator_list
-        from etprof.lowering.package import cases as test_cases
 
         runnable = Runnable(
             shutil.copyfile(pte, draft / PROGRAM),
@@ -51,43 +57,61 @@ def write(
         if contract["recipe"]:
             contract["recipe"] = pathless(contract["recipe"])
         contract |= {"program": PROGRAM, "weights": WEIGHTS if ptd else None}
-        contract |= {"operators": None, "test": None, "export": None, "left_out": {}}
 
-        progress("Listing the operators")
-        with _optional(OPERATORS, draft, contract):
+        progress("Making the test cases")
+        cases = _attempt(partial(_make_cases, runnable, etrecord, run))
+        usable = None if isinstance(cases, EtprofError) else cases
+
+        def write_operators() -> str:
             operator_list.write(runnable.pte, draft / OPERATORS)
-            contract["operators"] = OPERATORS
+            return OPERATORS
 
-        progress("Checking the test cases")
-        cases = None
-        with _optional(BUNDLE, draft, contract):
-            if len(contracts.callable_methods(program)) > 1:
-                cause = "the program has several methods, and a .bpte tests each by itself"
-                raise EtprofError(package.STAGE, cause)
-            cases = test_cases.make(runnable, etrecord, _calls_of(run, program) if run else ())
-            contract["test"] = bundle.write(runnable, cases, etrecord, draft / BUNDLE)
+        def write_bundle() -> dict[str, Any]:
+            if isinstance(cases, EtprofError):
+                raise cases
+            return bundle.write(runnable, cases, etrecord, draft / BUNDLE)
 
-        progress("Checking export.py")
-        with _optional(SCRIPT, draft, contract):
-            contract["export"] = export_script.write(tables.measurement, runnable, etrecord, cases)
+        write_script = partial(export_script.write, tables.measurement, runnable, etrecord, usable)
+        progress("Checking export.py and the test cases")
+        tasks = [partial(_attempt, each) for each in (write_script, write_bundle, write_operators)]
+        script, test, operators = background.run_all(tasks, background.count_helpers(program.bytes))
 
+        contract |= {"operators": None, "test": None, "export": None, "left_out": {}}
+        _add_part(contract, "operators", operators, [draft / OPERATORS])
+        _add_part(contract, "test", test, [draft / BUNDLE])
+        _add_part(contract, "export", script, [draft / name for name in (SCRIPT, *graphs)])
         (draft / README).write_text(readme.render(contract), "utf-8")
         package.write_contract(draft, contract)
     return path
 
 
-@contextmanager
-def _optional(name: str, draft: Path, contract: dict[str, Any]) -> Iterator[None]:
-    """If the block fails, remove the files that it wrote, and record why `name` is left out."""
-    before = set(draft.iterdir())
+def _attempt(step: Callable[[], Result]) -> Result | EtprofError:
+    """A package can do without any of these steps, unless the disk is full."""
     try:
-        yield
+        return step()
     except EtprofError as error:
         if error.kind == Kind.NO_SPACE:
             raise
-        for file in set(draft.iterdir()) - before:
-            file.unlink()
-        contract["left_out"][name] = pathless(" ".join(error.cause.split()))
+        return error
+
+
+def _add_part(contract: dict[str, Any], key: str, entry: Any, paths: list[Path]) -> None:
+    """If the part failed, remove its files, and record why the first of them is left out."""
+    if not isinstance(entry, EtprofError):
+        contract[key] = entry
+        return
+    for path in paths:
+        path.unlink(missing_ok=True)
+    contract["left_out"][paths[0].name] = pathless(" ".join(entry.cause.split()))
+
+
+def _make_cases(runnable: Runnable, etrecord: Path | None, run: GenerationTables | None) -> "Cases":
+    from etprof.lowering.package import cases
+
+    if len(contracts.callable_methods(runnable.program)) > 1:
+        cause = "the program has several methods, and a .bpte tests each by itself"
+        raise EtprofError(package.STAGE, cause)
+    return cases.make(runnable, etrecord, _calls_of(run, runnable.program) if run else ())
 
 
 def _calls_of(run: GenerationTables, program: Program) -> list[list[Any]]:

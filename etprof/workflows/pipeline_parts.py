@@ -136,7 +136,7 @@ class PartsOnRuntime:
             attempt.enter_context(folder.discarded_on_failure())
             plan.progress("Lowering")
             plan.connection.expect_program(plan.threads)
-            built = build.build(blueprint, folder)
+            built = build.build_program(blueprint, folder)
             measured = advice.measure_one(data, built, plan)
             times = timing.time_calls_of_other_sizes(
                 exported, replace(built, can_run=measured.can_run), plan
