@@ -57,6 +57,37 @@ def test_a_timer_that_fails_is_not_asked_again_and_costs_the_others_nothing():
     assert (times, list(failures), asked) == ({"good": [1.0] * 9}, ["bad"], [3])
 
 
+def steady(count):
+    return [[[10.0]] for _ in range(count)]
+
+
+def test_timing_stops_early_only_if_every_median_is_known(monkeypatch):
+    def noisy_second_phase(count):
+        return [[[10.0], [random.uniform(5, 15)]] for _ in range(count)]
+
+    def runs_made(other, may_stop=True):
+        timers = {"steady": steady, "other": other, "profiler": lambda count: None}
+        times, _ = interleaving.take_turns(timers, 50, threads=1, may_stop=may_stop)
+        return len(times["steady"]), len(times["other"])
+
+    random = np.random.default_rng(0)
+    monkeypatch.setattr(interleaving, "_SHORTEST_S", 0)
+    assert runs_made(steady) == (15, 15)
+    assert runs_made(noisy_second_phase) == runs_made(steady, may_stop=False) == (50, 50)
+    monkeypatch.setattr(interleaving, "_SHORTEST_S", 1e9)
+    assert runs_made(steady) == (50, 50)
+
+
+def test_a_profile_may_stop_early_unless_runs_is_given(monkeypatch):
+    monkeypatch.setattr(interleaving, "_SHORTEST_S", 0)
+    monkeypatch.setattr(interleaving, "_KNOWN_SHARE", 1e9)
+    monkeypatch.setattr(interleaving, "_BUDGET_MS", 1e9)
+    for runs, made in ((None, 15), (50, 50)):
+        profile = etprof.profile(nn.Linear(8, 8), randn(1, 8), runs=runs, errors=False)
+        counts = map(len, profile.measurement.timings.values())
+        assert {profile.summary["runs"], *counts} == {made}
+
+
 @pytest.mark.parametrize(("ms", "runs"), [(0, 50), (40, 50), (100, 20), (400, 5), (9000, 5)])
 def test_the_default_number_of_runs(ms, runs):
     assert interleaving.default_runs(ms) == runs
