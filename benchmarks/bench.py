@@ -1,7 +1,7 @@
-"""etprof against the stock flow, in turns and as whole processes, for docs/performance.md.
+"""etprof against the stock tools, in alternating rounds, for docs/performance.md.
 
 Usage: bench.py [--rounds N] [PART ...]
-A part is profile, inspect, report, scaling or timing.
+A part is profile, compare, generation, inspect, scaling, timing or calls.
 """
 
 import argparse
@@ -20,25 +20,38 @@ import psutil
 EVENTS = 240_000
 
 
-def measured(*command):
-    """The seconds, and the peak resident megabytes of the process and its children together."""
-    start, peak = time.perf_counter(), 0
+def run(command, watch=None):
+    """Run Python with these arguments. Call `watch` with the process until it ends."""
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(
-                    peak,
-                    sum(
-                        each.memory_info().rss
-                        for each in (process, *process.children(recursive=True))
-                    ),
-                )
-            time.sleep(0.02)
-        if process.returncode:
+        while watch and process.poll() is None:
+            watch(process)
+        if process.wait():
             log.seek(0)
             raise SystemExit(log.read().decode())
-    return time.perf_counter() - start, peak / 1e6
+
+
+def seconds_of(command):
+    start = time.perf_counter()
+    run(command)
+    return time.perf_counter() - start
+
+
+def megabytes_of(command):
+    """The peak of the process and its children together. A page that they share counts once.
+
+    Watching keeps a core busy, so this run is not timed.
+    """
+    sizes = []
+
+    def watch(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = process, *process.children(recursive=True)
+            sizes.append(sum(each.memory_full_info().pss for each in family))
+        time.sleep(0.02)
+
+    run(command, watch)
+    return max(sizes) / 1e6
 
 
 def job(name, *arguments):
@@ -52,21 +65,61 @@ def printed(*command):
     ]
 
 
-def versus(works, theirs, rounds):
-    """Print a row for each of etprof's commands in `works`, run in turns with `theirs`."""
-    commands = [*works.values(), theirs]
-    results = [[measured(*command) for command in commands] for _ in range(rounds)]
-    medians = [map(statistics.median, zip(*of_command)) for of_command in zip(*results)]
-    stock_s, stock_mb = medians.pop()
-    for work, (seconds, mb) in zip(works, medians):
-        print(
-            f"| {work} | {seconds:.2f} s, {mb:,.0f} MB | {stock_s:.2f} s, {stock_mb:,.0f} MB "
-            f"| {seconds / stock_s:.3f} | {mb / stock_mb:.2f} |",
-            flush=True,
-        )
+def in_rounds(measure, commands, rounds):
+    """The median of `measure` for each command, by name."""
+    results = [[measure(command) for command in commands.values()] for _ in range(rounds)]
+    print(dict(zip(commands, zip(*results))), file=sys.stderr)
+    return dict(zip(commands, map(statistics.median, zip(*results))))
 
 
-def scaling(what, size, rounds):
+def print_ratios(figures, pairs, unit="s"):
+    for ours, theirs in pairs:
+        amounts = " | ".join(f"{figures[name]:,.1f} {unit}" for name in (ours, theirs))
+        ratio = figures[ours] / figures[theirs]
+        print(f"| {ours} | {theirs} | {amounts} | {ratio:.2f} |", flush=True)
+
+
+def profile(folder, rounds):
+    ours, fifty, plain = "ResNet-34", "ResNet-34, `runs=50`", "ResNet-34, `errors=False`"
+    export, flow = "The stock export and lowering", "The stock flow"
+    commands = {
+        ours: job("profile", folder),
+        export: job("export", folder),
+        fifty: job("profile", folder, 50),
+        flow: job("stock", folder),
+        plain: job("times", folder),
+    }
+    pairs = [(ours, export), (ours, flow), (fifty, flow), (plain, flow)]
+    print_ratios(in_rounds(seconds_of, commands, rounds), pairs)
+    memory = in_rounds(megabytes_of, {name: commands[name] for name in (ours, flow)}, 1)
+    print_ratios(memory, [(ours, flow)], "MB")
+
+
+def inner_seconds(command):
+    """For a job that times itself, so that the imports and the loading do not count."""
+    return printed(*command)[-1]
+
+
+def compare(_folder, rounds):
+    ours, theirs = "`compare` of fp32, fp16 and int8 on MobileNetV2", "Three profiles"
+    commands = {ours: job("recipes", "compare"), theirs: job("recipes", "profile")}
+    print_ratios(in_rounds(inner_seconds, commands, rounds), [(ours, theirs)])
+
+
+def generation(folder, rounds):
+    ours, theirs = "`profile_generation` on SmolLM2", "The stock export and lowering"
+    commands = {ours: job("smollm2", "profile", folder), theirs: job("smollm2", "export", folder)}
+    print_ratios(in_rounds(inner_seconds, commands, rounds), [(ours, theirs)])
+
+
+def inspect(folder, rounds):
+    run(job("dump", folder, EVENTS))
+    ours, theirs = f"`inspect` on {EVENTS:,} events", "The Inspector"
+    commands = {ours: job("inspect", folder), theirs: job("inspector", folder)}
+    print_ratios(in_rounds(seconds_of, commands, rounds), [(ours, theirs)])
+
+
+def print_scaling(what, size, rounds):
     """Print a row for `size` and ten times as many of `what`, run in turns."""
     results = [
         printed(*job("scale", what, size)) + printed(*job("scale", what, 10 * size))
@@ -81,44 +134,43 @@ def scaling(what, size, rounds):
     )
 
 
+def scaling(_folder, rounds):
+    print("\n| Ten times the | CPU seconds | Added MB | Time ratio | Memory ratio |")
+    print("|---|--:|--:|--:|--:|")
+    for what, size in (("layers", 100), ("runs", 50), ("samples", 20)):
+        print_scaling(what, size, rounds)
+
+
+def timing(_folder, rounds):
+    print("\n| Against a plain loop | Median | Each round |\n|---|--:|--:|")
+    results = [printed(*job("timing")) for _ in range(rounds)]
+    names = "`et_ms`, interleaved", "`torch_ms`, interleaved", "`et_ms`, against a long loop"
+    for name, gaps in zip(names, zip(*results)):
+        each_round = ", ".join(f"{gap:+.1f}%" for gap in gaps)
+        print(f"| {name} | {statistics.median(gaps):+.1f}% | {each_round} |", flush=True)
+
+
+def calls(_folder, _rounds):
+    subprocess.run([sys.executable, Path(__file__).with_name("calls.py")], check=True)
+
+
+PARTS = {
+    part.__name__: part for part in (profile, compare, generation, inspect, scaling, timing, calls)
+}
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument(
-        "parts", nargs="*", default=["profile", "inspect", "report", "scaling", "timing"]
-    )
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ["TQDM_DISABLE"] = "1"
     # An install compiles a package, as it did the stock tools. A checkout may have no bytecode.
     compileall.compile_dir(Path(__file__).parents[1] / "etprof", quiet=1)
+    print("| etprof's work | Against | etprof | The other | Ratio |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        print("| Work | etprof | Stock | Time ratio | Memory ratio |\n|---|--:|--:|--:|--:|")
-        if {"profile", "report"} & {*options.parts}:
-            works = {
-                "ResNet-34, every column": job("profile", folder),
-                "The same with `runs=50`": job("profile", folder, 50),
-                "The defaults with `errors=False`": job("times", folder),
-            }
-            versus(works, job("stock", folder), options.rounds)
-            saved, page = f"{folder}/profile.json", f"{folder}/report.html"
-            report = ("-m", "etprof", "report", saved, "-o", page)
-            works = {"`etprof report`, against `import executorch.devtools`": report}
-            versus(works, ("-c", "import executorch.devtools"), options.rounds)
-        if "inspect" in options.parts:
-            measured(*job("dump", folder, EVENTS))
-            works = {f"`inspect` on {EVENTS:,} events": job("inspect", folder)}
-            versus(works, job("inspector", folder), options.rounds)
-        if "scaling" in options.parts:
-            print("\n| Ten times the | CPU seconds | Added MB | Time ratio | Memory ratio |")
-            print("|---|--:|--:|--:|--:|")
-            for what, size in (("layers", 20), ("layers", 100), ("runs", 50), ("samples", 20)):
-                scaling(what, size, options.rounds)
-        if "timing" in options.parts:
-            print("\n| Against a plain loop | Median | Each round |\n|---|--:|--:|")
-            rounds = [printed(*job("timing")) for _ in range(options.rounds)]
-            for key, gaps in zip(("et_ms", "torch_ms"), zip(*rounds)):
-                each_round = ", ".join(f"{gap:+.1f}%" for gap in gaps)
-                print(f"| `{key}` | {statistics.median(gaps):+.1f}% | {each_round} |")
+        for name in options.parts:
+            PARTS[name](folder, options.rounds)
 
 
 if __name__ == "__main__":

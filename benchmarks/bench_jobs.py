@@ -5,6 +5,7 @@ import statistics
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -43,6 +44,56 @@ def stock(folder):
     import stock
 
     stock.profile(*resnet(), Path(folder))
+
+
+def export(folder):
+    import stock
+
+    model, x = resnet()
+    stock.lowered(model, (x,), etrecord=False).save(f"{folder}/model.pte")
+
+
+def recipes(how):
+    """The seconds of three recipes on pretrained MobileNetV2, in a process that is warmed up."""
+    import timm
+    import torch
+
+    import etprof
+
+    torch.manual_seed(0)
+    model = timm.create_model("mobilenetv2_100.ra_in1k", pretrained=True)
+    names = ["fp32", "fp16", "int8"]
+    data = [torch.randn(1, 3, 224, 224) for _ in range(4)]
+    etprof.profile(torch.nn.Linear(4, 4), torch.randn(1, 4), recipe="int8")
+    start = time.perf_counter()
+    if how == "compare":
+        table = etprof.compare(model, data[0], recipes=names, calibration=data).table
+        assert table[["et_ms", "sqnr_db"]].notna().all().all()
+    else:
+        for name in names:
+            etprof.profile(model, data[0], recipe=name, calibration=data)
+    print(time.perf_counter() - start)
+
+
+def smollm2(side, folder):
+    """The seconds for all 30 layers in 8da4w. The imports and the loading do not count."""
+    import executorch.backends.xnnpack.partition.xnnpack_partitioner  # noqa: F401
+    import torch
+    import torchao.quantization  # noqa: F401
+
+    import etprof
+
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import language_models as lm
+
+    torch.set_num_threads(1)
+    model, prompts = lm.pretrained(lm.SMOLLM2, None), lm.chats()
+    start = time.perf_counter()
+    if side == "profile":
+        assert etprof.profile_generation(model, prompts, lm.SMOLLM2).decode.measurement.errors
+    else:
+        lm.transformers_route(model, Path(folder), quantized=True, record=False)
+    print(time.perf_counter() - start)
 
 
 def dump(folder, events):
@@ -101,36 +152,40 @@ def scale(what, count):
 
 
 def timing():
-    """How far the summary's two times are from plain loops in the same turns, in percent."""
+    """How far the default profile's times are from plain loops, in percent.
+
+    Two loops take their turns among etprof's timers, so the machine's drift falls on both sides.
+    A long loop of 300 runs then follows at once, as a user's own would.
+    """
     from stock import lowered, runtime_module
 
     import etprof
     from etprof.measure.time import interleaving
 
-    model, x = resnet("resnet18", 96)
+    model, x = resnet()
     module, take_turns = runtime_module(lowered(model, (x,)).buffer), interleaving.take_turns
-    plain = {}
+    plain = {"et": [], "torch": [], "long": []}
 
-    def loop(function):
-        def timed(count):
+    def loop(name, function, count):
+        function()
+        for _ in range(count):
+            start = time.perf_counter()
             function()
-            starts = [time.perf_counter()]
-            for _ in range(count):
-                function()
-                starts.append(time.perf_counter())
-            return [1e3 * (end - start) for start, end in zip(starts, starts[1:])]  # noqa: RUF007
-
-        return timed
+            plain[name].append(1e3 * (time.perf_counter() - start))
 
     def with_plain_loops(timers, *arguments):
-        loops = {"et_ms": loop(lambda: module.forward([x])), "torch_ms": loop(lambda: model(x))}
+        loops = {
+            "et": partial(loop, "et", lambda: module.forward([x])),
+            "torch": partial(loop, "torch", lambda: model(x)),
+        }
         times, failures = take_turns(timers | loops, *arguments)
-        plain.update({key: statistics.median(times.pop(key)) for key in loops})
+        loop("long", lambda: module.forward([x]), 300)
         return times, failures
 
     interleaving.take_turns = with_plain_loops
-    summary = etprof.profile(model, x, runs=200).summary
-    print(*(100 * (summary[key] / value - 1) for key, value in plain.items()))
+    summary = etprof.profile(model, x).summary
+    keys = {"et": "et_ms", "torch": "torch_ms", "long": "et_ms"}
+    print(*(100 * (summary[keys[name]] / statistics.median(plain[name]) - 1) for name in plain))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ class Application(torch.nn.Module):
 
 
 def command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "etprof", *map(str, arguments)], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "etprof", *map(str, arguments)], capture_output=True
+    )
     # A check that is too noisy to judge exits with 2, and prints its verdict.
     assert done.returncode == 0 or done.stdout, done.stderr.decode()
 

@@ -6,23 +6,17 @@ answers  SmolLM2 and distilgpt2 in fp32 against `generate`; SmolLM2's default re
          independent calculation, and the recipe that its finding suggests
 stock    SmolLM2 cut to 4 layers: the default program against both stock routes, and each one's
          tokens a second against a plain loop
-cost     all 30 layers: the CPU time and the memory of a profile against the stock export
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import torch
-from bench_jobs import cpu_seconds
 
 import etprof
 from etprof.measure.time import interleaving
@@ -42,7 +36,7 @@ def table(headings, rows):
 
 
 def default_run(folder, layers):
-    """The default profile of the whole model, which `cost` and `answers` share."""
+    """The default profile of the whole model. With --keep, it is made only once."""
     saved = folder / "default.json"
     if not saved.exists():
         model = lm.pretrained(lm.SMOLLM2, layers)
@@ -121,77 +115,23 @@ def beside_plain_loop(loop, pte, record, prompt):
     return speed, speed / in_calls - 1, speed / in_loop - 1, attributed
 
 
-def cost(folder, layers):
-    """Each side is a new process. Its memory is sampled from here, with that of its workers."""
-    (folder / "default.json").unlink(missing_ok=True)
-    rows = []
-    for side, title in (("profile", "`profile_generation`"), ("export", "Stock export")):
-        command = [sys.executable, __file__, "--keep", folder, "--side", side]
-        command += ["--layers", str(layers)] if layers else []
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-            start = json.loads(child.stdout.readline())
-            peak = peak_memory(child)
-            seconds = json.loads(child.stdout.read().splitlines()[-1])
-        added = peak - start["resident"]
-        memory = f"{added / MIB:.0f} MiB, {added / start['weights']:.1f} times the weights"
-        rows.append([title, f"{seconds:.0f} s", memory])
-    table(["SmolLM2", "CPU time", "Added memory"], rows)
-    report = default_run(folder, layers).to_html(folder / "report.html")
-    print(f"\nThe report is {report.stat().st_size / 1e6:.2f} MB.")
-
-
-def peak_memory(child):
-    process, peak = psutil.Process(child.pid), 0
-    while child.poll() is None:
-        try:
-            # A process that has forked and not yet started its own program shares this memory.
-            workers = [each for each in process.children() if each.cmdline() != process.cmdline()]
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *workers]))
-        except psutil.Error:
-            continue  # a worker has just ended
-        time.sleep(0.05)
-    return peak
-
-
-def one_side(side, folder, layers):
-    """The imports and the loading are the same for both, and do not count."""
-    import executorch.backends.xnnpack.partition.xnnpack_partitioner  # noqa: F401
-    import torchao.quantization  # noqa: F401
-
-    model, prompts = lm.pretrained(lm.SMOLLM2, layers), lm.chats()
-    weights = sum(each.nbytes for each in model.parameters())
-    print(json.dumps({"resident": psutil.Process().memory_info().rss, "weights": weights}))
-    sys.stdout.flush()
-    start = cpu_seconds()
-    if side == "profile":
-        run = etprof.profile_generation(model, prompts, lm.SMOLLM2, out=folder)
-        run.save(folder / "default.json")
-    else:
-        lm.transformers_route(model, folder, quantized=True, record=False)
-    print(cpu_seconds() - start)
-
-
-PARTS = {"cost": cost, "answers": answers, "stock": stock}
+PARTS = {"answers": answers, "stock": stock}
 
 
 def main():
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
     parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all")
-    parser.add_argument("--keep", type=Path, help="a folder for the programs and the report")
-    parser.add_argument("--layers", type=int, help="cut SmolLM2 for `cost` and `answers`")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--keep", type=Path, help="a folder for the programs")
+    parser.add_argument("--layers", type=int, help="cut SmolLM2 for `answers`")
     arguments = parser.parse_args()
     os.environ["TQDM_DISABLE"] = "1"
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
         folder.mkdir(exist_ok=True)
-        if arguments.side:
-            return one_side(arguments.side, folder, arguments.layers)
         for part in [PARTS[name] for name in arguments.parts or PARTS]:
             part(folder, arguments.layers)
-    return None
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 RUNS = 50
 
 
-def lowered(model, args, kwargs=None, int8=False):
+def lowered(model, args, kwargs=None, int8=False, etrecord=True):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
@@ -26,7 +26,7 @@ def lowered(model, args, kwargs=None, int8=False):
             exported = torch.export.export(convert_pt2e(prepared), args, kwargs)
         partitioners = [XnnpackPartitioner()]
         return to_edge_transform_and_lower(
-            exported, partitioner=partitioners, generate_etrecord=True
+            exported, partitioner=partitioners, generate_etrecord=etrecord
         ).to_executorch()
 
 
