@@ -7,6 +7,7 @@ A helper only ever saves time. If it fails in any way, this process does its tas
 so raises the same error that it would have raised without helpers.
 """
 
+import ctypes
 import gc
 import os
 import pickle
@@ -29,6 +30,7 @@ _COPIES_OF_WEIGHTS = 6  # quantizing and lowering hold about this many at their 
 _STUCK_S = 10  # how long a helper may go without using the CPU
 _STOP_S = 3  # how long a helper gets to remove its files
 _POLL_S = 0.2
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 _is_sharing = False  # tasks that are shared already have all the cores
 
@@ -99,20 +101,24 @@ def _take_from(queue: IO[bytes]) -> Iterator[int]:
 
 def _start_helper(tasks: Sequence[Task], queue: IO[bytes], file: IO[bytes]) -> psutil.Process:
     """Ctrl-C stays blocked in the helper. It reaches this process, which then stops the helper."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    parent = os.getpid()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
         pid = os.fork()
         if pid == 0:
-            _work_and_exit(tasks, queue, file)
+            _work_and_exit(tasks, queue, file, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return psutil.Process(pid)
 
 
-def _work_and_exit(tasks: Sequence[Task], queue: IO[bytes], file: IO[bytes]) -> NoReturn:
+def _work_and_exit(
+    tasks: Sequence[Task], queue: IO[bytes], file: IO[bytes], parent: int
+) -> NoReturn:
     """All that a helper does. It never returns, since the callers' cleanup is not its to run."""
     try:
-        _become_helper()
+        _end_with(parent)
+        _keep_out_of_the_way()
         for number in _take_from(queue):
             with suppress(Exception):
                 file.write(pickle.dumps((number, tasks[number]())))
@@ -121,8 +127,17 @@ def _work_and_exit(tasks: Sequence[Task], queue: IO[bytes], file: IO[bytes]) -> 
         os._exit(0)
 
 
-def _become_helper() -> None:
+def _end_with(parent: int) -> None:
+    """End on SIGTERM, which the parent sends, or which Linux sends if the parent dies."""
+    signal.set_wakeup_fd(-1)  # or the parent's event loop would take this signal for its own
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `finally` blocks run
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != parent:
+        sys.exit()
+
+
+def _keep_out_of_the_way() -> None:
     gc.freeze()  # collecting the parent's objects would copy every page that holds one
     with suppress(OSError):  # if memory runs out, the system should end a helper first
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,5 +1,9 @@
+import asyncio
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -87,6 +91,43 @@ def test_an_interrupt_stops_the_helper_and_lets_it_remove_its_files(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         background.run_all([interrupted, long_task], helpers=1)
     assert not draft.exists()
+
+
+def test_stopping_a_helper_does_not_signal_this_process(tmp_path):
+    def fail():
+        wait_for(tmp_path / "started")
+        raise ValueError
+
+    def long_task():
+        (tmp_path / "started").touch()
+        time.sleep(600)
+
+    async def serve():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signals.append, "SIGTERM")
+        with pytest.raises(ValueError):
+            background.run_all([fail, long_task], helpers=1)
+        await asyncio.sleep(0.1)
+
+    signals = []
+    # An event loop can handle signals only on the main thread, which pytest-xdist may not use.
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: (asyncio.run(serve()), os._exit(len(signals)))
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_a_helper_ends_when_its_parent_is_killed():
+    script = (
+        "import os, time; from etprof import background\n"
+        "def wait(): time.sleep(600)\n"
+        "background.run_all([wait, lambda: (print(os.getpid(), flush=True), wait())], helpers=1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        assert int(parent.stdout.readline()) != parent.pid
+        parent.kill()
+        assert parent.communicate(timeout=60)[0] == b""  # the helper has closed the pipe too
 
 
 def test_helpers_need_spare_cores_and_memory_and_can_be_turned_off(monkeypatch):

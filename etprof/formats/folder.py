@@ -83,10 +83,6 @@ class Folder:
             yield draft
         self._made.append(file)
 
-    def expect(self, file: Path) -> None:
-        """Note a file that a helper process is about to create, so that `discard` removes it."""
-        self._made.append(file)
-
     def file(self, suffix: str) -> Path:
         return self.path / f"{self._stem}{suffix}"
 

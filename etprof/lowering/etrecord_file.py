@@ -1,5 +1,6 @@
 """Writes a program's ETRecord."""
 
+import shutil
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,16 +53,22 @@ def add_etrecord_during(step: Callable[[Built], Built], built: Built) -> Built:
     weight_bytes = built.graphs.blueprint.subject.weight_bytes
     if weight_bytes < _LARGE_BYTES or not background.count_helpers(weight_bytes):
         return step(add_etrecord(built))
-    graphs, path = built.graphs, built.folder.file(_SUFFIX)
+    # The helper writes to a folder of its own, so that it leaves no draft in `out` if it is killed.
+    graphs, scratch = built.graphs, Folder()
 
-    def try_writing() -> bool:
+    def try_writing() -> None:
         with suppress(EtprofError):
-            return write(graphs, built.folder).exists()
-        return False
+            write(graphs, scratch)
 
-    built.folder.expect(path)
-    built, is_written = background.run_all([partial(step, built), try_writing], helpers=1)
-    return _with_file(built, path) if is_written else add_etrecord(built)
+    try:
+        built, _ = background.run_all([partial(step, built), try_writing], helpers=1)
+        with suppress(EtprofError):
+            with built.folder.create(_SUFFIX) as path:
+                shutil.move(scratch.file(_SUFFIX), path)
+            return _with_file(built, built.folder.file(_SUFFIX))
+    finally:
+        scratch.discard()
+    return add_etrecord(built)
 
 
 def _with_file(built: Built, path: Path | None, *notes: str) -> Built:

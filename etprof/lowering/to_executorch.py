@@ -221,7 +221,7 @@ def buffers_to_store(program: ExportedProgram) -> list[str]:
     Storing a float cache of zeros would only make the file larger. An integer counter is stored
     even if it is zero, so that loading the method resets it.
     """
-    held, signature = program.constants | program.state_dict, program.graph_signature
+    held, signature = graph.weights(program), program.graph_signature
     mutated = set(signature.buffers_to_mutate.values())
     stored = []
     for name, buffer in signature.inputs_to_buffers.items():

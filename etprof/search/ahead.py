@@ -78,7 +78,7 @@ def _build(blueprint: Blueprint, folder: Folder, plan: Plan, step: Step) -> _Par
         with stage("Building ahead", ""), devices.connect(None) as connection:
             connection.expect_program(plan.threads)
             own_plan = replace(plan, connection=connection, progress=lambda _: None)
-            built = step(build.build_program(blueprint, folder), own_plan)
+            built = step(build.build(blueprint, folder), own_plan)
     except EtprofError:
         return None
     return built.measurement, built.artifacts.paths(), built.artifacts.recipe

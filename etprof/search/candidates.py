@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from etprof.analysis import words
@@ -15,6 +16,7 @@ from etprof.errors import EtprofError, Kind
 from etprof.formats.trial_log import TrialLog
 from etprof.lowering import build, interface, recipes
 from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.etrecord_file import add_etrecord_during
 from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
@@ -281,7 +283,8 @@ class Search:
 
     def _measure(self, trial: Trial, built: Built) -> tuple[Trial, Built]:
         """Measure what the goal needs. The program is returned with the errors of its outputs."""
-        built = error_loop.add_errors(self.workload, replace(built, probed=False), self.plan)
+        add_errors = partial(error_loop.add_errors, self.workload, plan=self.plan)
+        built = add_etrecord_during(add_errors, replace(built, probed=False))
         needs_run = self.goal.minimize == MEMORY or self.goal != goals.on_accuracy(self.goal)
         timed = self.trace_together({"only": built}).get("only", built) if needs_run else built
         figures = goals.figures_of(timed.measurement, self.goal)
@@ -379,7 +382,7 @@ def _without_graphs(built: Built | None) -> Built | None:
     if built is None or built.graphs is None or built.is_simulated or not built.measurement.method:
         return built
     changes = interface.describe_changes(built.graphs.blueprint.subject, built.measurement.method)
-    return replace(built.with_fields(interface_changes=changes), graphs=None, needs_etrecord=False)
+    return replace(built.with_fields(interface_changes=changes), graphs=None)
 
 
 def _was_interrupted(result: Built | repair.Failure) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from etprof.errors import EtprofError, stage
@@ -11,7 +12,6 @@ from etprof.formats.folder import Folder
 from etprof.lowering import build, recipes
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.built_program import Built, Plan
-from etprof.lowering.etrecord_file import add_etrecord
 from etprof.lowering.given import adopt
 from etprof.lowering.recipes import Blueprint
 from etprof.measure.time import baselines
@@ -132,10 +132,7 @@ def _build_ahead(
         return {}  # the user's functions and data sources run only in the user's process
     names = [name for name, each in blueprints.items() if each.subject is workload.subject]
     names.sort(key=lambda name: blueprints[name].recipe.format.is_float)  # the slowest go first
-
-    def step(built: Built, own_plan: Plan) -> Built:
-        return advice.measure_untimed(workload, add_etrecord(built), own_plan)
-
+    step = partial(advice.measure_untimed, workload)
     ready = ahead.build_all({name: blueprints[name] for name in names}, plan, step)
     return {name: replace(built, probed=False) for name, built in ready.items()}
 

@@ -1,6 +1,7 @@
 """Work that helper processes do gives the results that this process would."""
 
 import os
+import signal
 
 import language_models as lm
 import pandas as pd
@@ -77,6 +78,19 @@ def test_a_helper_writes_the_etrecord_of_a_large_model(helpers, monkeypatch, tmp
     assert list(read_back.layers["layer"]) == list(profile.layers["layer"])
 
 
+def test_a_killed_helper_leaves_nothing_in_the_output_folder(helpers, monkeypatch, tmp_path):
+    def save_or_die(graphs, path):
+        save(graphs, path)
+        if os.getpid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    save, parent = etrecord_file._save, os.getpid()
+    monkeypatch.setattr(etrecord_file, "_save", save_or_die)
+    monkeypatch.setattr(etrecord_file, "_LARGE_BYTES", 0)
+    files = etprof.profile(*convnet(), runs=1, out=tmp_path).artifacts
+    assert files.etrecord and set(tmp_path.iterdir()) == set(files.paths().values())
+
+
 def test_a_search_takes_its_fp16_candidate_from_a_helper(helpers, monkeypatch):
     def noting(blueprint, plan):
         built_here.append(blueprint.recipe.base)
@@ -88,7 +102,8 @@ def test_a_search_takes_its_fp16_candidate_from_a_helper(helpers, monkeypatch):
     best = etprof.optimize(nn.Linear(32, 32), x, calibration=batches(x), min_sqnr_db=50, runs=5)
     assert "fp16" not in built_here
     assert 50 < best.trials.set_index("change")["sqnr_db"]["fp16"] < 80
-    assert best.artifacts.etrecord.is_file()
+    for name in best.candidates.table.index:
+        assert best.candidates[name].artifacts.etrecord.is_file()
 
 
 def test_the_float_answers_are_the_same_from_a_helper_even_if_only_some_fit(helpers, monkeypatch):
