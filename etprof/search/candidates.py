@@ -2,16 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from etprof.analysis import words
-from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.accuracy.wrong_values import backend_mismatch
 from etprof.errors import EtprofError, Kind
 from etprof.formats.trial_log import TrialLog
 from etprof.lowering import build, interface, recipes
@@ -25,7 +23,7 @@ from etprof.model.workload import Workload, arrays_of
 from etprof.records.goal import FLOAT_MACS, MEMORY, SIZE, SQNR, TIME, Goal, memory_figure
 from etprof.records.measurement import SAMPLES, Trial
 from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, PLACES, Recipe
-from etprof.search import ahead, repair
+from etprof.search import ahead, repair, wrong_layers
 from etprof.search import goal as goals
 from etprof.search.benchmark import LEAST_GAIN, benchmark
 
@@ -35,9 +33,6 @@ _TRACED_RUNS, _TIMED_RUNS = 2, 9
 # While the goal is missed, a candidate wins with this share of the shortfall, even if it is slower.
 _NEARER = 0.9
 _SMALLER = {SIZE: 0.99, MEMORY: 0.97}  # a candidate must take less than this share of the best's
-# If the runtime's SQNR is this far below the simulation's, it may be computing a layer wrongly.
-_UNEXPLAINED_DB = 6
-_PROBED_SAMPLES = 4
 _LEAST_PATIENCE_S = 2
 
 
@@ -340,33 +335,14 @@ class Search:
         return bool(added) and self.goal.minimize != FLOAT_MACS and not built.is_simulated
 
     def _avoid_wrong_layers(self, recipe: Recipe, trial: Trial, built: Built) -> Recipe | None:
-        """If the error is far larger than expected, look for layers that the backend gets wrong."""
-        is_float = recipe.format.is_float32
-        expected_db = min(trial.simulated_sqnr_db, quality.ROUNDING_DB) - _UNEXPLAINED_DB
-        if math.isnan(trial.simulated_sqnr_db):
-            expected_db = quality.ROUNDING_DB if is_float else self.goal.min_sqnr_db
-        is_rejected_rewrite = is_float and not trial.kept
-        if not trial.sqnr_db < expected_db or is_rejected_rewrite:
+        if not wrong_layers.is_error_unexpected(recipe, trial, self.goal):
             return None
         self.check_time(self._trial_s)
         if not built.graphs:  # it was built ahead
             blueprint = replace(self.blueprint, recipe=recipe)
             again = build.build_program(blueprint, build.make_folder(blueprint, None))
             built = again.with_fields(outputs=built.measurement.outputs)
-        few = replace(self.workload, samples=self._samples_to_probe(built))
-        probed = error_loop.add_errors(few, replace(self.trace(built), probed=True), self.plan)
-        for finding in backend_mismatch(Evidence(probed.measurement)):
-            if finding.recipe and finding.recipe.keep_portable != recipe.keep_portable:
-                return recipe.adding(keep_portable=finding.recipe.keep_portable)
-        return None
-
-    def _samples_to_probe(self, built: Built) -> Iterable[Batch]:
-        """The first few samples and each output's worst, since probing every layer is slow."""
-        if self.blueprint.subject.stateful:
-            return self.workload.samples
-        worst = {output.metrics["worst_sample"] for output in built.measurement.outputs}
-        numbered = enumerate(self.workload.samples)
-        return [batch.copy() for n, batch in numbered if n < _PROBED_SAMPLES or n in worst]
+        return wrong_layers.find_workaround(recipe, self.trace(built), self.workload, self.plan)
 
 
 def cost_of(trial: Trial, goal: Goal) -> float:
