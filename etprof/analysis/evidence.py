@@ -176,7 +176,7 @@ class Evidence:
 
     @property
     def timing_source(self) -> str:
-        """A sentence that says where the runtime's times come from. Every view shows it."""
+        """A sentence that says where the runtime's times come from. Views of times show it."""
         estimates = dict.fromkeys(kernel.estimate for kernel in self.attribution.kernels)
         return " ".join([summary.timing_source(self.measurement), *filter(None, estimates)])
 

@@ -88,7 +88,7 @@ class Plots:
         Example:
             profile.plot.memory()
         """
-        return self._draw(footprint.peak_and_plan(self._tables), ax, self._tables.timing_source)
+        return self._draw(footprint.peak_and_plan(self._tables), ax)
 
     def weights(
         self,
@@ -109,8 +109,7 @@ class Plots:
             profile.plot.weights(depth=2, top=10)
         """
         table, depth = self._rows(depth, fold)
-        chart = footprint.weights(self._tables, table, depth, checked(top))
-        return self._draw(chart, ax, self._tables.timing_source)
+        return self._draw(footprint.weights(self._tables, table, depth, checked(top)), ax)
 
     def quantization(self, ax: Axes | None = None, top: int | None = 20) -> Figure:
         """Each tensor's values against its quantization range.

@@ -18,7 +18,7 @@ PLOTS = [
     "tradeoff",
 ]
 # These show no times, so their captions do not say where the times come from.
-ONLY_ERRORS = {"error", "quantization", "sensitivity"}
+WITHOUT_TIMES = {"error", "memory", "weights", "quantization", "sensitivity"}
 
 
 def words(figure):
@@ -62,7 +62,11 @@ def test_a_plot_has_marks_where_there_is_data_and_else_says_why(case):
         if name not in WITH_MARKS[case]:
             (why,) = ax.texts
             assert why.get_text().endswith("."), name
-        assert (profile.timing_source in words(figure)) == (name not in ONLY_ERRORS), name
+        assert (profile.timing_source in words(figure)) == (name not in WITHOUT_TIMES), name
+
+
+def test_the_plot_of_an_npus_sram_says_that_it_is_an_estimate():
+    assert "(estimate)" in words(Profile(handmade.CASES["estimate"]()).plot.memory())
 
 
 @pytest.mark.parametrize("name", PLOTS[:-1])

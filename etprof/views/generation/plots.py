@@ -26,7 +26,7 @@ class Plots:
         Example:
             run.plot.steps()
         """
-        return self._draw(charts.steps(self._run), ax)
+        return self._draw(charts.steps(self._run), ax, self._run.timing_source)
 
     def divergence(self, ax: Axes | None = None) -> Figure:
         """Each new token's KL divergence from the float model, and where the top token changed.
@@ -83,8 +83,8 @@ class Plots:
             raise EtprofError("Plotting", f"phase is {phase!r}", advice)
         return plots.Plots(self._run.phases[phase])
 
-    def _draw(self, chart: Titled, ax: Axes | None) -> Figure:
-        return draw(chart, verdict.subject(self._run.decode), self._run.timing_source, ax)
+    def _draw(self, chart: Titled, ax: Axes | None, source: str = "") -> Figure:
+        return draw(chart, verdict.subject(self._run.decode), source, ax)
 
     def __repr__(self) -> str:
         return plots.list_methods(self)
