@@ -12,6 +12,7 @@ import pandas as pd
 from etprof.analysis import operators
 from etprof.analysis.accuracy import quality
 from etprof.analysis.attribution.kernel_owners import Attribution, Kernel
+from etprof.analysis.intervals import FEWEST_RUNS
 from etprof.delegates import READERS, board, reader_for
 from etprof.records.graph import Call
 from etprof.records.measurement import Measurement, Trace
@@ -22,7 +23,6 @@ UNACCOUNTED = "(unaccounted)"
 ERRORS = ["sqnr_db", "sqnr_drop_db", "local_sqnr_db", "backend_sqnr_db", "max_abs_error"]
 _ROUNDING = 1e-12
 _INTERRUPTED = 0.1  # interruptions are reported if they take more than this share of the run
-_MIN_RUNS = 5
 _TIMES = ["et_ms", "et_cycles", "fallback_ms", "torch_ms"]
 _LAYER = {
     **dict.fromkeys(["layer", "module", "op", "category", "kind"], ""),
@@ -321,7 +321,7 @@ def interruptions(trace: Trace | None, attribution: Attribution) -> float:
     On a busy machine every run is interrupted, in a different kernel each time. The result is in
     the trace's unit. It is 0 if it is too small to matter, or there are too few runs to tell.
     """
-    if trace is None or not attribution.kernels or len(trace.totals) < _MIN_RUNS:
+    if trace is None or not attribution.kernels or len(trace.totals) < FEWEST_RUNS:
         return 0.0
     durations = [kernel.event.durations for kernel in attribution.kernels]
     usual = [

@@ -17,7 +17,7 @@ CALIBRATE = (
 )
 _LITTLE_PCT = 50
 # The first of these operators that is found in a graph identifies its recipe.
-_SIGNS = {
+_RECIPE_BY_OPERATOR = {
     "dequantize_affine": "8da4w",
     "dequantize_per_channel_group": "8da4w",
     "choose_qparams": "int8-dynamic",
@@ -30,9 +30,12 @@ def likely_recipe(record: Lowering) -> Recipe:
     """Return the recipe that etprof stored in the ETRecord, or else infer one from the graph."""
     stated = Recipe(**json.loads(record.recipe)) if record.recipe else Recipe()
     ops = {operators.short_name(node.target) for node in record.edge}
-    halved = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
-    halved = halved or bool(partitions.halved(record))
-    base = next((name for op, name in _SIGNS.items() if op in ops), "fp16" if halved else "fp32")
+    is_float16 = any(node.dtype == "float16" for node in record.edge if node.target == "weight")
+    is_float16 = is_float16 or bool(partitions.float16_delegates(record))
+    base = next(
+        (name for op, name in _RECIPE_BY_OPERATOR.items() if op in ops),
+        "fp16" if is_float16 else "fp32",
+    )
     # An already quantized model is lowered with the recipe fp32, so for fp32 trust the graph.
     if stated.format.is_known and not stated.format.is_float32:
         base = stated.base
@@ -55,7 +58,10 @@ def _likely_backend(record: Lowering) -> str:
 def shortfalls(recipe: Recipe, record: Lowering, calls: Sequence[Call]) -> list[str]:
     """Return notes on where the recipe did less than its name promises."""
     if recipe.format.is_float32:
-        titles = {reader_for(record.delegates[index]).title for index in partitions.halved(record)}
+        titles = {
+            reader_for(record.delegates[index]).title
+            for index in partitions.float16_delegates(record)
+        }
         return [f"{title} computes in float16, as its partitioner asks." for title in titles]
     if recipe.format.is_float16:
         if record.source and not any(node.dtype == "float32" for node in record.source):

@@ -208,10 +208,10 @@ def _missing_cells(measurement: Measurement, layers: pd.DataFrame) -> Iterator[s
             f"PyTorch runs {fused[0] or 'the model'}{others} as one fused operator. Its time is in "
             "by_module, and torch_ms is NaN for its parts."
         )
-    blind = (layers["kind"].eq("layer") & layers["sqnr_db"].isna()).sum()
-    if measurement.errors and blind:
+    unmeasured = (layers["kind"].eq("layer") & layers["sqnr_db"].isna()).sum()
+    if measurement.errors and unmeasured:
         yield (
-            f"{blind} of the layers have no error figure, because no runtime tensor could be "
+            f"{unmeasured} of the layers have no error figure, because no runtime tensor could be "
             "matched to them with certainty."
         )
     lost = layers["kind"].eq("unmatched").sum()

@@ -19,17 +19,17 @@ _RESHAPING = {"view", "reshape", "flatten", "squeeze", "contiguous", "to", "drop
 
 
 class ClassScores:
-    """Finds class score outputs. `said` is the user's `class_scores=`, which overrides guesses."""
+    """Finds class score outputs. `given` is the user's `class_scores=`, which overrides guesses."""
 
     def __init__(
-        self, said: bool | tuple[str, ...] | None = None, subject: Subject | None = None
+        self, given: bool | tuple[str, ...] | None = None, subject: Subject | None = None
     ) -> None:
-        self._said, self._subject = said, subject
+        self._given, self._subject = given, subject
 
     def among(self, outputs: Mapping[str, np.ndarray], has_labels: bool) -> Scores:
         """Pick the class scores among the float model's outputs. Classes are on the last axis."""
         possible = [name for name, value in outputs.items() if _could_be_scores(value)]
-        if self._said is not None:
+        if self._given is not None:
             return dict.fromkeys(self._chosen(possible), True)
 
         batched = [name for name in possible if outputs[name].ndim > 1]
@@ -49,14 +49,14 @@ class ClassScores:
         return found
 
     def _chosen(self, possible: list[str]) -> list[str]:
-        if self._said is False:
+        if self._given is False:
             return []
-        chosen = list(self._said) if isinstance(self._said, tuple) else possible
+        chosen = list(self._given) if isinstance(self._given, tuple) else possible
         if chosen and set(chosen) <= set(possible):
             return chosen
         raise EtprofError(
             "Reading the arguments",
-            f"class_scores is {self._said!r}, and the outputs that can be scores are {possible}",
+            f"class_scores is {self._given!r}, and the outputs that can be scores are {possible}",
             "name float outputs with one to three dimensions, and the classes on the last axis",
         )
 

@@ -1,8 +1,8 @@
 """Checks an exported graph at other sizes than the example's.
 
 Export records only the branch that the example takes. It assumes that no dynamic size is 1, and
-with Dim.AUTO it narrows a size's range, or fixes the size, without a word. The runtime checks only
-a size's upper bound, so a program would take the example's branch at every size.
+with Dim.AUTO it narrows a size's range, or fixes the size, without a warning. The runtime checks
+only a size's upper bound, so a program would take the example's branch at every size.
 """
 
 import itertools
@@ -29,7 +29,7 @@ def traced_shapes(program: ExportedProgram) -> list[torch.Size]:
 
 def notes(program: ExportedProgram, dynamic_shapes: Any) -> list[str]:
     """Where the program takes fewer sizes than `dynamic_shapes` seems to ask for."""
-    hints = [each for each in inputs.leaves(dynamic_shapes) if _asks_for_dynamic(each)]
+    hints = _dynamic_hints(dynamic_shapes)
     shapes = traced_shapes(program)
     dynamic_axes = sum(map(_is_dynamic, itertools.chain(*shapes)))
     found = []
@@ -48,6 +48,11 @@ def notes(program: ExportedProgram, dynamic_shapes: Any) -> list[str]:
             "accepts. Use Dim(name, max=...) to allow more."
         )
     return found
+
+
+def _dynamic_hints(dynamic_shapes: Any) -> list[Any]:
+    """The entries of `dynamic_shapes` that ask for a dynamic axis."""
+    return [each for each in inputs.leaves(dynamic_shapes) if _asks_for_dynamic(each)]
 
 
 def _asks_for_dynamic(hint: Any) -> bool:
@@ -89,7 +94,7 @@ def check(
 
 def _sizes_to_try(program: ExportedProgram, dynamic_shapes: Any) -> Iterator[dict[Any, int]]:
     """The example's sizes, by symbol, with one at a time moved to where a branch is likely."""
-    hints = [each for each in inputs.leaves(dynamic_shapes) if _asks_for_dynamic(each)]
+    hints = _dynamic_hints(dynamic_shapes)
     stated_minimums = {getattr(hint, "root", hint).min for hint in hints}
     example = {}
     for size in filter(_is_dynamic, itertools.chain(*traced_shapes(program))):

@@ -238,8 +238,8 @@ def _shapes_of(program: ExportedProgram, example: Batch) -> Any:
 
     shapes = torch.export.ShapesCollection()
     for tensor, shape in zip(example.tensors(), dynamic_sizes.traced_shapes(program)):
-        sizes = enumerate(shape)
-        shapes[tensor] = {axis: dimension(size) for axis, size in sizes if type(size) is not int}
+        axes = enumerate(shape)
+        shapes[tensor] = {axis: dimension(size) for axis, size in axes if type(size) is not int}
     return shapes
 
 

@@ -6,7 +6,7 @@ from etprof.analysis.words import count
 from etprof.records.measurement import CALIBRATION, Measurement
 from etprof.records.number_format import format_named
 
-_DOUBT = 0.05  # the statements hold with 95% confidence
+_SIGNIFICANCE = 0.05  # the statements hold with 95% confidence
 
 
 def lowest_share(hits: int, items: int) -> float:
@@ -14,7 +14,7 @@ def lowest_share(hits: int, items: int) -> float:
     low, high = 0.0, 1.0
     for _ in range(40):
         middle = (low + high) / 2
-        if _chance_of_at_least(hits, items, middle) < _DOUBT:
+        if _chance_of_at_least(hits, items, middle) < _SIGNIFICANCE:
             low = middle
         else:
             high = middle
@@ -25,14 +25,14 @@ def _chance_of_at_least(hits: int, items: int, share: float) -> float:
     chance = 0.0
     for right in range(hits, items + 1):
         wrong = items - right
-        ways = math.lgamma(items + 1) - math.lgamma(right + 1) - math.lgamma(wrong + 1)
-        chance += math.exp(ways + right * math.log(share) + wrong * math.log1p(-share))
+        log_ways = math.lgamma(items + 1) - math.lgamma(right + 1) - math.lgamma(wrong + 1)
+        chance += math.exp(log_ways + right * math.log(share) + wrong * math.log1p(-share))
     return chance
 
 
 def items_needed(share: float) -> int:
     """How many items show this share, if the program gets every one of them right."""
-    return math.ceil(math.log(_DOUBT) / math.log(share))
+    return math.ceil(math.log(_SIGNIFICANCE) / math.log(share))
 
 
 def sentences(measurement: Measurement) -> list[str]:

@@ -74,7 +74,7 @@ def link(
         has_default_scales=_has_default_scales(lowering.edge),
     )
     precision = _precisions(lowering.edge, ids, _calls_without_int8_matmul(links))
-    for index in partitions.halved(lowering):
+    for index in partitions.float16_delegates(lowering):
         in_float = [call for call in links.calls_at(index) if precision.get(call) == "float32"]
         precision |= dict.fromkeys(in_float, "float16")
     calls = _with_lowered_macs(calls, lowering.edge, ids)

@@ -48,7 +48,7 @@ def _crossing_bytes(method: Method) -> int:
     return sum(sizes.get(source, 0) for source in crossing)
 
 
-def halved(lowering: Lowering) -> list[int]:
+def float16_delegates(lowering: Lowering) -> list[int]:
     """Return the instructions whose delegate computes a float32 graph in float16."""
     return [
         index

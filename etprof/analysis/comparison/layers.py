@@ -112,8 +112,8 @@ def difference_table(profiles: Mapping[str, Tables], merged: Groups | None = Non
 
 def _times_are_comparable(one: Tables, other: Tables) -> bool:
     """Whether times can be subtracted: same clock, and both or neither have per-layer times."""
-    one_tied, other_tied = (each.layers["kind"].eq("layer").any() for each in (one, other))
-    return clocks.comparable(one.measurement, other.measurement) and one_tied == other_tied
+    one_by_layer, other_by_layer = (each.layers["kind"].eq("layer").any() for each in (one, other))
+    return clocks.comparable(one.measurement, other.measurement) and one_by_layer == other_by_layer
 
 
 def _merge_rows(tables: Tables, merged: Mapping[str, str]) -> dict[str, Cells]:

@@ -132,8 +132,8 @@ def ratio_notes(good: Mapping[str, Tables]) -> Iterator[str]:
         if names := [name for name, each in good.items() if each.origin == origin]:
             yield sentence.format(_quoted(names))
     yield from _device_notes(good)
-    if hosted := {name: each.measurement for name, each in good.items() if each.origin == HOST}:
-        yield from _host_notes(hosted)
+    if on_host := {name: each.measurement for name, each in good.items() if each.origin == HOST}:
+        yield from _host_notes(on_host)
     is_of_recipes = not all(each.measurement.varied for each in good.values())
     if is_of_recipes and all(math.isnan(_row(name, good)["size_vs_fp32"]) for name in good):
         yield "No variant is an fp32 program, so nothing is compared with fp32."
@@ -160,20 +160,20 @@ def _device_notes(good: Mapping[str, Tables]) -> Iterator[str]:
             )
 
 
-def _host_notes(hosted: Mapping[str, Measurement]) -> Iterator[str]:
-    first, *others = hosted
+def _host_notes(on_host: Mapping[str, Measurement]) -> Iterator[str]:
+    first, *others = on_host
     apart = []
     for name in others:
-        if clocks.varied_together(hosted[first], hosted[name]):
+        if clocks.varied_together(on_host[first], on_host[name]):
             continue
-        if changes := clocks.machine_changes(hosted[first], hosted[name]):
+        if changes := clocks.machine_changes(on_host[first], on_host[name]):
             yield (
                 f"{_quoted([first, name])} were timed on different machines or thread counts "
                 f"({changes}), so their times are not compared."
             )
-        elif doubt := clocks.machine_doubt(hosted[first], hosted[name]):
+        elif doubt := clocks.machine_doubt(on_host[first], on_host[name]):
             yield f"{_quoted([first, name])} {doubt}. Their times are not compared."
-        elif not clocks.interleaved(hosted[first], hosted[name]):
+        elif not clocks.interleaved(on_host[first], on_host[name]):
             apart.append(name)
     if apart:
         yield (

@@ -16,11 +16,11 @@ from etprof.analysis.findings.finding import (
     Cure,
     Finding,
     costliest,
-    cured,
     has_fixed_scales,
     name_layers,
     run_name,
     share_of_run,
+    suggest_recipe,
     time_severity,
 )
 from etprof.formats.etdump import NATIVE
@@ -169,7 +169,9 @@ def cure(evidence: Evidence, layer: str) -> Cure:
     if layer in evidence.calls and evidence.calls[layer].constant:
         if rewrite == FOLD_CONSTANTS:
             advice = "Compute it once, when the program is built: {}."
-            return cured(evidence, advice + _file_growth_for(evidence, layer), rewrites=[rewrite])
+            return suggest_recipe(
+                evidence, advice + _file_growth_for(evidence, layer), rewrites=[rewrite]
+            )
         return Cure(
             "This layer does not depend on the inputs. Compute its result once, and keep it in a "
             f"buffer. There is no recipe for this: the rewrite {FOLD_CONSTANTS} is not known to "
@@ -199,7 +201,7 @@ def cure(evidence: Evidence, layer: str) -> Cure:
                 "it. A rewrite needs the model, so it was not tried on this program: profile the "
                 "model itself, with {}."
             )
-            return cured(evidence, advice, rewrites=[known])
+            return suggest_recipe(evidence, advice, rewrites=[known])
     # An NPU takes only quantized layers, and a rewritten one stays in float.
     if rewrite and not has_fixed_scales(evidence):
         return _suggest_rewrite(
@@ -233,7 +235,7 @@ def _suggest_rewrite(evidence: Evidence, layer: str, explanation: str) -> Cure:
             f"etprof knows no fix. It tried the rewrite {rewrite} on this layer, and most of the "
             "work stayed outside the delegate."
         )
-    return cured(evidence, advice + _file_growth_for(evidence, layer), rewrites=[rewrite])
+    return suggest_recipe(evidence, advice + _file_growth_for(evidence, layer), rewrites=[rewrite])
 
 
 def _file_growth_for(evidence: Evidence, layer: str) -> str:

@@ -18,6 +18,8 @@ WORTH_PCT, _LARGE_PCT = 5, 15  # shares of the traced run: worth a finding, and 
 
 
 class Cure(NamedTuple):
+    """The advice of a finding, and the recipe that applies it, if there is one."""
+
     fix: str
     recipe: Recipe | None = None
 
@@ -100,7 +102,7 @@ def has_fixed_scales(evidence: Evidence) -> bool:
     return evidence.summary["estimated"] or any(each.fixed_scales for each in _readers(evidence))
 
 
-def cured(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
+def suggest_recipe(evidence: Evidence, advice: str, base: str = "", **more: Any) -> Cure:
     """Return the profile's recipe with a new `base` or with `more` added, and the advice for it.
 
     The recipe's code replaces the last `{}` in `advice`.
@@ -126,7 +128,7 @@ def dynamic_scales(evidence: Evidence) -> list[Cure]:
     if evidence.recipe.format.is_dynamic_int8 or not mostly_linear or has_fixed_scales(evidence):
         return []
     return [
-        cured(
+        suggest_recipe(
             evidence,
             "Use dynamic quantization, which computes scales for each input: {}.",
             base="int8-dynamic",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from etprof import delegates
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Finding, cured
+from etprof.analysis.findings.finding import Finding, suggest_recipe
 from etprof.analysis.memory import sram_by_layer
 from etprof.records.measurement import PeakTensor
 from etprof.records.program import Method, PlannedTensor
@@ -121,7 +121,7 @@ def cpu_io_quantization(evidence: Evidence) -> Iterator[Finding]:
         "Take and return integers: {}. In your own export, apply QuantizeInputs and "
         "QuantizeOutputs from executorch.exir.passes.quantize_io_pass before to_executorch."
     )
-    fix, recipe = cured(evidence, advice, options={"quantized_io": True})
+    fix, recipe = suggest_recipe(evidence, advice, options={"quantized_io": True})
     layer = rows["layer"].iloc[0]
     yield Finding("cpu-io-quantization", "warning", message, fix, share, layer, recipe)
 

@@ -13,10 +13,10 @@ from etprof.analysis.findings.finding import (
     Cure,
     Finding,
     costliest,
-    cured,
     name_layers,
     run_name,
     share_of_run,
+    suggest_recipe,
     time_severity,
 )
 from etprof.analysis.intervals import FEWEST_RUNS
@@ -66,7 +66,7 @@ def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
     can_change_layout = _takes_channels_last(evidence) and not recipe.options.get("channels_last")
     if at_input and recipe.base and can_change_layout:
         advice = fix + " To avoid the transpose at the input, use {}."
-        return cured(evidence, advice, options={"channels_last": True})
+        return suggest_recipe(evidence, advice, options={"channels_last": True})
     return Cure(fix)
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
-from etprof.analysis.findings.finding import Cure, Finding, cured
+from etprof.analysis.findings.finding import Cure, Finding, suggest_recipe
 from etprof.analysis.words import count
 from etprof.records.recipe import FOLD_CONSTANTS
 
@@ -76,21 +76,23 @@ def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
         advice = (
             "Its weights are computed on every run, and only stored ones are quantized. Use {}."
         )
-        return cured(evidence, advice, rewrites=[FOLD_CONSTANTS])
+        return suggest_recipe(evidence, advice, rewrites=[FOLD_CONSTANTS])
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
-        return cured(evidence, "Store them in int8, with {}.", options={"embedding_bits": 8})
+        return suggest_recipe(
+            evidence, "Store them in int8, with {}.", options={"embedding_bits": 8}
+        )
     if op in _CONVOLUTIONS and number_format.is_dynamic:
         advice = (
             f"{number_format.name} is meant for Linears. Use {{}}, which quantizes convolutions "
             "too."
         )
-        return cured(evidence, advice, base="int8")
+        return suggest_recipe(evidence, advice, base="int8")
     if op == "linear" and number_format.scale_per == "group":
         advice = (
             f"{number_format.name} takes only a Linear whose input width is a multiple of the "
             "option group_size. Use {}, which takes any."
         )
-        return cured(evidence, advice, base="int8-dynamic")
+        return suggest_recipe(evidence, advice, base="int8-dynamic")
     if op.startswith(_RECURRENT):
         return Cure(
             "The quantizer does not look inside a recurrent layer. Write its step with nn.Linear "

@@ -4,7 +4,7 @@ A correction costs neither time nor size. It is offered only if a simulation sho
 """
 
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Cure, cured
+from etprof.analysis.findings.finding import Cure, suggest_recipe
 from etprof.records.measurement import SAMPLES
 
 # The findings whose cause a correction may remove.
@@ -19,8 +19,8 @@ def corrections_for(evidence: Evidence, code: str) -> list[Cure]:
     is_held_out = evidence.measurement.error_source == SAMPLES
     if recipe.format.has_narrow_weights and is_held_out and "gptq" not in recipe.corrections:
         advice = "Round the weights against the calibration data, in the same format: {}."
-        return [cured(evidence, advice, corrections=["gptq"])]
+        return [suggest_recipe(evidence, advice, corrections=["gptq"])]
     if "equalize" not in recipe.corrections:
         advice = "Even out the channels between the layers, in the same format: {}."
-        return [cured(evidence, advice, corrections=["equalize"])]
+        return [suggest_recipe(evidence, advice, corrections=["equalize"])]
     return []

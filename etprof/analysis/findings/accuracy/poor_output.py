@@ -8,9 +8,9 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings.finding import (
     Cure,
     Finding,
-    cured,
     dynamic_scales,
     places_of,
+    suggest_recipe,
     tune_advice,
 )
 from etprof.records.program import PORTABLE
@@ -64,14 +64,16 @@ def _next_steps(evidence: Evidence) -> list[Cure]:
     if evidence.recipe.base is None or number_format.is_float32:
         return [_without_quantization(evidence)]
     if number_format.is_float:
-        return [*_keeping_culprits(evidence), cured(evidence, "Use {}.", base="fp32")]
+        return [*_keeping_culprits(evidence), suggest_recipe(evidence, "Use {}.", base="fp32")]
     if number_format.has_narrow_weights:
-        eight_bits = cured(evidence, "Use 8-bit weights: {}.", base="int8-dynamic")
+        eight_bits = suggest_recipe(evidence, "Use 8-bit weights: {}.", base="int8-dynamic")
         return [eight_bits, *_keeping_culprits(evidence)]
 
     cures = []
     if number_format.scale_per == "tensor":
-        cures.append(cured(evidence, "Give each channel's weights a scale: {}.", base="int8"))
+        cures.append(
+            suggest_recipe(evidence, "Give each channel's weights a scale: {}.", base="int8")
+        )
     cures += dynamic_scales(evidence)
     # Keeping a layer or two in float seldom helps, so it is offered only if a simulation confirms
     # it.
@@ -88,17 +90,21 @@ def _is_from_4_bit_embedding(evidence: Evidence) -> bool:
 
 def _wider_embedding(evidence: Evidence) -> list[Cure]:
     options = {EMBEDDING_BITS: 8}
-    cures = [cured(evidence, "Use an 8-bit embedding: {}.", options=options)]
+    cures = [suggest_recipe(evidence, "Use an 8-bit embedding: {}.", options=options)]
     if not (evidence.recipe.format.is_float or evidence.recipe.format.is_dynamic_int8):
         advice = "Use an 8-bit embedding, and dynamic int8 for the rest: {}."
-        cures.append(cured(evidence, advice, base="int8-dynamic", options=options))
+        cures.append(suggest_recipe(evidence, advice, base="int8-dynamic", options=options))
     return cures
 
 
 def _keeping_culprits(evidence: Evidence) -> list[Cure]:
     named = quality.noisiest(evidence.layers), quality.steepest(evidence.layers)
     kept = places_of(evidence, [row.layer for row in named if row])
-    return [cured(evidence, "Keep those layers in float32: {}.", keep_float=kept)] if kept else []
+    return (
+        [suggest_recipe(evidence, "Keep those layers in float32: {}.", keep_float=kept)]
+        if kept
+        else []
+    )
 
 
 def _without_quantization(evidence: Evidence) -> Cure:

@@ -14,10 +14,10 @@ from etprof.analysis.findings.finding import (
     Cure,
     Finding,
     costliest,
-    cured,
     dynamic_scales,
     has_fixed_scales,
     places_of,
+    suggest_recipe,
     tune_advice,
 )
 from etprof.analysis.words import count
@@ -125,7 +125,7 @@ def _separate_observers(
         other = f"{rescale} in the model, and scale up the weights that read them"
     kept = places_of(evidence, _joined_readers(evidence, channels, sharing))
     advice = "Keep the join, and any layer that reads it, in float: {}."
-    return cured(evidence, advice, keep_float=kept), f"You can also {other}."
+    return suggest_recipe(evidence, advice, keep_float=kept), f"You can also {other}."
 
 
 def _joined_readers(
@@ -148,7 +148,7 @@ def _with_joint_recipe(evidence: Evidence, found: list[Finding]) -> list[Finding
     advice = (
         f"The model has this fault in {len(recipes)} places. Keep them all in float, with {{}}."
     )
-    together = [cured(evidence, advice, keep_float=kept)] if len(recipes) > 1 else []
+    together = [suggest_recipe(evidence, advice, keep_float=kept)] if len(recipes) > 1 else []
     return [
         finding.trying([*finding.alternatives, *together], finding.otherwise)
         for finding in costliest(found, _MAX_FINDINGS)
@@ -172,7 +172,9 @@ def quantized_mask(evidence: Evidence) -> Iterator[Finding]:
         fix = "There is no recipe for this: the backend has no dynamic scales."
         recipe = None
     else:
-        fix, recipe = cured(evidence, "Use {}, which leaves masks in float.", base="int8-dynamic")
+        fix, recipe = suggest_recipe(
+            evidence, "Use {}, which leaves masks in float.", base="int8-dynamic"
+        )
     cost = quality.ROUNDING_DB - max(row.sqnr_db, 0)
     severity = _severity(evidence, True)
     finding = Finding("quantized-mask", severity, message, fix, cost, row.layer, recipe)
@@ -219,7 +221,7 @@ def _outlier_cures(evidence: Evidence, carriers: list[int]) -> list[Cure]:
     """Return the possible fixes for an outlier channel, cheapest first."""
     layers = layers_around(evidence, carriers)
     advice = "Keep the layers that those values pass through in float, with {}."
-    keeping = cured(evidence, advice, keep_float=places_of(evidence, layers))
+    keeping = suggest_recipe(evidence, advice, keep_float=places_of(evidence, layers))
     if evidence.weakest.sqnr_db >= quality.GOOD_DB:
         return [keeping]  # dynamic scales always gain a little, which would prove nothing here
     if sum(_op(layer) == "linear" for layer in layers) > _FEW_LINEARS:

@@ -10,10 +10,10 @@ from etprof.analysis.findings.accuracy import wide_channels
 from etprof.analysis.findings.finding import (
     Cure,
     Finding,
-    cured,
     dynamic_scales,
     kept_macs_pct,
     places_of,
+    suggest_recipe,
     tune_advice,
 )
 from etprof.analysis.words import count, listed
@@ -74,7 +74,7 @@ def _candidates(evidence: Evidence, harm_db: pd.Series) -> list[Cure]:
             continue
         kept = places_of(evidence, wide_channels.layers_around(evidence, tensors))
         advice = f"Keep the {count(len(tensors), 'most harmful tensor')} in float, with {{}}."
-        cure = cured(evidence, advice, keep_float=kept)
+        cure = suggest_recipe(evidence, advice, keep_float=kept)
         is_costly = cure.recipe and kept_macs_pct(evidence, cure.recipe) > _CHEAP_PCT
         if cures and is_costly and target_db > quality.GOOD_DB:
             break  # too much would stay in float, so settle for the previous target

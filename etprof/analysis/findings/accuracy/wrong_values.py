@@ -7,7 +7,7 @@ from typing import Any
 from etprof import delegates
 from etprof.analysis.accuracy.metrics import NEAR_ZERO
 from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings.finding import Cure, Finding, cured, places_of
+from etprof.analysis.findings.finding import Cure, Finding, places_of, suggest_recipe
 from etprof.records.measurement import LayerError
 from etprof.records.program import PORTABLE
 
@@ -43,7 +43,9 @@ def _workaround(evidence: Evidence, row: Any, wrong: list[Any]) -> Cure:
     backends = set(evidence.kernels.loc[evidence.kernels["layer"] == row.layer, "backend"])
     if any(delegates.reader_for(backend).leaves_layers_out for backend in backends - {PORTABLE}):
         layers = [each.layer for each in wrong if each.backend != PORTABLE]
-        cure = cured(evidence, "Leave it to the portable kernels, with {}.", keep_portable=layers)
+        cure = suggest_recipe(
+            evidence, "Leave it to the portable kernels, with {}.", keep_portable=layers
+        )
         return cure._replace(fix=f"{cure.fix} {report}")
     fix = f"Write this {row.op} another way, and report the bug to ExecuTorch."
     if row.backend == PORTABLE:
@@ -111,7 +113,7 @@ def _keeping_overflow(
         readers = [call.id for call in evidence.calls.values() if large.intersection(call.inputs)]
         kept = list(dict.fromkeys(kept + readers))
         if step in _OVERFLOW_STEPS:
-            cures.append(cured(evidence, advice, keep_float=places_of(evidence, kept)))
+            cures.append(suggest_recipe(evidence, advice, keep_float=places_of(evidence, kept)))
     return [cure for number, cure in enumerate(cures) if cure not in cures[:number]]
 
 
