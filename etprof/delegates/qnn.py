@@ -91,7 +91,7 @@ class QnnReader(DelegateReader):
 
 
 def _in_proportion_to_cycles(kernels: list[Kernel]) -> list[Kernel]:
-    """Divide the median time of the estimated kernels by their median cycles.
+    """Share the estimated kernels' median total time in proportion to their median cycles.
 
     The time of a cycle differs from run to run, so each kernel's own median would give it a share
     of the time that is not its share of the cycles.

@@ -2,7 +2,8 @@
 
 # After other work has emptied the CPU's caches, they were measured to refill in 2 ms.
 _LONG_RUN_MS = 80
-_WARM_SHARE = 1 / 8  # of that, where the caches are warm, and only a profiler has to get going
+# With warm caches only a profiler has to start up, so a run of this share of that time is long.
+_WARM_SHARE = 1 / 8
 
 
 def runs_needed(last_ms: float, are_caches_warm: bool = False) -> int:

@@ -141,8 +141,9 @@ class Column:
         return result
 
     def _encode(self, starts: np.ndarray, size: int, codes: dict[str, int]) -> np.ndarray:
-        """Return the codes of equal-length strings. Most repeat the previous one, and skip
-        decoding.
+        """Return the codes of strings of equal length.
+
+        Most strings repeat the previous one, and those are not decoded again.
         """
         batches = []
         at_once = _BATCH_BYTES // size

@@ -70,7 +70,7 @@ class Goal:
         return sum(each.shortfall(figures.get(each.name, math.nan)) for each in self.limits)
 
     def worst(self, name: str, values: Iterable[float]) -> float:
-        """Of one figure's values, such as one for each output, the one that is judged."""
+        """Return the worst of a figure's values, such as one for each output, given its limits."""
         found = list(values)
         if not found or any(map(math.isnan, found)):
             return math.nan

@@ -223,8 +223,9 @@ class Changes:
         return worst_first(drops[drops.abs() > _NAMED_DB])
 
     def _cycles(self, was: float, now: float) -> Change:
-        """Estimates count only NPU cycles, so a layer that leaves the NPU must not pass as a
-        saving.
+        """Return the change in cycles.
+
+        Estimates count only NPU cycles, so a layer that leaves the NPU must not pass as a saving.
         """
         moved = {
             layer: 100 * cycles / (was or 1)

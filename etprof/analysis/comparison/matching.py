@@ -42,8 +42,9 @@ def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
     """Score how similar each old call is to each new one. A score of 0 rules out a match."""
 
     def equal(values: Iterable[Hashable]) -> np.ndarray:
-        """Compare all old values with all new ones. `values` lists the old first. None never
-        matches.
+        """Compare all old values with all new ones.
+
+        `values` lists the old ones first. None never matches.
         """
         codes: dict[Hashable, int] = {None: 0}
         coded = np.array([codes.setdefault(value, len(codes)) for value in values])
@@ -65,7 +66,7 @@ def _scores(old: Calls, new: Calls, by_id: bool = True) -> np.ndarray:
 
 def _align(old: Calls, new: Calls, scores: np.ndarray) -> dict[str, str]:
     """Return the pairs with the highest total score that keep the order of both lists."""
-    # Best[i, j] is the score for old[:i] and new[:j].
+    # `best[i, j]` is the score for old[:i] and new[:j].
     best = np.zeros((len(old) + 1, len(new) + 1), int)
     for row, own in enumerate(scores):
         best[row + 1, 1:] = np.maximum.accumulate(np.maximum(best[row, 1:], best[row, :-1] + own))

@@ -30,7 +30,7 @@ _SLOWER_FACTOR = 1.2
 _NOISY_PCT = 30
 _SLOWDOWN_FACTOR, _MIN_RUNS_PER_THIRD = 1.1, 3
 _WARMER_CELSIUS, _HOT_CELSIUS = 2, 75
-_MAX_FINDINGS = 3  # with the same code
+_MAX_FINDINGS = 3  # the most findings that one rule reports
 
 
 def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
@@ -79,7 +79,7 @@ def _takes_channels_last(evidence: Evidence) -> bool:
 
 
 def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
-    # Fp32 would not run on this backend.
+    # Other backends may not run fp32, so do not advise a comparison with it.
     if set(evidence.kernels["backend"]) - {PORTABLE, DEFAULT_BACKEND}:
         return Cure(
             "Each change of number format needs a conversion: at the model's inputs and outputs, "

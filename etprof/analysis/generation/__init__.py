@@ -1,1 +1,1 @@
-"""A language model: its speed, its answers and its findings, over both phases."""
+"""A language model: its speed, its answers and its findings, over all of its phases."""

@@ -23,8 +23,8 @@ from etprof.records.generation import FAST_ATTENTION, LAST_LOGITS
 from etprof.records.number_format import format_named
 from etprof.records.recipe import DYNAMIC_INT8, FLOAT32, Recipe
 
-_LARGE_EMBEDDING_PCT = 20  # the share of the .pte from which a float embedding is reported
-_DISTURBED_FACTOR = 1.3  # the average decode step over the usual one, from which it is reported
+_LARGE_EMBEDDING_PCT = 20  # a float embedding is reported if it is this share of the .pte
+_DISTURBED_FACTOR = 1.3  # reported if the average decode step is this many times the usual one
 _CACHE_WRITES = ("index_copy", "index_put")
 _BLANK = {
     **dict.fromkeys(["code", "severity", "phase", "layer", "module", "message", "fix"], ""),
@@ -185,7 +185,7 @@ def _is_attention(op: str) -> bool:
 
 
 def disturbed_steps(run: GenerationEvidence) -> Iterator[Finding]:
-    """The headline is of whole answers, so it includes interruptions that no step's median has."""
+    """Report interruptions: they count in the time of whole answers, but in no step's median."""
     headline, usual = run.decode.summary["et_ms"], run.steps["et_ms"].mean()
     if headline > _DISTURBED_FACTOR * usual and not run.summary["emulated"]:
         message = (

@@ -1,4 +1,4 @@
-"""Adapts a profile's findings for one phase (prefill or decode) of a language model.
+"""Adapts a profile's findings for one phase (encoder, prefill or decode) of a language model.
 
 There are two differences. Quality is judged by the KL divergence of the answers, because the SQNR
 of logits says little about which token wins. And the advice must work with `profile_generation`,

@@ -26,7 +26,7 @@ _STARVED_RATIO = 8  # a tensor with an eighth of its range has lost three of its
 _STARVED_DB = 30
 _OUTLIER_RATIO, _SEVERE_DB, _LARGE_DROP_DB = 16, 15, 10
 _CLIPPING_LOSS_DB, _CLIPPED_DB, _CLIPPED_PCT = 6, 30, 0.1
-_MAX_FINDINGS = 4  # with the same code
+_MAX_FINDINGS = 4  # the most findings that one rule reports
 _FEW_LINEARS = 4  # keeping more than this in float costs more time than dynamic scales do
 
 TensorRow = Any  # a row of `Evidence.quantization`, from `itertuples`
