@@ -1,4 +1,4 @@
-"""Read an ETDump, an ETRecord or a .pte, given in any order, without running anything."""
+"""Read an ETDump, an ETRecord or a .pte, given in any order."""
 
 import argparse
 import contextlib

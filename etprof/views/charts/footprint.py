@@ -92,7 +92,7 @@ def resident(tables: Tables) -> Bars:
     }
     unit, scale = _unit(max(size for _, size in sizes.values()))
     caption = (
-        f"{_describe_peak(tables)} That includes the arena, the weights as the backend packs them, "
+        f"{describe_peak(tables)} That includes the arena, the weights as the backend packs them, "
         "its workspace, and the code that was paged in."
     )
     return Bars(title, caption=caption, label=f"Memory ({unit})", rows=size_bars(sizes, scale))
@@ -115,10 +115,10 @@ def peak_and_plan(tables: Tables) -> Chart:
     if not peak > 0:
         return chart
     title = f"Peak memory {show('bytes', peak)}, and the planned arena in it"
-    return replace(chart, title=title, caption=f"{_describe_peak(tables)} {chart.caption}")
+    return replace(chart, title=title, caption=f"{describe_peak(tables)} {chart.caption}")
 
 
-def _describe_peak(tables: Tables) -> str:
+def describe_peak(tables: Tables) -> str:
     peak, device = tables.summary["peak_rss_bytes"], tables.measurement.device
     where = device.address if device else "this machine"
     if device and device.emulated:

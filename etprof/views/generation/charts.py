@@ -86,4 +86,6 @@ def memory(run: GenerationTables) -> Bars:
         "The first bar is the measured peak of the timed prompt and its answer; the other sizes "
         "come from the .pte. The peak includes the backend's packed copy of the weights."
     )
+    if summary["peak_rss_bytes"] > 0:
+        caption += f" {footprint.describe_peak(run.decode)}"
     return Bars("Memory", caption=caption, label="Memory (MiB)", rows=drawn)
