@@ -1,4 +1,4 @@
-"""What each shortcut saves, as a share of one profile's CPU time, for docs/performance.md.
+"""What each shortcut saves, as a share of one profile's CPU time.
 
 Usage: shortcuts.py [--rounds N]
 """
