@@ -24,6 +24,7 @@ QUIET = [
 ]
 _OPTIONS = [
     "--ip=127.0.0.1",
+    "--port=0",  # any free one: two test processes that start together would both choose 8888
     "--no-browser",
     "--allow-root",
     "--LabApp.news_url=",

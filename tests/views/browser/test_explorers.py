@@ -108,16 +108,25 @@ def test_the_error_tab_says_that_no_errors_were_asked_for(page):
     expect(explorer.get_by_text("made with errors=False")).to_be_visible()
 
 
-def test_a_wide_level_opens_on_its_costliest_box_and_a_picked_box_stays_in_view(page):
+@pytest.fixture(scope="module")
+def wide_level(page):
+    """Opens the wide level in the first of the fan's two explorers."""
     explorer = explorer_in(page, FAN)
     open_tab(explorer, "Graph")
     box(explorer, "wide").click()
+    box(explorer, "branch11").wait_for()
+
+
+@pytest.mark.usefixtures("wide_level")
+def test_a_wide_level_opens_on_its_costliest_box_and_a_picked_box_stays_in_view(page):
+    explorer = explorer_in(page, FAN)
     expect(box(explorer, "branch11")).to_be_in_viewport(ratio=0.99)
     box(explorer, "branch10").click()
     picked(explorer, "wide.branch10")
     expect(box(explorer, "branch10")).to_be_in_viewport(ratio=0.99)
 
 
+@pytest.mark.usefixtures("wide_level")
 def test_an_explorer_that_is_shown_twice_has_two_graphs_that_the_keyboard_drives(page):
     second = explorer_in(page, FAN_AGAIN)
     open_tab(second, "Graph")
