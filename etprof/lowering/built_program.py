@@ -43,7 +43,7 @@ class Built:
     cases: tuple[Case, ...] = ()  # the tests that were bundled with it
     probed: bool = True  # False where only the outputs' errors are wanted
     can_run: bool = True  # False where this machine lacks its delegate, and no device was named
-    needs_etrecord: bool = False  # True until `build.add_etrecord` has been called
+    needs_etrecord: bool = False  # True until `etrecord_file` has tried to write it
     # `measurement` and `graphs` are of one method. These describe the program's other methods.
     other_methods: Mapping[str, "Built"] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.model.inputs import Batch
-from etprof.model.workload import Workload, arrays_of
+from etprof.model.workload import Workload
 from etprof.records.goal import FLOAT_MACS, MEMORY, SIZE, SQNR, TIME, Goal, memory_figure
 from etprof.records.measurement import SAMPLES, Trial
 from etprof.records.recipe import EMBEDDING_BITS, FLOAT32, PLACES, Recipe
@@ -202,8 +202,7 @@ class Search:
         """
 
         def run_once(built: Built, plan: Plan) -> Built:
-            with built.open_runner(plan) as runner:
-                runner.outputs([built.runnable.call(arrays_of(self.workload.example))])
+            repair.run_example(built, self.blueprint, plan)
             return _without_graphs(built) or built
 
         has_time = time.monotonic() + 2 * self._trial_s < self.deadline

@@ -66,10 +66,15 @@ def attempt(blueprint: Blueprint, plan: Plan, must_run: bool = True) -> Built | 
     return failure or built
 
 
+def run_example(built: Built, blueprint: Blueprint, plan: Plan) -> None:
+    """Run the program once, so that it raises if it cannot load or run."""
+    with built.open_runner(plan) as runner:
+        runner.outputs([built.runnable.call(arrays_of(blueprint.subject.example))])
+
+
 def _try_running(built: Built, blueprint: Blueprint, plan: Plan) -> Failure | None:
     try:
-        with built.open_runner(plan) as runner:
-            runner.outputs([built.runnable.call(arrays_of(blueprint.subject.example))])
+        run_example(built, blueprint, plan)
     except EtprofError as error:
         return Failure(error, culprit.in_program(error, built.measurement))
     return None
