@@ -176,6 +176,14 @@ class RewriteCheck:
 
 
 @dataclass(frozen=True)
+class LayoutCheck:
+    """The result of building and running the program with channels_last inputs."""
+
+    speedup: float = math.nan
+    failure: str = ""  # why the layout is not offered, as a clause
+
+
+@dataclass(frozen=True)
 class Trial:
     """One recipe that `tune` or `optimize` tried. Without `sqnr_db` it did not run."""
 
@@ -237,6 +245,7 @@ class Measurement:
     # For each call, a rewrite that applies to it. None if the program was built elsewhere.
     rewritable: dict[str, str] | None = None
     rewrite_checks: dict[str, RewriteCheck] = field(default_factory=dict)  # by layer
+    layout_check: LayoutCheck | None = None
     error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
     # How the program is called differently from the model, such as in float16. One sentence each.
     interface_changes: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.workload import Workload
-from etprof.search import recipe_checks, repair, rewrite_checks
+from etprof.search import layout_check, recipe_checks, repair, rewrite_checks
 
 
 def measure_and_advise(
@@ -24,6 +24,7 @@ def measure_and_advise(
             results[name] = repair.explain_run(result, builds[name], plan)
         elif result.probed:  # skip a search's losing candidates, whose findings are not shown
             result = recipe_checks.add_simulated_recipes(workload, result, plan)
+            result = layout_check.add_check(workload, result, plan)
             results[name] = rewrite_checks.add_checks(result)
     return results
 

@@ -24,7 +24,7 @@ from etprof.search.benchmark import benchmark
 from etprof.search.culprit import Culprit
 
 # The failures that another recipe can avoid. A lost connection or a full disk is no layer's fault.
-_AVOIDABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
+AVOIDABLE = (Kind.LOWERING, Kind.REFUSED, Kind.CRASHED)
 _MOST_BUILDS, _MOST_SECONDS = 32, 300
 # Once this many layers with the same operator have failed, assume that the others fail too.
 _SAME_OP = 2
@@ -37,7 +37,7 @@ class Failure:
 
     @property
     def is_avoidable(self) -> bool:
-        return self.error.kind in _AVOIDABLE and not self.culprit.is_portable
+        return self.error.kind in AVOIDABLE and not self.culprit.is_portable
 
 
 @dataclass(frozen=True)

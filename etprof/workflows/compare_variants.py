@@ -17,7 +17,7 @@ from etprof.lowering.recipes import Blueprint
 from etprof.measure.time import baselines
 from etprof.model.workload import Workload, wants_channels_last
 from etprof.records.recipe import Recipe
-from etprof.search import advice, ahead, repair, rewrite_checks
+from etprof.search import advice, ahead, layout_check, repair, rewrite_checks
 
 Choice = tuple[Recipe, Backend]
 Result = TypeVar("Result")
@@ -103,7 +103,8 @@ def build_and_measure(
         outcomes = {name: outcomes[name] for name in choices}
         measured = successful(outcomes)
         for name in ready.keys() & measured.keys():
-            outcomes[name] = rewrite_checks.add_checks(measured[name], blueprints[name])
+            checked = layout_check.add_check(workload, measured[name], plan, blueprints[name])
+            outcomes[name] = rewrite_checks.add_checks(checked, blueprints[name])
         for name in folders.keys() - measured.keys():
             folders[name].discard()
     return outcomes

@@ -42,9 +42,3 @@ def test_channels_last_on_one_channel_is_dropped_and_the_convolution_stays_deleg
     error = failure(model, x, recipe=etprof.Recipe(options={"channels_last": True}))
     assert error.recipe == etprof.Recipe("fp32", "xnnpack")
     assert error.recipe.code in error.advice and "channels_last" in error.advice
-
-
-def test_no_finding_advises_channels_last_for_one_channel():
-    """The convolution does one multiplication a pixel, which costs no more than its transposes."""
-    profile = etprof.profile(nn.Conv2d(1, 2, 1), randn(1, 1, 256, 256), runs=10)
-    assert not any("channels_last" in fix for fix in profile.findings["fix"])

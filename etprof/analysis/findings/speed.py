@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from etprof.analysis import clocks
 from etprof.analysis.evidence import Evidence
@@ -51,34 +50,51 @@ def conversion_overhead(evidence: Evidence) -> Iterator[Finding]:
         )
         if near := times.groupby(rows["near"]).sum().idxmax():
             message += f" The costliest are at {near}."
-        fix, recipe = advise(evidence, rows["near"])
+        fix, recipe = advise(evidence)
         severity = time_severity(share)
         yield Finding("conversion-overhead", severity, message, fix, share, near, recipe)
 
 
-def _fewer_transposes(evidence: Evidence, near: pd.Series) -> Cure:
+def _fewer_transposes(evidence: Evidence) -> Cure:
+    """Offer channels_last only if it was tried: some operators fail with it, or go wrong."""
     fix = (
         "Convolutions and pooling run channels-last, so each change to the usual layout and back "
         "costs a transpose. Avoid reshapes, and operators outside the delegate, between them."
     )
-    calls, recipe = evidence.calls, evidence.measurement.recipe
-    at_input = any(layer in calls and not calls[layer].inputs for layer in near)
-    can_change_layout = _takes_channels_last(evidence) and not recipe.options.get("channels_last")
-    if at_input and recipe.base and can_change_layout:
-        advice = fix + " To avoid the transpose at the input, use {}."
-        return suggest_recipe(evidence, advice, options={"channels_last": True})
-    return Cure(fix)
+    if not could_gain_from_channels_last(evidence):
+        return Cure(fix)
+    check = evidence.measurement.layout_check
+    if check is None:
+        return Cure(
+            f"{fix} The recipe option channels_last can avoid the transpose at the input. It was "
+            "not tried on this model, and some operators fail or go wrong with it."
+        )
+    if check.failure:
+        return Cure(f"{fix} etprof tried inputs in that layout, but {check.failure}.")
+    outcome = "estimated to be " if evidence.summary["estimated"] else ""
+    advice = (
+        f"{fix} To avoid the transpose at the input, use {{}}. When that was tried, the program "
+        f"was as accurate, and {outcome}{check.speedup:.2f}× as fast."
+    )
+    return suggest_recipe(evidence, advice, options={"channels_last": True})
 
 
-def _takes_channels_last(evidence: Evidence) -> bool:
-    """The layout exists only for 4-D inputs, and XNNPACK fails on those with one channel."""
-    method = evidence.measurement.method
-    shapes = [value.shape or () for value in method.inputs] if method else []
-    channels = [shape[1] for shape in shapes if len(shape) == 4]
-    return bool(channels) and 1 not in channels
+def could_gain_from_channels_last(evidence: Evidence) -> bool:
+    """Whether transposes are reported, and those beside an input are worth another build."""
+    method, recipe = evidence.measurement.method, evidence.measurement.recipe
+    has_image = method and any(len(value.shape or ()) == 4 for value in method.inputs)
+    if not has_image or not recipe.base or recipe.options.get("channels_last"):
+        return False
+    layers = evidence.layers
+    transposes = layers[layers["kind"].eq("overhead") & layers["op"].eq("transpose")]
+    times = transposes[f"et_{evidence.unit}"]
+    first_layers = [call.id for call in evidence.calls.values() if not call.inputs]
+    at_input = times[transposes["near"].isin(first_layers)]
+    is_reported = share_of_run(evidence, times) >= _CONVERSION_PCT
+    return is_reported and share_of_run(evidence, at_input) >= WORTH_PCT
 
 
-def _fewer_conversions(evidence: Evidence, near: pd.Series) -> Cure:
+def _fewer_conversions(evidence: Evidence) -> Cure:
     # Other backends may not run fp32, so do not advise a comparison with it.
     if set(evidence.kernels["backend"]) - {PORTABLE, DEFAULT_BACKEND}:
         return Cure(

@@ -6,8 +6,6 @@ from models import Lambda, codes, finding, randn
 from torch import nn
 
 import etprof
-from etprof.analysis.evidence import Evidence
-from etprof.analysis.findings import speed
 
 
 def quickly(model, x, **options):
@@ -59,14 +57,6 @@ def test_a_recurrent_layer_is_quantized_once_its_step_is_written_with_linears():
     model = Lambda(unrolled, from_input=nn.Linear(16, 32), from_state=nn.Linear(32, 32))
     after = etprof.profile(model, x, recipe="int8-dynamic", runs=1).summary
     assert after["quantized_macs_pct"] == 100 and after["sqnr_db"] > 30
-
-
-def test_channels_last_is_not_offered_without_a_4d_input():
-    profile = quickly(nn.Sequential(nn.Conv1d(16, 16, 1)), randn(2, 16, 64))
-    near = profile.layers.query("op == 'transpose'")["near"]
-    assert "0:conv1d#0" in set(near)
-    evidence = Evidence(profile.measurement)
-    assert speed._fewer_transposes(evidence, near).recipe is None
 
 
 def test_a_size_that_comes_from_a_value_is_not_blamed_on_the_backend():

@@ -1,0 +1,85 @@
+"""Tries channels_last inputs on the runtime, before a finding offers them.
+
+The layout spreads from the input to later tensors. Many portable kernels then refuse to run, some,
+such as `flip`, return wrong values, and XNNPACK fails on a tensor with one channel. None of this
+shows in a simulation, so the program is built.
+"""
+
+import itertools
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from etprof.analysis.accuracy import quality
+from etprof.analysis.evidence import Evidence
+from etprof.analysis.findings import speed
+from etprof.errors import EtprofError
+from etprof.lowering.built_program import Built, Plan
+from etprof.lowering.recipes import Blueprint
+from etprof.measure.error import error_loop
+from etprof.model.inputs import Data
+from etprof.model.workload import Workload
+from etprof.records.measurement import LayoutCheck
+from etprof.search import repair
+from etprof.search.benchmark import LEAST_GAIN, benchmark
+
+_MOST_SAMPLES = 4
+_MOST_DROP_DB = 3
+
+
+def add_check(
+    workload: Workload, built: Built, plan: Plan, blueprint: Blueprint | None = None
+) -> Built:
+    """Try the layout if a finding would offer it. Pass `blueprint` if `built` has no graphs."""
+    blueprint = built.graphs.blueprint if built.graphs else blueprint
+    if not blueprint or not _can_judge(workload, built, blueprint):
+        return built
+    if not speed.could_gain_from_channels_last(Evidence(built.measurement)):
+        return built
+    plan.progress("Trying channels_last")
+    quiet_plan = replace(plan, metrics={}, progress=lambda _: None)
+    with suppress(EtprofError):  # the finding then says that the layout was not tried
+        return built.with_fields(layout_check=_try(workload, built, blueprint, quiet_plan))
+    return built
+
+
+def _can_judge(workload: Workload, built: Built, blueprint: Blueprint) -> bool:
+    """Zeros look the same in any layout, and a graph that was given keeps its own layout."""
+    if not built.can_run or workload.is_blank or blueprint.subject.given:
+        return False
+    calibration = blueprint.calibration
+    is_used_up = isinstance(calibration, Data) and calibration.is_one_shot
+    return not (blueprint.calibrates and is_used_up)
+
+
+def _try(workload: Workload, built: Built, blueprint: Blueprint, plan: Plan) -> LayoutCheck | None:
+    """Return None if the trial says nothing about the layout."""
+    recipe = blueprint.recipe.adding(options={"channels_last": True})
+    subject = replace(blueprint.subject, channels_last=True, notes=[])
+    changed = repair.attempt(replace(blueprint, subject=subject, recipe=recipe), plan)
+    if isinstance(changed, repair.Failure):
+        if changed.error.kind not in repair.AVOIDABLE:
+            return None
+        return LayoutCheck(failure="the program did not build or run")
+
+    samples = [batch.copy() for batch in itertools.islice(workload.samples, _MOST_SAMPLES)]
+    few = replace(workload, samples=samples)
+    before_db, after_db = (_sqnr_db(few, each, plan) for each in (built, changed))
+    if math.isnan(before_db):
+        return None
+    if not after_db >= min(before_db - _MOST_DROP_DB, quality.ROUNDING_DB):
+        return LayoutCheck(failure=f"the SQNR went from {before_db:z.1f} to {after_db:z.1f} dB")
+
+    if built.is_simulated:
+        before, after = (Evidence(each.measurement).summary for each in (built, changed))
+        speedup = before["et_cycles"] / after["et_cycles"]
+    else:
+        speedup = benchmark(built, changed, workload.example, plan).speedup
+    if not speedup >= LEAST_GAIN:
+        return LayoutCheck(failure="the program was not measurably faster")
+    return LayoutCheck(speedup)
+
+
+def _sqnr_db(workload: Workload, built: Built, plan: Plan) -> float:
+    measured = error_loop.add_errors(workload, replace(built, probed=False), plan)
+    return quality.weakest(measured.measurement.outputs).sqnr_db
