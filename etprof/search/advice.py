@@ -11,7 +11,8 @@ from etprof.measure.error import error_loop
 from etprof.measure.time import timing_loop
 from etprof.measure.time.timing_loop import Baseline
 from etprof.model.workload import Workload
-from etprof.search import layout_check, recipe_checks, repair, rewrite_checks
+from etprof.search import repair
+from etprof.search.cures import layout_check, recipe_checks, rewrite_checks
 
 
 def measure_and_advise(

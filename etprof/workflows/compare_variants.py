@@ -17,7 +17,8 @@ from etprof.lowering.recipes import Blueprint
 from etprof.measure.time import baselines
 from etprof.model.workload import Workload, wants_channels_last
 from etprof.records.recipe import Recipe
-from etprof.search import advice, ahead, layout_check, repair, rewrite_checks
+from etprof.search import advice, ahead, repair
+from etprof.search.cures import layout_check, rewrite_checks
 
 Choice = tuple[Recipe, Backend]
 Result = TypeVar("Result")

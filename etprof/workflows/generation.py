@@ -86,7 +86,8 @@ def profile_generation(
         from etprof.scenarios.generation.encoder_decoder.program import is_encoder_decoder
         from etprof.scenarios.generation.float_model import open_model
         from etprof.scenarios.generation.prompts import read_task
-        from etprof.search import repair, rewrite_checks
+        from etprof.search import repair
+        from etprof.search.cures import rewrite_checks
 
         sequence.check_device(plan)
         is_given = program.is_program(model)
@@ -146,7 +147,7 @@ def _with_encoder(
         sources,
         trials,
     )
-    from etprof.search import rewrite_checks
+    from etprof.search.cures import rewrite_checks
 
     model = None if module is None else float_model.open_model(module, stack)
     lowered, design = None, None

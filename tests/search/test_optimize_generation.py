@@ -9,7 +9,7 @@ import torch
 
 import etprof
 from etprof import Recipe, cli
-from etprof.search import rewrite_checks
+from etprof.search.cures import rewrite_checks
 from etprof.search.generation.simulation import Simulation
 
 PROMPTS = [*lm.PROMPTS, [4, 9, 11]]

@@ -22,9 +22,10 @@ from etprof.scenarios.generation import phases
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.program import LanguageProgram, build_program
 from etprof.scenarios.generation.prompts import Task
-from etprof.search import repair, rewrite_checks
+from etprof.search import repair
 from etprof.search.benchmark import benchmark
 from etprof.search.candidates import Candidate, Search, cost_of
+from etprof.search.cures import rewrite_checks
 from etprof.search.generation.figures import ACCURACY, on_accuracy
 
 # To replace the best candidate, another must cost less than this share of what the best costs.

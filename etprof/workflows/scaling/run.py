@@ -15,7 +15,8 @@ from etprof.measure.error import error_loop
 from etprof.measure.scaling import Variant
 from etprof.model.workload import Workload
 from etprof.records.measurement import INPUTS, THREADS
-from etprof.search import recipe_checks, repair, rewrite_checks
+from etprof.search import repair
+from etprof.search.cures import recipe_checks, rewrite_checks
 from etprof.workflows.compare_variants import successful
 from etprof.workflows.scaling import sized_inputs
 from etprof.workflows.setup import preparation

@@ -1,6 +1,6 @@
 """Chooses the recipe for an accuracy finding, by the simulated SQNR of each candidate.
 
-`search/recipe_checks.py` runs the simulations listed in `Trials.wanted` while it still has the
+`search/cures/recipe_checks.py` runs the simulations listed in `Trials.wanted` while it has the
 model.
 """
 

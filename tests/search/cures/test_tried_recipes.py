@@ -13,7 +13,7 @@ from torch import nn
 
 import etprof
 from etprof.analysis.tables import Tables
-from etprof.search import recipe_checks
+from etprof.search.cures import recipe_checks
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from torch import nn
 
 import etprof
 from etprof.analysis.findings import speed
-from etprof.search import layout_check
 from etprof.search.benchmark import Outcome
+from etprof.search.cures import layout_check
 
 
 @pytest.fixture(autouse=True)
