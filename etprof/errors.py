@@ -89,11 +89,22 @@ def _traceback_lines(error: BaseException, message: str) -> list[str]:
 
 def cause_of(error: BaseException) -> str:
     """Return the start of an exception's message, which can be pages long, and its root cause."""
-    if isinstance(error, EtprofError):
-        return error.cause
-    lines = [line for line in str(error).splitlines() if line.strip()][:_CAUSE_LINES]
-    text = f"{type(error).__name__}: " + "\n".join(lines)[:_CAUSE_CHARACTERS]
-    return f"{text}\n{cause_of(error.__cause__)}" if error.__cause__ else text
+    texts = []
+    for each in chain_of(error):
+        if isinstance(each, EtprofError):
+            texts.append(each.cause)
+            break
+        lines = [line for line in str(each).splitlines() if line.strip()][:_CAUSE_LINES]
+        texts.append(f"{type(each).__name__}: " + "\n".join(lines)[:_CAUSE_CHARACTERS])
+    return "\n".join(texts)
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error, its cause, that one's cause and so on. An error can be its own cause."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return chain
 
 
 @contextmanager

@@ -13,10 +13,9 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from etprof.errors import EtprofError
-from etprof.model import graph, inputs, state, unkept_state
+from etprof.model import inputs, unkept_state
 from etprof.model.inputs import Batch
 
-_ROUNDING = 0.01  # of an output's norm; generous, since PyTorch's fast paths round differently
 _HINT = type(Dim.AUTO)
 
 
@@ -76,9 +75,9 @@ def check(
     """
     for sizes in _sizes_to_try(program, dynamic_shapes):
         batch = _resized(example, traced_shapes(program), sizes)
-        if not _differs(model, program, batch, constant):
+        if not unkept_state.differs(model, program, [batch], constant):
             continue
-        if _differs(model, program, example, constant):
+        if unkept_state.differs(model, program, [example], constant):
             return  # the size is not the cause, and the profile will show the error
         shapes = ", ".join(str(list(shape)) for shape in batch.shapes())
         cause = (
@@ -127,27 +126,3 @@ def _resized(example: Batch, shapes: list[torch.Size], sizes: dict[Any, int]) ->
         return tensor
 
     return example.map(resize)
-
-
-def _differs(
-    model: torch.nn.Module, program: ExportedProgram, batch: Batch, constant: Collection[int]
-) -> bool:
-    """A size at which either side fails gives no wrong answer, and so does not count."""
-
-    def run_graph(*args: Any, **kwargs: Any) -> Any:
-        flat = Batch(args, kwargs).flat()
-        results = graph.run(program, flat, lambda node, value: value, {})
-        return results[-len(program.graph_signature.user_outputs) :]
-
-    with state.preserved(model, constant):
-        expected = unkept_state.outputs(model, batch)
-    with state.preserved(model, constant):
-        actual = unkept_state.outputs(run_graph, batch)
-    return not all(map(_is_close, expected, actual))
-
-
-def _is_close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
-    if expected.shape != actual.shape:
-        return False
-    expected, actual = (each.nan_to_num(0, 0, 0).double() for each in (expected, actual))
-    return bool((expected - actual).norm() <= _ROUNDING * expected.norm())

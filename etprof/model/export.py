@@ -54,6 +54,7 @@ class Subject:
         with stage(plain_model.RUNNING, plain_model.EXAMPLE_ADVICE):
             self.model(*batch.args, **batch.kwargs)
             after = state.versions(self.model)
+            buffers = dict(self.model.named_buffers())
             self._unkept = unkept_state.changes(others, self.model)
             has_changed = before.restore()
         # A write can leave the values unchanged, as adding zeros does. A custom operator can change
@@ -64,6 +65,7 @@ class Subject:
             for name, tensor in held.items()
             if after.get(name) != tensors[name] or state.address(tensor) in before.written
         }
+        self._assigned = [name for name in buffers if buffers[name] is not held.get(name)]
         self.stateful = has_changed or bool(self.state_names)
         written = {state.address(held[name]) for name in self.state_names}
         # The addresses of the parameters that running does not change, which is usually all of
@@ -160,6 +162,9 @@ class Subject:
         """The float graph. It shares its weights with the model."""
         program = graph.copy_sharing_weights(self.given) if self.given else self._export_model()
         unkept_state.check(self.model, self.example, self._unkept, self.constant)
+        unkept_state.check_assigned(
+            self.model, program, self.example, self._assigned, self.constant
+        )
         graph.claim_branches(program)
         graph.rewrite_negated_sizes(program)
         if self.dynamic_shapes:

@@ -1,24 +1,27 @@
-"""Rejects a model that keeps state outside of buffers, where an exported program would lose it.
+"""Rejects a model that keeps state in a way that an exported program would lose.
 
 A program keeps only buffers from call to call. Export freezes a plain attribute at its first value,
-and ExecuTorch drops writes to parameters, so every later call would be wrong.
+and ExecuTorch drops writes to parameters, so every later call would be wrong. Export also turns an
+assignment to a buffer into a write, which overwrites the old tensor, or drops the assignment.
 """
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from etprof.analysis import words
 from etprof.errors import EtprofError
-from etprof.model import inputs, state
+from etprof.model import graph, inputs, state
 from etprof.upstream import private
 
 _CONTAINERS = (list, deque, dict)
 _TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))  # such as `_buffers`
 _MOST_NAMES = 4
+_ROUNDING = 0.01  # of an output's norm; generous, since PyTorch's fast paths round differently
 _MANY_CALLS = 720_719  # the next count is a multiple of every period up to 16
 # By name, each attribute or parameter with a number that changes when it is written to.
 Values = Mapping[str, tuple[Any, int]]
@@ -75,7 +78,7 @@ def check(
     with state.preserved(model, constant):
         first = outputs(model, example)
     # Repeating the example hides state that is set once, or that an example of zeros leaves alone.
-    other = example.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
+    other = _another(example)
     for earlier, skips_ahead in ((example, False), (other, False), (example, True)):
         with state.preserved(model, constant):
             before = read(model)
@@ -90,6 +93,36 @@ def check(
             _assign(model, values)
             if not _are_same(first, outputs(model, example)):
                 raise _refusal(values)
+
+
+def check_assigned(
+    model: torch.nn.Module,
+    program: ExportedProgram,
+    example: inputs.Batch,
+    assigned: Sequence[str],
+    constant: Collection[int],
+) -> None:
+    """Reject the model if it assigns to the buffers `assigned`, and its graph does not follow."""
+    if not assigned:
+        return
+    calls = [example]
+    for _ in range(1 + min(len(assigned), _MOST_NAMES)):  # a value may pass from one to the next
+        calls.append(_another(calls[-1]))
+    if differs(model, program, calls, constant):
+        names = words.listed([repr(name) for name in assigned[:_MOST_NAMES]])
+        cause = (
+            f"the model assigns a new tensor to {names}, and the exported graph gives other "
+            "outputs than the model"
+        )
+        advice = (
+            "write to a buffer in place, as in `self.state.copy_(value)`. If you need its old "
+            "value afterwards, first take `old = self.state.clone()`"
+        )
+        raise EtprofError("Export", cause, advice)
+
+
+def _another(batch: inputs.Batch) -> inputs.Batch:
+    return batch.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
 
 
 def _advance_counters(model: torch.nn.Module, example: inputs.Batch) -> None:
@@ -141,3 +174,34 @@ def _are_same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
         if not torch.allclose(one, other.to(one.dtype), rtol=1e-4, atol=1e-6, equal_nan=True):
             return False
     return True
+
+
+def differs(
+    model: torch.nn.Module,
+    program: ExportedProgram,
+    calls: Sequence[inputs.Batch],
+    constant: Collection[int],
+) -> bool:
+    """Whether the graph's outputs differ from the model's, over successive calls.
+
+    A call that fails on either side gives no wrong answer, and so does not count.
+    """
+    buffers: dict[str, torch.Tensor] = {}
+
+    def run_graph(*args: Any, **kwargs: Any) -> Any:
+        flat = inputs.Batch(args, kwargs).flat()
+        results = graph.run(program, flat, lambda node, value: value, buffers)
+        return results[-len(program.graph_signature.user_outputs) :]
+
+    with state.preserved(model, constant):
+        expected = [outputs(model, batch) for batch in calls]
+    with state.preserved(model, constant):
+        actual = [outputs(run_graph, batch) for batch in calls]
+    return not all(all(map(_is_close, *pair)) for pair in zip(expected, actual))
+
+
+def _is_close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+    if expected.shape != actual.shape:
+        return False
+    expected, actual = (each.nan_to_num(0, 0, 0).double() for each in (expected, actual))
+    return bool((expected - actual).norm() <= _ROUNDING * expected.norm())

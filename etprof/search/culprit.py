@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from etprof.analysis import operators
 from etprof.delegates import reader_for
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, chain_of
 from etprof.lowering.recipes import Blueprint
 from etprof.model import graph
 from etprof.records.measurement import Measurement
@@ -55,9 +55,8 @@ def in_lowering(error: EtprofError, blueprint: Blueprint) -> Culprit:
 
 def _node_in_traceback(error: BaseException) -> Node | None:
     """Return the `node` argument of the innermost function in the traceback that has one."""
-    while error.__cause__:
-        error = error.__cause__
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    root_cause = chain_of(error)[-1]
+    frames = [frame for frame, _ in traceback.walk_tb(root_cause.__traceback__)][::-1]
     for frame in frames:
         if "node" not in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
             continue

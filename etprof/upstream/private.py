@@ -38,6 +38,7 @@ own_parameters = attrgetter("_parameters")  # of a module; unlike the public lis
 own_buffers = attrgetter("_buffers")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks = attrgetter("_forward_hooks")
+codegen_of = attrgetter("_codegen")  # of a graph; it nests the arguments and the results
 etrecord_or_none = attrgetter("_etrecord")  # of an EdgeProgramManager
 is_annotated = attrgetter("_annotated")  # of a QuantizationAnnotation
 

@@ -12,7 +12,8 @@ from etprof.analysis.attribution import calls
 from etprof.lowering import corrections, rewrites
 from etprof.lowering.backends.backend import Backend
 from etprof.lowering.corrections.corrected import Corrected
-from etprof.lowering.recipes import embeddings
+from etprof.lowering.recipes import embeddings, write_backs
+from etprof.lowering.rewrites import editing, writes
 from etprof.model import graph
 from etprof.model.export import Subject
 from etprof.model.inputs import Batch, Data
@@ -93,7 +94,10 @@ class Blueprint:
 
         The copy shares its weights with the model.
         """
-        module = self.float_program.module(check_guards=False)
+        if self.is_made_functional:
+            module = write_backs.functional_module(self.float_program)
+        else:
+            module = self.float_program.module(check_guards=False)
         given_bits = embeddings.quantize(module.graph, self.embedding_bits)
         # `applied_recipe` reports on the option alone, and not on tables that `formats` names.
         by_option = [
@@ -103,6 +107,22 @@ class Blueprint:
         if self.changes_graph:
             self._applied["rewrites"] = rewrites.apply(module, self.recipe.rewrites)
         return module
+
+    @cached_property
+    def is_made_functional(self) -> bool:
+        """Whether the build could otherwise lose an in-place write. See write_backs.py."""
+        if write_backs.has_delay_line(self.float_program.graph):
+            return True
+        if not self.applies_format:
+            return False
+        written = writes.written_indirectly(self.float_program.graph)
+        has_casts = self.recipe.base_format.is_float16 and len(self.formats) > 1
+        if self.calibrates or has_casts:
+            return bool(written)
+        # Only a weighted layer's input gets a dynamic scale, so a language model's cache is safe.
+        readers = [reader for node in written for reader in node.users]
+        has_quantizer = any(number_format.has_quantizer for number_format in self.formats)
+        return has_quantizer and any(map(editing.weights, readers))
 
     def applied_recipe(self) -> Recipe:
         """The recipe without the rewrites and options that changed nothing. Valid after a build."""
@@ -119,7 +139,7 @@ class Blueprint:
     @property
     def changes_graph(self) -> bool:
         """Whether `module` gives a graph that differs from the model's."""
-        if self.changes_float_weights:
+        if self.changes_float_weights or self.is_made_functional:
             return True
         recipe = self.recipe
         return bool(recipe.rewrites or recipe.formats or recipe.options.get(EMBEDDING_BITS))

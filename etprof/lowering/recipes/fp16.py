@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etprof.lowering.recipes.blueprint import Blueprint
+from etprof.lowering.rewrites import writes
 from etprof.model import graph, inputs
 from etprof.upstream.graphs import schema
 
@@ -30,6 +31,8 @@ def convert(module: GraphModule, blueprint: Blueprint) -> None:
         wanted = torch.float32 if _stays_float32(node, blueprint) else torch.float16
         if node.target is operator.getitem:
             wanted = dtypes.get(node.args[0], wanted)
+        for target in writes.written_by(node):  # a cast would take the write in the target's place
+            wanted = dtypes.get(target, wanted)
         results = inputs.leaves(node.meta.get("val"))
         if any(getattr(result, "dtype", None) == torch.float32 for result in results):
             dtypes[node] = wanted

@@ -26,18 +26,13 @@ def keep_float(module: GraphModule) -> None:
 
 
 def _made_from_state(fx_graph: Graph) -> set[Node]:
-    """The weights that are written to, their views, and weights computed from them."""
+    """The weights that are written to, their views, and all that is computed from them."""
     written, aliases = writes.written(fx_graph), writes.aliases(fx_graph)
     state: set[Node] = set()
     for weight in written.intersection(fx_graph.find_nodes(op="get_attr")):
         state |= aliases[weight]
-    activations = set(fx_graph.find_nodes(op="placeholder"))
     for node in fx_graph.nodes:
-        if node in state:
-            continue
-        if activations.intersection(node.all_input_nodes):
-            activations.add(node)
-        elif state.intersection(node.all_input_nodes):
+        if state.intersection(node.all_input_nodes):
             state.add(node)
     return state
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from etprof.errors import EtprofError, stage
 from etprof.lowering.corrections.quantized_layers import round_observed_weights
-from etprof.lowering.recipes import mutable_weights
+from etprof.lowering.recipes import mutable_weights, write_backs
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.model.inputs import Batch
 
@@ -45,8 +45,11 @@ def _calibrate(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batc
 
     initial = blueprint.subject.snapshot(module)
     mutable_weights.keep_float(module)
+    detached = write_backs.detach(module) if blueprint.is_made_functional else None
     with mutable_weights.preserving_writes():
         prepared = prepare_pt2e(module, quantizer_of(blueprint))
+    if detached:
+        write_backs.attach(prepared, detached)
     for batch in batches:
         if initial and not batch.continues:
             initial.restore_values()

@@ -42,6 +42,29 @@ def written(graph: Graph) -> set[Node]:
     return found
 
 
+def written_indirectly(graph: Graph) -> set[Node]:
+    """The nodes whose memory gets a write that matters beyond the writing call's own result.
+
+    That is a write to a weight or an input, or one that is later read through another view. A
+    ResNet's `out += x` is neither.
+    """
+    groups = aliases(graph)
+    order = {node: position for position, node in enumerate(graph.nodes)}
+
+    def outlives(alias: Node, writer: Node) -> bool:
+        if alias.op in ("get_attr", "placeholder"):
+            return True
+        is_read_later = any(order[reader] > order[writer] for reader in alias.users)
+        return order[alias] < order[writer] and is_read_later
+
+    found: set[Node] = set()
+    for node in graph.nodes:
+        for target in written_by(node):
+            if any(outlives(alias, node) for alias in groups[target]):
+                found |= groups[target]
+    return found
+
+
 def aliases(graph: Graph) -> dict[Node, set[Node]]:
     """For each node, all the nodes that may share memory with it, and itself."""
     groups = {node: {node} for node in graph.nodes}
