@@ -41,10 +41,10 @@ def notes(program: ExportedProgram, dynamic_shapes: Any) -> list[str]:
             f"Export fixed an axis that is marked Dim.AUTO, so the program takes only {listed}. "
             "Use Dim(name, max=...) on that axis to see why."
         )
-    if dynamic_axes and any(isinstance(hint, _HINT) and hint.max is None for hint in hints):
+    if any(map(_has_no_upper_bound, itertools.chain(*shapes))):
         found.append(
-            "With Dim.AUTO or Dim.DYNAMIC the example's size is the largest that the program "
-            "accepts. Use Dim(name, max=...) to allow more."
+            "On an axis with no upper bound, as with Dim.AUTO, the example's size is the largest "
+            "that the program accepts. Use Dim(name, max=...) to allow more."
         )
     return found
 
@@ -60,6 +60,13 @@ def _asks_for_dynamic(hint: Any) -> bool:
 
 def _is_dynamic(size: int | torch.SymInt) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
+def _has_no_upper_bound(size: int | torch.SymInt) -> bool:
+    """ExecuTorch then plans memory for the example's size."""
+    if not isinstance(size, torch.SymInt) or not _is_dynamic(size):
+        return False
+    return not size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer
 
 
 def check(

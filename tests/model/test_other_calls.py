@@ -108,3 +108,14 @@ def test_a_buffer_that_is_filled_once_whatever_the_input_is_exported():
         return x * model.table
 
     assert not notes_of_export(Lambda(forward, is_filled=False, table=torch.zeros(4)))
+
+
+def test_the_example_is_called_the_largest_size_only_without_an_upper_bound():
+    x = randn(1, 2, 8, 128)
+    assert "is the largest" in notes_of_export(Lambda(lambda m, x: x.relu()), x, {3: Dim.AUTO})
+
+    def bounded(model, x):
+        torch._check(x.shape[3] <= 512)
+        return x.relu()
+
+    assert "is the largest" not in notes_of_export(Lambda(bounded), x, {3: Dim.AUTO})
