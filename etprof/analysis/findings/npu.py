@@ -122,6 +122,8 @@ def cpu_io_quantization(evidence: Evidence) -> Iterator[Finding]:
         "QuantizeOutputs from executorch.exir.passes.quantize_io_pass before to_executorch."
     )
     fix, recipe = suggest_recipe(evidence, advice, options={"quantized_io": True})
+    if evidence.recipe.options.get("quantized_io"):
+        fix, recipe = "There is no recipe for this: quantized_io did not remove these.", None
     layer = rows["layer"].iloc[0]
     yield Finding("cpu-io-quantization", "warning", message, fix, share, layer, recipe)
 
@@ -131,7 +133,17 @@ def _is_converted_io(method: Method, tensor: PlannedTensor) -> bool:
     steps, index = method.instructions, tensor.first
     writer = steps[index]
     if "::quantize_per_tensor" in writer.name and not writer.reads:
+        if _may_read_state(method, index):
+            return False
         return any(step.delegated and index in dict(step.reads) for step in steps)
     if "::dequantize_per_tensor" in writer.name and tensor.role == "output":
         return any(steps[feeder].delegated for feeder, _ in writer.reads)
     return False
+
+
+def _may_read_state(method: Method, index: int) -> bool:
+    """Whether an instruction that reads no other's result could read a buffer, and no input."""
+    if not any(tensor.role == "state" for tensor in method.tensors):
+        return False
+    inputs = [tensor for tensor in method.tensors if tensor.role == "input"]
+    return not any(tensor.last == index for tensor in inputs)

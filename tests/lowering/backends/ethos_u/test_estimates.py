@@ -258,3 +258,16 @@ def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
     )
     with pytest.raises(etprof.EtprofError, match=r'pip install "executorch\[ethos-u\]"'):
         etprof.profile(nn.Linear(4, 4), randn(1, 4), backend=U55)
+
+
+def test_state_does_not_count_as_an_input_that_the_cpu_quantizes():
+    def forward(m, x):
+        y = m.conv(x) + m.last
+        m.last.copy_(y)
+        return y
+
+    model = Lambda(forward, conv=nn.Conv2d(3, 4, 1), last=randn(1, 4, 8, 8)).eval()
+    x = randn(1, 3, 8, 8)
+    found = finding(etprof.profile(model, x, backend=U55), "cpu-io-quantization")
+    assert f"converts {3 * 64 + 4 * 64} input and output" in found["message"]
+    assert "cpu-io-quantization" not in codes(etprof.profile(model, x, recipe=found["recipe"]))
