@@ -66,8 +66,9 @@ def _fewer_transposes(evidence: Evidence) -> Cure:
     check = evidence.measurement.layout_check
     if check is None:
         return Cure(
-            f"{fix} The recipe option channels_last can avoid the transpose at the input. It was "
-            "not tried on this model, and some operators fail or go wrong with it."
+            f"{fix} The recipe option channels_last can avoid the transpose at the input. There is "
+            "no recipe for this: it was not tried on this model, and some operators fail or go "
+            "wrong with it."
         )
     if check.failure:
         return Cure(f"{fix} etprof tried inputs in that layout, but {check.failure}.")

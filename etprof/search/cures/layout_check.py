@@ -6,20 +6,20 @@ shows in a simulation, so the program is built.
 """
 
 import itertools
-import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from etprof.analysis.accuracy import quality
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import speed
-from etprof.errors import EtprofError
+from etprof.errors import EtprofError, Kind
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
 from etprof.measure.error import error_loop
 from etprof.model.inputs import Data
 from etprof.model.workload import Workload
-from etprof.records.measurement import LayoutCheck
+from etprof.records.measurement import LayoutCheck, Output
 from etprof.search import repair
 from etprof.search.benchmark import LEAST_GAIN, benchmark
 
@@ -47,6 +47,8 @@ def _can_judge(workload: Workload, built: Built, blueprint: Blueprint) -> bool:
     """Zeros look the same in any layout, and a graph that was given keeps its own layout."""
     if not built.can_run or workload.is_blank or blueprint.subject.given:
         return False
+    if blueprint.subject.stateful:  # a wrong value can wait in the state for any number of calls
+        return False
     calibration = blueprint.calibration
     is_used_up = isinstance(calibration, Data) and calibration.is_one_shot
     return not (blueprint.calibrates and is_used_up)
@@ -64,11 +66,17 @@ def _try(workload: Workload, built: Built, blueprint: Blueprint, plan: Plan) -> 
 
     samples = [batch.copy() for batch in itertools.islice(workload.samples, _MOST_SAMPLES)]
     few = replace(workload, samples=samples)
-    before_db, after_db = (_sqnr_db(few, each, plan) for each in (built, changed))
-    if math.isnan(before_db):
+    old_outputs = _outputs(few, built, plan)
+    if not quality.readings(old_outputs):
         return None
-    if not after_db >= min(before_db - _MOST_DROP_DB, quality.ROUNDING_DB):
-        return LayoutCheck(failure=f"the SQNR went from {before_db:z.1f} to {after_db:z.1f} dB")
+    try:
+        new_outputs = _outputs(few, changed, plan)
+    except EtprofError as error:
+        if error.kind not in (*repair.AVOIDABLE, Kind.OTHER):  # such as a lost connection
+            raise
+        return LayoutCheck(failure="its outputs could not be compared with the model's")
+    if failure := _loss_of_accuracy(old_outputs, new_outputs):
+        return LayoutCheck(failure=failure)
 
     if built.is_simulated:
         before, after = (Evidence(each.measurement).summary for each in (built, changed))
@@ -80,6 +88,15 @@ def _try(workload: Workload, built: Built, blueprint: Blueprint, plan: Plan) -> 
     return LayoutCheck(speedup)
 
 
-def _sqnr_db(workload: Workload, built: Built, plan: Plan) -> float:
-    measured = error_loop.add_errors(workload, replace(built, probed=False), plan)
-    return quality.weakest(measured.measurement.outputs).sqnr_db
+def _outputs(workload: Workload, built: Built, plan: Plan) -> Sequence[Output]:
+    return error_loop.add_errors(workload, replace(built, probed=False), plan).measurement.outputs
+
+
+def _loss_of_accuracy(old_outputs: Sequence[Output], new_outputs: Sequence[Output]) -> str:
+    """Judge each output, since one that was poor already would hide another's fall."""
+    if len(quality.readings(new_outputs)) < len(quality.readings(old_outputs)):
+        return "its outputs could not be compared with the model's"
+    for old, new in quality.paired(old_outputs, new_outputs):
+        if new.sqnr_db < min(old.sqnr_db - _MOST_DROP_DB, quality.ROUNDING_DB):
+            return f"the SQNR went from {old.sqnr_db:z.1f} to {new.sqnr_db:z.1f} dB"
+    return ""

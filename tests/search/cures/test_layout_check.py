@@ -95,3 +95,23 @@ def test_it_is_not_mentioned_without_a_4d_input():
     profile = etprof.profile(nn.Sequential(nn.Conv1d(16, 16, 1)), randn(2, 16, 4096), runs=3)
     assert profile.measurement.layout_check is None
     assert "channels_last" not in transposes(profile)["fix"]
+
+
+def test_an_output_that_was_poor_already_does_not_hide_one_that_the_layout_ruins():
+    def with_noise(x):
+        return x.flip(3), 100 * torch.rand(64)
+
+    found = transposes(etprof.profile(*depthwise(with_noise), runs=3))
+    assert found["recipe"] is None and "the SQNR went from" in found["fix"]
+
+
+def test_a_few_samples_cannot_show_that_the_layout_is_right_for_a_model_with_state():
+    def forward(m, x):
+        m.total.add_(x.mean())
+        return m.conv(x) + m.total
+
+    model, x = depthwise()
+    model = Lambda(forward, conv=model.conv, total=torch.zeros(1)).eval()
+    found = transposes(etprof.profile(model, x, runs=3))
+    assert found["recipe"] is None and "not tried" in found["fix"]
+    assert "knows no setting" not in found["fix"]
