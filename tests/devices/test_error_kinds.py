@@ -13,7 +13,7 @@ from torch import nn
 
 import etprof
 from etprof.devices import local
-from etprof.errors import EtprofError, Kind, stage
+from etprof.errors import EtprofError, Kind, cause_of, stage
 
 
 def test_an_operator_with_no_kernel_is_named_in_the_error():
@@ -43,3 +43,9 @@ def test_a_full_disk_is_not_blamed_on_the_step_that_met_it():
     with pytest.raises(EtprofError) as raised, stage("Lowering", "another backend", Kind.LOWERING):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert raised.value.kind == "no-space" and "free some space" in raised.value.advice
+
+
+def test_an_error_that_is_its_own_cause_is_described_once():
+    error = ValueError("again")
+    error.__cause__ = error
+    assert cause_of(error) == "ValueError: again"
