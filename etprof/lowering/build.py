@@ -16,14 +16,14 @@ from etprof.lowering.built_program import Built
 from etprof.lowering.corrections.notes import correction_notes
 from etprof.lowering.etrecord_file import add_etrecord
 from etprof.lowering.interface import with_interface
-from etprof.lowering.recipes import Blueprint
+from etprof.lowering.recipes import Blueprint, obstacles
 from etprof.lowering.weight_checksums import with_checksums
 from etprof.model import counterparts
 from etprof.model.inputs import Data
 from etprof.records.graph import Lowering
 from etprof.records.measurement import Fact, Measurement
 from etprof.records.number_format import FORMATS
-from etprof.records.recipe import FOLD_CONSTANTS
+from etprof.records.recipe import DEFAULT_BACKEND, FOLD_CONSTANTS
 
 
 def make_folder(blueprint: Blueprint, out: FilePath | None) -> Folder:
@@ -101,6 +101,10 @@ def _describe(method: str, graphs: to_executorch.Graphs, pte: Path, folder: Fold
         notes += [growth] if growth else []
     survey = rewrites.survey(float_graph)
     rewritable = {call.id: survey[call.node] for call in found if call.node in survey}
+    unquantizable = {}
+    if recipe.format.is_quantized:
+        is_xnnpack = recipe.backend == DEFAULT_BACKEND
+        unquantizable = obstacles.survey(float_graph.graph, found, is_xnnpack)
     facts: dict[str, Fact] = {}
     if precision := _precision_as_given(blueprint, graphs.lowering):
         if precision in FORMATS:
@@ -123,6 +127,7 @@ def _describe(method: str, graphs: to_executorch.Graphs, pte: Path, folder: Fold
         facts=facts,
         notes=tuple(notes),
         rewritable=rewritable,
+        unquantizable=unquantizable,
     )
     if graphs.simulator:
         measurement = graphs.simulator.estimate(measurement)

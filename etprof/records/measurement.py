@@ -245,6 +245,8 @@ class Measurement:
     # For each call, a rewrite that applies to it. None if the program was built elsewhere.
     rewritable: dict[str, str] | None = None
     rewrite_checks: dict[str, RewriteCheck] = field(default_factory=dict)  # by layer
+    # The layers that no recipe quantizes, each with the reason as a clause.
+    unquantizable: dict[str, str] = field(default_factory=dict)
     layout_check: LayoutCheck | None = None
     error_source: str = ""  # the argument that errors were measured on, such as `SAMPLES`
     # How the program is called differently from the model, such as in float16. One sentence each.

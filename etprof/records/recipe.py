@@ -12,7 +12,7 @@ from etprof.records.values import plain
 
 DEFAULT_BACKEND = "xnnpack"
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
-FOLD_CONSTANTS = "fold-constants"
+FOLD_CONSTANTS, UNSHARE = "fold-constants", "unshared-weights"
 EMBEDDING_BITS = "embedding_bits"
 # The fields that list modules and layers, each with the words that describe its effect.
 PLACES = {"keep_float": "in float", "dynamic": "dynamic", "keep_portable": "portable"}

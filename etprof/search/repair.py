@@ -15,10 +15,10 @@ from etprof.errors import EtprofError, Kind
 from etprof.lowering import build, runs_locally
 from etprof.lowering.built_program import Built, Plan
 from etprof.lowering.recipes import Blueprint
-from etprof.lowering.rewrites import UNSHARE, sharing
+from etprof.lowering.rewrites import sharing
 from etprof.model import graph
 from etprof.model.workload import arrays_of, wants_channels_last
-from etprof.records.recipe import Recipe
+from etprof.records.recipe import UNSHARE, Recipe
 from etprof.search import culprit
 from etprof.search.benchmark import benchmark
 from etprof.search.culprit import Culprit

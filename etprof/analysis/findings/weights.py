@@ -1,19 +1,22 @@
 """Findings about weights that a quantizing recipe left in float."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
-from etprof.analysis.findings.finding import Cure, Finding, suggest_recipe
+from etprof.analysis.findings.finding import Cure, Finding, places_of, suggest_recipe
 from etprof.analysis.words import count
-from etprof.records.recipe import FOLD_CONSTANTS
+from etprof.records.recipe import FOLD_CONSTANTS, UNSHARE
 
 _HEAVY_PCT = 10  # of the MACs
 _BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 _RECURRENT = ("lstm", "gru", "rnn_")
+_ATTENTION = ("scaled_dot_product_attention", "softmax")
+# Trying one of these recipes would take a second build, and so double the profile's time.
+_NOT_TRIED = " It was not tried on this model, so check its accuracy."
 
 
 def _unintended_float(evidence: Evidence) -> pd.DataFrame:
@@ -40,9 +43,9 @@ def left_in_float(evidence: Evidence) -> Iterator[Finding]:
             continue
         layers = count(len(rows), f"{op} layer")
         message = f"{layers}, with {share:.0f}% of the MACs, stayed in float."
-        heaviest = rows.sort_values("macs")["layer"].iloc[-1]
+        heaviest = rows.sort_values("macs")["layer"].tolist()[::-1]
         fix, recipe = _how_to_quantize(evidence, op, heaviest)
-        finding = Finding("left-in-float", "warning", message, fix, share, heaviest, recipe)
+        finding = Finding("left-in-float", "warning", message, fix, share, heaviest[0], recipe)
         yield finding.naming(rows["layer"])
 
 
@@ -61,38 +64,35 @@ def float_weights(evidence: Evidence) -> Iterator[Finding]:
             f"The weights of {count(len(rows), f'{op} layer')} stayed in float. At "
             f"{size / 2**20:,.1f} MiB they are {share:.0f}% of the .pte."
         )
-        largest = rows.sort_values("weight_bytes")["layer"].iloc[-1]
+        largest = rows.sort_values("weight_bytes")["layer"].tolist()[::-1]
         fix, recipe = _how_to_quantize(evidence, op, largest)
-        finding = Finding("float-weights", "warning", message, fix, share, largest, recipe)
+        finding = Finding("float-weights", "warning", message, fix, share, largest[0], recipe)
         yield finding.naming(rows["layer"])
 
 
-def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
-    """Return advice on how to quantize an operator that the recipe left in float."""
-    number_format = evidence.measurement.recipe.format
+def _how_to_quantize(evidence: Evidence, op: str, layers: Sequence[str]) -> Cure:
+    """Return advice on how to quantize `layers`, the first of which matters most."""
+    layer, number_format = layers[0], evidence.measurement.recipe.format
     if _multiplies_activations(evidence, op, layer):
         return _for_activations(evidence, layer)
+    if reason := evidence.measurement.unquantizable.get(layer):
+        return Cure(f"There is no recipe for this: {reason}.")
+    if op in _CONVOLUTIONS and number_format.is_dynamic:
+        return _static_convolutions(evidence, layers)
     if fallback.open_rewrite(evidence, layer) == FOLD_CONSTANTS:
         advice = (
             "Its weights are computed on every run, and only stored ones are quantized. Use {}."
         )
-        return suggest_recipe(evidence, advice, rewrites=[FOLD_CONSTANTS])
+        return suggest_recipe(evidence, advice + _NOT_TRIED, rewrites=[FOLD_CONSTANTS])
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
-        return suggest_recipe(
-            evidence, "Store them in int8, with {}.", options={"embedding_bits": 8}
-        )
-    if op in _CONVOLUTIONS and number_format.is_dynamic:
-        advice = (
-            f"{number_format.name} is meant for Linears. Use {{}}, which quantizes convolutions "
-            "too."
-        )
-        return suggest_recipe(evidence, advice, base="int8")
+        advice = "Store them in int8, with {}."
+        return suggest_recipe(evidence, advice + _NOT_TRIED, options={"embedding_bits": 8})
     if op == "linear" and number_format.scale_per == "group":
         advice = (
-            f"{number_format.name} takes only a Linear whose input width is a multiple of the "
-            "option group_size. Use {}, which takes any."
+            f"{number_format.name} takes only a Linear whose weights are parameters, and whose "
+            "input width is a multiple of the option group_size. Use {}, which takes others too."
         )
-        return suggest_recipe(evidence, advice, base="int8-dynamic")
+        return suggest_recipe(evidence, advice + _NOT_TRIED, base="int8-dynamic")
     if op.startswith(_RECURRENT):
         return Cure(
             "The quantizer does not look inside a recurrent layer. Write its step with nn.Linear "
@@ -105,6 +105,20 @@ def _how_to_quantize(evidence: Evidence, op: str, layer: str) -> Cure:
         "If the layer multiplies by a fixed weight, write it as an nn.Linear or an nn.Conv2d with "
         "a plain parameter. There is no recipe for this: the quantizer gave no reason."
     )
+
+
+def _static_convolutions(evidence: Evidence, layers: Sequence[str]) -> Cure:
+    """Suggest static int8, with the rewrites that these convolutions need for it."""
+    needed = {fallback.open_rewrite(evidence, layer) for layer in layers}
+    rewrites = [name for name in (FOLD_CONSTANTS, UNSHARE) if name in needed]
+    cause = f"{evidence.measurement.recipe.format.name} is meant for Linears."
+    if not any(call.op in _ATTENTION for call in evidence.calls.values()):
+        advice = f"{cause} Use {{}}, which quantizes convolutions too.{_NOT_TRIED}"
+        return suggest_recipe(evidence, advice, base="int8", rewrites=rewrites)
+    # Fixed scales can ruin attention, above all with a mask.
+    advice = f"{cause} Give fixed scales to the convolutions alone, with {{}}.{_NOT_TRIED}"
+    formats = dict.fromkeys(places_of(evidence, layers), "int8")
+    return suggest_recipe(evidence, advice, formats=formats, rewrites=rewrites)
 
 
 def _multiplies_activations(evidence: Evidence, op: str, layer: str) -> bool:

@@ -13,10 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from etprof.lowering.rewrites import attention, constants, editing, layouts, padding, sharing, views
 from etprof.lowering.rewrites import operator_forms as forms
 from etprof.model import graph
-from etprof.records.recipe import FOLD_CONSTANTS
+from etprof.records.recipe import FOLD_CONSTANTS, UNSHARE
 
 aten = torch.ops.aten
-UNSHARE = "unshared-weights"
 
 
 @dataclass(frozen=True)

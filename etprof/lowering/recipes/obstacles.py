@@ -1,0 +1,66 @@
+"""Finds the layers that another recipe would not quantize either, so that none is advised."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node
+
+from etprof.lowering.rewrites import editing, writes
+from etprof.model import graph
+from etprof.records.graph import Call
+
+_CHANGING = "its weights can change from run to run, and only fixed ones are quantized"
+_GROUPED = "XNNPACK's quantizer leaves out a transposed convolution with groups"
+_SHARED = "another layer reads the same table in float, so an int8 copy would grow the file"
+
+
+def survey(fx_graph: Graph, calls: Sequence[Call], is_xnnpack: bool) -> dict[str, str]:
+    """Map the id of each such layer to the reason, as a clause."""
+    quantized = {call.node for call in calls if call.precision == "quantized"}
+    changing = _changing(fx_graph)
+    tables_in_float = _tables_read_in_float(fx_graph, quantized)
+    reasons = {}
+    for node in fx_graph.nodes:
+        if node.op != "call_function":
+            continue
+        op, name = graph.op(node), graph.provenance(node).name
+        weights = node.all_input_nodes[:1] if op == "embedding" else editing.weights(node)
+        if changing.intersection(weights):
+            reasons[name] = _CHANGING
+        elif op == "embedding" and tables_in_float.intersection(weights):
+            reasons[name] = _SHARED
+        elif is_xnnpack and op.startswith("conv_transpose") and _has_groups(node):
+            reasons[name] = _GROUPED
+    return {call.id: reasons[call.node] for call in calls if call.node in reasons}
+
+
+def _has_groups(convolution: Node) -> bool:
+    return editing.arguments(convolution)["groups"] > 1
+
+
+def _changing(fx_graph: Graph) -> set[Node]:
+    """The inputs, the weights that are written to, and all that is computed from either."""
+    found = set(fx_graph.find_nodes(op="placeholder"))
+    found |= writes.written(fx_graph).intersection(fx_graph.find_nodes(op="get_attr"))
+    for node in fx_graph.nodes:
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _tables_read_in_float(fx_graph: Graph, quantized: set[str]) -> set[Node]:
+    """The weights that a call other than a lookup reads in float, under any of their names."""
+    names: dict[int, list[Node]] = defaultdict(list)
+    for weight in fx_graph.find_nodes(op="get_attr"):
+        names[id(editing.weight_of(weight))].append(weight)
+
+    def reads_float(reader: Node) -> bool:
+        if graph.op(reader) == "embedding" or editing.value_of(reader) is None:
+            return False
+        return graph.provenance(reader).name not in quantized
+
+    found: set[Node] = set()
+    for tied in names.values():
+        if any(reads_float(reader) for weight in tied for reader in weight.users):
+            found.update(tied)
+    return found
