@@ -214,10 +214,7 @@ class Subject:
                 )
             lost_writes.check(program)
             if self.stateful:
-                # Lowering starts with this step, so fail early. It fails if export treated one
-                # tensor as two, as with a cache that transformers holds in both a buffer and an
-                # object.
-                program.run_decompositions({})
+                lost_writes.keep_every_write_back(program)
         return program
 
     def export(self, module: torch.nn.Module, example: Batch) -> ExportedProgram:

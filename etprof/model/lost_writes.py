@@ -1,8 +1,10 @@
-"""Rejects an exported graph that is missing a write that the model makes.
+"""Rejects or mends an exported graph that would miss a write that the model makes.
 
 `torch.export` does not trace `Tensor.data`. It silently drops `tensor.data = value`. For any other
 use it records a constant with no storage, and lowering that crashes the process.
 """
+
+from contextlib import suppress
 
 import torch
 from torch.export import ExportedProgram
@@ -47,6 +49,35 @@ def check_assignments(model: torch.nn.Module) -> None:
         for node in module.graph.nodes:
             if graph.target(node).startswith(_ASSIGNMENTS):
                 raise data_error(user_code.of_node(node))
+
+
+def keep_every_write_back(program: ExportedProgram) -> None:
+    """Mend a graph that writes one value to two buffers: torch and ExecuTorch mix up its outputs.
+
+    This makes the graph functional, as lowering will, so it also fails early if export treated one
+    tensor as two. That happens with a cache that transformers holds in a buffer and in an object.
+    """
+    with suppress(private.SpecViolationError):
+        signature = program.run_decompositions({}).graph_signature
+        values = [spec.arg.name for spec in signature.output_specs if spec.target]
+        if len(set(values)) == len(values):
+            return
+    _separate_copied_values(program)
+    program.run_decompositions({})
+
+
+def _separate_copied_values(program: ExportedProgram) -> None:
+    aten = torch.ops.aten
+    for copy in program.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        source = copy.args[1]
+        if not isinstance(source, Node):  # a number
+            continue
+        with program.graph.inserting_before(copy):
+            # XNNPACK would remove a clone. A factor of True keeps every dtype.
+            separate = program.graph.call_function(aten.mul.Tensor, (source, True))
+        separate.meta = copy.meta | {"val": source.meta["val"].clone()}
+        copy.update_arg(1, separate)
+    program.graph_module.recompile()
 
 
 def _check_constant(node: Node, name: str, value: torch.Tensor) -> None:

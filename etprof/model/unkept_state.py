@@ -21,7 +21,9 @@ from etprof.upstream import private
 _CONTAINERS = (list, deque, dict)
 _TORCH_ATTRIBUTES = set(vars(torch.nn.Module()))  # such as `_buffers`
 _MOST_NAMES = 4
-_ROUNDING = 0.01  # of an output's norm; generous, since PyTorch's fast paths round differently
+# Shares of an output's norm. They are generous, since PyTorch's fast paths round differently.
+_ROUNDING = 0.01
+_ROUNDING_OF_STATE = 1e-4  # a lost update can be small on each call
 _MANY_CALLS = 720_719  # the next count is a multiple of every period up to 16
 # By name, each attribute or parameter with a number that changes when it is written to.
 Values = Mapping[str, tuple[Any, int]]
@@ -108,7 +110,7 @@ def check_assigned(
     calls = [example]
     for _ in range(1 + min(len(assigned), _MOST_NAMES)):  # a value may pass from one to the next
         calls.append(_another(calls[-1]))
-    if differs(model, program, calls, constant):
+    if differs(model, program, calls, constant, _ROUNDING_OF_STATE):
         names = words.listed([repr(name) for name in assigned[:_MOST_NAMES]])
         cause = (
             f"the model assigns a new tensor to {names}, and the exported graph gives other "
@@ -122,7 +124,14 @@ def check_assigned(
 
 
 def _another(batch: inputs.Batch) -> inputs.Batch:
-    return batch.map(lambda tensor: tensor / 2 + 0.25 if tensor.is_floating_point() else tensor)
+    """A batch with other values. Integers become 0 or 1, which are valid ids nearly anywhere."""
+
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point():
+            return tensor / 2 + 0.25
+        return (tensor == 0).to(tensor.dtype)
+
+    return batch.map(change)
 
 
 def _advance_counters(model: torch.nn.Module, example: inputs.Batch) -> None:
@@ -181,6 +190,7 @@ def differs(
     program: ExportedProgram,
     calls: Sequence[inputs.Batch],
     constant: Collection[int],
+    rounding: float = _ROUNDING,
 ) -> bool:
     """Whether the graph's outputs differ from the model's, over successive calls.
 
@@ -197,11 +207,14 @@ def differs(
         expected = [outputs(model, batch) for batch in calls]
     with state.preserved(model, constant):
         actual = [outputs(run_graph, batch) for batch in calls]
-    return not all(all(map(_is_close, *pair)) for pair in zip(expected, actual))
+    pairs = [pair for call in zip(expected, actual) for pair in zip(*call)]
+    return not all(_is_close(one, other, rounding) for one, other in pairs)
 
 
-def _is_close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+def _is_close(expected: torch.Tensor, actual: torch.Tensor, rounding: float) -> bool:
     if expected.shape != actual.shape:
         return False
+    if expected.element_size() == 2:  # float16 or bfloat16
+        rounding = _ROUNDING
     expected, actual = (each.nan_to_num(0, 0, 0).double() for each in (expected, actual))
-    return bool((expected - actual).norm() <= _ROUNDING * expected.norm())
+    return bool((expected - actual).norm() <= rounding * expected.norm())

@@ -21,6 +21,7 @@ PATHS = {
     "assume": "torch:_check",
     "pytree": "torch.utils._pytree:",
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    "SpecViolationError": "torch._export.verifier:SpecViolationError",
     "Cord": "executorch.exir._serialize._cord:Cord",
     "DataPayload": "executorch.exir._serialize.data_serializer:DataPayload",
 }

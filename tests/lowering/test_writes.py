@@ -158,3 +158,59 @@ def test_an_assignment_that_export_gets_right_is_kept_and_so_is_the_advised_form
         return old
 
     assert worst_call_db(assigns) > 100 and worst_call_db(advised) > 100
+
+
+def test_a_lost_assignment_is_refused_with_token_ids_and_with_a_small_effect():
+    def previous_token(m, ids):
+        old, m.last = m.last, ids
+        return m.table(old) + 2 * m.table(ids)
+
+    def slow_average(m, x):
+        old, m.first = m.first, 0.999 * m.first + 0.001 * x
+        return old
+
+    ids = torch.zeros(4, dtype=torch.long)
+    model = Lambda(previous_token, table=nn.Embedding(50, 8), last=ids.clone())
+    assert "assigns a new tensor" in str(failure(model, ids))
+    assert "assigns a new tensor" in str(failure(model_of(slow_average), X))
+
+
+def copied_twice_and_returned(m, x):
+    y = m.conv(x) + m.first - 0.5 * m.second
+    m.first.copy_(y)
+    m.second.copy_(y)
+    return y
+
+
+def copied_twice(m, x):
+    return 2 * copied_twice_and_returned(m, x)
+
+
+def summed_and_copied(m, x):
+    y = m.conv(x) - 0.5 * m.second
+    m.second.copy_(m.first.add_(y))
+    return y
+
+
+def assigned_twice(m, x):
+    m.first = m.second = m.conv(x) + m.first - 0.5 * m.second
+    return 2 * m.first
+
+
+@pytest.mark.parametrize(
+    "forward", [copied_twice_and_returned, copied_twice, summed_and_copied, assigned_twice]
+)
+@pytest.mark.parametrize(("recipe", "least_db"), [("fp32", 100), ("int8", 25)])
+def test_one_value_can_go_to_two_buffers(forward, recipe, least_db):
+    assert worst_call_db(forward, recipe=recipe) > least_db
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_float_counter_counts_past_its_calibrated_range(shape):
+    def counted(m, x):
+        m.count.add_(1)
+        return m.linear(x) * m.count
+
+    model = Lambda(counted, linear=nn.Linear(8, 8), count=torch.zeros(shape))
+    options = {"calibration": [X] * 2, "samples": [X] * 8}
+    assert etprof.profile(model, X, recipe="int8", runs=1, **options).summary["sqnr_db"] > 25

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etprof.errors import EtprofError, stage
+from etprof.lowering.backends.quantizer_filter import skipping
 from etprof.lowering.corrections.quantized_layers import round_observed_weights
 from etprof.lowering.recipes import mutable_weights, write_backs
 from etprof.lowering.recipes.blueprint import Blueprint
@@ -46,8 +47,11 @@ def _calibrate(module: GraphModule, blueprint: Blueprint, batches: Iterable[Batc
     initial = blueprint.subject.snapshot(module)
     mutable_weights.keep_float(module)
     detached = write_backs.detach(module) if blueprint.is_made_functional else None
+    quantizer = quantizer_of(blueprint)
+    if detached and (counting := write_backs.counting_calls(module, detached)):
+        quantizer = skipping(quantizer, counting.__contains__)
     with mutable_weights.preserving_writes():
-        prepared = prepare_pt2e(module, quantizer_of(blueprint))
+        prepared = prepare_pt2e(module, quantizer)
     if detached:
         write_backs.attach(prepared, detached)
     for batch in batches:

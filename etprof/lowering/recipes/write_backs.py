@@ -85,6 +85,26 @@ def detach(module: GraphModule) -> Detached:
     return detached
 
 
+def counting_calls(module: GraphModule, detached: Detached) -> set[Node]:
+    """The calls that read a counter: a single value that is computed from the state alone.
+
+    They stay in float. A counter outgrows any calibrated range, and XNNPACK fails on a 0-dim one.
+    """
+    inputs = module.graph.find_nodes(op="placeholder")
+    counters = set(filter(_is_single_value, inputs[len(inputs) - len(detached.state) :]))
+    for node in module.graph.nodes:
+        sources = node.all_input_nodes
+        if sources and counters.issuperset(sources) and _is_single_value(node):
+            counters.add(node)
+    return {reader for counter in counters for reader in counter.users}
+
+
+def _is_single_value(node: Node) -> bool:
+    if not editing.is_float(node) or not editing.has_fixed_shape(node):
+        return False
+    return editing.value_of(node).numel() == 1
+
+
 def _make_last_input(weight: Node) -> None:
     first_call = next(node for node in weight.graph.nodes if node.op == "call_function")
     with weight.graph.inserting_before(first_call):
