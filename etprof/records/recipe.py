@@ -11,6 +11,7 @@ from etprof.records.places import count_places, covers, most_specific
 from etprof.records.values import plain
 
 DEFAULT_BACKEND = "xnnpack"
+GROUP_SIZE = 32  # how many int4 weights share a scale, unless the option group_size is set
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS, UNSHARE = "fold-constants", "unshared-weights"
 EMBEDDING_BITS = "embedding_bits"

@@ -1,20 +1,21 @@
 """Findings about weights that a quantizing recipe left in float."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from etprof.analysis import operators
 from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import Cure, Finding, places_of, suggest_recipe
 from etprof.analysis.words import count
-from etprof.records.recipe import FOLD_CONSTANTS, UNSHARE
+from etprof.records.recipe import FOLD_CONSTANTS, GROUP_SIZE, UNSHARE
 
 _HEAVY_PCT = 10  # of the MACs
 _BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 _RECURRENT = ("lstm", "gru", "rnn_")
-_ATTENTION = ("scaled_dot_product_attention", "softmax")
 # Trying one of these recipes would take a second build, and so double the profile's time.
 _NOT_TRIED = " It was not tried on this model, so check its accuracy."
 
@@ -79,7 +80,16 @@ def _how_to_quantize(evidence: Evidence, op: str, layers: Sequence[str]) -> Cure
         return Cure(f"There is no recipe for this: {reason}.")
     if op in _CONVOLUTIONS and number_format.is_dynamic:
         return _static_convolutions(evidence, layers)
-    if fallback.open_rewrite(evidence, layer) == FOLD_CONSTANTS:
+    is_computed = fallback.open_rewrite(evidence, layer) == FOLD_CONSTANTS
+    is_grouped = op == "linear" and number_format.scale_per == "group"
+    if is_grouped and not (is_computed and _fits_groups(evidence, layer)):
+        advice = (
+            f"{number_format.name} takes only a Linear whose weights are parameters, and whose "
+            "input width is a multiple of the option group_size. Use {}, which takes others too."
+        )
+        rewrites = [FOLD_CONSTANTS] if is_computed else []
+        return suggest_recipe(evidence, advice + _NOT_TRIED, base="int8-dynamic", rewrites=rewrites)
+    if is_computed and op in ("linear", *_CONVOLUTIONS):
         advice = (
             "Its weights are computed on every run, and only stored ones are quantized. Use {}."
         )
@@ -87,12 +97,6 @@ def _how_to_quantize(evidence: Evidence, op: str, layers: Sequence[str]) -> Cure
     if op == "embedding" and not evidence.recipe.options.get("embedding_bits"):
         advice = "Store them in int8, with {}."
         return suggest_recipe(evidence, advice + _NOT_TRIED, options={"embedding_bits": 8})
-    if op == "linear" and number_format.scale_per == "group":
-        advice = (
-            f"{number_format.name} takes only a Linear whose weights are parameters, and whose "
-            "input width is a multiple of the option group_size. Use {}, which takes others too."
-        )
-        return suggest_recipe(evidence, advice + _NOT_TRIED, base="int8-dynamic")
     if op.startswith(_RECURRENT):
         return Cure(
             "The quantizer does not look inside a recurrent layer. Write its step with nn.Linear "
@@ -107,18 +111,44 @@ def _how_to_quantize(evidence: Evidence, op: str, layers: Sequence[str]) -> Cure
     )
 
 
+def _fits_groups(evidence: Evidence, layer: str) -> bool:
+    call = evidence.calls[layer]
+    input_width = call.macs / math.prod(call.shape or ())
+    return input_width % evidence.recipe.options.get("group_size", GROUP_SIZE) == 0
+
+
 def _static_convolutions(evidence: Evidence, layers: Sequence[str]) -> Cure:
     """Suggest static int8, with the rewrites that these convolutions need for it."""
     needed = {fallback.open_rewrite(evidence, layer) for layer in layers}
     rewrites = [name for name in (FOLD_CONSTANTS, UNSHARE) if name in needed]
     cause = f"{evidence.measurement.recipe.format.name} is meant for Linears."
-    if not any(call.op in _ATTENTION for call in evidence.calls.values()):
+    if not _has_attention(evidence):
         advice = f"{cause} Use {{}}, which quantizes convolutions too.{_NOT_TRIED}"
         return suggest_recipe(evidence, advice, base="int8", rewrites=rewrites)
     # Fixed scales can ruin attention, above all with a mask.
     advice = f"{cause} Give fixed scales to the convolutions alone, with {{}}.{_NOT_TRIED}"
-    formats = dict.fromkeys(places_of(evidence, layers), "int8")
+    formats = dict.fromkeys(places_of(evidence, _with_fused(evidence, layers)), "int8")
     return suggest_recipe(evidence, advice, formats=formats, rewrites=rewrites)
+
+
+def _has_attention(evidence: Evidence) -> bool:
+    """A softmax that nothing reads is a classifier's."""
+    calls = evidence.calls.values()
+    read = {source for call in calls for source in call.inputs}
+    return any(
+        call.op == "scaled_dot_product_attention" or (call.op == "softmax" and call.id in read)
+        for call in calls
+    )
+
+
+def _with_fused(evidence: Evidence, layers: Sequence[str]) -> list[str]:
+    """The quantizer takes a convolution only with the batch norm and activation that follow it."""
+    found = list(layers)
+    for call in evidence.calls.values():
+        is_fusable = call.op in operators.BATCH_NORMS | operators.CLAMPS
+        if is_fusable and call.inputs and call.inputs[0] in found:
+            found.append(call.id)
+    return found
 
 
 def _multiplies_activations(evidence: Evidence, op: str, layer: str) -> bool:

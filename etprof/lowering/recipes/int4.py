@@ -7,8 +7,7 @@ from torch.fx import GraphModule
 from etprof.lowering.corrections.quantized_layers import round_grouped_weight
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.rewrites import writes
-
-GROUP_SIZE = 32
+from etprof.records.recipe import GROUP_SIZE
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:

@@ -26,8 +26,9 @@ def test_a_convolution_beside_masked_attention_gets_fixed_scales_alone():
         return (y @ y.transpose(1, 2) / 4 + m.mask).softmax(-1) @ y
 
     torch.manual_seed(0)
+    block = nn.Sequential(nn.Conv1d(64, 16, 3), nn.BatchNorm1d(16), nn.ReLU())
     mask = torch.full((8, 8), -1e4).triu(1)
-    model = Lambda(forward, conv=nn.Conv1d(64, 16, 3), linear=nn.Linear(16, 16), mask=mask)
+    model = Lambda(forward, conv=block, linear=nn.Linear(16, 16), mask=mask)
     after = followed(model, randn(1, 64, 10))
     assert after.recipe.base == "int8-dynamic" and after.summary["sqnr_db"] > 30
     assert after.summary["quantized_macs_pct"] > 90
@@ -89,3 +90,16 @@ def test_a_shared_table_is_quantized_only_if_that_shrinks_the_file(read, shrinks
     )
     assert (after.summary["pte_bytes"] < before.summary["pte_bytes"]) == shrinks
     assert (finding(before, "float-weights")["recipe"] is not None) == shrinks
+
+
+@pytest.mark.parametrize(("width", "base"), [(30, "int8-dynamic"), (32, "8da4w")])
+def test_a_linear_with_computed_weights_stays_in_int4_if_its_width_allows(width, base):
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(width, 8)))
+    x = randn(4, width)
+    after = etprof.profile(model, x, recipe=left_in_float(model, x, "8da4w")["recipe"], runs=1)
+    assert after.recipe.base == base and after.summary["quantized_macs_pct"] == 100
+
+
+def test_folding_is_not_offered_for_a_product_that_no_quantizer_takes():
+    found = left_in_float(Lambda(lambda m, x: x @ m.w.T, w=randn(32, 32)), randn(4, 32))
+    assert found["recipe"] is None and "write it as an nn.Linear" in found["fix"]
