@@ -69,6 +69,7 @@ _OPERATOR_OF_KERNEL = {
 
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
 BATCH_NORMS = {"batch_norm", "native_batch_norm_legit_no_training"}
+FUSABLE = CLAMPS | BATCH_NORMS  # a backend can fold these into the layer before them
 JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 PADS = {"pad", "constant_pad_nd"}
 IDENTITIES = {

@@ -11,7 +11,7 @@ from etprof.records.places import count_places, covers, most_specific
 from etprof.records.values import plain
 
 DEFAULT_BACKEND = "xnnpack"
-GROUP_SIZE = 32  # how many int4 weights share a scale, unless the option group_size is set
+_DEFAULT_GROUP_SIZE = 32
 THEN = "+"  # joins backends that fall back in order, as in "vulkan+xnnpack"
 FOLD_CONSTANTS, UNSHARE = "fold-constants", "unshared-weights"
 EMBEDDING_BITS = "embedding_bits"
@@ -118,6 +118,11 @@ class Recipe:
     def is_all_float32(self) -> bool:
         """Whether nothing is quantized or in half precision, not even an embedding's table."""
         return self.format.is_float32 and not self.options.get(EMBEDDING_BITS)
+
+    @property
+    def group_size(self) -> int:
+        """How many of a Linear's int4 weights share a scale."""
+        return self.options.get("group_size", _DEFAULT_GROUP_SIZE)
 
     def _own_format(self, module: str, layer: str) -> Format | None:
         """The format of the most specific key that covers a layer, if any key does."""

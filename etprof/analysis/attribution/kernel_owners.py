@@ -17,7 +17,6 @@ from etprof.records.program import PORTABLE, Instruction
 
 _CONTROL_FLOW = ("cond", "map_impl", "scan", "while_loop")
 _OPAQUE = "delegate"  # the backend of a delegate call, when only the dump is known
-_FOLDED = operators.CLAMPS | operators.BATCH_NORMS
 
 
 @dataclass
@@ -159,7 +158,7 @@ def _cache_write_of(producer: str, calls: Sequence[Call]) -> tuple[str, ...]:
 
 
 def _is_one_layer(calls: list[Call]) -> bool:
-    return all(call.op in _FOLDED | operators.IDENTITIES for call in calls[1:])
+    return all(call.op in operators.FUSABLE | operators.IDENTITIES for call in calls[1:])
 
 
 def _calls_with_nodes(partition: Partition) -> tuple[str, ...]:
@@ -259,7 +258,7 @@ def _groups(
         """Return the call that `call` is fused into: a pad's consumer, or else its producer."""
         if call.op in operators.PADS and len(readers[call.id]) == 1:
             return readers[call.id][0]
-        if call.op not in _FOLDED:
+        if call.op not in operators.FUSABLE:
             return ""
         host = next((source for source in call.inputs if not calls[source].constant), "")
         while len(readers[host]) == 1:

@@ -10,7 +10,7 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import Cure, Finding, places_of, suggest_recipe
 from etprof.analysis.words import count
-from etprof.records.recipe import FOLD_CONSTANTS, GROUP_SIZE, UNSHARE
+from etprof.records.recipe import FOLD_CONSTANTS, UNSHARE
 
 _HEAVY_PCT = 10  # of the MACs
 _BULKY_PCT, _BULKY_BYTES = 30, 100_000  # of the file
@@ -114,7 +114,7 @@ def _how_to_quantize(evidence: Evidence, op: str, layers: Sequence[str]) -> Cure
 def _fits_groups(evidence: Evidence, layer: str) -> bool:
     call = evidence.calls[layer]
     input_width = call.macs / math.prod(call.shape or ())
-    return input_width % evidence.recipe.options.get("group_size", GROUP_SIZE) == 0
+    return input_width % evidence.recipe.group_size == 0
 
 
 def _static_convolutions(evidence: Evidence, layers: Sequence[str]) -> Cure:
@@ -145,8 +145,7 @@ def _with_fused(evidence: Evidence, layers: Sequence[str]) -> list[str]:
     """The quantizer takes a convolution only with the batch norm and activation that follow it."""
     found = list(layers)
     for call in evidence.calls.values():
-        is_fusable = call.op in operators.BATCH_NORMS | operators.CLAMPS
-        if is_fusable and call.inputs and call.inputs[0] in found:
+        if call.op in operators.FUSABLE and call.inputs and call.inputs[0] in found:
             found.append(call.id)
     return found
 

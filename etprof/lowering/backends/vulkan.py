@@ -23,7 +23,6 @@ from etprof.upstream.patching import wrap
 
 # Those of VulkanPartitioner's `compile_options` that a recipe can set.
 OPTIONS = dict.fromkeys(["small_texture_limits", "skip_bool_tensors"], options.FLAG)
-_RUNS_IN_PRODUCER = {*operators.CLAMPS, *operators.BATCH_NORMS}
 
 
 class Vulkan(Backend):
@@ -119,7 +118,7 @@ def _fused_handles(last: Node, surviving: set[int | None]) -> list[int]:
         seen.add(node)
         handle, op = node.meta.get("debug_handle"), graph.op(graph.call_of(node))
         if computes(node) and handle != last.meta["debug_handle"]:
-            if handle in surviving or op in _RUNS_IN_PRODUCER:
+            if handle in surviving or op in operators.FUSABLE:
                 continue
             if handle is not None and operators.category(op) != "data movement":
                 handles.append(handle)

@@ -7,7 +7,6 @@ from torch.fx import GraphModule
 from etprof.lowering.corrections.quantized_layers import round_grouped_weight
 from etprof.lowering.recipes.blueprint import Blueprint
 from etprof.lowering.rewrites import writes
-from etprof.records.recipe import GROUP_SIZE
 
 
 def apply(blueprint: Blueprint) -> ExportedProgram:
@@ -20,7 +19,7 @@ def convert(module: GraphModule, blueprint: Blueprint) -> None:
     """Turn each linear node into a call of an `nn.Linear`, because torchao quantizes modules."""
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    group_size = blueprint.recipe.options.get("group_size", GROUP_SIZE)
+    group_size = blueprint.recipe.group_size
     config = Int8DynamicActivationIntxWeightConfig(
         weight_dtype=torch.int4, weight_granularity=PerGroup(group_size)
     )

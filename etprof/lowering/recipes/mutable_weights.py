@@ -31,10 +31,7 @@ def _made_from_state(fx_graph: Graph) -> set[Node]:
     state: set[Node] = set()
     for weight in written.intersection(fx_graph.find_nodes(op="get_attr")):
         state |= aliases[weight]
-    for node in fx_graph.nodes:
-        if state.intersection(node.all_input_nodes):
-            state.add(node)
-    return state
+    return editing.computed_from(fx_graph, state)
 
 
 def _quantized_parameters(module: GraphModule) -> set[Node]:

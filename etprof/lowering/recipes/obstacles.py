@@ -43,12 +43,9 @@ def _has_groups(convolution: Node) -> bool:
 
 def _changing(fx_graph: Graph) -> set[Node]:
     """The inputs, the weights that are written to, and all that is computed from either."""
-    found = set(fx_graph.find_nodes(op="placeholder"))
-    found |= writes.written(fx_graph).intersection(fx_graph.find_nodes(op="get_attr"))
-    for node in fx_graph.nodes:
-        if found.intersection(node.all_input_nodes):
-            found.add(node)
-    return found
+    inputs = set(fx_graph.find_nodes(op="placeholder"))
+    state = writes.written(fx_graph).intersection(fx_graph.find_nodes(op="get_attr"))
+    return editing.computed_from(fx_graph, inputs | state)
 
 
 def _tables_read_in_float(fx_graph: Graph) -> set[Node]:

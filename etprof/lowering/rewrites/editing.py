@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from etprof.upstream.graphs import schema
 
@@ -68,6 +68,15 @@ def weights(node: Node) -> list[Node]:
     if name == "matmul" and value_of(given["other"]).ndim != 2:
         return []  # a product of two batches of matrices
     return [given[each] for each in _WEIGHTS if isinstance(given.get(each), Node)]
+
+
+def computed_from(graph: Graph, sources: set[Node]) -> set[Node]:
+    """`sources`, and every node that depends on one of them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def redirect(node: Node, function: Callable[..., Any], *args: Any) -> None:

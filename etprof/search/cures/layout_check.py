@@ -25,6 +25,7 @@ from etprof.search.benchmark import LEAST_GAIN, benchmark
 
 _MOST_SAMPLES = 4
 _MOST_DROP_DB = 3
+_NOT_COMPARABLE = "its outputs could not be compared with the model's"
 
 
 def add_check(
@@ -74,7 +75,7 @@ def _try(workload: Workload, built: Built, blueprint: Blueprint, plan: Plan) -> 
     except EtprofError as error:
         if error.kind not in (*repair.AVOIDABLE, Kind.OTHER):  # such as a lost connection
             raise
-        return LayoutCheck(failure="its outputs could not be compared with the model's")
+        return LayoutCheck(failure=_NOT_COMPARABLE)
     if failure := _loss_of_accuracy(old_outputs, new_outputs):
         return LayoutCheck(failure=failure)
 
@@ -95,7 +96,7 @@ def _outputs(workload: Workload, built: Built, plan: Plan) -> Sequence[Output]:
 def _loss_of_accuracy(old_outputs: Sequence[Output], new_outputs: Sequence[Output]) -> str:
     """Judge each output, since one that was poor already would hide another's fall."""
     if len(quality.readings(new_outputs)) < len(quality.readings(old_outputs)):
-        return "its outputs could not be compared with the model's"
+        return _NOT_COMPARABLE
     for old, new in quality.paired(old_outputs, new_outputs):
         if new.sqnr_db < min(old.sqnr_db - _MOST_DROP_DB, quality.ROUNDING_DB):
             return f"the SQNR went from {old.sqnr_db:z.1f} to {new.sqnr_db:z.1f} dB"

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from etprof.errors import stage
 from etprof.lowering.recipes import Blueprint, embeddings
 from etprof.model import graph
-from etprof.records.recipe import FLOAT32, GROUP_SIZE
+from etprof.records.recipe import FLOAT32
 from etprof.scenarios.generation.decoder import copy_with_linears
 from etprof.scenarios.generation.float_model import FloatModel
 from etprof.scenarios.generation.own_text import sample
@@ -156,7 +156,7 @@ def _find_layers(model: torch.nn.Module, blueprint: Blueprint) -> dict[str, Laye
     program = blueprint.float_program
     layers: dict[str, Layer] = {}
     parameters = program.graph_signature.inputs_to_parameters
-    group_size = blueprint.recipe.options.get("group_size", GROUP_SIZE)
+    group_size = blueprint.recipe.group_size
     for node in program.graph.nodes:
         if node.op != "call_function" or graph.op(node) not in ("linear", "embedding"):
             continue

@@ -16,7 +16,7 @@ from etprof.measure.error.dynamic_scales import round_dynamically
 from etprof.model import graph
 from etprof.model.inputs import Batch
 from etprof.records.number_format import Format
-from etprof.records.recipe import DYNAMIC_INT8, EMBEDDING_BITS, GROUP_SIZE
+from etprof.records.recipe import DYNAMIC_INT8, EMBEDDING_BITS
 from etprof.search.layer_formats.groups import Layer
 from etprof.search.simulation import Simulation, is_annotated
 
@@ -42,7 +42,7 @@ class FormatSimulation(Simulation):
         self._rounded: dict[tuple[Node, str], Tensor] = {}
         super().__init__(blueprint, samples, observed)
         self._blueprint = blueprint
-        self._group_size = blueprint.recipe.options.get("group_size", GROUP_SIZE)
+        self._group_size = blueprint.recipe.group_size
         self.formats = formats
 
         written = writes.written(self.graph)

@@ -82,7 +82,7 @@ class Xnnpack(Portable):
         self._has_users_passes = bool(recipe.passes)
 
     def check_recipe(self, recipe: Recipe) -> None:
-        size = recipe.options.get("group_size", _GROUP_MULTIPLE)
+        size = recipe.group_size
         if recipe.format.scale_per == "group" and size % _GROUP_MULTIPLE:
             cause = f"group_size is {size}, and XNNPACK needs a multiple of {_GROUP_MULTIPLE}"
             raise EtprofError("Choosing the recipe", cause, "options={'group_size': 32}")
