@@ -10,6 +10,7 @@ from etprof.analysis.evidence import Evidence
 from etprof.analysis.findings import fallback
 from etprof.analysis.findings.finding import Cure, Finding, places_of, suggest_recipe
 from etprof.analysis.words import count
+from etprof.records.places import shorten
 from etprof.records.recipe import FOLD_CONSTANTS, UNSHARE
 
 _HEAVY_PCT = 10  # of the MACs
@@ -127,8 +128,17 @@ def _static_convolutions(evidence: Evidence, layers: Sequence[str]) -> Cure:
         return suggest_recipe(evidence, advice, base="int8", rewrites=rewrites)
     # Fixed scales can ruin attention, above all with a mask.
     advice = f"{cause} Give fixed scales to the convolutions alone, with {{}}.{_NOT_TRIED}"
-    formats = dict.fromkeys(places_of(evidence, _with_fused(evidence, layers)), "int8")
+    formats = _in_static_int8(evidence, _with_fused(evidence, layers))
     return suggest_recipe(evidence, advice, formats=formats, rewrites=rewrites)
+
+
+def _in_static_int8(evidence: Evidence, layers: Sequence[str]) -> dict[str, str]:
+    """The entries of `Recipe.formats` for these layers, in few words."""
+    static = dict.fromkeys(places_of(evidence, layers), "int8")
+    if evidence.recipe.layer_formats:  # a pattern would lose to the names that the recipe has
+        return static
+    base = evidence.recipe.base_format.name
+    return shorten(dict.fromkeys(places_of(evidence, evidence.calls), base) | static, base)
 
 
 def _has_attention(evidence: Evidence) -> bool:

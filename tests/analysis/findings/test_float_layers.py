@@ -103,3 +103,14 @@ def test_a_linear_with_computed_weights_stays_in_int4_if_its_width_allows(width,
 def test_folding_is_not_offered_for_a_product_that_no_quantizer_takes():
     found = left_in_float(Lambda(lambda m, x: x @ m.w.T, w=randn(32, 32)), randn(4, 32))
     assert found["recipe"] is None and "write it as an nn.Linear" in found["fix"]
+
+
+def test_repeated_convolutions_are_named_by_one_pattern():
+    def forward(m, x):
+        y = m.stem(x).transpose(1, 2)
+        return (y @ y.transpose(1, 2)).softmax(-1) @ y
+
+    stem = nn.Sequential(*(nn.Conv1d(32, 32, 3) for _ in range(4)))
+    after = followed(Lambda(forward, stem=stem), randn(1, 32, 16))
+    assert after.recipe.formats == {"stem.[0-3]": "int8"}
+    assert after.summary["quantized_macs_pct"] > 90
